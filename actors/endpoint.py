@@ -1,0 +1,27 @@
+"""How to reach a server, with every variable expanded. It holds secrets, so it is never logged."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, repr=False)
+class HeadersHelper:
+    command: str  # For a shell.
+    cwd: str
+    env: Mapping[str, str]  # Its whole environment.
+
+
+@dataclass(frozen=True, repr=False)
+class Endpoint:
+    command: str = ""
+    args: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)  # The process's whole environment.
+    cwd: str | None = None
+    url: str = ""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    headers_helper: HeadersHelper | None = None  # Only if its folder is trusted.
+    oauth: Mapping[str, Any] = field(default_factory=dict)  # The entry's `oauth` object.
+    peer: Any = None  # An SDK server, a bridge or a custom transport's factory.
+    peer_name: str = ""  # The server's name on a bridge.
+    secrets: tuple[str, ...] = ()  # Values to keep out of the log.

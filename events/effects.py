@@ -1,0 +1,118 @@
+"""What the machine asks the actor to do. Their stored form is private to a run's rules."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from mcpledger.events.specs import Wire
+
+
+class Effect(Struct, frozen=True, omit_defaults=True, tag_field="do", gc=False):
+    pass
+
+
+class Admit(Effect, frozen=True, tag="admit"):
+    """Wait for a turn to connect, then post `Begin`."""
+
+    attempt: int
+
+
+class Open(Effect, frozen=True, tag="open"):
+    attempt: int
+    wire: Wire
+
+
+class Close(Effect, frozen=True, tag="close"):
+    attempt: int
+    farewell: bool = False  # DELETE the session.
+
+
+class Send(Effect, frozen=True, tag="send"):
+    """A request. One for a `notifications/` method goes without its id, which names only the exchange."""
+
+    attempt: int
+    request: int
+    method: str
+    revision: str
+    call: int | None = None
+    cursor: str = ""  # A handle's digest.
+    topics: tuple[str, ...] = ()
+    uris: tuple[str, ...] = ()
+
+
+class Listen(Effect, frozen=True, tag="listen"):
+    """GET a stream: a new one, or with `resume` the rest of an earlier exchange."""
+
+    attempt: int
+    request: int
+    revision: str
+    resume: bool = False
+
+
+class Abandon(Effect, frozen=True, tag="abandon"):
+    """Stop waiting for a request, and with `notify` tell the server by `notifications/cancelled`."""
+
+    attempt: int
+    request: int
+    revision: str
+    notify: bool = False
+
+
+class Consult(Effect, frozen=True, tag="consult"):
+    """Put a server's question, or the current `input_required` result, to the embedder."""
+
+    attempt: int
+    question: int | None = None
+    call: int | None = None
+
+
+class Respond(Effect, frozen=True, tag="respond"):
+    """Answer a server's question with the current input's payload, or with an error."""
+
+    attempt: int
+    question: int
+    revision: str
+    error_code: int = 0
+    error: str = ""
+
+
+class Dismiss(Effect, frozen=True, tag="dismiss"):
+    """A question needs no answer any more."""
+
+    attempt: int
+    question: int
+
+
+Failure = Literal["denied", "changed", "unavailable", "error", "unknown", "timeout", "log"]
+
+
+class Answer(Effect, frozen=True, tag="answer"):
+    """End a call for its caller: with the current input's payload, a kept result, or a failure."""
+
+    call: int
+    failure: Failure | None = None
+    reason: str = ""
+    keep: str = ""  # Keep the result under this key.
+    kept: str = ""  # Answer with the result under this key.
+
+
+class Forget(Effect, frozen=True, tag="forget"):
+    key: str
+
+
+class Deliver(Effect, frozen=True, tag="deliver"):
+    """Hand the current notification to the embedder."""
+
+
+class Authorize(Effect, frozen=True, tag="authorize"):
+    """Get better credentials, then post `Authorized`."""
+
+    round: int
+    purpose: Literal["rejected", "expired", "step-up"]
+    scope: str = ""
+
+
+class Wake(Effect, frozen=True, tag="wake"):
+    """Post `Tick` at this monotonic time. It replaces the timer before it."""
+
+    at: int

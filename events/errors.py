@@ -1,0 +1,49 @@
+"""Every error that reaches a caller."""
+
+from typing import Any
+
+
+class HostError(Exception):
+    """The base of all errors. `server` is empty when no single server is concerned."""
+
+    def __init__(self, cause: str, *, server: str = "") -> None:
+        super().__init__(f"{server}: {cause}" if server else cause)
+        self.server = server
+        self.cause = cause
+
+
+class ConfigError(HostError):
+    """A configuration file, an option or a server's name cannot be used."""
+
+
+class LogUnavailable(HostError):
+    """The log cannot be read or written."""
+
+
+class UnknownTool(HostError):
+    """No server offers a tool, prompt or resource of that name."""
+
+
+class PermissionDenied(HostError):
+    """A gate refused the call. It was not sent."""
+
+
+class ServerUnavailable(HostError):
+    """The call did not run: there was no connection, or the server turned it away."""
+
+
+class ServerError(HostError):
+    """The server answered with a JSON-RPC error, or with something that is no result."""
+
+    def __init__(self, cause: str, *, server: str = "", code: int | None = None, data: Any = None) -> None:
+        super().__init__(cause, server=server)
+        self.code = code
+        self.data = data
+
+
+class OutcomeUnknown(HostError):
+    """The call left and no answer came. It may or may not have run."""
+
+
+class CallTimeout(OutcomeUnknown):
+    """A deadline passed while the server had the call."""

@@ -1,0 +1,272 @@
+"""All that can reach a connection. Inputs hold facts to decide on, and handles in place of payloads."""
+
+from typing import Literal
+
+from msgspec import Raw
+
+from mcpledger.events.specs import BlockedState, Handle, Memory, ServerSpec, Value, Verdict
+
+
+class Input(Value, frozen=True, tag_field="type"):
+    pass
+
+
+# Commands.
+
+
+class Configure(Input, frozen=True, tag="configure"):
+    """The entry and the gates' verdict on it, at the start and whenever either changes."""
+
+    spec: ServerSpec
+    verdict: Verdict = Verdict()
+    blocked: BlockedState | None = None
+    memory: Memory = Memory()
+    seed: int = 0  # For jitter.
+    start: bool = True
+
+
+class Start(Input, frozen=True, tag="start"):
+    """Somebody needs this server: connect if it is idle, or if its cool-down is over."""
+
+
+class Reconnect(Input, frozen=True, tag="reconnect"):
+    who: str = ""
+
+
+class Stop(Input, frozen=True, tag="stop"):
+    removed: bool = False  # It left the configuration; otherwise the host is closing.
+
+
+class Call(Input, frozen=True, tag="call"):
+    call: int
+    name: str  # The server's own name for the tool or prompt, or the resource's URI.
+    params: Handle
+    verdict: Verdict = Verdict()
+    definition: str = ""  # The hash of the tool under which the gates allowed it.
+    method: str = "tools/call"
+    timeout_ms: int | None = None
+
+
+class Cancel(Input, frozen=True, tag="cancel"):
+    call: int
+    unlogged: bool = False  # Its record could not be written, so it was never sent.
+
+
+class Refresh(Input, frozen=True, tag="refresh"):
+    """Somebody read the lists: fetch those whose time to live has passed."""
+
+
+class Subscribe(Input, frozen=True, tag="subscribe"):
+    uri: str
+    wanted: bool = True
+
+
+class Tick(Input, frozen=True, tag="tick"):
+    """The timer fired, or the wall clock jumped."""
+
+
+# Sign-in.
+
+
+class Authorized(Input, frozen=True, tag="authorized"):
+    """How an `Authorize` effect ended."""
+
+    round: int
+    outcome: Literal["renewed", "needs-login", "unreachable", "refused"]
+    detail: str = ""
+    token_ms: int | None = None  # How long the new token lasts.
+    account: str | None = None  # Set when a person signed in on the way.
+
+
+class AccountChanged(Input, frozen=True, tag="account-changed"):
+    account: str  # Empty after a sign-out.
+    who: str = ""
+
+
+# From one attempt to connect.
+
+
+class AttemptInput(Input, frozen=True):
+    attempt: int
+
+
+class Begin(AttemptInput, frozen=True, tag="begin"):
+    """The attempt has its turn. This restates all that it builds on, so that replay can start here."""
+
+    spec: ServerSpec
+    known: Memory = Memory()
+    seed: int = 0
+    state: str = "pending"
+    failures: int = 0
+    waiting: tuple[Call, ...] = ()
+    subscriptions: tuple[str, ...] = ()
+    fallback: Literal["", "legacy", "sse"] = ""
+
+
+class Opened(AttemptInput, frozen=True, tag="opened"):
+    pid: int = 0
+    started: float = 0.0  # The process's start time, which tells it from a later one with its pid.
+    route: str = ""  # The proxy, if one is used.
+    token_ms: int | None = None
+
+
+class Lost(AttemptInput, frozen=True, tag="lost"):
+    """The transport ended, or could not be opened."""
+
+    cause: str
+    permanent: bool = False  # Trying again cannot help.
+    exit_code: int | None = None  # Negative for a signal.
+    stderr: str = ""
+
+
+class RpcError(Value, frozen=True):
+    code: int
+    message: str = ""
+    supported: tuple[str, ...] = ()  # Protocol revisions, if it names any.
+
+
+class Hello(Value, frozen=True):
+    """The facts of an answer to `server/discover` or `initialize`."""
+
+    revisions: tuple[str, ...]
+    capabilities: tuple[str, ...] = ()  # Flattened: "tools", "tools.listChanged".
+    name: str = ""
+    version: str = ""
+    instructions: str = ""
+    session: Handle | None = None
+
+
+class Reply(AttemptInput, frozen=True, tag="reply"):
+    request: int | None  # None if its id is not one of ours.
+    body: Handle
+    error: RpcError | None = None
+    is_error: bool = False
+    flaw: str = ""  # Why the result has the wrong shape.
+    needs: tuple[str, ...] | None = None  # The methods of an `input_required` result.
+    hello: Hello | None = None
+    page: str = ""
+    cursor: Handle | None = None
+    ttl_ms: int = 0
+    public: bool = False  # `cacheScope`.
+
+
+class Challenge(Value, frozen=True):
+    """The facts of a `WWW-Authenticate` header."""
+
+    error: str = ""
+    scope: str = ""
+
+
+class Rejected(AttemptInput, frozen=True, tag="rejected"):
+    """An HTTP status that is no success, or a success that holds no MCP message."""
+
+    request: int | None  # None for the connection itself.
+    status: int
+    text: str = ""
+    error: RpcError | None = None
+    challenge: Challenge | None = None
+
+
+class Accepted(AttemptInput, frozen=True, tag="accepted"):
+    """A POST got 202, or a GET's stream opened."""
+
+    request: int
+
+
+class Broken(AttemptInput, frozen=True, tag="broken"):
+    """One HTTP exchange ended without its answer."""
+
+    request: int
+    cause: str
+    sent: bool = True
+    permanent: bool = False
+    resumable: bool = False  # The stream gave an event id.
+    retry_ms: int | None = None
+    messages: int = 0  # How many it carried before it ended.
+
+
+class Unreadable(AttemptInput, frozen=True, tag="unreadable"):
+    """A message past a limit, or an answer that is no JSON."""
+
+    request: int | None
+    cause: str
+
+
+class Notified(AttemptInput, frozen=True, tag="notified"):
+    method: str
+    request: int | None = None  # The request that progress or a subscription's message belongs to.
+    uri: str = ""
+    body: Handle | None = None
+
+
+class Asked(AttemptInput, frozen=True, tag="asked"):
+    """A request from the server, numbered by the edge."""
+
+    question: int
+    method: str
+    request: int | None = None  # Ours, on whose stream it came.
+
+
+class Withdrawn(AttemptInput, frozen=True, tag="withdrawn"):
+    """The server cancelled its question."""
+
+    question: int
+
+
+class Consulted(AttemptInput, frozen=True, tag="consulted"):
+    """The embedder has answered a question, or all that an `input_required` result asked of a call."""
+
+    question: int | None = None
+    call: int | None = None
+    answer: Handle | None = None
+    actions: tuple[str, ...] = ()  # Of each elicitation: accept, decline or cancel.
+    failure: str = ""
+
+
+# Past the machine.
+
+
+class Fault(Input, frozen=True, tag="fault"):
+    """A bug in this server's actor."""
+
+    error: str
+
+
+class Observed(Input, frozen=True, tag="observed"):
+    """The record's events were seen at the edge or decided by a gate. The machine has no part in them."""
+
+
+class Checkpoint(Input, frozen=True, tag="checkpoint"):
+    """Each machine's state, readable only under the rules of its run."""
+
+    machines: dict[str, Raw] = {}
+
+
+AnyInput = (
+    Configure
+    | Start
+    | Reconnect
+    | Stop
+    | Call
+    | Cancel
+    | Refresh
+    | Subscribe
+    | Tick
+    | Authorized
+    | AccountChanged
+    | Begin
+    | Opened
+    | Lost
+    | Reply
+    | Rejected
+    | Accepted
+    | Broken
+    | Unreadable
+    | Notified
+    | Asked
+    | Withdrawn
+    | Consulted
+    | Fault
+    | Observed
+    | Checkpoint
+)

@@ -1,0 +1,132 @@
+"""Calls, and all else that passes over a connection."""
+
+from typing import Literal
+
+from mcpledger.events.kinds import Event
+from mcpledger.events.specs import Handle, Verdict
+
+Outcome = Literal["answered", "denied", "not-sent", "refused", "unknown"]
+
+
+class CallStarted(Event, frozen=True, tag="call-started"):
+    """Somebody asked for a call. `verdict` is the rule or person that allowed or denied it."""
+
+    call: int
+    name: str
+    params: Handle
+    verdict: Verdict = Verdict()
+    method: str = "tools/call"
+
+    def describe(self) -> str:
+        return f"#{self.call} {self.name}" + ("" if self.method == "tools/call" else f" ({self.method})")
+
+
+class CallDeferred(Event, frozen=True, tag="call-deferred"):
+    """One try at a call ended, and it waits to be sent again."""
+
+    call: int
+    outcome: Outcome
+    reason: str = ""
+
+    def describe(self) -> str:
+        return f"#{self.call} {self.outcome}: {self.reason}"
+
+
+class CallResumed(Event, frozen=True, tag="call-resumed"):
+    """The host asks for the rest of a call's stream. The call does not run again."""
+
+    call: int
+
+    def describe(self) -> str:
+        return f"#{self.call}"
+
+
+class CallEnded(Event, frozen=True, tag="call-ended"):
+    """A call ended, as each does exactly once."""
+
+    call: int
+    name: str
+    outcome: Outcome
+    duration_ms: int = 0
+    is_error: bool = False
+    code: int | None = None
+    reason: str = ""
+    cached: bool = False
+
+    def describe(self) -> str:
+        detail = self.reason or ("the tool reported an error" if self.is_error else "")
+        return f"#{self.call} {self.name} {self.outcome} in {self.duration_ms} ms" + (detail and f": {detail}")
+
+
+class InputRequested(Event, frozen=True, tag="input-requested"):
+    """The server asked for roots, a form or a completion."""
+
+    methods: tuple[str, ...]
+    call: int | None = None
+
+    def describe(self) -> str:
+        return ", ".join(self.methods)
+
+
+class InputGiven(Event, frozen=True, tag="input-given"):
+    """The server's request was answered. `actions` has one entry for each form or URL."""
+
+    call: int | None = None
+    actions: tuple[str, ...] = ()
+    reason: str = ""
+
+    def describe(self) -> str:
+        return self.reason or ", ".join(self.actions)
+
+
+class ResourceUpdated(Event, frozen=True, tag="resource-updated"):
+    """A resource has changed."""
+
+    uri: str
+
+    def describe(self) -> str:
+        return self.uri
+
+
+class SubscriptionFailed(Event, frozen=True, tag="subscription-failed"):
+    """The server will not tell of changes to a resource."""
+
+    uri: str
+    reason: str
+
+    def describe(self) -> str:
+        return f"{self.uri}: {self.reason}"
+
+
+class ChannelMessage(Event, frozen=True, tag="channel-message"):
+    """A server that the user opted in to pushed a message."""
+
+    body: Handle | None = None
+
+
+class Ignored(Event, frozen=True, tag="ignored"):
+    """A message came late, or was never asked for."""
+
+    reason: str
+
+
+class Chatter(Event, frozen=True):
+    text: str
+    dropped_bytes: int = 0  # Past the rate limit, since the last such event.
+
+    def describe(self) -> str:
+        return self.text.rstrip() + (f" [{self.dropped_bytes} bytes dropped]" if self.dropped_bytes else "")
+
+
+class Stderr(Chatter, frozen=True, tag="stderr"):
+    """What the process wrote to its standard error."""
+
+
+class Noise(Chatter, frozen=True, tag="noise"):
+    """What the server sent in place of a message."""
+
+
+class ServerLogged(Chatter, frozen=True, tag="server-logged"):
+    """A log message from the server."""
+
+    level: str = "info"

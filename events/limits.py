@@ -1,0 +1,51 @@
+"""Every bound that the host keeps, in one place. A run records the values that it used."""
+
+from msgspec import Struct
+
+KIB = 1024
+MIB = 1024 * KIB
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    # Sizes.
+    message_bytes_max: int = 64 * MIB
+    nesting_max: int = 200
+    pages_max: int = 1_000
+    items_max: int = 20_000  # Tools, prompts or resources of one server.
+    calls_max: int = 10_000  # In flight or waiting, on one server.
+    questions_max: int = 64  # Open requests from one server.
+    input_rounds_max: int = 32
+    redirects_max: int = 5
+    cached_reads_max: int = 64
+    cached_read_bytes_max: int = MIB
+
+    # What a server's own text may cost the log.
+    text_chars_max: int = 2 * KIB
+    instructions_chars_max: int = 16 * KIB
+    chatter_bytes_per_minute: int = 64 * KIB  # stderr, noise and log messages together.
+    captured_bytes_max: int = MIB
+
+    # Connecting.
+    local_starts_max: int = 8
+    remote_starts_max: int = 20
+    probe_ms: int = 2_000
+    first_retries: int = 3
+    first_backoff_ms: int = 250
+    list_retries: int = 3
+    list_ms: int = 30_000
+
+    # Staying connected.
+    reconnect_attempts: int = 5
+    backoff_ms: int = 1_000
+    backoff_max_ms: int = 600_000
+    stable_ms: int = 30_000  # Uptime after which earlier failures are forgiven.
+    cooldown_ms: int = 30_000
+    restarts_max: int = 5
+    restart_window_ms: int = 300_000
+    resumes_max: int = 5  # In a row, with no message between them.
+    liveness_ms: int = 15_000
+    clock_jump_ms: int = 30_000
+    stop_grace_ms: int = 1_000  # For each step of ending a process, and for DELETE.
+
+    # The log.
+    segment_bytes: int = 2 * MIB

@@ -1,0 +1,54 @@
+"""Names for tools that every model API accepts. They depend on no order and are never parsed back."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Collection
+
+NAME_CHARS_MAX = 64
+_LABEL_CHARS_MAX = 48  # Leaves room for the start of a tool's name and a hash.
+_UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def safe(name: str) -> str:
+    return _UNSAFE.sub("_", name)
+
+
+def server_prefixes(servers: Collection[str]) -> dict[str, str]:
+    """Give each server a prefix that starts no other server's, so that their tools cannot collide."""
+    plain = {server: f"mcp__{safe(server)}__" for server in servers}
+    uses = Counter(plain.values())
+
+    def is_usable(server: str) -> bool:
+        prefix = plain[server]
+        if len(server) > _LABEL_CHARS_MAX or (uses[prefix] > 1 and safe(server) != server):
+            return False
+        return not any(prefix[:end] in uses for end in range(len(prefix)))
+
+    def distinct(server: str) -> str:
+        label = re.sub("_+", "_", safe(server)).strip("_")
+        return f"mcp__{label[:24]}-{_mark(server)}__"
+
+    return {server: plain[server] if is_usable(server) else distinct(server) for server in servers}
+
+
+def renamed_tools(prefix: str, tools: Collection[str]) -> dict[str, str]:
+    """The full names of those tools that cannot go by `prefix + tool`."""
+    room = NAME_CHARS_MAX - len(prefix)
+    awkward = sorted(tool for tool in tools if len(tool) > room or _UNSAFE.search(tool))
+    taken = set(tools).difference(awkward)
+    uses = Counter(map(safe, awkward))
+    renamed = {}
+    for tool in awkward:
+        alias, salt = safe(tool), ""
+        is_clear = len(alias) <= room and uses[alias] == 1
+        while not is_clear or alias in taken:
+            alias, is_clear = f"{safe(tool)[: room - 7]}_{_mark(tool + salt)}", True
+            salt += "+"
+        taken.add(alias)
+        renamed[tool] = prefix + alias
+    return renamed
+
+
+def _mark(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]

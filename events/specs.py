@@ -1,0 +1,113 @@
+"""What is known about a server before it starts, in the form that the log may hold."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+# How bytes travel. A `channel` carries whole messages inside this process.
+Wire = Literal["stdio", "http", "sse", "ws", "channel"]
+ListKind = Literal["tools", "prompts", "resources", "templates"]
+BlockedState = Literal["invalid", "policy-rejected", "needs-approval", "declined", "disabled"]
+
+WIRES: dict[str, Wire] = {
+    "stdio": "stdio",
+    "http": "http",
+    "claudeai-proxy": "http",
+    "sse": "sse",
+    "sse-ide": "sse",
+    "ws": "ws",
+    "ws-ide": "ws",
+    "sdk": "channel",
+    "in-process": "channel",
+    "custom": "channel",
+}
+REMOTE_WIRES = frozenset({"http", "sse", "ws"})
+
+
+class Value(Struct, frozen=True, omit_defaults=True):
+    """A part of the stored format. Defaults are left out on writing, so they can never change."""
+
+
+class Handle(Struct, frozen=True, array_like=True, gc=False):
+    """Stands for bytes that stay out of the log."""
+
+    size: int
+    digest: str
+
+
+class ServerSpec(Value, frozen=True):
+    """A server's entry, with variables unexpanded and secrets replaced by fingerprints."""
+
+    transport: str  # A key of WIRES, or empty if the entry is too broken to say.
+    scope: str = ""
+    file: str = ""
+    prefix: str = ""  # Of its tools' names: "mcp__db__".
+    identity: str = ""  # Keyed digest of the expanded entry and its folder.
+    account: str = ""  # Tells one stored sign-in from another.
+    command: str = ""
+    args: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    url: str = ""
+    headers: dict[str, str] = {}
+    auth: Literal["none", "static", "helper", "oauth"] = "none"
+    probe: bool = True  # Ask for the newest protocol era first.
+    start_ms: int = 30_000
+    call_ms: int = 100_000_000
+    silence_ms: int = 0  # A call's limit without progress; 0 is none.
+    restart: bool = False
+    lazy: bool = False
+    idle_stop_ms: int = 0  # Stop a server that nobody has called for this long; 0 is never.
+    required: bool = False
+    always_load: bool = False
+    channel: bool = False  # The user opted in to the messages that it pushes.
+    idempotent_tools: tuple[str, ...] = ()
+    offers: tuple[str, ...] = ()  # Client capabilities: roots, elicitation, sampling.
+
+    @property
+    def cache_key(self) -> str:
+        return self.identity + self.account
+
+
+class Verdict(Value, frozen=True):
+    """What a gate decided, and on whose authority."""
+
+    allowed: bool = True
+    gate: str = ""
+    rule: str = ""
+    file: str = ""
+    who: str = ""
+    reason: str = ""
+    fix: str = ""
+
+
+class Listing(Value, frozen=True):
+    """One complete list from a server. Its items are in the pages, which are stored by digest."""
+
+    pages: tuple[str, ...] = ()
+    count: int = 0  # Usable items.
+    withheld: dict[str, str] = {}  # Name to reason.
+    renamed: dict[str, str] = {}  # Tools whose name is not simply the prefix and their own.
+
+
+class Memory(Value, frozen=True):
+    """What earlier runs learned about an entry."""
+
+    revision: str = ""
+    learned_at: int = 0
+    instructions: str = ""
+    listings: dict[ListKind, Listing] = {}
+
+
+class Standing(Value, frozen=True):
+    """Where a server stands: the row of the status view, restated by every checkpoint."""
+
+    spec: ServerSpec
+    state: str = "idle"
+    since: int = 0
+    reason: str = ""
+    gate: str = ""
+    fix: str = ""
+    revision: str = ""
+    capabilities: tuple[str, ...] = ()
+    known: Memory = Memory()  # Outlives the connection, so that a call can name a tool and wait.
+    processes: dict[int, float] = {}  # Not yet seen to end: pid to start time.
