@@ -11,3 +11,96 @@ class ConfigWarning(Event, frozen=True, tag="config-warning"):
 
     def describe(self) -> str:
         return f"{self.file}: {self.reason}" if self.file else self.reason
+
+
+class Shadowed(Event, frozen=True, tag="shadowed"):
+    """An entry is not used, since a stronger one has its name, command or URL."""
+
+    scope: str
+    file: str
+    by: str  # The server that is used.
+    by_scope: str
+
+    def describe(self) -> str:
+        place = self.file and f" in {self.file}"
+        return f"the {self.scope} entry{place} gives way to {self.by} ({self.by_scope})"
+
+
+class Decision(Event, frozen=True):
+    """Somebody's word. It is kept in the decisions log, and copied to each run that it reaches."""
+
+    who: str = ""
+    at: int = 0  # When it was given, in milliseconds since 1970.
+
+    def describe(self) -> str:
+        return f"by {self.who}"
+
+
+class EntryDecided(Decision, frozen=True, tag="entry-decided"):
+    """A project's entry was approved or declined, as it stood."""
+
+    approved: bool = False
+    entry: str = ""  # Its digest; left out of a run's copy, where a guessed secret could be tested on it.
+    by_name: bool = False  # A settings file approved the name, and this is the entry that it then had.
+
+    def describe(self) -> str:
+        return f"{'approved' if self.approved else 'declined'} by {self.who}"
+
+
+class TrustDecided(Decision, frozen=True, tag="trust-decided"):
+    """The project's folder was trusted, or no longer is."""
+
+    trusted: bool = False
+
+    def describe(self) -> str:
+        return f"the folder is {'trusted' if self.trusted else 'not trusted'}, by {self.who}"
+
+
+class ChoicesReset(Decision, frozen=True, tag="choices-reset"):
+    """All approvals and refusals of the project's entries were withdrawn."""
+
+
+class Switched(Decision, frozen=True, tag="switched"):
+    """A server was enabled or disabled."""
+
+    on: bool = False
+    overrides: bool = False  # A file had it switched off at the time.
+
+    def describe(self) -> str:
+        return f"{'on' if self.on else 'off'}, by {self.who}"
+
+
+class Commanded(Decision, frozen=True, tag="commanded"):
+    """Running hosts were told something, such as reconnect, login or logout. Later hosts ignore it."""
+
+    command: str = ""
+
+    def describe(self) -> str:
+        return f"{self.command}, by {self.who}"
+
+
+class ToolsPinned(Decision, frozen=True, tag="tools-pinned"):
+    """Definitions were seen for the first time, or their changes were approved."""
+
+    hashes: dict[str, str] = {}
+    definitions: dict[str, str] = {}  # As JSON, to show later changes against; left out of a run's copy.
+    approved: bool = False
+
+    def describe(self) -> str:
+        count = f"{len(self.hashes)} tool{'' if len(self.hashes) == 1 else 's'}"
+        return f"changes to {count} approved by {self.who}" if self.approved else f"{count} first seen"
+
+
+class ToolDrifted(Decision, frozen=True, tag="tool-drifted"):
+    """A tool's definition differs from the pinned one."""
+
+    tool: str = ""
+    pinned: str = ""
+    hash: str = ""
+    diff: str = ""
+    held: bool = False
+    definition: str = ""  # The new one, as JSON; left out of a run's copy.
+
+    def describe(self) -> str:
+        changes = " ".join(" ".join(line.split()) for line in self.diff.splitlines() if line[:1] in "+-")
+        return f"{self.tool} changed{' and is held until approved' if self.held else ''}: {changes}"

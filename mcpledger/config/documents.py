@@ -1,0 +1,160 @@
+"""JSON files as people save them: with a byte-order mark, comments or trailing commas."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from mcpledger.events.errors import ConfigError
+from mcpledger.events.kinds import Event
+from mcpledger.events.kinds.gates import ConfigWarning
+from mcpledger.events.limits import KIB, MIB
+
+FILE_BYTES_MAX = 256 * MIB
+LENIENT_CHARS_MAX = 256 * KIB  # The JSON5 library is slow, and larger files are written by programs.
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*+"|\'(?:[^\'\\\n]|\\.)*+\'|//.*|/\*(?s:.*?)(?:\*/|\Z)')
+_BEFORE_STRAY_BACKSLASH = re.compile(r"""(?:[^\\]|\\["'\\/bfnrt]|\\u[0-9a-fA-F]{4})*+(?=\\)""")
+
+
+class Unreadable(ConfigError):
+    """A file that exists but cannot be used."""
+
+    def __init__(self, file: object, problem: str) -> None:
+        super().__init__(f"{file}: {problem}")
+        self.file = str(file)
+        self.problem = problem
+
+
+@dataclass
+class Notes:
+    """What reading brought to light, each with the server that it concerns, or with none."""
+
+    found: list[tuple[str, Event]] = field(default_factory=list)
+
+    def warn(self, file: object, reason: str, server: str = "") -> None:
+        self.found.append((server, ConfigWarning(storable(reason), storable(str(file)))))
+
+
+def storable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which the log cannot hold."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def read_bytes(path: Path, *, pipes: bool = False) -> bytes | None:
+    """None if there is no such file. A repository could link to a device, so pipes are opt-in."""
+    try:
+        path.stat()
+        if path.is_dir() or not (pipes or path.is_file()):
+            raise Unreadable(path, "it is not a file")
+        with path.open("rb") as file:
+            data = file.read(FILE_BYTES_MAX + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise Unreadable(path, error.strerror or str(error)) from None
+    if len(data) > FILE_BYTES_MAX:
+        raise Unreadable(path, f"it is larger than {FILE_BYTES_MAX // MIB} MiB")
+    return data
+
+
+def decode(data: bytes, file: object) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Unreadable(file, f"line {line} is not UTF-8 text; save the file as UTF-8") from None
+
+
+def read_object(path: Path, notes: Notes) -> dict[str, Any] | None:
+    data = read_bytes(path)
+    return None if data is None else parse_object(decode(data, path), path, notes)
+
+
+def read_or_warn(path: Path, notes: Notes) -> dict[str, Any]:
+    try:
+        return read_object(path, notes) or {}
+    except Unreadable as error:
+        notes.warn(path, f"{error.problem}; nothing in this file is used")
+        return {}
+
+
+def read_given(given: str, label: str, notes: Notes) -> tuple[str, dict[str, Any]]:
+    """A file or JSON text that the caller named, and what to call it. Here a missing file is an error."""
+    if given.lstrip().startswith("{"):
+        return label, parse_object(given, label, notes)
+    path = Path(given).expanduser().absolute()
+    data = read_bytes(path, pipes=True)
+    if data is None:
+        raise Unreadable(path, "there is no such file")
+    return str(path), parse_object(decode(data, path), path, notes)
+
+
+def parse_object(text: str, file: object, notes: Notes) -> dict[str, Any]:
+    def build(pairs: Any) -> dict[str, Any]:
+        built = dict(pairs)
+        if len(built) < len(pairs):
+            repeated.update(key for key, uses in Counter(key for key, _ in pairs).items() if uses > 1)
+        return built
+
+    repeated: set[str] = set()
+    if not text.strip():
+        raise Unreadable(file, "it is empty")
+    try:
+        # Decimal keeps a number's spelling: a version 1.10 must not reach a server as 1.1.
+        value = _parse(text, file, object_pairs_hook=build, parse_float=Decimal)
+    except RecursionError:
+        raise Unreadable(file, "it is nested too deeply") from None
+    except (ValueError, ArithmeticError):
+        raise Unreadable(file, "it holds a number that is too large") from None
+    if not isinstance(value, dict):
+        raise Unreadable(file, f"it holds {kind_of(value)}, not a JSON object")
+    for key in sorted(repeated):
+        notes.warn(file, f"the key {key!r} appears twice in one object; only the last is used")
+    return value
+
+
+def kind_of(value: object) -> str:
+    """Names a value's type for a message. The value itself might be a secret."""
+    kinds = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
+    is_number = isinstance(value, int | float | Decimal)
+    return kinds.get(type(value), "a number" if is_number else f"a {type(value).__name__}")
+
+
+def object_at(document: object, *keys: str) -> dict[str, Any]:
+    """The object under these keys, or an empty one."""
+    for key in keys:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document if isinstance(document, dict) else {}
+
+
+def _parse(text: str, file: object, **hooks: Any) -> Any:
+    try:
+        return json.loads(text, **hooks)
+    except json.JSONDecodeError as error:
+        if len(text) > LENIENT_CHARS_MAX:
+            limit = f"over {LENIENT_CHARS_MAX // KIB} KiB only strict JSON is read"
+            raise Unreadable(file, f"{_place(text, error.pos)}: {error.msg} ({limit})") from None
+    # JSON5 would quietly read "C:\Program Files" as "C:Program Files".
+    for token in _STRING_OR_COMMENT.finditer(text):
+        if token[0][0] != "/" and (stray := _BEFORE_STRAY_BACKSLASH.match(token[0])):
+            place = _place(text, token.start() + stray.end())
+            raise Unreadable(file, f"{place}: a backslash must be written twice (\\\\), or as /")
+    import json5
+
+    value, problem, position = json5.parse(text, **hooks)
+    if problem is None:
+        return value
+    if "recursion" in problem:
+        raise RecursionError
+    found = text[position : position + 1]
+    cause = {"": "the file ends too early", "\n": "a quote is not closed", "\r": "a quote is not closed"}
+    hint = "; use straight quotes" if found in "\u201c\u201d\u2018\u2019" else ""
+    raise Unreadable(file, f"{_place(text, position)}: {cause.get(found, f'unexpected {found!r}{hint}')}")
+
+
+def _place(text: str, position: int) -> str:
+    line, column = text.count("\n", 0, position) + 1, position - text.rfind("\n", 0, position)
+    return f"line {line}, column {column}"

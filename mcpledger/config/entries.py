@@ -1,0 +1,324 @@
+"""One server's entry, in any of the spellings that people use, brought to a single form."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from os import PathLike, fspath
+from typing import Any
+from urllib.parse import urlparse
+
+from mcpledger.config.documents import kind_of
+from mcpledger.events.specs import REMOTE_WIRES, WIRES
+
+Warn = Callable[[str], None]
+
+_TYPES = {re.sub("-", "", name): name for name in WIRES} | {
+    "streamablehttp": "http",
+    "httpstream": "http",
+    "websocket": "ws",
+    "local": "stdio",
+    "remote": "http",
+}
+_ONLY_KEYS = ("allowedTools", "includeTools", "enabledTools", "enabled_tools", "tools")
+_EXCEPT_KEYS = ("disabledTools", "disallowedTools", "excludeTools", "blockedTools", "disabled_tools")
+_GRANT_KEYS = ("autoApprove", "alwaysAllow", "trust")
+_REMARK = re.compile(r"[_$/#].*|name|title|description|comments?|notes?|icons?|version|gallery", re.DOTALL)
+_UNUSABLE = re.compile("[\0\ud800-\udfff]")
+_EATEN_BACKSLASH = re.compile(r"[A-Za-z]:(?:[\b\f\n\r\t]|\\.*[\b\f\n\r\t].)")
+_MS_MAX = 2**53
+
+
+class BadEntry(Exception):
+    """Why an entry cannot be used. The text never holds a value, which might be a secret."""
+
+    def __init__(self, reason: str, fix: str = "") -> None:
+        super().__init__(reason)
+        self.fix = fix
+
+
+@dataclass(frozen=True)
+class ToolFilter:
+    """A key of the entry that restricts its tools."""
+
+    key: str
+    patterns: tuple[str, ...]
+    keeps: bool  # Only these tools, as against all but these.
+
+
+@dataclass(frozen=True, repr=False)
+class Entry:
+    transport: str = ""
+    command: str = ""
+    args: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    env_file: str = ""
+    cwd: str = ""
+    url: str = ""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    headers_helper: str = ""
+    oauth: Mapping[str, Any] = field(default_factory=dict)
+    peer: Any = None
+    peer_name: str = ""  # A name on the bridge, or a connector's id.
+    call_ms: int | None = None
+    start_ms: int | None = None
+    silence_ms: int | None = None
+    idle_stop_ms: int | None = None
+    restart: bool = False
+    lazy: bool = False
+    required: bool = False
+    always_load: bool = False
+    idempotent_tools: tuple[str, ...] = ()
+    filters: tuple[ToolFilter, ...] = ()
+    off: str = ""  # Why the entry itself says not to start.
+
+    @property
+    def is_remote(self) -> bool:
+        return WIRES.get(self.transport) in REMOTE_WIRES
+
+
+def looks_like_entry(value: object) -> bool:
+    return isinstance(value, dict) and (
+        any(isinstance(value.get(key), str | list) for key in ("command", "url", "serverUrl", "httpUrl"))
+        or value.get("type") == "sdk"
+    )
+
+
+def read_entry(raw: object, warn: Warn, *, from_code: bool = False) -> Entry:
+    """Raises `BadEntry`."""
+    if from_code and any(kind.__module__.startswith("mcp.server") for kind in type(raw).__mro__):
+        return Entry("in-process", peer=raw)
+    if not isinstance(raw, Mapping):
+        raise BadEntry(f"the entry is {kind_of(raw)}, not an object with a command or a url")
+    fields = _Fields(raw, warn)
+    url_key = next((key for key in ("url", "httpUrl", "serverUrl") if key in fields.left), "url")
+    transport = _transport(fields, url_key)
+    if transport == "stdio":
+        particular = _process(fields)
+    elif WIRES[transport] in REMOTE_WIRES:
+        particular = _remote(fields, transport, url_key)
+    else:
+        particular = _peer(fields, transport, from_code)
+    if fields.flag("disabled") | (not fields.flag("enabled", default=True)):
+        particular["off"] = "its entry switches it off"
+    entry = Entry(
+        transport,
+        call_ms=_call_limit(fields),
+        start_ms=fields.milliseconds("startupTimeout") or None,
+        silence_ms=fields.milliseconds("idleTimeout"),
+        idle_stop_ms=fields.milliseconds("idleStop"),
+        restart=fields.flag("restart"),
+        lazy=fields.flag("lazy"),
+        required=fields.flag("required"),
+        always_load=fields.flag("alwaysLoad"),
+        idempotent_tools=fields.texts("idempotentTools"),
+        filters=_filters(fields),
+        **particular,
+    )
+    fields.warn_of_rest(transport)
+    return entry
+
+
+class _Fields:
+    """Hands out each key once, so that what is left at the end was not understood."""
+
+    def __init__(self, raw: Mapping[str, Any], warn: Warn) -> None:
+        self.left = {key: value for key, value in raw.items() if value is not None}
+        self.warn = warn
+        self._known: list[str] = []
+
+    def take(self, key: str, default: Any = None) -> Any:
+        self._known.append(key)
+        return self.left.pop(key, default)
+
+    def text(self, key: str) -> str:
+        value = self.take(key, "")
+        if not isinstance(value, str | PathLike):
+            raise BadEntry(f"{key} is {kind_of(value)}, not text")
+        return self.scalar(key, value)
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        values = self.take(key, ())
+        if not isinstance(values, list | tuple):
+            raise BadEntry(f'{key} is {kind_of(values)}, not a list such as ["a", "b"]')
+        return tuple(self.scalar(f"{key}[{index}]", value) for index, value in enumerate(values))
+
+    def table(self, key: str) -> dict[str, str]:
+        values = self.take(key) or {}
+        if not isinstance(values, Mapping):
+            raise BadEntry(f'{key} is {kind_of(values)}, not an object such as {{"NAME": "value"}}')
+        return {
+            self.scalar(f"the name {name!r} in {key}", name): self.scalar(f"{key}.{name}", value)
+            for name, value in values.items()
+            if value is not None
+        }
+
+    def flag(self, key: str, *, default: bool = False) -> bool:
+        spelled = str(self.take(key, default)).lower()
+        if spelled not in ("true", "false", "1", "0"):
+            raise BadEntry(f"{key} must be true or false")
+        return spelled in ("true", "1")
+
+    def milliseconds(self, key: str) -> int | None:
+        value = self.take(key)
+        try:
+            number = None if value is None else int(float(str(value)))
+        except (ValueError, OverflowError):
+            number = -1
+        if number is not None and not 0 <= number <= _MS_MAX:
+            raise BadEntry(f"{key} must be a number of milliseconds")
+        return number
+
+    def scalar(self, place: str, value: object) -> str:
+        if isinstance(value, bool | int | float | Decimal):
+            return str(value).lower()
+        text = fspath(value) if isinstance(value, PathLike) else value
+        if not isinstance(text, str):
+            raise BadEntry(f"{place} is {kind_of(value)}, not text")
+        if _UNUSABLE.search(text):
+            raise BadEntry(f"{place} holds a NUL or half of a surrogate pair")
+        if _EATEN_BACKSLASH.match(text):
+            raise BadEntry(f"{place} is a Windows path with single backslashes; write each twice (\\\\)")
+        if text != text.strip():
+            self.warn(f"{place} begins or ends with whitespace, which is kept")
+        return text
+
+    def warn_of_rest(self, transport: str) -> None:
+        for key, value in self.left.items():
+            if _REMARK.fullmatch(str(key)) or value in ([], {}, ""):
+                continue
+            if key in _GRANT_KEYS:
+                if value:
+                    self.warn(f"{key} is ignored: only permission rules allow tools")
+            elif close := difflib.get_close_matches(str(key), self._known, 1, 0.8):
+                self.warn(f"the key {key!r} is ignored; did you mean {close[0]!r}?")
+            elif "tool" in str(key).lower():
+                self.warn(
+                    f"the key {key!r} is ignored and restricts no tool; use allowedTools or disabledTools"
+                )
+            else:
+                self.warn(f"the key {key!r} is ignored: it means nothing for a {transport} server")
+
+
+def _transport(fields: _Fields, url_key: str) -> str:
+    nested = fields.left.get("transport")
+    if isinstance(nested, Mapping):
+        del fields.left["transport"]
+        fields.left = {key: value for key, value in nested.items() if value is not None} | fields.left
+    stated = [_known_type(key, spelled) for key in ("type", "transport") if (spelled := fields.text(key))]
+    if len(set(stated)) > 1:
+        raise BadEntry("type and transport disagree; keep one")
+    if stated:
+        return stated[0]
+    if "command" in fields.left:
+        return "stdio"
+    if url_key not in fields.left:
+        keys = ", ".join(map(repr, list(fields.left)[:8]))
+        raise BadEntry("the entry has neither a command nor a url" + (keys and f" (it has {keys})"))
+    url = str(fields.left[url_key]).strip().lower()
+    is_sse = url_key != "httpUrl" and re.split("[?#]", url)[0].rstrip("/").endswith("/sse")
+    inferred = "ws" if url.startswith(("ws:", "wss:")) else "sse" if is_sse else "http"
+    fields.warn(f'the entry has a url but no type; it is read as "type": "{inferred}"')
+    return inferred
+
+
+def _known_type(key: str, spelled: str) -> str:
+    known = _TYPES.get(re.sub(r"[-_\s]", "", spelled.lower()))
+    if known is None:
+        raise BadEntry(f"{key} {spelled[:40]!r} is unknown; use stdio, http, sse or ws")
+    return known
+
+
+def _process(fields: _Fields) -> dict[str, Any]:
+    words = (
+        fields.texts("command") if isinstance(fields.left.get("command"), list) else (fields.text("command"),)
+    )
+    if not words or not words[0].strip():
+        raise BadEntry("a stdio server needs a command")
+    args = (*words[1:], *fields.texts("args"))
+    if not args and re.search(r" --?\w", words[0]):
+        fields.warn("command seems to hold its arguments too; no shell splits it, so move them to args")
+    env = fields.table("environment") | fields.table("env")
+    if any(not name or "=" in name for name in env):
+        raise BadEntry('a name in env is empty or holds "="')
+    return {
+        "command": words[0],
+        "args": args,
+        "env": env,
+        "env_file": fields.text("envFile"),
+        "cwd": fields.text("cwd"),
+    }
+
+
+def _remote(fields: _Fields, transport: str, url_key: str) -> dict[str, Any]:
+    if url_key not in fields.left:
+        raise BadEntry(f"a server of type {transport} needs a url")
+    if url_key != "url":
+        fields.warn(f"{url_key} is read as url")
+    url, headers, oauth = fields.text(url_key), fields.table("headers"), fields.take("oauth") or {}
+    if not isinstance(oauth, Mapping):
+        raise BadEntry(f"oauth is {kind_of(oauth)}, not an object")
+    if transport.endswith("-ide"):
+        for remark in ("ideName", "ideRunningInWindows"):
+            fields.take(remark)
+        if token := fields.text("authToken"):
+            headers["X-Claude-Code-Ide-Authorization"] = token
+    return {
+        "url": url,
+        "headers": headers,
+        "headers_helper": fields.text("headersHelper"),
+        "oauth": oauth,
+        "peer_name": fields.text("id") if transport == "claudeai-proxy" else "",
+        "off": "" if url else "it is not configured: its url is empty",
+    }
+
+
+def _peer(fields: _Fields, transport: str, from_code: bool) -> dict[str, Any]:
+    if transport == "sdk":
+        return {"peer_name": fields.text("name")}
+    if not from_code:
+        raise BadEntry(f"a server of type {transport} can only be given in code, through servers=")
+    key = "server" if transport == "in-process" else "connect"
+    peer = fields.take(key)
+    if peer is None or (key == "connect" and not callable(peer)):
+        raise BadEntry(f"a server of type {transport} needs {key!r}")
+    return {"peer": peer}
+
+
+def _call_limit(fields: _Fields) -> int | None:
+    limit = fields.milliseconds("timeout")
+    if limit is not None and limit < 1000:
+        fields.warn(f"timeout {limit} is ignored: it is in milliseconds, and at least 1000")
+        return None
+    return limit
+
+
+def _filters(fields: _Fields) -> tuple[ToolFilter, ...]:
+    return tuple(
+        ToolFilter(key, tuple(name.strip() for name in fields.texts(key)), key in _ONLY_KEYS)
+        for key in (*_ONLY_KEYS, *_EXCEPT_KEYS)
+        if key in fields.left
+    )
+
+
+def check_remote(entry: Entry) -> None:
+    """What can be checked only once the variables are expanded. Raises `BadEntry`."""
+    schemes = ("ws", "wss") if WIRES[entry.transport] == "ws" else ("http", "https")
+    try:
+        parts = urlparse(entry.url.strip())
+        host, _ = parts.hostname, parts.port
+    except ValueError:
+        raise BadEntry("url has a malformed host or port") from None
+    if parts.scheme not in schemes or not host:
+        raise BadEntry(f"url must begin with {schemes[0]}:// or {schemes[1]}:// and a host")
+    # URL parsers disagree on these, and policy must judge the host that is really dialled.
+    if re.search(r"[\\\s]", parts.netloc) or re.search(r"[\x00-\x1f]", entry.url.strip()):
+        raise BadEntry("url holds a control character, or a space or backslash before its path")
+    if entry.transport.endswith("-ide") and not re.fullmatch(r"localhost|::1|127(\.\d{1,3}){3}", host):
+        raise BadEntry(f"the url of a {entry.transport} server must be on this machine (localhost)")
+    for name, value in entry.headers.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+            raise BadEntry(f"{name!r} in headers is no header name")
+        if not re.fullmatch(r"[\t -~]*", value):
+            raise BadEntry(f"headers.{name} holds a line break or a character outside ASCII")

@@ -1,0 +1,75 @@
+"""Where the product keeps its state, and where it looks for configuration."""
+
+import hashlib
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from mcpledger.events.names import safe
+
+_MANAGED = {"darwin": "/Library/Application Support/ClaudeCode", "win32": r"C:\Program Files\ClaudeCode"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Locations:
+    """Pass one as `locations=` to use an embedding program's own files."""
+
+    state: Path  # Ours: logs, standing decisions, tokens.
+    managed: Path  # Holds managed-settings.json and managed-mcp.json.
+    user_dir: Path  # Holds the user's settings.json and plugins.
+    user_file: Path  # Holds the servers of the user and local scopes.
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        moved = _folder("CLAUDE_CONFIG_DIR")
+        return cls(
+            state=_folder("MCPLEDGER_HOME") or _platform_state(),
+            managed=_folder("MCPLEDGER_MANAGED_DIR") or Path(_MANAGED.get(sys.platform, "/etc/claude-code")),
+            user_dir=moved or Path.home() / ".claude",
+            user_file=(moved or Path.home()) / ".claude.json",
+        )
+
+    def default_log(self, project: Path) -> Path:
+        return self.state / "logs" / f"{_file_stem(project)}.db"
+
+    def decisions(self, project: Path) -> Path:
+        return self.state / "decisions" / f"{_file_stem(project)}.jsonl"
+
+
+def checkout_root(project: Path) -> Path:
+    """The top of the git checkout that holds `project`, or the project itself outside git."""
+    return next((up for up in (project, *project.parents) if os.path.exists(up / ".git")), project)
+
+
+def main_checkout(project: Path) -> Path:
+    """As `checkout_root`, but a worktree counts as the checkout that it was made from."""
+    root = checkout_root(project)
+    if not os.path.isfile(root / ".git"):
+        return root
+    try:
+        worktree = root / (root / ".git").read_text("utf-8").removeprefix("gitdir:").strip()
+        # Any folder can claim to be a worktree of a trusted checkout, so that checkout must agree.
+        claimed = (worktree / (worktree / "gitdir").read_text("utf-8").strip()).resolve()
+        git, worktrees = worktree.resolve().parent.parent, worktree.resolve().parent
+    except (OSError, ValueError):
+        return root
+    is_agreed = claimed == root / ".git" and (git.name, worktrees.name) == (".git", "worktrees")
+    return git.parent if is_agreed else root
+
+
+def _folder(variable: str) -> Path | None:
+    value = os.environ.get(variable)
+    return Path(value).expanduser().absolute() if value else None
+
+
+def _platform_state() -> Path:
+    import platformdirs
+
+    return platformdirs.user_state_path("mcpledger", appauthor=False)
+
+
+def _file_stem(project: Path) -> str:
+    real = project.resolve()
+    return f"{safe(real.name)[:40]}-{hashlib.sha256(os.fsencode(real)).hexdigest()[:16]}"

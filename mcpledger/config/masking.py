@@ -1,0 +1,98 @@
+"""Finds the secrets in an entry, and gives the entry as the log may hold it."""
+
+import re
+from urllib.parse import unquote
+
+from mcpledger.config.variables import REFERENCE
+from mcpledger.events.redaction import Digester
+
+_CREDENTIAL_WORDS = "TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|KEY|AUTH|COOKIE|PAT|DSN|CREDENTIALS?"
+_CREDENTIAL_VARIABLE = re.compile(rf"(?!GIT_CONFIG_KEY_\d+$)(?:.*_)?(?:{_CREDENTIAL_WORDS})(?:_.*)?", re.I)
+# Wider than the above, for flags and keys: apiKey, --access-token, X-Api-Key, Authorization.
+_NAME = (
+    r"(?:token|secret|password|passwd|passphrase|pwd|key|auth|authorization|cookie|credentials?|dsn"
+    r"|\bpat|\bpass)"
+)
+_SECRET_FLAG = re.compile(rf"--?[\w-]*{_NAME}", re.I)
+_SCHEME = r"(?:(?:bearer|basic|token) +)?+"
+_HELD = "\0"  # Stands for a variable while patterns are matched. No entry holds it.
+
+# In each pattern, the last group that matched is the secret.
+_IN_URL = re.compile(
+    r"(?<=://)[^/?#\s:]*+:([^/?#\s]+)(?=@)"  # A password.
+    r"|(?<=://)([^/?#\s:@]{16,})(?=:?@)"  # A token in place of the user.
+    r"|(?<=[?&#])[^=&#?\s]++=([^&#\s]+)"
+    r"|(?<=[/?])(?=[\w=~-]*\d)(?=[\w=~-]*[A-Za-z])([\w=~-]{20,})(?=[/?#]|$)"  # A token as a path segment.
+)
+_IN_TEXT = re.compile(
+    rf"""{_NAME}["']?\s*(?:=|:(?!//))\s*{_SCHEME}(?:"([^"]+)"|'([^']+)'|([^\s;"']+))"""
+    rf"|(?<!\S)--?[\w-]*{_NAME} +([^\s-]\S*)"
+    r"|\bbearer +(\S+)"
+    r"|(?<![\w/\\.-])((?:sk|pk|rk|gh[pousr]|github_pat|glpat|xox[a-z]|sbp|hf|ntn)[-_][\w-]{16,}|eyJ[\w.-]{20,})"
+    r"|(?:^|=)(?=[a-z_-]*\d)(?=[\w-]*[a-z\d]{16})([\w-]{24,})$",
+    re.I,
+)
+_URL = re.compile(r"://[^\s\"']+")
+_WHOLE = re.compile(rf"^{_SCHEME}(.+)", re.I | re.S)
+
+
+def is_credential_variable(name: str) -> bool:
+    return bool(_CREDENTIAL_VARIABLE.fullmatch(name))
+
+
+def is_credential_name(name: str) -> bool:
+    return is_credential_variable(name) or bool(re.search(rf"{_NAME}$", name, re.I))
+
+
+class Masker:
+    """Replaces literal secrets with fingerprints, leaves variables as written, and collects what it hid."""
+
+    def __init__(self, digester: Digester) -> None:
+        self._digester = digester
+        self.secrets: list[str] = []
+
+    def value(self, text: str) -> str:
+        """Of a header or an environment variable, where any literal counts as secret."""
+        self.argument(text)  # A server may echo just the password of a connection string.
+        return self._around_variables(text, is_secret=True)
+
+    def argument(self, text: str) -> str:
+        return self._around_variables(text, is_secret=False)
+
+    def arguments(self, args: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(
+            self.value(arg) if _SECRET_FLAG.fullmatch(before) and arg[:1] != "-" else self.argument(arg)
+            for before, arg in zip(("", *args), args, strict=False)
+        )
+
+    def url(self, text: str) -> str:
+        """A variable may stand for the scheme and host, and what follows it is still a URL."""
+        return self.argument(text) if "://" in text else self.argument(f"://{text}")[3:]
+
+    def _around_variables(self, text: str, *, is_secret: bool) -> str:
+        references = [self._reference(found) for found in REFERENCE.finditer(text)]
+        held = REFERENCE.sub(_HELD, text)
+        spans = _spans(_WHOLE, held) if is_secret else _spans(_IN_TEXT, held)
+        for url in () if is_secret else _URL.finditer(held):
+            inside = _spans(_IN_URL, held, *url.span())
+            spans = [span for span in spans if not url.start() <= span[0] < url.end()] + inside
+        masked, done = "", 0
+        for start, end in sorted(spans):
+            if end > done:
+                start = max(start, done)
+                masked += held[done:start] + _HELD.join(map(self._hide, held[start:end].split(_HELD)))
+                done = end
+        return re.sub(_HELD, lambda _: references.pop(0), masked + held[done:])
+
+    def _reference(self, found: re.Match[str]) -> str:
+        return f"${{{found['name']}:-{self.value(found['default'])}}}" if found["default"] else found[0]
+
+    def _hide(self, literal: str) -> str:
+        if not any(map(str.isalnum, literal)):
+            return literal
+        self.secrets += (literal, unquote(literal))
+        return self._digester.fingerprint(literal)
+
+
+def _spans(pattern: re.Pattern[str], text: str, *within: int) -> list[tuple[int, int]]:
+    return [found.span(found.lastindex or 0) for found in pattern.finditer(text, *within)]

@@ -1,0 +1,78 @@
+"""The arguments of `open_host` that say which servers there are and what may be called."""
+
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict
+
+from mcpledger.config.locations import Locations
+
+StrPath = str | os.PathLike[str]
+PermissionMode = Literal["default", "manual", "acceptEdits", "plan", "auto", "dontAsk", "bypassPermissions"]
+
+
+@dataclass(frozen=True)
+class PermissionRequest:
+    """A call that no rule settles."""
+
+    name: str  # As the model sees it.
+    server: str
+    tool: str  # The server's own name for it.
+    arguments: Mapping[str, Any] = field(repr=False)
+    reason: str  # Why somebody is asked.
+    description: str = ""
+    annotations: Mapping[str, Any] = field(default_factory=dict)  # The server's own claims.
+
+
+@dataclass(frozen=True)
+class ApprovalRequest:
+    """A project's server that nobody has approved as it stands."""
+
+    server: str
+    file: str
+    reason: str
+    summary: str = field(repr=False)  # What will run, for a person to read.
+    entry: Mapping[str, Any] = field(repr=False)  # As the file has it.
+
+
+class Connector(TypedDict):
+    name: str
+    id: str
+    url: str  # The server behind the proxy: what policy judges and what duplicates are found by.
+
+
+class Connectors(TypedDict):
+    proxy_url: str  # A connector's id replaces `{id}`, or else is added as the last path segment.
+    token: str
+    servers: Sequence[Connector]
+
+
+class ConfigOptions(TypedDict, total=False):
+    # Which servers there are.
+    project: StrPath | None
+    servers: Mapping[str, Any] | None
+    mcp_config: StrPath | Sequence[StrPath]  # Files or JSON text; a later one wins.
+    strict_mcp_config: bool
+    plugins: Sequence[StrPath]  # Plugin folders, beside those that settings enable.
+    connectors: Connectors | None
+    bridge: object  # Carries the traffic of `sdk` entries.
+    channels: Sequence[str]  # Servers whose pushed messages are wanted.
+    settings: StrPath | Sequence[StrPath]  # Files or JSON text, second only to managed settings.
+    locations: Locations | None
+
+    # Which may start. The callback's None leaves the question open.
+    trust_project: bool
+    approve: Callable[[ApprovalRequest], Awaitable[bool | None] | bool | None] | None
+
+    # What may be called. The classifier's None passes the question on to `ask`.
+    allow: Sequence[str]
+    deny: Sequence[str]
+    ask: Callable[[PermissionRequest], Awaitable[bool] | bool] | None
+    permission_mode: PermissionMode | None
+    classifier: Callable[[PermissionRequest], Awaitable[bool | None] | bool | None] | None
+    drift: Literal["warn", "hold"] | None
+
+
+def several(value: StrPath | Sequence[StrPath] | None) -> list[str]:
+    """An option that takes a list also takes one item: a lone string is never read letter by letter."""
+    return [os.fspath(item) for item in ([value] if isinstance(value, str | os.PathLike) else value or ())]

@@ -1,0 +1,131 @@
+"""Every entry that a host could use, strongest scope first."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mcpledger.config.documents import Notes, Unreadable, object_at, read_given, read_object
+from mcpledger.config.locations import Locations
+from mcpledger.config.options import ConfigOptions, several
+from mcpledger.config.plugins import installed_plugins, plugin_sources
+from mcpledger.config.settings import Settings
+from mcpledger.config.sources import Source, server_map, sources_of
+from mcpledger.config.userfile import UserFile
+from mcpledger.events.errors import ConfigError
+from mcpledger.events.specs import Verdict
+
+ASK_ADMINISTRATOR = "ask the administrator of this machine"
+
+
+def reads_project(options: ConfigOptions) -> bool:
+    """A program that names its servers and no project gets none of the user's."""
+    names_servers = options.get("servers") is not None or options.get("mcp_config")
+    return options.get("project") is not None or not names_servers
+
+
+@dataclass(frozen=True, repr=False)
+class Scopes:
+    options: ConfigOptions
+    project: Path
+    locations: Locations
+    settings: Settings
+    user_file: UserFile
+    notes: Notes
+
+    def sources(self) -> list[Source]:
+        managed, exclusive = self._managed()
+        others = self._given()
+        if not self.options.get("strict_mcp_config"):
+            others += self._discovered() + self._plugins() + self._connectors()
+        readmitted = "connector" if self.settings.managed.first("allowAllClaudeAiMcps") is True else ""
+        return managed + [
+            replace(source, excluded=exclusive) if exclusive and source.scope != readmitted else source
+            for source in others
+        ]
+
+    def _managed(self) -> tuple[list[Source], Verdict | None]:
+        path = self.locations.managed / "managed-mcp.json"
+        sources, reason = [], ""
+        try:
+            if (document := read_object(path, self.notes)) is not None:
+                sources = sources_of(
+                    server_map(document, str(path), self.notes), "managed", str(path), self.notes
+                )
+                reason = "only the servers in managed-mcp.json may run"
+        except Unreadable as error:
+            self.notes.warn(path, f"{error.problem}; no server starts until this managed file can be read")
+            reason = f"managed-mcp.json cannot be read: {error.problem}"
+        for layer in self.settings.managed.having("managedMcpServers"):
+            for source in sources_of(layer.get("managedMcpServers"), "managed", layer.file, self.notes):
+                if "command" in object_at(source.raw):
+                    self.notes.warn(
+                        layer.file, f"managedMcpServers takes no command; {source.name!r} is skipped"
+                    )
+                else:
+                    sources.append(source)
+        return sources, _exclusion("managed-mcp.json", str(path), reason) if reason else None
+
+    def _given(self) -> list[Source]:
+        servers = self.options.get("servers") or {}
+        if not isinstance(servers, Mapping):
+            raise ConfigError("servers= must map names to entries")
+        sources = sources_of(servers, "code", "", self.notes)
+        for given in reversed(several(self.options.get("mcp_config"))):
+            file, document = read_given(given, "--mcp-config", self.notes)
+            sources += sources_of(server_map(document, file, self.notes), "mcp-config", file, self.notes)
+        return sources
+
+    def _discovered(self) -> list[Source]:
+        if not reads_project(self.options):
+            return []
+        user_path, path = str(self.locations.user_file), self.project / ".mcp.json"
+        sources = []
+        for section in self.user_file.sections:
+            sources += sources_of(section.get("mcpServers"), "local", user_path, self.notes)
+        try:
+            entries = server_map(read_object(path, self.notes) or {}, str(path), self.notes)
+            sources += sources_of(entries, "project", str(path), self.notes)
+        except Unreadable as error:
+            self.notes.warn(path, f"{error.problem}; nothing in this file is used")
+        sources += sources_of(self.user_file.servers, "user", user_path, self.notes)
+        if layer := self.settings.plugins_only("mcp"):
+            reason = "managed settings admit servers only from plugins"
+            excluded = _exclusion("strictPluginOnlyCustomization", layer.file, reason)
+            return [replace(source, excluded=excluded) for source in sources]
+        return sources
+
+    def _plugins(self) -> list[Source]:
+        user_dir = self.locations.user_dir
+        plugins = [("", Path(folder).resolve()) for folder in several(self.options.get("plugins"))]
+        for _, root in plugins:
+            if not root.is_dir():
+                raise ConfigError(f"{root}: there is no such plugin folder")
+        if reads_project(self.options):
+            plugins += installed_plugins(user_dir, self.project, self.settings, self.notes)
+        return [
+            source
+            for plugin, root in plugins
+            for source in plugin_sources(plugin, root, user_dir, self.settings, self.notes)
+        ]
+
+    def _connectors(self) -> list[Source]:
+        connectors = self.options.get("connectors")
+        if not connectors:
+            return []
+        if not {"proxy_url", "token", "servers"} <= connectors.keys():
+            raise ConfigError("connectors= needs proxy_url, token and servers")
+        is_off = self.settings.environment().get("ENABLE_CLAUDEAI_MCP_SERVERS", "").lower() in ("false", "0")
+        is_off |= any(layer.get("disableClaudeAiConnectors") is True for layer in self.settings.layers)
+        entries = {
+            f"claude.ai {one.get('name')}": {
+                "type": "claudeai-proxy",
+                "url": one.get("url"),
+                "id": one.get("id"),
+            }
+            for one in connectors["servers"]
+        }
+        return [] if is_off else sources_of(entries, "connector", "", self.notes)
+
+
+def _exclusion(rule: str, file: str, reason: str) -> Verdict:
+    return Verdict(False, "policy", rule, file, reason=reason, fix=ASK_ADMINISTRATOR)

@@ -1,0 +1,59 @@
+"""An entry with its origin, and the map of entries in a file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mcpledger.config.documents import Notes, Unreadable, kind_of, object_at, storable
+from mcpledger.config.entries import looks_like_entry
+from mcpledger.events.specs import Verdict
+
+WRAPPERS = ("mcpServers", "servers", "mcp_servers")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    scope: str  # managed, code, mcp-config, local, project, user, plugin or connector.
+    file: str
+    raw: Any = field(repr=False)
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # A plugin's own.
+    excluded: Verdict | None = None  # Set if managed files shut out its whole scope.
+
+
+def server_map(document: dict[str, Any], file: str, notes: Notes) -> dict[str, Any]:
+    """The entries of a file, under whichever wrapper it has. Raises `Unreadable` if it is no server map."""
+    document = object_at(document, "mcp") if object_at(document, "mcp", "servers") else document
+    wrappers = [key for key in WRAPPERS if key in document and not looks_like_entry(document[key])]
+    if not wrappers:
+        if document and not any(map(looks_like_entry, document.values())):
+            keys = ", ".join(map(repr, list(document)[:5]))
+            raise Unreadable(file, f'it holds no servers: expected "mcpServers", found {keys}')
+        return {name: raw for name, raw in document.items() if isinstance(raw, dict)}
+    entries: dict[str, Any] = {}
+    for key in reversed(wrappers):
+        if not isinstance(document[key] or {}, dict):
+            raise Unreadable(file, f"{key} is {kind_of(document[key])}, not an object of names and entries")
+        for name in sorted(entries.keys() & (document[key] or {}).keys()):
+            notes.warn(file, f"{name!r} is listed under two keys; the one under {key} is used")
+        entries |= document[key] or {}
+    for name, value in document.items():
+        if looks_like_entry(value):
+            notes.warn(file, f"{name!r} stands outside {wrappers[0]}, so it is not read; move it inside")
+    return entries
+
+
+def sources_of(entries: object, scope: str, file: str, notes: Notes) -> list[Source]:
+    if not isinstance(entries, Mapping):
+        if entries:
+            notes.warn(
+                file, f"the {scope} servers are {kind_of(entries)}, not an object of names and entries"
+            )
+        return []
+    sources = []
+    for name, raw in entries.items():
+        if not isinstance(name, str) or not name.strip() or storable(name) != name:
+            notes.warn(file, f"{name!r} cannot be a server's name; its entry is skipped")
+        elif not (name.startswith(("//", "_", "$", "#")) and isinstance(raw, str | list)):  # A remark.
+            sources.append(Source(name, scope, storable(file), raw))
+    return sources

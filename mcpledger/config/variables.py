@@ -1,0 +1,70 @@
+"""`${VAR}` and `${VAR:-default}`, with the spellings of editors and plugins. Any other `$` is text."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from mcpledger.config.entries import BadEntry
+
+REFERENCE = re.compile(
+    r"\$\{(?P<name>(?:env|input|config|command):[\w.-]+|user_config\.[\w-]+|[A-Za-z_]\w*|/)"
+    r"(?::-(?P<default>(?:\$\{[^{}]*\}|[^}])*+))?\}",
+    re.ASCII,
+)
+
+
+def project_variables(project: Path) -> dict[str, str]:
+    return {
+        "CLAUDE_PROJECT_DIR": str(project),
+        "workspaceFolder": str(project),
+        "workspaceRoot": str(project),
+        "workspaceFolderBasename": project.name,
+        "userHome": os.path.expanduser("~"),
+        "pathSeparator": os.sep,
+        "/": os.sep,
+    }
+
+
+def variable_for(input_id: str) -> str:
+    """The environment variable that stands in for an editor's `${input:id}` prompt."""
+    return re.sub(r"\W|(?<=[a-z])(?=[A-Z])|^(?=\d)", "_", input_id, flags=re.ASCII).upper()
+
+
+class Expander:
+    """Expands the fields of one entry, and remembers what went into them."""
+
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self._values = values
+        self._missing: dict[str, str] = {}  # Variable to the first field that needs it.
+        self.used: list[tuple[str, str, str]] = []  # Field, variable, value.
+
+    def expand(self, text: str, place: str = "") -> str:
+        def replace(found: re.Match[str]) -> str:
+            name = found["name"].removeprefix("env:")
+            value = self._values.get(name.upper() if os.name == "nt" and name not in self._values else name)
+            if not value and found["default"] is not None:
+                value = self.expand(found["default"], place)
+            if value is None:
+                self._missing.setdefault(name, place)
+                return found[0]
+            self.used.append((place, name, value))
+            return value
+
+        return REFERENCE.sub(replace, text)
+
+    def check(self) -> None:
+        """Raises `BadEntry` if a variable had no value. Sending the placeholder would only earn a 401."""
+        if self._missing:
+            reasons, fixes = zip(*(_lack(*missing) for missing in self._missing.items()), strict=True)
+            raise BadEntry("; ".join(reasons), "; ".join(fixes))
+
+
+def _lack(name: str, place: str) -> tuple[str, str]:
+    kind, _, key = name.partition(":")
+    if key:
+        reason = f"{place} uses ${{{name}}}, which only an editor can fill in"
+        return reason, f"write ${{{variable_for(key)}}} in its place, and set that variable"
+    if kind.startswith("user_config."):
+        return f"{place} needs the plugin's option {name}", "set it under pluginConfigs in your settings"
+    return f"{place} needs the variable {name}, which is not set", f"export {name}=..."

@@ -1,0 +1,162 @@
+"""Whether a project's own entries may start, and whether a server is switched off."""
+
+import hashlib
+import json
+import re
+import shlex
+from typing import Any
+
+from mcpledger.config.documents import Notes
+from mcpledger.config.masking import is_credential_name
+from mcpledger.config.resolving import Resolved
+from mcpledger.config.settings import Layer, Settings
+from mcpledger.config.sources import Source
+from mcpledger.config.userfile import UserFile
+from mcpledger.events.specs import BlockedState, Verdict
+from mcpledger.store.decisions import Decisions, current_user
+
+BY_NAME, DECLINED, ALL = "enabledMcpjsonServers", "disabledMcpjsonServers", "enableAllProjectMcpServers"
+_PLAIN_TOKEN = re.compile(r"(?:Bearer |Basic )?[\w+=~-][\w.+/=~-]*")
+
+
+def command_for(verb: str, name: str) -> str:
+    """A command that is safe to paste, whatever a repository has called its server."""
+    return f"mcpledger {verb} {'-- ' if name.startswith('-') else ''}{shlex.quote(name)}"
+
+
+def entry_digest(source: Source) -> str:
+    """Of the entry as written, so neither a reformatted file nor a new token in a variable asks again."""
+    return hashlib.sha256(json.dumps(source.raw, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def folder_trust(decisions: Decisions, user_file: UserFile) -> tuple[bool, bool]:
+    """Whether the project's settings count, and whether this very folder is trusted."""
+    if decisions.trust:
+        return decisions.trust.trusted, decisions.trust.trusted
+    sections = (user_file.here, user_file.checkout)
+    here, checkout = ((section or {}).get("hasTrustDialogAccepted") is True for section in sections)
+    return here or checkout, here
+
+
+class Approvals:
+    def __init__(
+        self,
+        settings: Settings,
+        legacy: list[Layer],
+        decisions: Decisions,
+        notes: Notes,
+        *,
+        trust_project: bool,
+    ) -> None:
+        """`legacy` is this project's part of the user's file, where these keys used to be."""
+        self._decisions = decisions
+        self._trust_project = trust_project
+        layers = (*settings.layers, *legacy)
+        self._listed = {
+            key: [(name, layer) for layer in layers for name in layer.names(key, notes)]
+            for key in (BY_NAME, DECLINED, "disabledMcpServers")
+        }
+        self._blanket = [layer for layer in layers if layer.get(ALL) is not None]
+
+    def off_in_files(self, resolved: Resolved) -> Verdict | None:
+        source = resolved.source
+        fix = command_for("enable", source.name)
+        if resolved.written.off:
+            fix = "" if source.scope == "managed" else fix
+            fix = (
+                f"give it a url in {source.file}"
+                if resolved.written.is_remote and not resolved.written.url
+                else fix
+            )
+            return Verdict(False, "config", file=source.file, reason=resolved.written.off, fix=fix)
+        for layer in self._naming("disabledMcpServers", source.name):
+            reason = "it is listed in disabledMcpServers"
+            return Verdict(False, "config", "disabledMcpServers", layer.file, reason=reason, fix=fix)
+        return None
+
+    def off(self, resolved: Resolved) -> Verdict | None:
+        name = resolved.source.name
+        switch, in_files = self._decisions.switches.get(name), self.off_in_files(resolved)
+        if switch and not switch.on:
+            reason = f"{switch.who} disabled it"
+            return Verdict(False, "config", who=switch.who, reason=reason, fix=command_for("enable", name))
+        can_override = in_files is not None and in_files.fix == command_for("enable", name)
+        return None if switch and switch.overrides and can_override else in_files
+
+    def judge(self, source: Source) -> tuple[BlockedState | None, Verdict]:
+        if source.scope != "project":
+            return None, Verdict()
+        approve = command_for("approve", source.name)
+        for layer in self._naming(DECLINED, source.name):
+            reason, fix = f"it is listed in {DECLINED}", f"remove it from {DECLINED} in {layer.file}"
+            return "declined", Verdict(False, "approval", DECLINED, layer.file, reason=reason, fix=fix)
+        decided = self._decisions.entries.get(source.name)
+        is_current = decided is not None and decided.entry == entry_digest(source)
+        if decided and is_current and not decided.by_name:
+            reason = f"{decided.who} {'approved' if decided.approved else 'declined'} it"
+            verdict = Verdict(decided.approved, "approval", "", source.file, decided.who, reason)
+            return (None, verdict) if decided.approved else ("declined", _blocked(verdict, reason, approve))
+        waiting = Verdict(False, "approval", file=source.file)
+        if decided and not decided.approved:
+            return "needs-approval", _blocked(waiting, "its entry has changed since it was declined", approve)
+        if granted := self._grant(source.name, is_edited=decided is not None and not is_current):
+            return None, granted
+        reason = "nobody has approved this project's entry"
+        if decided and not is_current:
+            reason = "its entry has changed since it was approved"
+        elif any(not layer.trusted for layer in (*self._naming(BY_NAME, source.name), *self._blanket)):
+            reason += ", and the project's own settings count only once the folder is trusted"
+        return "needs-approval", _blocked(waiting, reason, approve)
+
+    def _grant(self, name: str, *, is_edited: bool) -> Verdict | None:
+        if self._trust_project:
+            return Verdict(
+                True, "approval", "--trust-project", who=current_user(), reason="by --trust-project"
+            )
+        blanket = next((layer for layer in self._blanket if layer.trusted), None)
+        if blanket and blanket.get(ALL) is True:
+            return Verdict(True, "approval", ALL, blanket.file, reason=f"by {ALL}")
+        for layer in self._naming(BY_NAME, name):
+            is_withdrawn = self._decisions.reset is not None and layer.scope == "local"
+            if layer.trusted and not is_edited and not is_withdrawn:
+                return Verdict(True, "approval", BY_NAME, layer.file, reason=f"by {BY_NAME}")
+        return None
+
+    def _naming(self, key: str, name: str) -> list[Layer]:
+        return [layer for listed, layer in self._listed[key] if listed == name]
+
+
+def _blocked(verdict: Verdict, reason: str, fix: str) -> Verdict:
+    return Verdict(False, verdict.gate, verdict.rule, verdict.file, verdict.who, reason, fix)
+
+
+def what_will_run(resolved: Resolved) -> str:
+    """All of an entry that decides what runs or where data goes, as written, for a person to approve."""
+    entry = resolved.written
+    rows: list[tuple[str, Any]] = [
+        ("type", entry.transport),
+        ("command", entry.command and shlex.join((entry.command, *entry.args))),
+        ("folder", resolved.endpoint.cwd),
+        ("url", entry.url),
+        ("id", entry.peer_name),
+        *(("env", f"{name}={_shown(name, value)}") for name, value in entry.env.items()),
+        ("envFile", entry.env_file),
+        *(
+            ("env", f"{name}={_shown(name, value)} (from envFile)")
+            for name, value in resolved.expanded.env.items()
+            if name not in entry.env
+        ),
+        *(("header", f"{name}: {_shown(name, value)}") for name, value in entry.headers.items()),
+        ("headersHelper", entry.headers_helper),
+        *(("oauth", f"{name}: {_shown(name, str(value))}") for name, value in entry.oauth.items()),
+    ]
+    return "\n".join(f"{label + ':':<9} {_visible(value)}" for label, value in rows if value)
+
+
+def _shown(name: str, value: str) -> str:
+    return "[hidden]" if is_credential_name(name) and _PLAIN_TOKEN.fullmatch(value) else value
+
+
+def _visible(text: str) -> str:
+    """A line break or an escape sequence could make one command look like another."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,119 @@
+"""Which servers may run at all: `allowedMcpServers` and `deniedMcpServers`."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from mcpledger.config.documents import Notes, Unreadable, storable
+from mcpledger.config.entries import BadEntry
+from mcpledger.config.masking import Masker
+from mcpledger.config.scopes import ASK_ADMINISTRATOR
+from mcpledger.config.settings import Layer, Settings
+from mcpledger.config.variables import REFERENCE, Expander
+from mcpledger.events.redaction import Digester
+from mcpledger.events.specs import Verdict
+from mcpledger.gates.urls import split_url, url_matches
+
+ALLOWED, DENIED = "allowedMcpServers", "deniedMcpServers"
+
+
+@dataclass(frozen=True)
+class _Matcher:
+    key: str  # serverName, serverCommand or serverUrl.
+    value: tuple[str, ...] = field(repr=False)
+    shown: str
+    layer: Layer
+
+    def matches(self, name: str, command: Sequence[str], url: str, *, denying: bool) -> bool:
+        if self.key == "serverUrl":
+            return bool(url) and url_matches(split_url(self.value[0]), split_url(url), denying=denying)
+        return self.value == ((name,) if self.key == "serverName" else tuple(command))
+
+
+class Policy:
+    """Needs nothing but settings, so it can also judge recorded servers under a proposed policy."""
+
+    def __init__(self, settings: Settings, notes: Notes, digester: Digester) -> None:
+        self._notes = notes
+        self._masker = Masker(digester)
+        self._environment = settings.managed.environment()
+        self._broken = settings.broken
+        allowing = settings.managed if settings.lock("allowManagedMcpServersOnly") else settings
+        # An untrusted repository may bring a list where there is none, but never widens one.
+        self._allowlists = list(allowing.trusted.having(ALLOWED)) or list(allowing.having(ALLOWED))
+        self._allowed = [matcher for layer in self._allowlists for matcher in self._read(layer, ALLOWED)]
+        self._denied = [matcher for layer in settings.having(DENIED) for matcher in self._read(layer, DENIED)]
+
+    def judge(
+        self, name: str, command: Sequence[str] = (), url: str = "", *, is_vouched: bool = False
+    ) -> Verdict | None:
+        """Why the server must not run, given its expanded command or URL. The vouched skip the allowlist."""
+        if self._broken:
+            reason = f"a managed settings file cannot be read: {self._broken.problem}"
+            return Verdict(False, "policy", "", self._broken.file, reason=reason, fix=ASK_ADMINISTRATOR)
+        for matcher in self._denied:
+            if matcher.matches(name, command, url, denying=True):
+                rule = f"{DENIED} {matcher.shown}"
+                return _refusal(rule, matcher.layer, f"it matches {rule}", f"remove it from {DENIED}")
+        if is_vouched or not self._allowlists:
+            return None
+        key = "serverUrl" if url else "serverCommand" if command else "serverName"
+        key = key if any(matcher.key == key for matcher in self._allowed) else "serverName"
+        if any(one.key == key and one.matches(name, command, url, denying=False) for one in self._allowed):
+            return None
+        reason = f"no {key} in {ALLOWED} matches it" if self._allowed else f"{ALLOWED} allows no server"
+        return _refusal(ALLOWED, self._allowlists[0], reason, f"add its {key} to {ALLOWED}")
+
+    def _read(self, layer: Layer, key: str) -> list[_Matcher]:
+        items = layer.get(key)
+        if not isinstance(items, list):
+            if key == DENIED and layer.scope == "managed":
+                self._broken = self._broken or Unreadable(layer.file, f"{DENIED} is not a list")
+            outcome = "it allows no server" if key == ALLOWED else "it cannot be applied"
+            self._notes.warn(layer.file, f"{key} is not a list, so {outcome}")
+            return []
+        matchers = []
+        for index, item in enumerate(items):
+            try:
+                matchers.append(self._matcher(item, layer, denying=key == DENIED))
+            except BadEntry as problem:
+                self._notes.warn(layer.file, f"{key}[{index}] is skipped: {problem}")
+        return matchers
+
+    def _matcher(self, item: object, layer: Layer, *, denying: bool) -> _Matcher:
+        expander = Expander(self._environment)
+        match list(item.items()) if isinstance(item, dict) else None:
+            case [("serverName" as key, str(name))]:
+                value, shown = (name,), json.dumps(name)
+            case [("serverCommand" as key, [_, *_] as words)] if all(isinstance(word, str) for word in words):
+                value = tuple(expander.expand(word, key) for word in words)
+                shown = json.dumps(self._masker.arguments(tuple(map(_maskable, words))))
+            case [("serverUrl" as key, str(url))] if url.strip():
+                value, shown = (expander.expand(url, key),), json.dumps(self._masker.url(_maskable(url)))
+                if not denying and _is_reshaped(url, self._environment):
+                    raise BadEntry("a variable in it changes which scheme, host or path it covers")
+            case _:
+                raise BadEntry("it needs exactly one of serverName, serverCommand (a list) and serverUrl")
+        if not denying:
+            expander.check()
+        return _Matcher(key, value, f'{{"{key}": {shown}}}', layer)
+
+
+def _maskable(text: str) -> str:
+    return storable(text).replace("\0", "")
+
+
+def _is_reshaped(pattern: str, environment: Mapping[str, str]) -> bool:
+    """Whoever sets a variable must not turn a narrow allowance into a wide one."""
+    for found in REFERENCE.finditer(pattern):
+        value, before = Expander(environment).expand(found[0]), pattern[: found.start()]
+        is_in_path = "/" in before.partition("://")[2]
+        if not value or re.search(r"[*?#]|\.\." if is_in_path or not before else r"[*?#/@\\]", value):
+            return True
+    return False
+
+
+def _refusal(rule: str, layer: Layer, reason: str, fix: str) -> Verdict:
+    fix = f"{ASK_ADMINISTRATOR} to {fix}" if layer.scope == "managed" else f"{fix} in {layer.file}"
+    return Verdict(False, "policy", rule, layer.file, reason=reason, fix=fix)
