@@ -90,6 +90,14 @@ class AttemptInput(Input, frozen=True):
     attempt: int
 
 
+class Waiting(Value, frozen=True):
+    asked: Call
+    began: int
+    deadline: int
+    outcome: Literal["not-sent", "refused", "unknown"] = "not-sent"
+    resent: bool = False
+
+
 class Begin(AttemptInput, frozen=True, tag="begin"):
     """The attempt has its turn. This restates all that it builds on, so that replay can start here."""
 
@@ -98,9 +106,11 @@ class Begin(AttemptInput, frozen=True, tag="begin"):
     seed: int = 0
     state: str = "pending"
     failures: int = 0
-    waiting: tuple[Call, ...] = ()
+    exits: tuple[int, ...] = ()
+    renewals: int = 0
+    waiting: tuple[Waiting, ...] = ()
     subscriptions: tuple[str, ...] = ()
-    fallback: Literal["", "legacy", "sse"] = ""
+    fallback: Literal["", "probe", "legacy", "sse"] = ""
 
 
 class Opened(AttemptInput, frozen=True, tag="opened"):

@@ -42,7 +42,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     cooldown_ms: int = 30_000
     restarts_max: int = 5
     restart_window_ms: int = 300_000
-    resumes_max: int = 5  # In a row, with no message between them.
+    resumes_max: int = 8  # In a row, with no message between them.
     liveness_ms: int = 15_000
     clock_jump_ms: int = 30_000
     stop_grace_ms: int = 1_000  # For each step of ending a process, and for DELETE.

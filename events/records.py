@@ -53,7 +53,9 @@ def _decoder(base: type[Struct]) -> "msgspec.json.Decoder[Any]":
     """The stored form of `base`: its events are the union of all kinds."""
     any_event = functools.reduce(operator.or_, EVENT_TYPES.values())
     field = ("events", tuple[any_event, ...], ())  # type: ignore[valid-type]
-    return msgspec.json.Decoder(msgspec.defstruct(base.__name__, [field], bases=(base,), frozen=True, gc=False))
+    return msgspec.json.Decoder(
+        msgspec.defstruct(base.__name__, [field], bases=(base,), frozen=True, gc=False)
+    )
 
 
 encode = msgspec.json.Encoder().encode
@@ -68,7 +70,9 @@ def decode_record(body: bytes) -> Record:
     except msgspec.ValidationError:
         loose = msgspec.json.decode(body, type=_LooseRecord)
         stimulus = _known_or(Observed(), loose.input, _INPUT_TAGS, AnyInput)
-        return Record(loose.time, loose.mono, loose.server, stimulus, loose.kinds(), loose.effects, loose.payload)
+        return Record(
+            loose.time, loose.mono, loose.server, stimulus, loose.kinds(), loose.effects, loose.payload
+        )
     return record
 
 

@@ -23,6 +23,19 @@ WIRES: dict[str, Wire] = {
 }
 REMOTE_WIRES = frozenset({"http", "sse", "ws"})
 
+LIST_METHODS: dict[ListKind, str] = {
+    "tools": "tools/list",
+    "prompts": "prompts/list",
+    "resources": "resources/list",
+    "templates": "resources/templates/list",
+}
+LIST_CAPABILITIES: dict[ListKind, str] = {
+    "tools": "tools",
+    "prompts": "prompts",
+    "resources": "resources",
+    "templates": "resources",
+}
+
 
 class Value(Struct, frozen=True, omit_defaults=True):
     """A part of the stored format. Defaults are left out on writing, so they can never change."""

@@ -55,7 +55,9 @@ class CallEnded(Event, frozen=True, tag="call-ended"):
 
     def describe(self) -> str:
         detail = self.reason or ("the tool reported an error" if self.is_error else "")
-        return f"#{self.call} {self.name} {self.outcome} in {self.duration_ms} ms" + (detail and f": {detail}")
+        return f"#{self.call} {self.name} {self.outcome} in {self.duration_ms} ms" + (
+            detail and f": {detail}"
+        )
 
 
 class InputRequested(Event, frozen=True, tag="input-requested"):

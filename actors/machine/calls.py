@@ -1,0 +1,212 @@
+"""A call, from its caller to exactly one end."""
+
+from mcpledger.actors.machine import auth, diagnosis, discovery, lifecycle, liveness, requests
+from mcpledger.actors.machine.diagnosis import Ending
+from mcpledger.actors.machine.state import Link, Machine, OpenCall, Request
+from mcpledger.actors.machine.transitions import CONNECTING
+from mcpledger.events.effects import Answer, Consult, Forget, Listen, Send
+from mcpledger.events.inputs import Broken, Call, Cancel, Rejected, Reply, Unreadable
+from mcpledger.events.kinds.traffic import CallEnded, CallResumed, CallStarted, InputRequested
+
+INPUT_CAPABILITIES = {
+    "roots/list": "roots",
+    "elicitation/create": "elicitation",
+    "sampling/createMessage": "sampling",
+}
+_FORBIDDEN = ("policy-rejected", "needs-approval", "declined")
+_LASTING_STREAM_MS = 5_000
+
+
+def start(m: Machine, asked: Call) -> None:
+    m.events.append(CallStarted(asked.call, asked.name, asked.params, asked.verdict, asked.method))
+    timeout_ms = m.spec.call_ms if asked.timeout_ms is None else asked.timeout_ms
+    call = m.calls[asked.call] = OpenCall(asked, m.now, m.now + timeout_ms)
+    if not asked.verdict.allowed:
+        requests.fail_call(m, call, "denied", "denied", asked.verdict.reason)
+    elif len(m.calls) > m.limits.calls_max:
+        requests.give_up(m, call, f"more than the limit of {m.limits.calls_max} calls at once")
+    else:
+        m.wake_by(call.deadline)
+        m.waiting.append(asked.call)
+        if m.state != "connected":
+            lifecycle.demand(m)
+
+
+def dispatch(m: Machine) -> None:
+    """Send the calls that wait, or end them if nothing is left to wait for."""
+    link = m.link
+    if m.state == "connected" and link is not None:
+        if m.credentials.expires_at is not None:
+            auth.renew_if_expired(m, link)
+        if m.credentials.awaited or link.awaits_tools:
+            return
+        waiting, m.waiting = m.waiting, []
+        for number in waiting:
+            _send(m, link, m.calls[number])
+    elif m.state not in CONNECTING:
+        waiting, m.waiting = m.waiting, []
+        reason = f"{m.state}: {m.reason}" if m.reason else m.state
+        for call in [m.calls[number] for number in waiting]:
+            if m.state in _FORBIDDEN and call.outcome == "not-sent":
+                requests.fail_call(m, call, "denied", "denied", reason)
+            else:
+                requests.give_up(m, call, reason)
+
+
+def cancel(m: Machine, given: Cancel) -> None:
+    call = m.calls.get(given.call)
+    if call is None:
+        return
+    if not given.unlogged:
+        requests.give_up(m, call, "the caller cancelled it")
+        return
+    link = m.link_of(call.attempt)
+    if link is not None:
+        requests.abandon(m, link, call.request, notify=False)
+    requests.fail_call(m, call, call.outcome, "log", "the log cannot be written")
+
+
+def end_overdue(m: Machine) -> None:
+    for call in list(m.calls.values()):
+        if call.paused_at is not None:
+            continue
+        if call.deadline <= m.now:
+            limit_ms = m.spec.call_ms if call.asked.timeout_ms is None else call.asked.timeout_ms
+            missing = "answer" if call.request else "connection"
+            reason = f"no {missing} within {limit_ms / 1000:g} s"
+        elif call.silent_at is not None and call.silent_at <= m.now:
+            reason = f"no answer and no progress for {m.spec.silence_ms / 1000:g} s"
+        else:
+            m.wake_by(min(call.deadline, call.silent_at or call.deadline))
+            continue
+        was_in_flight = bool(call.request)
+        requests.give_up(m, call, reason if was_in_flight else f"{reason} ({m.reason or m.state})", "timeout")
+        if was_in_flight:
+            liveness.check(m, "a call timed out")
+
+
+def replied(m: Machine, link: Link, call: OpenCall, reply: Reply) -> None:
+    """A result without an error."""
+    link.proven, link.used_at = True, m.now
+    m.credentials.renewals = m.credentials.step_ups = 0
+    asked = call.asked
+    if reply.flaw:
+        requests.fail_call(m, call, "answered", "error", reply.flaw)
+    elif reply.needs is not None:
+        _continue_with_input(m, link, call, reply.needs)
+    else:
+        del m.calls[asked.call]
+        m.events.append(CallEnded(asked.call, asked.name, "answered", m.now - call.began, reply.is_error))
+        m.effects.append(Answer(asked.call, keep=_keep(m, link, call, reply) if reply.ttl_ms else ""))
+
+
+def ended_badly(m: Machine, link: Link, request: Request, ending: Ending) -> None:
+    """Everything else, once `routing` has dealt with what it means for the connection."""
+    call, reason, error = m.calls[request.call], diagnosis.explain(ending), diagnosis.error_of(ending)
+    if isinstance(ending, Unreadable):
+        requests.fail_call(m, call, "answered", "error", reason)
+    elif isinstance(ending, Broken):
+        requests.defer(m, call, "unknown", reason)
+        liveness.check(m, "a call's stream broke")
+    elif error is not None and error.code == diagnosis.HEADER_MISMATCH and link.is_modern and not call.resent:
+        requests.defer(m, call, "refused", reason)
+        if link is m.link:
+            discovery.refetch_tools(m, link)
+    elif error is not None and not (request.resumed and isinstance(ending, Rejected)):
+        link.proven, link.used_at = True, m.now
+        requests.fail_call(m, call, "answered", "error", reason, error.code)
+    elif 300 <= diagnosis.status_of(ending) < 500 and not request.resumed:
+        turned_away(m, call, reason)
+    else:
+        requests.defer(m, call, "unknown", reason)
+
+
+def turned_away(m: Machine, call: OpenCall, reason: str) -> None:
+    """It was refused, and there is nothing that the host could mend."""
+    call.resent = True
+    requests.defer(m, call, "refused", reason)
+
+
+def resume_later(m: Machine, link: Link, number: int, request: Request, broken: Broken) -> bool:
+    """A stream with an event id can be asked for its rest. That does not run the call again."""
+    if broken.messages or m.now - request.sent_at >= _LASTING_STREAM_MS:
+        request.barren_resumes = 0
+    if link.is_modern or request.barren_resumes >= m.limits.resumes_max:
+        return False
+    delay = m.limits.first_backoff_ms << request.barren_resumes
+    if broken.retry_ms is not None:
+        delay = max(broken.retry_ms, delay if request.barren_resumes else 0)
+    request.barren_resumes += 1
+    link.requests[number] = request
+    m.set_timer(link, f"resume:{number}", delay)
+    return True
+
+
+def resume(m: Machine, link: Link, number: int) -> None:
+    request = link.requests.get(number)
+    if request is not None:
+        request.resumed, request.sent_at = True, m.now
+        if request.purpose == "call":
+            m.events.append(CallResumed(request.call))
+        m.effects.append(Listen(link.attempt, number, link.revision, resume=True))
+
+
+def forget_reads(m: Machine, link: Link, uri: str | None = None) -> None:
+    for key in [key for key, (kept_uri, _) in link.reads.items() if uri in (None, kept_uri)]:
+        del link.reads[key]
+        m.effects.append(Forget(key))
+
+
+def _send(m: Machine, link: Link, call: OpenCall) -> None:
+    asked = call.asked
+    if asked.method == "tools/call":
+        tool = m.tools.get(asked.name)
+        if tool is None or tool.hash != asked.definition:
+            _definition_changed(
+                m, call, "it is no longer offered" if tool is None else "its definition changed"
+            )
+            return
+    elif asked.method == "resources/read" and link.reads.get(asked.params.digest, ("", 0))[1] > m.now:
+        del m.calls[asked.call]
+        m.events.append(CallEnded(asked.call, asked.name, "answered", m.now - call.began, cached=True))
+        m.effects.append(Answer(asked.call, kept=asked.params.digest))
+        return
+    call.attempt, link.used_at = link.attempt, m.now
+    call.request = requests.register(m, link, "call", "", asked.call)
+    requests.restart_silence(m, call)
+    m.effects.append(Send(link.attempt, call.request, asked.method, link.revision, asked.call))
+
+
+def _definition_changed(m: Machine, call: OpenCall, reason: str) -> None:
+    if call.outcome == "unknown":
+        requests.give_up(m, call, f"it may have run, and {reason}")
+    else:
+        requests.fail_call(m, call, "denied", "changed", f"{reason} since the call was allowed")
+
+
+def _continue_with_input(m: Machine, link: Link, call: OpenCall, needs: tuple[str, ...]) -> None:
+    lacking = [method for method in needs if INPUT_CAPABILITIES.get(method) not in m.spec.offers]
+    call.rounds += 1
+    if lacking:
+        reason = f"it asked for {lacking[0]}, which this host was not set up to answer"
+        requests.fail_call(m, call, "answered", "error", reason)
+    elif call.rounds > m.limits.input_rounds_max:
+        reason = f"it asked for input more than the limit of {m.limits.input_rounds_max} times"
+        requests.fail_call(m, call, "answered", "error", reason)
+    else:
+        call.request, call.silent_at, call.outcome = 0, None, "unknown"
+        requests.pause(m, call)
+        m.events.append(InputRequested(needs, call.asked.call))
+        m.effects.append(Consult(link.attempt, call=call.asked.call))
+
+
+def _keep(m: Machine, link: Link, call: OpenCall, reply: Reply) -> str:
+    asked = call.asked
+    is_keepable = asked.method == "resources/read" and not call.rounds and link is m.link
+    if not is_keepable or reply.body.size > m.limits.cached_read_bytes_max:
+        return ""
+    link.reads.pop(asked.params.digest, None)
+    if len(link.reads) >= m.limits.cached_reads_max:
+        forget_reads(m, link, next(iter(link.reads.values()))[0])
+    link.reads[asked.params.digest] = (asked.name, m.now + reply.ttl_ms)
+    return asked.params.digest

@@ -1,0 +1,83 @@
+"""What a status or an error means. Servers disagree, so status, code and wording are read together."""
+
+import re
+
+from mcpledger.actors.machine.state import Link
+from mcpledger.events.inputs import Broken, Rejected, Reply, RpcError, Unreadable
+
+METHOD_NOT_FOUND = -32601
+HEADER_MISMATCH = -32020
+MISSING_CAPABILITY = -32021
+UNSUPPORTED_REVISION = -32022
+
+Ending = Reply | Rejected | Broken | Unreadable  # The ways in which a request ends.
+
+_DEAD_SESSION = re.compile(
+    r"(?i)\bsession(\W?id)?\b.{0,80}\b(not found|expired|invalid|unknown|terminated|does not exist)"
+    r"|\b(no valid|no such|invalid|unknown|expired|missing)\W+(mcp\W)?session"
+)
+_ERA_CHANGE = re.compile(r"(?i)session|protocol.version")
+
+
+def error_of(ending: Ending) -> RpcError | None:
+    return ending.error if isinstance(ending, Reply | Rejected) else None
+
+
+def code_of(ending: Ending) -> int | None:
+    error = error_of(ending)
+    return error.code if error else None
+
+
+def status_of(ending: Ending) -> int:
+    return ending.status if isinstance(ending, Rejected) else 0
+
+
+def wording_of(ending: Ending) -> str:
+    error = error_of(ending)
+    return error.message if error else ending.text if isinstance(ending, Rejected) else ""
+
+
+def explain(ending: Ending) -> str:
+    if isinstance(ending, Broken | Unreadable):
+        return ending.cause
+    error = ending.error
+    detail = f"{error.message} (error {error.code})" if error else wording_of(ending)
+    if isinstance(ending, Reply):
+        return detail or ending.flaw
+    return f"HTTP {ending.status}: {detail}" if detail else f"HTTP {ending.status}"
+
+
+def is_refused_for_session(link: Link, ending: Ending) -> bool:
+    """The request was turned away, unrun, because its session is gone."""
+    status = status_of(ending)
+    if not link.has_session or code_of(ending) == METHOD_NOT_FOUND:
+        return False
+    return status in (404, 410) or (status == 400 and "session" in wording_of(ending).lower())
+
+
+def hints_at_dead_session(link: Link, ending: Ending) -> bool:
+    """The session seems gone, but the words may come from the tool's own backend."""
+    error = error_of(ending)
+    if not link.has_session or error is None:
+        return False
+    return (error.code == -32600 or -32019 <= error.code <= -32000) and bool(
+        _DEAD_SESSION.search(error.message)
+    )
+
+
+def is_refused_for_revision(link: Link, ending: Ending) -> bool:
+    """The server behind the URL no longer speaks what was negotiated."""
+    if code_of(ending) == UNSUPPORTED_REVISION:
+        return True
+    is_plain_400 = status_of(ending) == 400 and code_of(ending) in (None, -32000, -32600)
+    return link.is_modern and is_plain_400 and bool(_ERA_CHANGE.search(wording_of(ending)))
+
+
+def is_unreachable(ending: Ending) -> bool:
+    return isinstance(ending, Broken) and not ending.sent
+
+
+def is_transient(ending: Ending) -> bool:
+    if isinstance(ending, Broken):
+        return not ending.permanent
+    return status_of(ending) in (408, 429) or status_of(ending) >= 500

@@ -1,0 +1,209 @@
+"""Fetching lists page by page, and keeping them fresh without being driven by the server."""
+
+from typing import cast
+
+from msgspec.structs import replace
+
+from mcpledger.actors.machine import diagnosis, lifecycle, listening, requests
+from mcpledger.actors.machine.diagnosis import Ending
+from mcpledger.actors.machine.state import Fetch, Link, Machine, Request
+from mcpledger.events.inputs import Reply
+from mcpledger.events.kinds.lifecycle import Listed, ListFailed
+from mcpledger.events.names import renamed_tools
+from mcpledger.events.pages import Item, items_of
+from mcpledger.events.specs import LIST_CAPABILITIES, LIST_METHODS, Listing, ListKind
+
+_NAMES_MAX = 50
+_GRACE_MS = 3_000  # How long the other lists may hold up a server whose tools are in.
+_QUIET_MS = 5_000
+_EAGER_FETCHES = 20  # In a row; then even a list that really changes is fetched at a walking pace.
+_PACE_MS = 2_000
+_UNCHANGED_MAX_MS = 60_000
+_FRESH_MIN_MS = 1_000
+_UNANNOUNCED_MS = 60_000  # The life of a list that has no time to live and no notifications.
+
+
+def start(m: Machine, link: Link) -> None:
+    link.lists = {kind: Fetch() for kind, needs in LIST_CAPABILITIES.items() if link.declares(needs)}
+    listening.start(m, link)
+    for kind in link.lists:
+        _first_page(m, link, kind)
+    _finish_if_settled(m, link)
+
+
+def changed(m: Machine, link: Link, capability: str) -> None:
+    """One fetch in flight and one after it, however many notifications come."""
+    for kind, fetch in link.lists.items():
+        if LIST_CAPABILITIES[kind] != capability:
+            continue
+        if fetch.request:
+            fetch.again = True
+        elif f"list:{kind}" not in link.timers:
+            if m.now > fetch.not_before + _QUIET_MS:
+                fetch.unchanged = fetch.in_a_row = 0
+            _schedule(m, link, kind, fetch.not_before - m.now)
+
+
+def refetch_tools(m: Machine, link: Link) -> None:
+    """Hold calls until the tools are listed again."""
+    fetch = link.lists.get("tools")
+    if fetch is not None:
+        link.awaits_tools = True
+        if not fetch.request:
+            _first_page(m, link, "tools")
+
+
+def refresh_stale(m: Machine, link: Link) -> None:
+    for kind in stale_kinds(link, m.now):
+        _first_page(m, link, kind)
+
+
+def stale_kinds(link: Link, now: int) -> list[ListKind]:
+    return [
+        kind for kind, fetch in link.lists.items() if fetch.stale_at is not None and fetch.stale_at <= now
+    ]
+
+
+def timer_fired(m: Machine, link: Link, subject: str) -> None:
+    kind = cast(ListKind, subject)
+    fetch = link.lists[kind]
+    if fetch.request:
+        requests.abandon(m, link, fetch.request)
+        _give_up(m, link, kind, f"no answer within {m.limits.list_ms / 1000:g} s")
+    elif m.credentials.awaited:
+        m.set_timer(link, f"list:{kind}", m.limits.backoff_ms)
+    else:
+        _first_page(m, link, kind)
+
+
+def page_ended(m: Machine, link: Link, request: Request, ending: Ending) -> None:
+    kind = cast(ListKind, request.subject)
+    fetch = link.lists[kind]
+    if isinstance(ending, Reply) and ending.page:
+        _take_page(m, link, kind, ending)
+    elif diagnosis.code_of(ending) == diagnosis.METHOD_NOT_FOUND and not fetch.pages:
+        _complete(m, link, kind)
+    elif _is_worth_retrying(ending):
+        retry(m, link, request, diagnosis.explain(ending))
+    else:
+        _give_up(m, link, kind, diagnosis.explain(ending))
+
+
+def retry(m: Machine, link: Link, request: Request, reason: str) -> None:
+    kind = cast(ListKind, request.subject)
+    fetch = link.lists[kind]
+    if fetch.retries >= m.limits.list_retries:
+        _give_up(m, link, kind, reason)
+        return
+    fetch.request, fetch.retries = 0, fetch.retries + 1
+    m.set_timer(link, f"list:{kind}", m.backoff(m.limits.first_backoff_ms, fetch.retries))
+
+
+def _is_worth_retrying(ending: Ending) -> bool:
+    return diagnosis.is_transient(ending) or diagnosis.code_of(ending) == -32603
+
+
+def _schedule(m: Machine, link: Link, kind: ListKind, delay_ms: int) -> None:
+    if delay_ms > 0:
+        m.set_timer(link, f"list:{kind}", delay_ms)
+    else:
+        _first_page(m, link, kind)
+
+
+def _first_page(m: Machine, link: Link, kind: ListKind) -> None:
+    fetch = link.lists[kind]
+    fetch.pages, fetch.cursors, fetch.again, fetch.ttl_ms, fetch.stale_at = [], [], False, None, None
+    fetch.request = requests.send(m, link, "list", LIST_METHODS[kind], subject=kind)
+    m.set_timer(link, f"list:{kind}", max(m.limits.list_ms, m.spec.start_ms))
+
+
+def _take_page(m: Machine, link: Link, kind: ListKind, reply: Reply) -> None:
+    fetch, limits = link.lists[kind], m.limits
+    is_repeat = reply.page in fetch.pages and bool(m.pages(reply.page))
+    if not is_repeat:
+        fetch.pages.append(reply.page)
+    fetch.ttl_ms = reply.ttl_ms if fetch.ttl_ms is None else min(fetch.ttl_ms, reply.ttl_ms)
+    if sum(len(m.pages(page)) for page in fetch.pages) > limits.items_max:
+        _give_up(m, link, kind, f"more than the limit of {limits.items_max} {kind}")
+    elif reply.cursor is None:
+        _complete(m, link, kind)
+    elif is_repeat or reply.cursor.digest in fetch.cursors:
+        _complete(m, link, kind, "paging stopped: the server repeated itself")
+    elif len(fetch.pages) >= limits.pages_max:
+        _give_up(m, link, kind, f"more than the limit of {limits.pages_max} pages")
+    else:
+        fetch.cursors.append(reply.cursor.digest)
+        cursor = reply.cursor.digest
+        fetch.request = requests.send(m, link, "list", LIST_METHODS[kind], subject=kind, cursor=cursor)
+
+
+def _complete(m: Machine, link: Link, kind: ListKind, reason: str = "") -> None:
+    fetch = link.lists[kind]
+    items = items_of(fetch.pages, m.pages)
+    mirrors_headers = link.wire == "http" and link.is_modern
+    flaws = {name: item.flaw or (item.header_flaw if mirrors_headers else "") for name, item in items.items()}
+    withheld = {name: flaw for name, flaw in flaws.items() if flaw}
+    usable = [name for name in items if name not in withheld]
+    renamed = renamed_tools(m.spec.prefix, usable) if kind == "tools" else {}
+    listing = Listing(tuple(fetch.pages), len(usable), withheld, renamed)
+    before = m.known.listings.get(kind)
+    is_unchanged = fetch.fetched and listing == before
+    if not is_unchanged:
+        differences = _differences(items_of(before.pages, m.pages), items) if before else ((), (), ())
+        m.events.append(Listed(kind, listing, *differences, reason))
+        m.remember(replace(m.known, listings=m.known.listings | {kind: listing}))
+    fetch.fetched = True
+    fetch.unchanged = fetch.unchanged + 1 if is_unchanged else 0
+    if fetch.ttl_ms:
+        fetch.stale_at = m.now + max(fetch.ttl_ms, _FRESH_MIN_MS)
+    elif link.is_modern and not link.declares(f"{LIST_CAPABILITIES[kind]}.listChanged"):
+        fetch.stale_at = m.now + _UNANNOUNCED_MS
+    _rest(m, link, kind)
+
+
+def _give_up(m: Machine, link: Link, kind: ListKind, reason: str) -> None:
+    fetch = link.lists[kind]
+    m.events.append(ListFailed(kind, reason, kept=fetch.fetched))
+    if not fetch.fetched:
+        m.remember(replace(m.known, listings={k: v for k, v in m.known.listings.items() if k != kind}))
+        if kind == "tools":
+            link.list_failure = f"its tools could not be listed: {reason}"
+    fetch.unchanged += 1
+    fetch.stale_at = m.now + _UNANNOUNCED_MS
+    _rest(m, link, kind)
+
+
+def _rest(m: Machine, link: Link, kind: ListKind) -> None:
+    fetch = link.lists[kind]
+    link.timers.pop(f"list:{kind}", None)
+    fetch.request, fetch.retries, fetch.settled, fetch.pages, fetch.cursors = 0, 0, True, [], []
+    fetch.in_a_row += 1
+    if kind == "tools":
+        link.awaits_tools = False
+    pause_ms = _PACE_MS if fetch.in_a_row > _EAGER_FETCHES else 0
+    if fetch.unchanged:
+        pause_ms = max(
+            pause_ms, min(_UNCHANGED_MAX_MS, m.backoff(m.limits.first_backoff_ms, fetch.unchanged))
+        )
+    fetch.not_before = m.now + pause_ms
+    if fetch.again:
+        _schedule(m, link, kind, pause_ms)
+    _finish_if_settled(m, link)
+
+
+def _finish_if_settled(m: Machine, link: Link) -> None:
+    if link.phase != "discovering":
+        return
+    if all(fetch.settled for fetch in link.lists.values()):
+        lifecycle.become_ready(m, link)
+    elif "grace" not in link.timers and "tools" in link.lists and link.lists["tools"].settled:
+        m.set_timer(link, "grace", min(_GRACE_MS, link.timers["start"] - m.now - 1))
+
+
+def _differences(
+    before: dict[str, Item], after: dict[str, Item]
+) -> tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
+    added = [name for name in after if name not in before]
+    removed = [name for name in before if name not in after]
+    edited = [name for name, item in after.items() if name in before and before[name].hash != item.hash]
+    return tuple(added[:_NAMES_MAX]), tuple(removed[:_NAMES_MAX]), tuple(edited[:_NAMES_MAX])

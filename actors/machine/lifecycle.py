@@ -1,0 +1,224 @@
+"""When to connect, when to try again and when to give up."""
+
+from msgspec.structs import replace
+
+from mcpledger.actors.machine import links, requests
+from mcpledger.actors.machine.state import Credentials, Link, Machine, OpenCall
+from mcpledger.actors.machine.transitions import BLOCKED, CONNECTING, enter
+from mcpledger.events import inputs
+from mcpledger.events.effects import Open
+from mcpledger.events.kinds import lifecycle as events
+
+_BLOCKING: dict[str, type[events.Judged]] = {
+    "invalid": events.Invalid,
+    "policy-rejected": events.PolicyRejected,
+    "needs-approval": events.NeedsApproval,
+    "declined": events.Declined,
+    "disabled": events.Disabled,
+}
+_GATES = {"negotiating": "negotiation", "discovering": "discovery"}
+
+
+def configure(m: Machine, given: inputs.Configure) -> None:
+    is_new = given.spec != m.spec or m.state in ("new", "closed")
+    if not is_new and given.blocked is None and m.state not in BLOCKED:
+        return
+    _end_everything(m, given.verdict.reason if given.blocked else "its entry changed")
+    m.seed = given.seed
+    if is_new:
+        if given.spec.identity != m.spec.identity:
+            m.subscriptions = []
+        m.spec, m.state = given.spec, "idle"
+        m.remember(given.memory)
+        m.events.append(events.Configured(given.spec, given.memory))
+    if given.blocked is not None:
+        enter(m, _BLOCKING[given.blocked].of(given.verdict))
+        return
+    if given.verdict.gate:
+        m.events.append(events.Approved.of(given.verdict))
+    if not given.start:
+        enter(m, events.Idle("not started"))
+    elif m.spec.lazy and "tools" in m.known.listings:
+        enter(m, events.Idle("starts on the first call"))
+    else:
+        connect(m)
+
+
+def connect(m: Machine, reason: str = "") -> None:
+    """Start afresh, with a full budget."""
+    m.failures, m.exits, m.fallback = 0, [], ""
+    m.credentials = Credentials(m.credentials.round, generation=m.credentials.generation)
+    is_live = m.state in ("connected", "reconnecting")
+    enter(m, events.Reconnecting(reason) if is_live else events.Pending(reason))
+    links.queue_attempt(m)
+
+
+def demand(m: Machine, _given: inputs.Start | None = None) -> None:
+    if m.state == "idle":
+        connect(m)
+    elif m.state == "failed" and m.is_remote and m.now - m.since >= m.limits.cooldown_ms:
+        connect(m, "needed again after the cool-down")
+
+
+def reconnect(m: Machine, given: inputs.Reconnect) -> None:
+    if m.state not in (*BLOCKED, "new", "closed"):
+        reason = f"reconnect asked by {given.who}" if given.who else "reconnect asked"
+        links.cut_all(m, reason)
+        connect(m, reason)
+
+
+def stop(m: Machine, given: inputs.Stop) -> None:
+    reason = "it was removed from the configuration" if given.removed else "the host closed"
+    _end_everything(m, reason)
+    # A state that explains why the server never ran says more than `closed` would.
+    if m.state in ("idle", "connected", *CONNECTING) or given.removed:
+        enter(m, events.Closed(reason))
+    m.state, m.reason = "closed", reason
+    if given.removed:
+        m.events.append(events.Removed())
+
+
+def begin(m: Machine, given: inputs.Begin) -> None:
+    if m.state == "new":
+        _adopt(m, given)
+    link = m.link
+    if link is not None and link.attempt == given.attempt and link.phase == "queued":
+        link.phase = "opening"
+        m.set_timer(link, "start", m.spec.start_ms)
+        m.effects.append(Open(link.attempt, link.wire))
+
+
+def become_ready(m: Machine, link: Link) -> None:
+    hello = link.hello
+    link.phase, link.ready_at, link.used_at = "ready", m.now, m.now
+    link.timers.pop("start", None)
+    link.timers.pop("grace", None)
+    m.credentials.renewals = m.credentials.step_ups = 0
+    m.fallback = ""
+    listings = {kind: listing for kind, listing in m.known.listings.items() if kind in link.lists}
+    m.remember(replace(m.known, instructions=hello.instructions, listings=listings))
+    about = (hello.capabilities, hello.name, hello.version, hello.instructions)
+    enter(m, events.Connected(link.attempt, link.revision, *about, link.list_failure))
+    if m.spec.idle_stop_ms:
+        m.set_timer(link, "unused", m.spec.idle_stop_ms)
+
+
+def stop_if_unused(m: Machine, link: Link) -> None:
+    is_busy = m.calls or m.subscriptions or link.questions or m.spec.channel
+    remaining = m.spec.idle_stop_ms - (0 if is_busy else m.now - link.used_at)
+    if remaining > 0:
+        m.set_timer(link, "unused", remaining)
+        return
+    links.cut_all(m, "")
+    m.credentials.awaited = ""
+    enter(m, events.Idle(f"not called for {m.spec.idle_stop_ms / 1000:g} s; starts on the next call"))
+
+
+def lose(m: Machine, link: Link, lost: inputs.Lost, *, drain: bool = False) -> None:
+    """The link is of no more use. With `drain`, its calls may still end by themselves."""
+    reason = _with_last_words(lost)
+    if link is not m.link:
+        if not drain:
+            links.cut(m, link, reason)
+        return
+    gate = _GATES.get(link.phase, "connection")
+    _forgive_if_it_worked(m, link)
+    if drain:
+        links.drain(m, reason)
+    else:
+        links.cut(m, link, reason)
+    retry_or_fail(m, lost, gate)
+
+
+def retry_or_fail(m: Machine, lost: inputs.Lost, gate: str = "connection") -> None:
+    reason, limits = _with_last_words(lost), m.limits
+    m.failures += 1
+    m.fallback = ""
+    if not m.is_remote:
+        m.exits = [*(at for at in m.exits if m.now - at < limits.restart_window_ms), m.now]
+    if lost.permanent or not (m.is_remote or m.spec.restart):
+        fail(m, reason, gate, lost)
+    elif m.state == "pending":
+        if m.failures > limits.first_retries:
+            fail(m, f"{reason} (tried {m.failures} times)", gate, lost)
+        else:
+            enter(m, events.Pending(f"{reason}; trying again"))
+            _retry_in(m, m.backoff(limits.first_backoff_ms, m.failures))
+    elif len(m.exits) > limits.restarts_max:
+        fail(m, f"{reason} (gave up after {limits.restarts_max} restarts)", gate, lost)
+    elif m.failures > limits.reconnect_attempts:
+        fail(m, f"{reason} (gave up after {limits.reconnect_attempts} attempts)", gate, lost)
+    else:
+        delay = m.backoff(limits.backoff_ms if m.is_remote else limits.first_backoff_ms, m.failures)
+        enter(m, events.Reconnecting(reason, m.failures, delay, lost.exit_code, lost.stderr))
+        _retry_in(m, delay)
+
+
+def renew(m: Machine, link: Link, reason: str) -> None:
+    """The server is there but has forgotten us: one new handshake, at once unless it keeps happening."""
+    _forgive_if_it_worked(m, link)
+    if m.failures or link.phase != "ready":
+        lose(m, link, inputs.Lost(link.attempt, reason), drain=True)
+        return
+    links.drain(m, reason)
+    m.failures, m.fallback = 1, ""
+    enter(m, events.Reconnecting(reason))
+    links.queue_attempt(m)
+
+
+def expire(m: Machine, link: Link, reason: str) -> None:
+    if link is m.link:
+        m.events.append(events.Expired("session", reason))
+        renew(m, link, "the session expired")
+
+
+def fail(m: Machine, reason: str, gate: str, lost: inputs.Lost | None = None) -> None:
+    if m.link is not None:
+        links.cut(m, m.link, reason, farewell=True)
+    m.retry_at = None
+    m.credentials.awaited = ""
+    enter(m, events.Failed(reason, gate, lost.exit_code if lost else None, lost.stderr if lost else ""))
+
+
+def start_timed_out(m: Machine, link: Link) -> None:
+    awaited = {"opening": "no connection", "discovering": "no list of its tools"}.get(link.phase, "no answer")
+    cause = f"{awaited} within the start-up limit of {m.spec.start_ms / 1000:g} s"
+    # The first wait was the whole limit that the user set; later ones count against the budget.
+    lose(m, link, inputs.Lost(link.attempt, cause, permanent=m.state == "pending"))
+
+
+def _retry_in(m: Machine, delay_ms: int) -> None:
+    m.retry_at = m.now + delay_ms
+    m.wake_by(m.retry_at)
+
+
+def _forgive_if_it_worked(m: Machine, link: Link) -> None:
+    """Only real work or real uptime resets the backoff, or a flapping server would be tried for ever."""
+    if link.phase == "ready" and (link.proven or m.now - link.ready_at >= m.limits.stable_ms):
+        m.failures = 0
+
+
+def _end_everything(m: Machine, reason: str) -> None:
+    for call in list(m.calls.values()):
+        requests.give_up(m, call, reason)
+    links.cut_all(m, reason)
+    m.credentials.awaited = ""
+
+
+def _with_last_words(lost: inputs.Lost) -> str:
+    last_lines = [line.strip() for line in lost.stderr.splitlines() if line.strip()][-3:]
+    return f"{lost.cause}; stderr: {' | '.join(last_lines)}" if last_lines else lost.cause
+
+
+def _adopt(m: Machine, given: inputs.Begin) -> None:
+    """Replay is starting here, with a new machine."""
+    m.spec, m.seed, m.state, m.since = given.spec, given.seed, given.state, m.now
+    m.attempt, m.failures, m.exits = given.attempt, given.failures, list(given.exits)
+    m.subscriptions, m.fallback = list(given.subscriptions), given.fallback
+    m.credentials.renewals, m.credentials.renewed_at = given.renewals, m.now
+    m.remember(given.known)
+    m.link = Link(m.attempt, "sse" if m.fallback == "sse" else m.wire)
+    for call in given.waiting:
+        m.calls[call.asked.call] = OpenCall(call.asked, call.began, call.deadline, call.outcome, call.resent)
+        m.waiting.append(call.asked.call)
+        m.wake_by(call.deadline)

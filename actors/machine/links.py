@@ -1,0 +1,81 @@
+"""The birth and the end of one attempt's link."""
+
+from mcpledger.actors.machine import requests
+from mcpledger.actors.machine.state import Link, Machine
+from mcpledger.events.effects import Admit, Close, Dismiss, Forget
+from mcpledger.events.inputs import Begin, Waiting
+
+
+def queue_attempt(m: Machine) -> None:
+    m.attempt += 1
+    m.retry_at = None
+    m.link = Link(m.attempt, "sse" if m.fallback == "sse" else m.wire)
+    m.effects.append(Admit(m.attempt))
+
+
+def opening(m: Machine, attempt: int) -> Begin:
+    """The input that starts an attempt once it has its turn."""
+    calls = [m.calls[number] for number in m.waiting]
+    return Begin(
+        attempt,
+        m.spec,
+        m.known,
+        m.seed,
+        m.state,
+        m.failures,
+        tuple(m.exits),
+        m.credentials.renewals,
+        tuple(Waiting(call.asked, call.began, call.deadline, call.outcome, call.resent) for call in calls),
+        tuple(m.subscriptions),
+        m.fallback,
+    )
+
+
+def drain(m: Machine, reason: str) -> None:
+    """Leave the current link. Its POSTs may still be answered or refused, and that is worth knowing."""
+    link = m.link
+    if link is None:
+        return
+    if link.wire != "http":
+        cut(m, link, reason)  # Its answers would come on the one stream that is now of no use.
+        return
+    _leave(m)
+    for number, request in list(link.requests.items()):
+        if request.purpose != "call":
+            requests.abandon(m, link, number, notify=False)
+    link.timers = {name: at for name, at in link.timers.items() if name.startswith("resume:")}
+    m.draining[link.attempt] = link
+
+
+def cut(m: Machine, link: Link, reason: str, *, farewell: bool = False) -> None:
+    """Close a link now. Nobody will learn what became of the calls on it."""
+    if link is m.link:
+        _leave(m)
+    m.draining.pop(link.attempt, None)
+    for request in link.requests.values():
+        if request.purpose == "call":
+            call = m.calls[request.call]
+            requests.unpause(m, call)
+            requests.defer(m, call, "unknown", reason)
+    m.effects.extend(Dismiss(link.attempt, question) for question in link.questions)
+    m.effects.append(Close(link.attempt, farewell and link.has_session and link.wire == "http"))
+
+
+def cut_all(m: Machine, reason: str) -> None:
+    for link in [*m.draining.values(), *([m.link] if m.link else [])]:
+        cut(m, link, reason, farewell=link is m.link)
+    m.retry_at = None
+
+
+def close_drained(m: Machine) -> None:
+    for link in list(m.draining.values()):
+        if not link.requests:
+            cut(m, link, "")
+
+
+def _leave(m: Machine) -> None:
+    link, m.link = m.link, None
+    if link is not None:
+        m.effects.extend(Forget(key) for key in link.reads)
+        link.reads = {}
+        link.check_stage = 0

@@ -1,0 +1,107 @@
+"""The stream on which a server tells of changes: a GET, or `subscriptions/listen`."""
+
+from mcpledger.actors.machine import diagnosis, lifecycle, requests
+from mcpledger.actors.machine.diagnosis import Ending
+from mcpledger.actors.machine.state import Link, Machine, Request
+from mcpledger.events.effects import Listen
+from mcpledger.events.inputs import Broken, Reply, Subscribe
+from mcpledger.events.kinds.lifecycle import StreamEnded
+from mcpledger.events.kinds.traffic import SubscriptionFailed
+
+TOPICS = ("tools", "prompts", "resources")
+_FIRST_REOPEN_MS = 100
+
+
+def start(m: Machine, link: Link) -> None:
+    open_stream(m, link)
+    if not link.is_modern:
+        for uri in m.subscriptions:
+            _subscribe(m, link, uri, wanted=True)
+
+
+def open_stream(m: Machine, link: Link) -> None:
+    stream = link.stream
+    link.timers.pop("listen", None)
+    stream.opened_at = None
+    if link.is_modern:
+        topics = tuple(topic for topic in TOPICS if link.declares(f"{topic}.listChanged"))
+        uris = tuple(m.subscriptions) if link.declares("resources.subscribe") else ()
+        is_needed = bool(topics or uris)
+        method = "subscriptions/listen"
+        stream.request = (
+            requests.send(m, link, "listen", method, topics=topics, uris=uris) if is_needed else 0
+        )
+    elif link.wire == "http" and stream.resumable:
+        link.requests[stream.request] = Request("listen", m.now, m.credentials.generation)
+        m.effects.append(Listen(link.attempt, stream.request, link.revision, resume=True))
+    elif link.wire == "http":
+        stream.request = requests.register(m, link, "listen")
+        m.effects.append(Listen(link.attempt, stream.request, link.revision))
+
+
+def stream_opened(m: Machine, link: Link) -> bool:
+    """Returns whether notifications may have been missed since the last stream."""
+    stream = link.stream
+    has_missed = (stream.has_opened or stream.failures > 0) and not stream.resumable
+    stream.opened_at, stream.has_opened = m.now, True
+    return has_missed
+
+
+def stream_ended(m: Machine, link: Link, _request: Request, ending: Ending) -> None:
+    stream, reason = link.stream, diagnosis.explain(ending) or "the server closed it"
+    # A server with no GET route answers 404 too, so only a stream that once worked can show expiry.
+    if stream.has_opened and diagnosis.is_refused_for_session(link, ending):
+        lifecycle.expire(m, link, reason)
+    elif diagnosis.is_transient(ending) or (isinstance(ending, Reply) and ending.error is None):
+        reopen_later(m, link, ending, reason)
+    elif stream.resumable or (stream.has_opened and diagnosis.status_of(ending) == 409):
+        reopen_later(m, link, ending, reason)  # It cannot resume, or has not seen the last stream end.
+    elif diagnosis.status_of(ending) != 405:
+        m.events.append(StreamEnded(reason))
+
+
+def reopen_later(m: Machine, link: Link, ending: Ending, reason: str) -> None:
+    stream = link.stream
+    broken = ending if isinstance(ending, Broken) else Broken(link.attempt, 0, "")
+    if stream.opened_at is not None and m.now - stream.opened_at >= m.limits.stable_ms:
+        stream.failures = 0
+    delay = m.backoff(m.limits.backoff_ms, stream.failures) if stream.failures else _FIRST_REOPEN_MS
+    if broken.retry_ms is not None:
+        delay = max(broken.retry_ms, 0 if broken.messages else delay)
+    if not (broken.messages and broken.retry_ms):
+        stream.failures += 1
+    stream.resumable = broken.resumable and not link.is_modern
+    m.events.append(StreamEnded(reason, delay))
+    m.set_timer(link, "listen", delay)
+
+
+def subscribe(m: Machine, given: Subscribe) -> None:
+    if given.wanted == (given.uri in m.subscriptions):
+        return
+    m.subscriptions = (
+        [*m.subscriptions, given.uri]
+        if given.wanted
+        else [uri for uri in m.subscriptions if uri != given.uri]
+    )
+    link = m.link
+    if link is None or link.phase not in ("discovering", "ready"):
+        if given.wanted:
+            lifecycle.demand(m)
+    elif link.is_modern and link.declares("resources.subscribe"):
+        requests.abandon(m, link, link.stream.request)
+        open_stream(m, link)
+    else:
+        _subscribe(m, link, given.uri, given.wanted)
+
+
+def subscription_ended(m: Machine, _link: Link, request: Request, ending: Ending) -> None:
+    if (not isinstance(ending, Reply) or ending.error) and request.subject in m.subscriptions:
+        m.events.append(SubscriptionFailed(request.subject, diagnosis.explain(ending)))
+
+
+def _subscribe(m: Machine, link: Link, uri: str, wanted: bool) -> None:
+    if link.declares("resources.subscribe"):
+        method = "resources/subscribe" if wanted else "resources/unsubscribe"
+        requests.send(m, link, "subscribe", method, subject=uri, uris=(uri,))
+    elif wanted:
+        m.events.append(SubscriptionFailed(uri, "the server offers no subscriptions"))

@@ -1,0 +1,58 @@
+"""Telling a dead connection from a quiet one. Any message proves life, an error included."""
+
+from mcpledger.actors.machine import diagnosis, lifecycle, requests
+from mcpledger.actors.machine.diagnosis import Ending
+from mcpledger.actors.machine.state import Link, Machine, Request
+from mcpledger.events.inputs import Lost
+from mcpledger.events.kinds.lifecycle import Probed
+from mcpledger.events.specs import LIST_METHODS
+
+_WAKING_SPREAD_MS = 2_000  # So that a laptop's servers are not all asked in the same instant.
+
+
+def check(m: Machine, reason: str) -> None:
+    link = m.link
+    if link is not None and link.phase == "ready" and not link.check_stage:
+        _ask(m, link, "server/discover" if link.is_modern else "ping", reason)
+
+
+def clock_jumped(m: Machine) -> None:
+    if m.link is not None and m.link.phase == "ready":
+        m.set_timer(m.link, "woke", m.jitter(_WAKING_SPREAD_MS))
+
+
+def heard(m: Machine, link: Link) -> None:
+    link.check_stage = 0
+    link.timers.pop("check", None)
+    _drop_checks(m, link)
+
+
+def check_ended(m: Machine, link: Link, _request: Request, ending: Ending) -> None:
+    # A proxy's 5xx or a dropped stream says nothing good about the server behind it.
+    if diagnosis.is_transient(ending):
+        unanswered(m, link, diagnosis.explain(ending))
+    else:
+        heard(m, link)
+
+
+def unanswered(m: Machine, link: Link, reason: str = "no answer") -> None:
+    _drop_checks(m, link)
+    known_to_work = next((LIST_METHODS[kind] for kind, fetch in link.lists.items() if fetch.fetched), None)
+    if link.check_stage == 1 and known_to_work:
+        _ask(m, link, known_to_work, f"the first check got {reason}")
+    elif not m.is_remote and any(request.purpose == "call" for request in link.requests.values()):
+        heard(m, link)  # A process with one thread is deaf while it works. Its calls have deadlines.
+    else:
+        lifecycle.lose(m, link, Lost(link.attempt, f"it has stopped answering (last check: {reason})"))
+
+
+def _ask(m: Machine, link: Link, method: str, reason: str) -> None:
+    link.check_stage += 1
+    m.events.append(Probed(method, reason))
+    requests.send(m, link, "check", method)
+    m.set_timer(link, "check", m.limits.liveness_ms)
+
+
+def _drop_checks(m: Machine, link: Link) -> None:
+    for number in [number for number, request in link.requests.items() if request.purpose == "check"]:
+        requests.abandon(m, link, number, notify=False)

@@ -1,0 +1,212 @@
+"""Which revision to speak: probe for the modern era, and fall back to the handshake."""
+
+import re
+
+from msgspec.structs import replace
+
+from mcpledger.actors.machine import diagnosis, discovery, lifecycle, links, requests
+from mcpledger.actors.machine.diagnosis import Ending
+from mcpledger.actors.machine.state import LEGACY, MODERN, Link, Machine, Request
+from mcpledger.events.inputs import Hello, Lost, Opened, Reply
+from mcpledger.events.kinds.lifecycle import FellBack, ProcessStarted, RevisionLearned, Routed
+
+_MEMORY_MS = 7 * 24 * 3_600_000  # Servers get upgraded, so a remembered answer is asked for again.
+_REVISION = re.compile(r"20\d\d-\d\d-\d\d")
+
+
+def opened(m: Machine, link: Link, given: Opened) -> None:
+    if given.pid:
+        m.events.append(ProcessStarted(given.pid, given.started))
+    if given.route:
+        m.events.append(Routed(given.route))
+    m.credentials.expires_at = None if given.token_ms is None else m.now + given.token_ms
+    link.phase = "negotiating"
+    remembered = m.known.revision if m.wall - m.known.learned_at < _MEMORY_MS else ""
+    if m.fallback == "probe" or (_may_probe(m, link) and not m.fallback and remembered not in LEGACY):
+        # A server known to be modern is only slow, so its probe may take longer.
+        _probe(m, link, max(m.limits.probe_ms, m.spec.start_ms // 2 if remembered in MODERN else 0))
+    else:
+        link.probed = m.fallback == "legacy"
+        _initialize(m, link, LEGACY[0])
+
+
+def probe_ended(m: Machine, link: Link, _request: Request, ending: Ending) -> None:
+    link.timers.pop("probe", None)
+    hello = ending.hello if isinstance(ending, Reply) else None
+    if link.phase != "negotiating" or link.hello.revisions:
+        return
+    if hello is not None and (revision := _first_of(MODERN, hello.revisions)):
+        if _awaits(link, "initialize"):
+            # The handshake is already on its way, and a server of both eras may yet take it.
+            link.hello = hello
+            m.set_timer(link, "handshake", m.limits.probe_ms)
+        else:
+            _settle(m, link, revision, hello)
+    elif _awaits(link, "initialize"):
+        return
+    elif diagnosis.is_unreachable(ending):
+        lifecycle.lose(m, link, _as_lost(link, ending))
+    else:
+        link.conclusive = not diagnosis.is_transient(ending)
+        offered = hello.revisions if hello else _offered(ending)
+        revision = _first_of(LEGACY, offered)
+        if revision or not offered or diagnosis.code_of(ending) != diagnosis.UNSUPPORTED_REVISION:
+            _initialize(m, link, revision or LEGACY[0])
+        elif _first_of(MODERN, offered) and len(link.tried) < 2:
+            _probe(m, link, m.limits.probe_ms)
+        else:
+            _fail_for_revisions(m, offered)
+
+
+def probe_timed_out(m: Machine, link: Link) -> None:
+    link.conclusive = False
+    m.events.append(FellBack(LEGACY[0], "the probe got no answer in time"))
+    _initialize(m, link, LEGACY[0])
+
+
+def handshake_ignored(m: Machine, link: Link) -> None:
+    link.conclusive = True
+    _settle(m, link, _first_of(MODERN, link.hello.revisions), link.hello)
+
+
+def initialize_ended(m: Machine, link: Link, _request: Request, ending: Ending) -> None:
+    hello = ending.hello if isinstance(ending, Reply) else None
+    if hello is not None:
+        _shake_hands(m, link, hello)
+    elif link.hello.revisions:
+        handshake_ignored(m, link)
+    elif diagnosis.is_transient(ending) or diagnosis.is_unreachable(ending):
+        lifecycle.lose(m, link, _as_lost(link, ending))
+    else:
+        _handshake_refused(m, link, ending)
+
+
+def initialized_ended(m: Machine, link: Link, _request: Request, ending: Ending | None) -> None:
+    # A server that turns the notification away may serve all the same; the lists will show.
+    if ending is not None and diagnosis.is_unreachable(ending):
+        lifecycle.lose(m, link, _as_lost(link, ending))
+    else:
+        discovery.start(m, link)
+
+
+def died_of_probe(m: Machine, link: Link, lost: Lost) -> bool:
+    """Some servers exit at any first message but the handshake. They get one more start, for free."""
+    if link.wire != "stdio" or link.phase != "negotiating" or MODERN[0] not in link.tried or m.fallback:
+        return False
+    links.cut(m, link, lost.cause)
+    m.events.append(FellBack(LEGACY[0], f"after the probe, {lost.cause}"))
+    m.fallback = "legacy"
+    links.queue_attempt(m)
+    return True
+
+
+def forget_revision(m: Machine) -> None:
+    if m.known.revision:
+        _learn(m, "")
+
+
+def _probe(m: Machine, link: Link, patience_ms: int) -> None:
+    link.revision, link.probed = MODERN[0], True
+    link.tried.append(link.revision)
+    requests.send(m, link, "probe", "server/discover")
+    m.set_timer(link, "probe", patience_ms)
+
+
+def _initialize(m: Machine, link: Link, revision: str) -> None:
+    link.revision = revision
+    link.tried.append(revision)
+    requests.send(m, link, "initialize", "initialize")
+
+
+def _shake_hands(m: Machine, link: Link, hello: Hello) -> None:
+    revision = _first_of(LEGACY, hello.revisions)
+    link.has_session = hello.session is not None or link.wire == "sse"
+    if not revision:
+        _fail_for_revisions(m, hello.revisions)
+    elif link.hello.revisions:
+        # It speaks both eras and has taken the handshake. Next time, wait for the probe.
+        _learn(m, _first_of(MODERN, link.hello.revisions))
+        link.conclusive = False
+        _settle(m, link, revision, hello)
+    else:
+        _settle(m, link, revision, hello)
+
+
+def _handshake_refused(m: Machine, link: Link, ending: Ending) -> None:
+    reason, offered = diagnosis.explain(ending), _offered(ending)
+    untried = tuple(revision for revision in LEGACY if revision not in link.tried)
+    is_about_revision = bool(offered) or "version" in diagnosis.wording_of(ending).lower()
+    if _awaits(link, "probe") and (_first_of(MODERN, offered) or not is_about_revision):
+        link.conclusive = True  # A slow, modern server: the probe's answer is still to come.
+    elif _may_probe(m, link) and not link.probed:
+        forget_revision(m)
+        links.cut(m, link, reason)
+        m.events.append(FellBack(MODERN[0], f"the remembered handshake failed: {reason}"))
+        m.fallback = "probe"
+        links.queue_attempt(m)
+    elif is_about_revision and (revision := _first_of(untried, offered or untried)):
+        m.events.append(FellBack(revision, reason))
+        _initialize(m, link, revision)
+    elif link.wire == "http" and diagnosis.status_of(ending) in (400, 404, 405) and not is_about_revision:
+        links.cut(m, link, reason)
+        m.events.append(FellBack("sse", reason))
+        m.fallback = "sse"
+        links.queue_attempt(m)
+    else:
+        lifecycle.fail(m, f"the handshake failed: {reason}", "negotiation")
+
+
+def _settle(m: Machine, link: Link, revision: str, hello: Hello) -> None:
+    for number in list(link.requests):
+        requests.abandon(m, link, number, notify=False)
+    link.timers = {"start": link.timers["start"]}
+    link.revision, link.hello, link.phase = revision, hello, "discovering"
+    is_news = revision != m.known.revision or m.wall - m.known.learned_at >= _MEMORY_MS
+    if link.probed and (link.conclusive or link.is_modern) and is_news:
+        _learn(m, revision)
+    if link.is_modern:
+        discovery.start(m, link)
+        return
+    number = requests.send(m, link, "initialized", "notifications/initialized")
+    if link.wire not in ("http", "sse"):
+        # One ordered stream: nothing can overtake the notification, so there is no need to wait.
+        del link.requests[number]
+        discovery.start(m, link)
+
+
+def _learn(m: Machine, revision: str) -> None:
+    m.events.append(RevisionLearned(revision))
+    m.remember(replace(m.known, revision=revision, learned_at=m.wall))
+
+
+def _may_probe(m: Machine, link: Link) -> bool:
+    return m.spec.probe and link.wire not in ("sse", "ws") and m.spec.transport != "sdk"
+
+
+def _awaits(link: Link, purpose: str) -> bool:
+    return any(request.purpose == purpose for request in link.requests.values())
+
+
+def _offered(ending: Ending) -> tuple[str, ...]:
+    """The revisions that a refusal names: in its data, or after the word "supported"."""
+    error = diagnosis.error_of(ending)
+    if error is not None and error.supported:
+        return error.supported
+    parts = re.split(r"(?i)\bsupported", diagnosis.wording_of(ending))
+    return tuple(_REVISION.findall(parts[-1])) if len(parts) > 1 else ()
+
+
+def _first_of(ours: tuple[str, ...], theirs: tuple[str, ...]) -> str:
+    return next((revision for revision in ours if revision in theirs), "")
+
+
+def _fail_for_revisions(m: Machine, theirs: tuple[str, ...]) -> None:
+    named = ", ".join(theirs) or "none"
+    reason = f"no protocol revision in common: it speaks {named}, this host {LEGACY[-1]} to {MODERN[0]}"
+    lifecycle.fail(m, reason, "negotiation")
+
+
+def _as_lost(link: Link, ending: Ending) -> Lost:
+    if diagnosis.is_unreachable(ending):
+        link.phase = "opening"  # Nothing was negotiated: the fault lies with the connection.
+    return Lost(link.attempt, diagnosis.explain(ending), permanent=not diagnosis.is_transient(ending))

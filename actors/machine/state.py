@@ -1,0 +1,200 @@
+"""What a machine remembers between inputs, and the tools with which a step records its decisions."""
+
+import hashlib
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from mcpledger.events.effects import Effect
+from mcpledger.events.inputs import Call, Hello
+from mcpledger.events.kinds import Event
+from mcpledger.events.limits import Limits
+from mcpledger.events.pages import Item, PageSource, items_of
+from mcpledger.events.specs import REMOTE_WIRES, WIRES, Listing, ListKind, Memory, ServerSpec, Wire
+
+MODERN = ("2026-07-28",)
+LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+
+Purpose = Literal["probe", "initialize", "initialized", "list", "call", "listen", "subscribe", "check"]
+Phase = Literal["queued", "opening", "negotiating", "discovering", "ready"]
+
+
+class Request(Struct, omit_defaults=True, gc=False):
+    purpose: Purpose
+    sent_at: int
+    credentials: int  # Which renewal of them it carried.
+    call: int = 0
+    subject: str = ""  # The kind of list, or the URI subscribed to.
+    resumed: bool = False
+    barren_resumes: int = 0
+
+
+class OpenCall(Struct, omit_defaults=True, gc=False):
+    asked: Call
+    began: int
+    deadline: int
+    outcome: Literal["not-sent", "refused", "unknown"] = "not-sent"  # Were it to end now, unanswered.
+    resent: bool = False
+    attempt: int = 0
+    request: int = 0  # 0 while it is not on the wire.
+    silent_at: int | None = None
+    paused_at: int | None = None
+    rounds: int = 0
+
+
+class Fetch(Struct, omit_defaults=True):
+    """The state of one kind of list on one connection."""
+
+    request: int = 0
+    pages: list[str] = []
+    cursors: list[str] = []
+    ttl_ms: int | None = None
+    retries: int = 0
+    settled: bool = False  # It has been fetched, or given up on, at least once.
+    fetched: bool = False
+    again: bool = False
+    unchanged: int = 0  # Fetches in a row that found nothing new.
+    in_a_row: int = 0  # Fetches with no quiet time between them.
+    not_before: int = 0
+    stale_at: int | None = None
+
+
+class Stream(Struct, omit_defaults=True):
+    """The stream of change notifications."""
+
+    request: int = 0
+    opened_at: int | None = None
+    has_opened: bool = False
+    resumable: bool = False
+    failures: int = 0
+
+
+class Link(Struct, omit_defaults=True):
+    """One attempt to connect, and the connection that it became."""
+
+    attempt: int
+    wire: Wire
+    phase: Phase = "queued"
+    revision: str = ""
+    tried: list[str] = []  # Revisions.
+    probed: bool = False
+    conclusive: bool = True  # The server's answer to the probe is worth remembering.
+    hello: Hello = Hello(())
+    has_session: bool = False
+    ready_at: int = 0
+    used_at: int = 0
+    proven: bool = False  # It has answered a call.
+    last_id: int = 0
+    requests: dict[int, Request] = {}
+    questions: list[int] = []
+    timers: dict[str, int] = {}
+    lists: dict[ListKind, Fetch] = {}
+    list_failure: str = ""
+    awaits_tools: bool = False  # Calls wait for a new list of tools.
+    stream: Stream = msgspec.field(default_factory=Stream)
+    check_stage: int = 0
+    reads: dict[str, tuple[str, int]] = {}  # Kept results: key to URI and end of life.
+
+    @property
+    def is_modern(self) -> bool:
+        return self.revision in MODERN
+
+    def declares(self, capability: str) -> bool:
+        return capability in self.hello.capabilities
+
+
+class Credentials(Struct, omit_defaults=True):
+    round: int = 0
+    awaited: Literal["", "rejected", "expired", "step-up"] = ""
+    generation: int = 0
+    renewals: int = 0  # Since the server last accepted them.
+    step_ups: int = 0
+    renewed_at: int = 0
+    expires_at: int | None = None
+
+
+class State(Struct, omit_defaults=True):
+    """All that a checkpoint holds."""
+
+    spec: ServerSpec = ServerSpec("")
+    state: str = "new"  # Until the first input; never seen from outside.
+    reason: str = ""
+    since: int = 0
+    known: Memory = Memory()
+    seed: int = 0
+    attempt: int = 0
+    link: Link | None = None
+    draining: dict[int, Link] = {}  # Earlier attempts, kept until their calls have ended.
+    failures: int = 0
+    exits: list[int] = []
+    fallback: Literal["", "probe", "legacy", "sse"] = ""
+    retry_at: int | None = None
+    calls: dict[int, OpenCall] = {}
+    waiting: list[int] = []
+    subscriptions: list[str] = []
+    credentials: Credentials = msgspec.field(default_factory=Credentials)
+    wake_at: int | None = None
+    clock_offset: int | None = None  # Wall time less monotonic time, at the last input.
+
+
+class Machine(State, kw_only=True):
+    """The state, with what is fixed for the run and what the current step has decided so far."""
+
+    limits: Limits
+    pages: PageSource
+    now: int = 0
+    wall: int = 0
+    events: list[Event] = []
+    effects: list[Effect] = []
+    tools_cache: dict[str, Item] | None = None
+
+    @property
+    def wire(self) -> Wire:
+        return WIRES[self.spec.transport]
+
+    @property
+    def is_remote(self) -> bool:
+        return self.wire in REMOTE_WIRES
+
+    @property
+    def tools(self) -> dict[str, Item]:
+        if self.tools_cache is None:
+            listing = self.known.listings.get("tools", Listing())
+            items = items_of(listing.pages, self.pages)
+            self.tools_cache = {name: item for name, item in items.items() if name not in listing.withheld}
+        return self.tools_cache
+
+    def remember(self, known: Memory) -> None:
+        self.known, self.tools_cache = known, None
+
+    def link_of(self, attempt: int) -> Link | None:
+        link = self.link
+        return link if link is not None and link.attempt == attempt else self.draining.get(attempt)
+
+    def wake_by(self, at: int) -> None:
+        if self.wake_at is None or at < self.wake_at:
+            self.wake_at = at
+
+    def set_timer(self, link: Link, name: str, delay_ms: int) -> None:
+        link.timers[name] = self.now + delay_ms
+        self.wake_by(self.now + delay_ms)
+
+    def jitter(self, bound_ms: int, salt: int = 0) -> int:
+        """From 0 to `bound_ms`, the same on every replay."""
+        drawn = hashlib.sha256(f"{self.seed}/{self.attempt}/{salt}".encode()).digest()
+        return bound_ms * drawn[0] // 255
+
+    def backoff(self, first_ms: int, number: int) -> int:
+        """Doubles from `first_ms`; jitter removes up to a quarter."""
+        delay = min(self.limits.backoff_max_ms, first_ms << min(number - 1, 20))
+        return delay - self.jitter(delay // 4, number)
+
+
+def checkpoint(machine: Machine) -> bytes:
+    return msgspec.json.encode(State(*(getattr(machine, name) for name in State.__struct_fields__)))
+
+
+def restore(saved: bytes | msgspec.Raw, limits: Limits, pages: PageSource) -> Machine:
+    state = msgspec.json.decode(saved, type=State)
+    return Machine(*msgspec.structs.astuple(state), limits=limits, pages=pages)

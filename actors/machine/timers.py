@@ -1,0 +1,45 @@
+"""One timer serves every deadline: the machine asks to be woken at the earliest, then looks at all."""
+
+from collections.abc import Callable
+
+from mcpledger.actors.machine import calls, discovery, lifecycle, links, listening, liveness, negotiation
+from mcpledger.actors.machine.state import Link, Machine
+from mcpledger.events.inputs import Tick
+
+_ON_DUE: dict[str, Callable[[Machine, Link], None]] = {
+    "start": lifecycle.start_timed_out,
+    "probe": negotiation.probe_timed_out,
+    "handshake": negotiation.handshake_ignored,
+    "grace": lifecycle.become_ready,
+    "unused": lifecycle.stop_if_unused,
+    "listen": listening.open_stream,
+    "check": liveness.unanswered,
+    "woke": lambda m, _link: liveness.check(m, "the clock jumped"),
+}
+
+
+def tick(m: Machine, _given: Tick) -> None:
+    m.wake_at = None
+    calls.end_overdue(m)
+    if m.retry_at is not None and m.retry_at <= m.now:
+        links.queue_attempt(m)
+    for link in [*m.draining.values(), *([m.link] if m.link else [])]:
+        for name, _at in sorted(link.timers.items(), key=lambda timer: (timer[1], timer[0])):
+            # An earlier timer may have moved this one, or closed the link.
+            if link.timers.get(name, m.now + 1) <= m.now and m.link_of(link.attempt) is link:
+                del link.timers[name]
+                _fire(m, link, name)
+        if link.timers and m.link_of(link.attempt) is link:
+            m.wake_by(min(link.timers.values()))
+    if m.retry_at is not None:
+        m.wake_by(m.retry_at)
+
+
+def _fire(m: Machine, link: Link, name: str) -> None:
+    kind, _, subject = name.partition(":")
+    if kind == "list":
+        discovery.timer_fired(m, link, subject)
+    elif kind == "resume":
+        calls.resume(m, link, int(subject))
+    else:
+        _ON_DUE[kind](m, link)

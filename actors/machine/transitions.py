@@ -1,0 +1,50 @@
+"""The states of a server and the ways between them. The diagram in the docs is drawn from this."""
+
+from mcpledger.actors.machine.state import Machine
+from mcpledger.events.kinds import Event, tag_of
+
+BLOCKED = ("invalid", "policy-rejected", "needs-approval", "declined", "disabled")
+CONNECTING = ("pending", "reconnecting")
+
+TRANSITIONS = {
+    ("idle", "pending"): "start, or first call",
+    ("blocked", "pending"): "approved, enabled",
+    ("pending", "pending"): "retry",
+    ("pending", "connected"): "handshake and lists done",
+    ("pending", "needs-auth"): "401",
+    ("pending", "failed"): "cannot start",
+    ("connected", "reconnecting"): "dropped, expired, reconnect",
+    ("connected", "needs-auth"): "refresh failed",
+    ("connected", "failed"): "process exited",
+    ("connected", "idle"): "unused",
+    ("reconnecting", "reconnecting"): "backoff",
+    ("reconnecting", "connected"): "handshake and lists done",
+    ("reconnecting", "needs-auth"): "401",
+    ("reconnecting", "failed"): "attempts used up",
+    ("needs-auth", "pending"): "signed in, reconnect",
+    ("failed", "pending"): "reconnect, or call after cool-down",
+}
+FROM_ANYWHERE = {
+    "idle": "entry changed",
+    "blocked": "a gate says no",
+    "failed": "fault in the host",
+    "closed": "removed, host closed",
+}
+
+
+def enter(m: Machine, event: Event) -> None:
+    """Record an event whose tag is a state, and move there."""
+    state = tag_of(event)
+    source, target = ("blocked" if name in BLOCKED else name for name in (m.state, state))
+    assert target in FROM_ANYWHERE or (source, target) in TRANSITIONS, f"no way from {m.state} to {state}"
+    m.events.append(event)
+    m.state, m.since, m.reason = state, m.now, getattr(event, "reason", "")
+
+
+def diagram() -> str:
+    """The table as a Mermaid state diagram."""
+    edges = TRANSITIONS | {("any", target): why for target, why in FROM_ANYWHERE.items()}
+    lines = ["stateDiagram-v2", '    state "needs-auth" as needs_auth', "    [*] --> idle"]
+    for (source, target), why in edges.items():
+        lines.append(f"    {source.replace('-', '_')} --> {target.replace('-', '_')}: {why}")
+    return "\n".join(lines)
