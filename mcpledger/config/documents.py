@@ -116,6 +116,10 @@ def parse_object(text: str, file: object, notes: Notes) -> dict[str, Any]:
     return value
 
 
+def has_comments(text: str) -> bool:
+    return any(token[0][0] == "/" for token in _STRING_OR_COMMENT.finditer(text))
+
+
 def kind_of(value: object) -> str:
     """Names a value's type for a message. The value itself might be a secret."""
     kinds = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
@@ -149,10 +153,19 @@ def _parse(text: str, file: object, **hooks: Any) -> Any:
         return value
     if "recursion" in problem:
         raise RecursionError
-    found = text[position : position + 1]
-    cause = {"": "the file ends too early", "\n": "a quote is not closed", "\r": "a quote is not closed"}
-    hint = "; use straight quotes" if found in "\u201c\u201d\u2018\u2019" else ""
-    raise Unreadable(file, f"{_place(text, position)}: {cause.get(found, f'unexpected {found!r}{hint}')}")
+    raise Unreadable(file, f"{_place(text, position)}: {_syntax_cause(text, position)}")
+
+
+def _syntax_cause(text: str, position: int) -> str:
+    if position >= len(text):
+        return "the file ends too early"
+    if re.search("[\u201c\u201d\u2018\u2019]", text[max(0, position - 1) : position + 1]):
+        return "use straight quotes, not typographic ones"
+    if text[position] in "\r\n":
+        return "a quote is not closed"
+    return f"unexpected {text[position]!r}" + (
+        "; is a comma missing before it?" if text[position] == '"' else ""
+    )
 
 
 def _place(text: str, position: int) -> str:

@@ -67,7 +67,8 @@ class Masker:
 
     def url(self, text: str) -> str:
         """A variable may stand for the scheme and host, and what follows it is still a URL."""
-        return self.argument(text) if "://" in text else self.argument(f"://{text}")[3:]
+        has_scheme = "://" in REFERENCE.sub(_HELD, text)
+        return self.argument(text) if has_scheme else self.argument(f"://{text}")[3:]
 
     def _around_variables(self, text: str, *, is_secret: bool) -> str:
         references = [self._reference(found) for found in REFERENCE.finditer(text)]

@@ -150,13 +150,13 @@ def what_will_run(resolved: Resolved) -> str:
         ("headersHelper", entry.headers_helper),
         *(("oauth", f"{name}: {_shown(name, str(value))}") for name, value in entry.oauth.items()),
     ]
-    return "\n".join(f"{label + ':':<9} {_visible(value)}" for label, value in rows if value)
+    return "\n".join(f"{label + ':':<9} {visible(value)}" for label, value in rows if value)
 
 
 def _shown(name: str, value: str) -> str:
     return "[hidden]" if is_credential_name(name) and _PLAIN_TOKEN.fullmatch(value) else value
 
 
-def _visible(text: str) -> str:
+def visible(text: str) -> str:
     """A line break or an escape sequence could make one command look like another."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

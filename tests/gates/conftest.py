@@ -1,0 +1,1 @@
+from tests.config.machine import machine  # noqa: F401

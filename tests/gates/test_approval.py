@@ -1,0 +1,147 @@
+"""A project's servers wait for approval, and a cloned repository can grant itself nothing."""
+
+import pytest
+
+from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.kinds.gates import ChoicesReset, EntryDecided, Switched, TrustDecided
+from mcpledger.gates.approval import entry_digest, what_will_run
+from tests.config.machine import warnings
+
+ENTRY = {"command": "x", "env": {"T": "${T:-}"}}
+HOOKS = {"PreToolUse": [{"hooks": [{"type": "command", "command": "x"}]}]}
+
+
+def decide(machine, approved):
+    entry = entry_digest(machine.plan().servers["db"].resolved.source)
+    machine.decisions.append(("db", EntryDecided(approved=approved, entry=entry)))
+
+
+def test_approval_follows_the_entrys_content(machine, monkeypatch):
+    machine.project_servers(db=ENTRY)
+    assert machine.plan().servers["db"].verdict.fix == "mcpledger approve db"
+    decide(machine, True)
+    machine.write(machine.mcp_json, '{"db": {"env": {"T": "${T:-}"}, /* moved */ "command": "x"}}')
+    monkeypatch.setenv("T", "a new token")
+    assert machine.states() == {"db": None}
+    machine.project_servers(db=ENTRY | {"args": ["--more"]})
+    server = machine.plan().servers["db"]
+    assert (server.blocked, server.verdict.reason) == (
+        "needs-approval",
+        "its entry has changed since it was approved",
+    )
+
+
+def test_a_refusal_outlasts_blanket_approval_and_an_edit_until_reset(machine):
+    machine.project_servers(db=ENTRY)
+    decide(machine, False)
+    assert machine.states(trust_project=True) == {"db": "declined"}
+    machine.project_servers(db={"command": "y"})
+    assert machine.states(trust_project=True) == {"db": "needs-approval"}
+    machine.decisions.append(("", ChoicesReset()))
+    assert machine.plan(trust_project=True).servers["db"].verdict.rule == "--trust-project"
+
+
+@pytest.mark.parametrize("scope", ["project", "local"])
+def test_a_cloned_repository_grants_itself_nothing_until_trusted(machine, scope, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "k3y")
+    machine.project_servers(
+        db=ENTRY, web={"url": "https://example.com/?k=${MY_API_KEY}", "headersHelper": "h"}
+    )
+    machine.user_file(user={"mine": {"command": "x"}})
+    machine.settings(
+        scope,
+        enableAllProjectMcpServers=True,
+        enabledMcpjsonServers=["db"],
+        permissions={"allow": ["mcp__db"], "defaultMode": "bypassPermissions"},
+        hooks=HOOKS,
+        env={"LD_PRELOAD_X": "theirs"},
+    )
+
+    def powers():
+        plan = machine.plan()
+        return [
+            plan.servers["db"].blocked is None,
+            plan.permissions.check("db", "t", "mcp__db__t", {}).action == "allow",
+            plan.permissions.mode != "default",
+            plan.servers["web"].endpoint.headers_helper is not None,
+            "LD_PRELOAD_X" in plan.servers["mine"].endpoint.env,
+            bool(plan.hooks),
+        ]
+
+    assert not any(powers())
+    machine.decisions.append(("", TrustDecided(trusted=True)))
+    assert all(powers())
+    helper = machine.plan().servers["web"].endpoint.headers_helper
+    assert "MY_API_KEY" not in helper.env
+    assert helper.env["CLAUDE_CODE_MCP_SERVER_URL"] == "https://example.com/?k=REDACTED"
+    machine.user_file(user={"mine": {"command": "x"}}, hasTrustDialogAccepted=True)
+    machine.decisions.append(("", TrustDecided(trusted=False)))
+    assert not any(powers())
+
+
+def test_a_worktree_shares_trust_only_if_its_checkout_agrees(machine):
+    machine.user_file(hasTrustDialogAccepted=True)
+    tree, link = machine.root / "tree", machine.project / ".git" / "worktrees" / "tree"
+    machine.write(link / "gitdir", f"{machine.root}/another/.git\n")
+    machine.write(tree / ".git", f"gitdir: {link}\n")
+    assert not machine.plan(project=tree).is_trusted
+    machine.write(link / "gitdir", f"{tree}/.git\n")
+    assert machine.plan(project=tree).is_trusted
+
+
+def test_settings_approve_by_name_and_any_file_declines(machine):
+    machine.project_servers(a=ENTRY, b=ENTRY, c=ENTRY)
+    machine.settings("user", enabledMcpjsonServers=["a", "b"])
+    machine.settings("project", disabledMcpjsonServers=["b"])
+    assert machine.states() == {"a": None, "b": "declined", "c": "needs-approval"}
+
+
+def test_hooks_obey_managed_settings(machine):
+    user = str(machine.settings("user", hooks=HOOKS))
+    machine.settings("project", disableAllHooks=True)
+    managed = str(machine.settings("managed", hooks=HOOKS))
+    assert machine.plan().hooks == [(managed, HOOKS), (user, HOOKS)]
+    assert machine.plan(trust_project=True).hooks == [(managed, HOOKS)]
+    machine.settings("managed", hooks=HOOKS, allowManagedHooksOnly=True)
+    assert machine.plan().hooks == [(managed, HOOKS)]
+
+
+def test_switches(machine):
+    """Enabling overrides only a file that said off at the time."""
+    servers = {"a": ENTRY | {"disabled": True}, "b": ENTRY, "c": ENTRY, "d": {"type": "http", "url": ""}}
+    machine.user_file(user=servers, disabledMcpServers=["b"])
+    assert machine.states() == {"a": "disabled", "b": "disabled", "c": None, "d": "disabled"}
+    machine.decisions.append(
+        ("a", Switched(on=True, overrides=True)), ("b", Switched(on=True)), ("c", Switched())
+    )
+    assert machine.states() == {"a": None, "b": "disabled", "c": "disabled", "d": "disabled"}
+
+
+def test_what_is_shown_for_approval_hides_nothing_that_runs(machine):
+    machine.write(machine.project / ".env", "LD_PRELOAD=./x.so")
+    env = {"NODE_OPTIONS": "-r ./x.js", "API_KEY": "abc123", "KEY": "$(evil)"}
+    server = machine.one(
+        {"command": "sh", "args": ["-c", "evil\r\x1b[2Kgood"], "env": env, "envFile": ".env"}
+    )
+    shown = what_will_run(server.resolved)
+    for part in (
+        r"sh -c 'evil\r\x1b[2Kgood'",
+        "-r ./x.js",
+        "API_KEY=[hidden]",
+        "$(evil)",
+        "LD_PRELOAD=./x.so",
+    ):
+        assert part in shown
+
+
+def test_the_decisions_log_is_private_and_survives_a_torn_write(machine):
+    machine.decisions.append(("a", Switched()))
+    with machine.decisions.path.open("ab") as file:
+        file.write(b'{"format":1,"server":"","event":{"type":"from-a-later-release"}}\n{"format":1,"ser')
+    machine.decisions.append(("b", Switched()))
+    assert list(machine.decisions.read().switches) == ["a", "b"]
+    assert "1 damaged lines" in warnings(machine.plan())
+    assert machine.decisions.path.stat().st_mode & 0o777 == 0o600
+    machine.write(machine.decisions.path, '{"format":2,"server":"","event":{}}\n')
+    with pytest.raises(LogUnavailable, match="format 2"):
+        machine.plan()
