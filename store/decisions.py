@@ -24,6 +24,7 @@ from mcpledger.events.kinds.gates import (
     ToolsPinned,
     TrustDecided,
 )
+from mcpledger.store.files import make_private_folder
 
 FORMAT = 1
 _LOCK_SECONDS = 10
@@ -139,8 +140,7 @@ class DecisionLog:
 
         data = b"".join(_encode(server, decision) for server, decision in decisions)
         try:
-            for folder in (self.path.parent.parent, self.path.parent):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(self.path.parent)
             with (
                 FileLock(self.path.with_suffix(".lock"), timeout=_LOCK_SECONDS, mode=0o600),
                 open(self.path, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as file,

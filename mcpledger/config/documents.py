@@ -55,6 +55,8 @@ def read_bytes(path: Path, *, pipes: bool = False) -> bytes | None:
         return None
     except OSError as error:
         raise Unreadable(path, error.strerror or str(error)) from None
+    except ValueError:
+        raise Unreadable(ascii(str(path)), "no file can have this name") from None
     if len(data) > FILE_BYTES_MAX:
         raise Unreadable(path, f"it is larger than {FILE_BYTES_MAX // MIB} MiB")
     return data

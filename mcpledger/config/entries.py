@@ -24,7 +24,9 @@ _TYPES = {re.sub("-", "", name): name for name in WIRES} | {
 _ONLY_KEYS = ("allowedTools", "includeTools", "enabledTools", "enabled_tools", "tools")
 _EXCEPT_KEYS = ("disabledTools", "disallowedTools", "excludeTools", "blockedTools", "disabled_tools")
 _GRANT_KEYS = ("autoApprove", "alwaysAllow", "trust")
-_REMARK = re.compile(r"[_$/#].*|name|title|description|comments?|notes?|icons?|version|gallery", re.DOTALL)
+_REMARK = re.compile(
+    r"[_$/#].*|name|title|description|comments?|notes?|remarks?|icons?|version|gallery", re.DOTALL
+)
 _UNUSABLE = re.compile("[\0\ud800-\udfff]")
 _EATEN_BACKSLASH = re.compile(r"[A-Za-z]:(?:[\b\f\n\r\t]|\\.*[\b\f\n\r\t].)")
 _MS_MAX = 2**53

@@ -104,7 +104,7 @@ def read_other(host: OtherHost, path: Path, notes: Notes) -> dict[str, Raw | Bad
         raise Unreadable(path, "there is no such file")
     text = decode(data, path)
     try:
-        is_toml = path.suffix == ".toml"
+        is_toml = path.suffix.lower() == ".toml"
         document = tomllib.loads(text, parse_float=Decimal) if is_toml else parse_object(text, path, notes)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise Unreadable(path, str(error)) from None
@@ -151,8 +151,11 @@ def _convert(host: OtherHost, name: str, raw: object, document: Raw, warn: Warn)
 
 
 def _seconds(entry: Raw, key: str, ours: str) -> None:
-    if type(entry.get(key)) in (int, Decimal) and Decimal(entry[key]).is_finite():
-        entry[ours] = int(entry.pop(key) * 1000)
+    try:
+        if key in entry:
+            entry[ours] = round(float(str(entry.pop(key))) * 1000)
+    except (ValueError, OverflowError):
+        raise BadEntry(f"{key} must be a number of seconds") from None
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:

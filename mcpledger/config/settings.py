@@ -1,6 +1,7 @@
 """The settings files, strongest first, each knowing whether it may grant anything."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,7 +74,7 @@ class Settings:
         return dict(os.environ) | {
             name: str(value).lower() if isinstance(value, bool) else str(value)
             for name, value in self.trusted.merged("env").items()
-            if value is not None
+            if value is not None and re.fullmatch(r"[^=\0]+", name) and "\0" not in str(value)
         }
 
     def hooks(self) -> list[tuple[str, dict[str, Any]]]:

@@ -1,5 +1,6 @@
 """The user's file, ~/.claude.json: another program's, often megabytes, and only a little of it ours."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,10 @@ import msgspec
 
 from mcpledger.config.documents import Notes, Unreadable, decode, object_at, parse_object, read_bytes
 from mcpledger.config.locations import main_checkout
+
+# JavaScript cuts text in the middle of an emoji, and msgspec refuses the half that is left.
+_CUT_EMOJI = re.compile(rb"\\ud(?=[89ab]..(?!\\ud[c-f]))")
+_STAND_IN = rb"\u0000\u0001"
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,7 +40,8 @@ def read_user_file(path: Path, project: Path, notes: Notes) -> UserFile:
     root = main_checkout(project)
     try:
         data = read_bytes(path)
-        document = {} if data is None else parse_object(_our_part(data, path, {project, root}), path, notes)
+        ours = b"{}" if data is None else _our_part(data, {project, root})
+        document = parse_object(decode(ours, path), path, notes)
     except Unreadable as error:
         notes.warn(path, f"{error.problem}; nothing in this file is used")
         return UserFile()
@@ -44,12 +50,12 @@ def read_user_file(path: Path, project: Path, notes: Notes) -> UserFile:
     return UserFile(document.get("mcpServers"), here, checkout if root != project else None)
 
 
-def _our_part(data: bytes, path: Path, folders: set[Path]) -> str:
+def _our_part(data: bytes, folders: set[Path]) -> bytes:
     """Skipping other projects' histories is several times faster than building them."""
     try:
-        outline = msgspec.json.decode(data, type=_Outline)
+        outline = msgspec.json.decode(_CUT_EMOJI.sub(_STAND_IN.replace(b"\\", b"\\\\"), data), type=_Outline)
     except (ValueError, RecursionError):
-        return decode(data, path)
+        return data
     keys = {project_key(outline.projects, folder) for folder in folders}
     outline.projects = {key: outline.projects[key] for key in keys & outline.projects.keys()}
-    return decode(msgspec.json.encode(outline), path)
+    return msgspec.json.encode(outline).replace(_STAND_IN, rb"\ud")

@@ -2,10 +2,11 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from mcpledger.config.documents import Notes, Unreadable, storable
+from mcpledger.config.documents import Notes, object_at, storable
 from mcpledger.config.entries import BadEntry
 from mcpledger.config.masking import Masker
 from mcpledger.config.scopes import ASK_ADMINISTRATOR
@@ -16,6 +17,7 @@ from mcpledger.events.specs import Verdict
 from mcpledger.gates.urls import split_url, url_matches
 
 ALLOWED, DENIED = "allowedMcpServers", "deniedMcpServers"
+_KEYS = ("serverName", "serverCommand", "serverUrl")
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,9 @@ class Policy:
             if matcher.matches(name, command, url, denying=True):
                 rule = f"{DENIED} {matcher.shown}"
                 return _refusal(rule, matcher.layer, f"it matches {rule}", f"remove it from {DENIED}")
+            if matcher.key == "serverName" and _loosely(matcher.value[0]) == _loosely(name):
+                miss = f"{DENIED} {matcher.shown} does not stop it: names must be spelled exactly alike"
+                self._notes.warn(matcher.layer.file, miss, name)
         if is_vouched or not self._allowlists:
             return None
         key = "serverUrl" if url else "serverCommand" if command else "serverName"
@@ -67,9 +72,8 @@ class Policy:
 
     def _read(self, layer: Layer, key: str) -> list[_Matcher]:
         items = layer.get(key)
+        items = [items] if isinstance(items, dict) and key == DENIED else items
         if not isinstance(items, list):
-            if key == DENIED and layer.scope == "managed":
-                self._broken = self._broken or Unreadable(layer.file, f"{DENIED} is not a list")
             outcome = "it allows no server" if key == ALLOWED else "it cannot be applied"
             self._notes.warn(layer.file, f"{key} is not a list, so {outcome}")
             return []
@@ -83,7 +87,7 @@ class Policy:
 
     def _matcher(self, item: object, layer: Layer, *, denying: bool) -> _Matcher:
         expander = Expander(self._environment)
-        match list(item.items()) if isinstance(item, dict) else None:
+        match [(key, value) for key, value in object_at(item).items() if key in _KEYS]:
             case [("serverName" as key, str(name))]:
                 value, shown = (name,), json.dumps(name)
             case [("serverCommand" as key, [_, *_] as words)] if all(isinstance(word, str) for word in words):
@@ -98,6 +102,10 @@ class Policy:
         if not denying:
             expander.check()
         return _Matcher(key, value, f'{{"{key}": {shown}}}', layer)
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _maskable(text: str) -> str:

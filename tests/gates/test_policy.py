@@ -38,7 +38,7 @@ def running(machine, servers=SERVERS, **options):
         ([*NAMES, {"serverCommand": ["npx", "db", "-v"]}], None, {"web"}),
         ([{"serverUrl": "https://*.example.com/*"}, {"serverCommand": ["npx", "db"]}], None, {"db", "web"}),
         ([{"serverName": "db", "serverUrl": "*"}, {"serverName": "web"}], [7], {"web"}),
-        (None, {"serverName": "db"}, set()),
+        (None, {"serverName": "db", "why": "a remark"}, {"web"}),
     ],
 )
 def test_lists(machine, allowed, denied, expected):
@@ -52,6 +52,11 @@ def test_a_refusal_names_its_rule_and_file_and_judges_expanded_values(machine, m
     verdict = machine.one({"url": "${WHERE}/mcp"}).verdict
     assert (verdict.gate, verdict.file) == ("policy", str(file))
     assert verdict.rule == 'deniedMcpServers {"serverUrl": "https://evil.example/*"}'
+
+
+def test_a_denial_that_just_misses_is_warned_of(machine):
+    machine.settings("user", deniedMcpServers=[{"serverName": "DB "}])
+    assert "does not stop it" in warnings(machine.plan(servers=SERVERS))
 
 
 def test_lists_merge_unless_the_managed_one_stands_alone(machine):
