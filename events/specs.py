@@ -123,4 +123,5 @@ class Standing(Value, frozen=True):
     revision: str = ""
     capabilities: tuple[str, ...] = ()
     known: Memory = Memory()  # Outlives the connection, so that a call can name a tool and wait.
+    hidden: dict[str, Verdict] = {}  # Tools that a gate keeps out of the registry, by full name.
     processes: dict[int, float] = {}  # Not yet seen to end: pid to start time.

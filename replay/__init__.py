@@ -1,0 +1,1 @@
+"""Deciding a recorded run again, with no server."""

@@ -1,0 +1,1 @@
+"""The log, and the views that are folded from it."""

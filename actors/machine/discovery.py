@@ -58,6 +58,10 @@ def refresh_stale(m: Machine, link: Link) -> None:
         _first_page(m, link, kind)
 
 
+def is_fetching(link: Link, kind: ListKind) -> bool:
+    return f"list:{kind}" in link.timers
+
+
 def stale_kinds(link: Link, now: int) -> list[ListKind]:
     return [
         kind for kind, fetch in link.lists.items() if fetch.stale_at is not None and fetch.stale_at <= now

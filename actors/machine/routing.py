@@ -65,7 +65,7 @@ def ended(m: Machine, link: Link, ending: Ending) -> None:
 
 def accepted(m: Machine, link: Link, given: Accepted) -> None:
     request = link.requests.get(given.request)
-    if request is None:
+    if request is None or request.resumed:
         return
     if request.purpose == "initialized":
         negotiation.initialized_ended(m, link, link.requests.pop(given.request), None)

@@ -137,6 +137,15 @@ class Listed(Event, frozen=True, tag="listed"):
         return "; ".join(filter(None, [*parts, self.reason]))
 
 
+class ToolsHidden(Event, frozen=True, tag="tools-hidden"):
+    """These tools, and no others of the server, are kept out of the registry by a gate."""
+
+    tools: dict[str, Verdict] = {}
+
+    def describe(self) -> str:
+        return "; ".join(f"{name}: {verdict.reason}" for name, verdict in self.tools.items()) or "none"
+
+
 class ListFailed(Event, frozen=True, tag="list-failed"):
     """A list could not be fetched. If this connection had fetched it before, that one stays."""
 

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export INTEROP_DIR := $(CURDIR)/.interop
+
+.PHONY: demo test lint interop bench
+
+demo: .venv/.product
+	$(BIN)/mcpledger demo
+
+test: .venv/.development
+	$(BIN)/pytest -q -n auto --ignore tests/interop
+
+lint: .venv/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p mcpledger
+	$(BIN)/lint-imports
+
+# Each script installs one outside program, unless it is there already.
+interop: .venv/.development
+	for script in tests/interop/install-*.sh; do bash $$script || exit 1; done
+	$(BIN)/pytest -q -n auto tests/interop
+
+bench: .venv/.development
+	$(BIN)/pip install -q -r benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.product: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.development: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(BIN)/pip install -q -e '.[http,otel,postgres]' -r requirements-dev.txt
+	touch $@ .venv/.product

@@ -1,0 +1,141 @@
+"""The loop of one server: take inputs, let the machine decide, commit, then act."""
+
+from collections import deque
+from typing import Any
+
+import msgspec
+import trio
+from trio.lowlevel import ParkingLot
+
+from mcpledger.actors import machine
+from mcpledger.actors.edge import Received
+from mcpledger.actors.machine import discovery
+from mcpledger.actors.performer import Performer, StartSlots
+from mcpledger.actors.services import Caller, Services
+from mcpledger.events import effects, inputs
+from mcpledger.events.kinds import Event
+from mcpledger.events.records import NO_EFFECTS, Record, encode
+
+_MAILBOX_MAX = 1_024  # Past this, the server's traffic waits. Commands and timers never do.
+_STARTS_SOMETHING = (effects.Admit, effects.Open, effects.Send, effects.Listen, effects.Authorize)
+
+Work = list[tuple[list[effects.Effect], Any]]
+
+
+class Actor:
+    def __init__(self, name: str, services: Services, slots: StartSlots) -> None:
+        self.name = name
+        self.machine = machine.Machine(limits=services.limits, pages=services.journal.page)
+        self.performer = Performer(name, self, self.machine, services, slots)
+        self._services, self._journal = services, services.journal
+        self._mailbox: deque[tuple[inputs.Input, Any]] = deque()
+        self._has_mail = ParkingLot()
+        self._drained = ParkingLot()
+        self._held: list[effects.Effect] = []  # Decided while the log could not be written.
+        self._is_awaited = False
+        self._is_working = False
+
+    def post(self, given: inputs.Input, payload: Any = None) -> None:
+        self._mailbox.append((given, payload))
+        if self._has_mail:
+            self._has_mail.unpark_all()
+            self._is_awaited = True
+            self._journal.expected += 1
+
+    def observe(self, *events: Event) -> None:
+        self.post(inputs.Observed(), events)
+
+    def call(self, asked: inputs.Call, caller: Caller) -> None:
+        self.performer.callers[asked.call] = caller
+        self.post(asked, caller)
+
+    def refresh(self) -> None:
+        """Somebody is reading the lists. Only a stale one is worth a record."""
+        link = self.machine.link
+        if link is not None and discovery.stale_kinds(link, self._journal.clock.mono_ms()):
+            self.post(inputs.Refresh())
+
+    @property
+    def is_listing_tools(self) -> bool:
+        return self.machine.link is not None and discovery.is_fetching(self.machine.link, "tools")
+
+    async def room(self) -> None:
+        if len(self._mailbox) >= _MAILBOX_MAX:
+            # Shielded, so that cancellation reaches a reader inside its stream. The wait is one commit.
+            with trio.CancelScope(shield=True):
+                await self._drained.park()
+
+    async def settle(self) -> None:
+        """Until all that has been posted so far is decided, committed and acted on."""
+        for _ in range(bool(self._mailbox) + self._is_working):
+            await self._drained.park()
+
+    def resume(self) -> None:
+        """The log can be written again."""
+        held, self._held = self._held, []
+        self.performer.perform([(held, None)])
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as self.performer.nursery:
+            while True:
+                if not self._mailbox:
+                    await self._has_mail.park()
+                if self._is_awaited:
+                    self._is_awaited = False
+                    self._journal.expected -= 1
+                self._is_working = True
+                work = self._decide()
+                is_committed = await self._journal.commit()
+                self.performer.perform(work if is_committed else self._only_endings(work))
+                self._is_working = False
+                if self._drained:
+                    self._drained.unpark_all()
+                if self._mailbox:
+                    await trio.lowlevel.checkpoint()
+
+    def _decide(self) -> Work:
+        work: Work = []
+        journal, mailbox, m = self._journal, self._mailbox, self.machine
+        time, mono = journal.clock.wall_ms(), journal.clock.mono_ms()
+        while mailbox:
+            given, payload = mailbox.popleft()
+            kind = type(given)
+            if kind is inputs.Observed:
+                journal.append(Record(time, mono, self.name, inputs.Observed(), payload))
+                continue
+            if isinstance(given, inputs.Begin):
+                given = machine.opening(m, given.attempt)
+            elif isinstance(given, inputs.Configure):
+                self.performer.configure(given.spec, payload)
+            events, decided = machine.step(m, given, time, mono)
+            stored = msgspec.Raw(encode(decided)) if decided else NO_EFFECTS
+            body = self._captured(payload) if self._services.captures_bodies else None
+            journal.append(Record(time, mono, self.name, given, tuple(events), stored, body))  # type: ignore[arg-type]
+            if decided:
+                work.append((decided, payload))
+        return work
+
+    def _only_endings(self, work: Work) -> Work:
+        """Nothing begins off the record. A call fails; the rest waits for the log."""
+        for decided, _ in work:
+            for effect in decided:
+                if isinstance(effect, effects.Send) and effect.call is not None:
+                    self.post(inputs.Cancel(effect.call, unlogged=True))
+                elif isinstance(effect, _STARTS_SOMETHING):
+                    self._held.append(effect)
+        return [
+            ([e for e in decided if not isinstance(e, _STARTS_SOMETHING)], payload)
+            for decided, payload in work
+        ]
+
+    def _captured(self, payload: Any) -> str | None:
+        data = (
+            payload.data
+            if isinstance(payload, Received)
+            else payload.params
+            if isinstance(payload, Caller)
+            else None
+        )
+        if data is None or len(data) > self._services.limits.captured_bytes_max:
+            return None
+        return self._services.redactor.redact(data.decode(errors="replace"))

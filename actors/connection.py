@@ -1,0 +1,89 @@
+"""One attempt's transport and edge, and the effects that go through them."""
+
+from typing import Any
+
+import trio
+
+from mcpledger.actors import catalogue, encoding
+from mcpledger.actors.edge import Edge
+from mcpledger.actors.machine import Machine
+from mcpledger.actors.machine.state import MODERN
+from mcpledger.actors.mirroring import KEYWORD, Mirrored, find_mirrored
+from mcpledger.actors.services import Caller, Services
+from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiring
+from mcpledger.events import effects
+from mcpledger.events.specs import Wire
+
+
+class Connection:
+    def __init__(self, edge: Edge, machine: Machine, services: Services, is_http: bool) -> None:
+        self.edge = edge
+        self.transport: Transport | None = None
+        self.scope = trio.CancelScope()
+        self.closed = trio.Event()
+        self._machine, self._services, self._is_http = machine, services, is_http
+        self._encoder = encoding.Encoder(machine.spec.offers)
+        self._mirrored: dict[str, Mirrored] = {}  # By the hash of the tool's definition.
+
+    async def run(self, wire: Wire, wiring: Wiring) -> None:
+        with self.scope:
+            try:
+                self.edge.token_ms = await wiring.credentials.prepare()
+                self.transport = self._services.transport(wire, wiring)
+                await self.transport.run()
+            except Unusable as error:
+                self.edge.lost(str(error), permanent=error.permanent)
+
+    def close(self, effect: effects.Close) -> None:
+        if self.transport is not None:
+            self.transport.flush()
+            self.transport.says_farewell = effect.farewell
+        self.scope.cancel()
+
+    def send(self, send: effects.Send, caller: Caller | None) -> None:
+        headers = encoding.protocol_headers(send.revision, send.method) if self._is_http else {}
+        if caller is not None:
+            body = self._encoder.call(send, caller.params, caller.continuation, caller.meta)
+            if self._is_http and send.revision in MODERN and caller.name:
+                headers |= encoding.call_headers(caller.name, self._mirrored_by(send, caller), caller.params)
+        else:
+            cursor = self.edge.cursors.pop(send.method) if send.cursor else None
+            body = self._encoder.request(
+                send, cursor, [self._services.redactor.restore(uri) for uri in send.uris]
+            )
+        expects_reply = not send.method.startswith("notifications/")
+        if expects_reply:
+            self.edge.awaited[send.request] = (send.method, caller)
+        self._put(Outgoing(body, headers, send.request, expects_reply, send.method == "initialize"))
+
+    def listen(self, listen: effects.Listen) -> None:
+        assert self.transport is not None
+        self.transport.listen(listen.request, encoding.protocol_headers(listen.revision), listen.resume)
+
+    def abandon(self, abandon: effects.Abandon) -> None:
+        assert self.transport is not None
+        self.edge.awaited.pop(abandon.request, None)
+        self.transport.abandon(abandon.request)
+        if abandon.notify:
+            self._put(
+                Outgoing(encoding.cancellation(abandon.request), encoding.protocol_headers(abandon.revision))
+            )
+
+    def respond(self, respond: effects.Respond, result: Any) -> None:
+        their_id = self.edge.question_ids.pop(respond.question)
+        body = encoding.response(their_id, result, respond.error_code, respond.error)
+        self._put(Outgoing(body, encoding.protocol_headers(respond.revision)))
+
+    def _put(self, outgoing: Outgoing) -> None:
+        assert self.transport is not None
+        self.transport.send(outgoing)
+
+    def _mirrored_by(self, send: effects.Send, caller: Caller) -> Mirrored:
+        tool = self._machine.tools.get(caller.name) if send.method == "tools/call" else None
+        if tool is None:
+            return {}
+        if tool.hash not in self._mirrored:
+            has_any = KEYWORD.encode() in bytes(tool.definition)
+            schema = catalogue.definition_of(tool, self._services.redactor.restore).get("inputSchema")
+            self._mirrored[tool.hash] = find_mirrored(schema) if has_any else {}
+        return self._mirrored[tool.hash]

@@ -1,0 +1,64 @@
+"""From a server's bytes to JSON values, within limits."""
+
+import json
+import re
+from typing import Any
+
+import msgspec
+
+_decode = msgspec.json.Decoder().decode
+_VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
+_LEADING_ID = re.compile(rb'\s*\{\s*(?:%s\s*,\s*)?"id"\s*:\s*"?(\d{1,15})"?\s*,(?!\s*"method")' % _VERSION)
+_TRAILING_ID = re.compile(rb'"id"\s*:\s*"?(\d{1,15})"?\s*(?:,\s*%s\s*)?\}\s*$' % _VERSION)
+EDGE_BYTES = 256
+
+
+class NotJson(Exception):
+    pass
+
+
+class TooDeep(Exception):
+    pass
+
+
+def decode(data: bytes, nesting_max: int) -> Any:
+    try:
+        try:
+            value = _decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            value = _decode_loosely(data)
+    except RecursionError:
+        raise TooDeep from None
+    if len(data) > 2 * nesting_max and _is_deeper_than(value, nesting_max):
+        raise TooDeep
+    return value
+
+
+def request_of(head: bytes, tail: bytes) -> int | None:
+    """The id of a reply that cannot be decoded. Servers put it first or last."""
+    found = _LEADING_ID.match(head[:EDGE_BYTES]) or _TRAILING_ID.search(tail[-EDGE_BYTES:])
+    return int(found[1]) if found else None
+
+
+def _decode_loosely(data: bytes) -> Any:
+    """msgspec refuses `NaN`, a lone surrogate and a stray byte. The rest of such a message is still good."""
+    try:
+        value = json.loads(data.decode("utf-8-sig", errors="replace"), strict=False)
+    except ValueError:
+        raise NotJson from None
+    text = json.dumps(value, ensure_ascii=False)
+    return json.loads(text.encode("utf-16", errors="surrogatepass").decode("utf-16", errors="replace"))
+
+
+def _is_deeper_than(value: Any, depth: int) -> bool:
+    level = [value]
+    for _ in range(depth):
+        level = [
+            child
+            for node in level
+            for child in (node.values() if type(node) is dict else node if type(node) is list else ())
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return False
+    return True

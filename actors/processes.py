@@ -1,0 +1,94 @@
+"""Starting and ending process trees. All that differs between platforms is here."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+
+def find_program(command: str, env: Mapping[str, str], cwd: str | None) -> str | None:
+    """Searches the child's PATH, not ours. On Windows this also finds `npx.cmd` for `npx`."""
+    located = os.path.join(cwd or "", command) if os.path.dirname(command) else command
+    found = shutil.which(located, path=search_path(env))
+    return found and os.path.abspath(found)
+
+
+def search_path(env: Mapping[str, str]) -> str:
+    return env.get("PATH", os.defpath)
+
+
+def own_group() -> dict[str, Any]:
+    """Options for `Popen`. In a group of its own, a server does not get the terminal's Ctrl-C either."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    else:
+        return {"start_new_session": True}
+
+
+def start_time(pid: int) -> float:
+    try:
+        return psutil.Process(pid).create_time()
+    except psutil.Error:
+        return 0.0
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"the process exited with status {code}"
+    try:
+        return f"the process was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"the process was killed by signal {-code}"
+
+
+def write_at_once(pipe: Any, data: bytes) -> int:
+    """As much as a Trio pipe takes without waiting. It saves a task switch on every call."""
+    if sys.platform == "win32":
+        return 0
+    else:
+        try:
+            return os.write(pipe.fileno(), data)
+        except OSError:
+            return 0
+
+
+class Tree:
+    """A server's process and all that it started, even after the process itself has gone."""
+
+    def __init__(self, leader: int) -> None:
+        self._leader = leader
+        self._seen: list[psutil.Process] = []
+
+    def members(self) -> list[psutil.Process]:
+        if sys.platform == "win32":
+            with suppress(psutil.Error):
+                leader = psutil.Process(self._leader)
+                self._seen = list({*self._seen, leader, *leader.children(recursive=True)})
+            return [process for process in self._seen if process.is_running()]
+        else:
+            try:
+                os.killpg(self._leader, 0)
+            except OSError:
+                return []
+            found = []
+            for process in psutil.process_iter():
+                # In a container with no init, orphans stay zombies for ever.
+                with suppress(psutil.Error, OSError):
+                    if os.getpgid(process.pid) == self._leader and process.status() != psutil.STATUS_ZOMBIE:
+                        found.append(process)
+            return found
+
+    def stop(self, *, force: bool) -> None:
+        if sys.platform == "win32":
+            for process in self.members():
+                with suppress(psutil.Error):
+                    process.kill()
+        else:
+            with suppress(OSError):
+                os.killpg(self._leader, signal.SIGKILL if force else signal.SIGTERM)

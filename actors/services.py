@@ -1,0 +1,71 @@
+"""What an actor is given by its host, and what it keeps for a caller."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import trio
+
+from mcpledger.actors.endpoint import Endpoint
+from mcpledger.actors.transports import make_transport
+from mcpledger.actors.transports.base import Credentials, TransportFactory
+from mcpledger.events.effects import Answer
+from mcpledger.events.limits import Limits
+from mcpledger.events.redaction import Digester, Redactor
+from mcpledger.events.specs import ServerSpec
+from mcpledger.store.journal import Journal
+
+
+class Caller:
+    """The bytes behind a call's handle, and the place where its end is left."""
+
+    __slots__ = (
+        "answer",
+        "context",
+        "continuation",
+        "done",
+        "meta",
+        "name",
+        "on_progress",
+        "params",
+        "reply",
+    )
+
+    def __init__(
+        self,
+        name: str,
+        params: bytes,
+        meta: Mapping[str, Any],
+        on_progress: Callable[[dict[str, Any]], None] | None = None,
+        context: Any = None,
+    ) -> None:
+        self.name, self.params, self.meta = name, params, meta
+        self.on_progress = on_progress  # Called by the reader, so it must neither block nor raise.
+        self.context = context  # Handed back with the server's questions about this call.
+        self.continuation = b""
+        self.done = trio.Event()
+        self.answer: Answer | None = None
+        self.reply: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Question:
+    """A server's request for roots, a form or a completion."""
+
+    server: str
+    method: str
+    params: dict[str, Any]
+    context: Any
+
+
+@dataclass
+class Services:
+    journal: Journal
+    limits: Limits
+    digester: Digester
+    redactor: Redactor
+    captures_bodies: bool
+    answer: Callable[[Question], Awaitable[dict[str, Any]]]
+    deliver: Callable[[str, str, dict[str, Any]], None]  # A pushed message: server, method, params.
+    credentials: Callable[[str, ServerSpec, Endpoint], Credentials]
+    transport: TransportFactory = make_transport

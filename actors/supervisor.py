@@ -1,0 +1,72 @@
+"""Owns the actors of one host, and watches the two things that concern them all: the clock and the log."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+import trio
+from msgspec import Raw
+
+from mcpledger.actors import machine
+from mcpledger.actors.actor import Actor
+from mcpledger.actors.performer import StartSlots
+from mcpledger.actors.services import Services
+from mcpledger.events import inputs
+from mcpledger.events.errors import LogUnavailable
+
+_WATCH_S = 5
+_RETRY_LOG_S = 1
+
+
+class Supervisor:
+    def __init__(self, services: Services, nursery: trio.Nursery) -> None:
+        self.actors: dict[str, Actor] = {}
+        self._services, self._journal, self._nursery = services, services.journal, nursery
+        self._slots = StartSlots(services.limits)
+        self._journal.machines = self._checkpoints
+        nursery.start_soon(self._watch_clock)
+        nursery.start_soon(self._watch_log)
+
+    def actor(self, name: str) -> Actor:
+        """A server that is removed keeps its actor, so that its attempts are never numbered twice."""
+        if name not in self.actors:
+            self.actors[name] = Actor(name, self._services, self._slots)
+            self._nursery.start_soon(self.actors[name].run)
+        return self.actors[name]
+
+    async def settle(self, names: Iterable[str] | None = None) -> None:
+        for name in list(self.actors if names is None else names):
+            await self.actors[name].settle()
+
+    async def stop(self) -> None:
+        """End every call, connection and process, all side by side."""
+        for actor in self.actors.values():
+            if actor.machine.state != "closed":
+                actor.post(inputs.Stop())
+        await self.settle()
+        for actor in self.actors.values():
+            await actor.performer.wait_closed()
+        await self.settle()
+
+    def _checkpoints(self) -> dict[str, Raw]:
+        return {name: Raw(machine.checkpoint(actor.machine)) for name, actor in self.actors.items()}
+
+    async def _watch_clock(self) -> None:
+        """Monotonic time stands still while the machine sleeps. The wall clock does not."""
+        clock = self._journal.clock
+        while True:
+            offset = clock.wall_ms() - clock.mono_ms()
+            await trio.sleep(_WATCH_S)
+            if clock.wall_ms() - clock.mono_ms() - offset >= self._services.limits.clock_jump_ms:
+                for actor in self.actors.values():
+                    actor.post(inputs.Tick())
+
+    async def _watch_log(self) -> None:
+        while True:
+            while not self._journal.failure:
+                await self._journal.changed.park()
+            while self._journal.failure:
+                await trio.sleep(_RETRY_LOG_S)
+                with suppress(LogUnavailable):
+                    await self._journal.require_writable()
+            for actor in self.actors.values():
+                actor.resume()

@@ -1,0 +1,117 @@
+"""The interface of all transports. They move bytes and report what happened; they never retry or judge."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from mcpledger.actors.endpoint import Endpoint
+from mcpledger.events.effects import Authorize
+from mcpledger.events.inputs import Authorized
+from mcpledger.events.limits import Limits
+from mcpledger.events.specs import ServerSpec, Wire
+
+
+class Outgoing(NamedTuple):
+    body: bytes  # One JSON-RPC message, with no newline in it.
+    headers: Mapping[str, str]
+    exchange: int | None = None  # What to report its fate under. Without one, nobody asks.
+    expects_reply: bool = False
+    opens_session: bool = False
+
+
+class Unusable(Exception):
+    """The connection could not be opened, or has ended."""
+
+    def __init__(self, cause: str, *, permanent: bool = False) -> None:
+        super().__init__(cause)
+        self.permanent = permanent
+
+
+class Sink(Protocol):
+    """Where a transport reports. An `exchange` is the id of the request whose HTTP answer this is."""
+
+    def opened(self, *, pid: int = 0, started: float = 0.0, route: str = "") -> None: ...
+
+    def lost(self, cause: str, *, permanent: bool = False, exit_code: int | None = None) -> None: ...
+
+    def message(self, data: bytes, exchange: int | None = None) -> bool:
+        """Returns whether it was the exchange's answer."""
+
+    def oversize(self, head: bytes, tail: bytes, exchange: int | None = None) -> None: ...
+
+    def accepted(self, exchange: int) -> None: ...
+
+    def rejected(self, exchange: int | None, status: int, body: bytes, challenge: str = "") -> None: ...
+
+    def broken(
+        self,
+        exchange: int,
+        cause: str,
+        *,
+        sent: bool = True,
+        permanent: bool = False,
+        resumable: bool = False,
+        retry_ms: int | None = None,
+        messages: int = 0,
+    ) -> None: ...
+
+    def session_began(self, session: str) -> None: ...
+
+    def stderr(self, chunk: bytes) -> None: ...
+
+    def process_ended(self, pid: int, step: Literal["exit", "stdin", "term", "kill"]) -> None: ...
+
+    async def room(self) -> None:
+        """Wait here between reads: this is the backpressure."""
+
+
+class Credentials:
+    """What proves who the host is, beside the entry's own headers. This base has none to offer."""
+
+    async def prepare(self) -> int | None:
+        """Before each attempt. Returns for how many milliseconds they hold, if known; raises `Unusable`."""
+        return None
+
+    def headers(self) -> Mapping[str, str]:
+        return {}
+
+    async def renew(self, request: Authorize, challenge: str) -> Authorized:
+        return Authorized(request.round, "needs-login", "it wants a sign-in")
+
+
+@dataclass(frozen=True)
+class Wiring:
+    server: str
+    spec: ServerSpec
+    endpoint: Endpoint
+    credentials: Credentials
+    sink: Sink
+    limits: Limits
+
+
+class Transport(ABC):
+    says_farewell = False  # Set before `run` is cancelled, if the session is to be ended too.
+
+    def __init__(self, wiring: Wiring) -> None:
+        self.wiring, self.sink, self.limits = wiring, wiring.sink, wiring.limits
+
+    @abstractmethod
+    async def run(self) -> None:
+        """Open, report `opened`, and carry messages until cancelled or lost. Leave nothing behind."""
+
+    @abstractmethod
+    def send(self, outgoing: Outgoing) -> None:
+        """Never waits."""
+
+    def flush(self) -> None:  # noqa: B027
+        """The actor has no more to send for now."""
+
+    def listen(self, exchange: int, headers: Mapping[str, str], resume: bool) -> None:  # noqa: B027
+        """GET a stream. Only Streamable HTTP is asked to."""
+
+    def abandon(self, exchange: int) -> None:  # noqa: B027
+        """Nobody waits for this exchange any more."""
+
+
+TransportFactory = Callable[[Wire, Wiring], Transport]

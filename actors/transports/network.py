@@ -1,0 +1,97 @@
+"""The way to a URL: the proxy, the certificate authorities and the headers that every request carries."""
+
+import base64
+import functools
+import ipaddress
+import os
+import socket
+import ssl
+from urllib.parse import unquote, urlsplit
+from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+
+import certifi
+
+from mcpledger.actors.transports.base import Unusable, Wiring
+from mcpledger.events.version import __version__
+
+CONNECT_S = 10
+# The kernel then notices a peer that vanished while a stream was quiet.
+KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in (("TCP_KEEPIDLE", 60), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
+    if hasattr(socket, name)
+]
+
+
+def request_headers(wiring: Wiring) -> dict[str, str]:
+    """By lower-case name, so that a later source replaces an earlier one however it spells the name."""
+    headers = {"user-agent": f"mcpledger/{__version__}"}
+    if "@" in wiring.endpoint.url and (url := urlsplit(wiring.endpoint.url)).username is not None:
+        login = f"{unquote(url.username)}:{unquote(url.password or '')}"
+        headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+    for source in (wiring.endpoint.headers, wiring.credentials.headers()):
+        headers.update((name.lower(), value) for name, value in source.items())
+    return headers
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return f".{host.lower().rstrip('.')}".endswith(".localhost")
+
+
+def proxy_for(url: str) -> str | None:
+    """From HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY, in either case. Loopback never takes one."""
+    parts = urlsplit(url)
+    if is_loopback(parts.hostname or ""):
+        return None
+    proxies = getproxies_environment()
+    if proxy_bypass_environment(parts.netloc.rpartition("@")[2], proxies):
+        return None
+    proxy: str | None = proxies.get("https" if parts.scheme in ("https", "wss") else "http") or proxies.get(
+        "all"
+    )
+    return proxy if proxy is None or "://" in proxy else f"http://{proxy}"
+
+
+def without_secrets(url: str) -> str:
+    """For messages: a URL's login and query are where tokens hide."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def tls_context() -> ssl.SSLContext:
+    """The public authorities, and beside them those that the environment names."""
+    files = tuple(filter(None, map(os.environ.get, ("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"))))
+    return _tls_context(files, os.environ.get("SSL_CERT_DIR"))
+
+
+def describe(error: BaseException) -> str:
+    """The innermost cause, which libraries wrap in several layers that say less."""
+    while inner := error.exceptions[0] if isinstance(error, BaseExceptionGroup) else _cause_of(error):
+        error = inner
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate was refused: {error.verify_message}"
+    if isinstance(error, OSError) and not isinstance(error, ssl.SSLError | socket.gaierror) and error.errno:
+        return os.strerror(error.errno).lower()
+    return str(error) or type(error).__name__
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
+    cause = error.__cause__ or error.__context__
+    return cause if isinstance(cause, Exception) and not isinstance(cause, BlockingIOError) else None
+
+
+@functools.cache
+def _tls_context(files: tuple[str, ...], folder: str | None) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    context.load_verify_locations(certifi.where(), folder)
+    for file in files:
+        try:
+            context.load_verify_locations(file)
+        except OSError as error:
+            raise Unusable(
+                f"cannot load the certificates in {file}: {error.strerror}", permanent=True
+            ) from None
+    return context

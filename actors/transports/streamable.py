@@ -1,0 +1,178 @@
+"""Streamable HTTP: each message is a POST, answered with JSON or with a stream of events."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import httpx
+import trio
+
+from mcpledger.actors.transports.base import Outgoing, Transport, Wiring
+from mcpledger.actors.transports.framing import EventParser, Oversize
+from mcpledger.actors.transports.http import Failed, HttpClient, media_type
+
+EVENT_STREAM = "text/event-stream"
+_POST_HEADERS = {"accept": f"application/json, {EVENT_STREAM}", "content-type": "application/json"}
+_LINGER_S = 1  # For a stream to end after its answer, so that its connection can be used again.
+_UNANSWERED_S = 30  # For a POST whose fate nobody asks about.
+
+
+class _Exchange:
+    """What is known of one request's answer, across the streams that carry it."""
+
+    __slots__ = ("id", "is_answered", "last_event", "messages", "retry_ms", "scope")
+
+    def __init__(self, number: int | None) -> None:
+        self.id = number
+        self.scope = trio.CancelScope()
+        self.last_event = b""
+        self.retry_ms: int | None = None
+        self.messages = 0
+        self.is_answered = False
+
+
+class StreamableHttpTransport(Transport):
+    _nursery: trio.Nursery
+
+    def __init__(self, wiring: Wiring) -> None:
+        super().__init__(wiring)
+        self._client = HttpClient(wiring)
+        self._exchanges: dict[int | None, _Exchange] = {}
+        self._session: dict[str, str] = {}
+        self._last_headers: Mapping[str, str] = {}
+
+    async def run(self) -> None:
+        try:
+            async with trio.open_nursery() as self._nursery:
+                self.sink.opened(route=self._client.route)
+                await trio.sleep_forever()
+        finally:
+            if self.says_farewell:
+                await self._end_session()
+            await self._client.aclose()
+
+    def send(self, outgoing: Outgoing) -> None:
+        exchange = _Exchange(outgoing.exchange)
+        if outgoing.exchange is None:
+            exchange.scope.relative_deadline = _UNANSWERED_S
+        else:
+            self._exchanges[outgoing.exchange] = exchange
+        self._last_headers = outgoing.headers
+        self._nursery.start_soon(self._carry, exchange, outgoing, {**_POST_HEADERS, **outgoing.headers})
+
+    def listen(self, exchange: int, headers: Mapping[str, str], resume: bool) -> None:
+        stream, headers = _Exchange(exchange), {"accept": EVENT_STREAM, **headers}
+        if resume and (before := self._exchanges.get(exchange)):
+            stream.last_event, stream.retry_ms = before.last_event, before.retry_ms
+            headers["last-event-id"] = before.last_event.decode(errors="replace")
+        self._exchanges[exchange] = stream
+        self._nursery.start_soon(self._carry, stream, None, headers)
+
+    def abandon(self, exchange: int) -> None:
+        if found := self._exchanges.pop(exchange, None):
+            found.scope.cancel()
+
+    async def _carry(self, exchange: _Exchange, outgoing: Outgoing | None, headers: dict[str, str]) -> None:
+        method, body = ("POST", outgoing.body) if outgoing else ("GET", b"")
+        failure = None
+        with exchange.scope:
+            try:
+                async with self._client.exchange(method, headers | self._session, body) as response:
+                    if not await self._receive(exchange, outgoing, response):
+                        failure = Failed(
+                            "the stream ended" + (" without an answer" if outgoing else ""), sent=True
+                        )
+            except Failed as error:
+                failure = error
+        is_broken = failure is not None and not exchange.is_answered
+        is_resumable = is_broken and bool(exchange.last_event)
+        if not is_resumable and self._exchanges.get(exchange.id) is exchange:
+            del self._exchanges[exchange.id]
+        if failure is not None and is_broken and exchange.id is not None:
+            self.sink.broken(
+                exchange.id,
+                str(failure),
+                sent=failure.sent,
+                permanent=failure.permanent,
+                resumable=is_resumable,
+                retry_ms=exchange.retry_ms,
+                messages=exchange.messages,
+            )
+
+    async def _receive(
+        self, exchange: _Exchange, outgoing: Outgoing | None, response: httpx.Response
+    ) -> bool:
+        """Returns whether the sink has been told how the exchange ended."""
+        kind = media_type(response)
+        if outgoing is not None and outgoing.opens_session and response.is_success:
+            self._adopt_session(response.headers.get("mcp-session-id", ""))
+        if exchange.id is None:
+            exchange.scope.relative_deadline = _LINGER_S
+            await self._client.read(response, lambda _chunk: True)
+        elif not response.is_success or (outgoing is None and kind != EVENT_STREAM):
+            await self._client.report_refusal(exchange.id, response)
+        elif outgoing is not None and (not outgoing.expects_reply or response.status_code in (202, 204)):
+            self.sink.accepted(exchange.id)
+            self._finish(exchange)
+            await self._client.read(response, lambda _chunk: True)
+        elif kind == EVENT_STREAM:
+            if outgoing is None:
+                self.sink.accepted(exchange.id)
+            await self._read_events(exchange, response)
+            return exchange.is_answered
+        elif kind == "text/html":
+            await self._client.report_refusal(exchange.id, response)
+        else:
+            await self._read_json(exchange, response)
+        return True
+
+    async def _read_json(self, exchange: _Exchange, response: httpx.Response) -> None:
+        parts: list[bytes] = []
+        room = self.limits.message_bytes_max
+
+        def take(chunk: bytes) -> bool:
+            nonlocal room
+            parts.append(chunk)
+            room -= len(chunk)
+            return room >= 0
+
+        await self._client.read(response, take)
+        if room < 0:
+            self.sink.oversize(b"", b"", exchange.id)
+        elif not self.sink.message(b"".join(parts), exchange.id):
+            self.sink.rejected(exchange.id, response.status_code, b"the body holds no answer to the request")
+
+    async def _read_events(self, exchange: _Exchange, response: httpx.Response) -> None:
+        parser = EventParser(self.limits.message_bytes_max, exchange.last_event)
+
+        def take(chunk: bytes) -> bool:
+            for name, data in parser.feed(chunk):
+                if isinstance(data, Oversize):
+                    return refuse()
+                if name == b"message" and data:
+                    exchange.messages += 1
+                    if self.sink.message(data, exchange.id):
+                        self._finish(exchange)
+            exchange.last_event = parser.last_id
+            exchange.retry_ms = exchange.retry_ms if parser.retry_ms is None else parser.retry_ms
+            return refuse() if parser.is_over_limit else True
+
+        def refuse() -> bool:
+            self.sink.oversize(b"", b"", exchange.id)
+            exchange.is_answered = True
+            return False
+
+        await self._client.read(response, take)
+
+    def _finish(self, exchange: _Exchange) -> None:
+        exchange.is_answered = True
+        exchange.scope.relative_deadline = _LINGER_S
+
+    def _adopt_session(self, session: str) -> None:
+        if session:
+            self._session = {"mcp-session-id": session}
+            self.sink.session_began(session)
+
+    async def _end_session(self) -> None:
+        with trio.move_on_after(self.limits.stop_grace_ms / 1000, shield=True), suppress(Failed):
+            async with self._client.exchange("DELETE", {**self._last_headers, **self._session}):
+                pass

@@ -1,0 +1,3 @@
+from mcpledger.cli.app import main
+
+main()

@@ -1,0 +1,63 @@
+"""`call`: one call, starting only its server."""
+
+import sys
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from mcpledger.cli import flags, output
+from mcpledger.cli.hosting import on_host, project_options
+from mcpledger.events.errors import ConfigError
+from mcpledger.host.values import ToolResult
+
+
+def register(app: typer.Typer) -> None:
+    app.command("call", rich_help_panel="Use servers")(call)
+
+
+def call(
+    tool: Annotated[str, typer.Argument(help="Its full name, as `mcpledger tools` shows it.")],
+    arguments: Annotated[str, typer.Argument(metavar="[JSON]", help="An object, or - to read stdin.")] = "{}",
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", min=0, help="Give up after this.")
+    ] = None,
+    mcp_config: flags.McpConfig = None,
+    strict: flags.Strict = False,
+    trust_project: flags.TrustProject = False,
+    settings: flags.Settings = None,
+    capture_full: flags.Capture = False,
+    log: flags.Log = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Call one tool. Typing the command is your consent; deny rules still hold.
+
+    Example: mcpledger call mcp__memory__search_nodes '{"query": "Ada"}'
+    """
+    parsed = _parse(sys.stdin.buffer.read() if arguments == "-" else arguments)
+    options = project_options(log, mcp_config, strict, trust_project, settings)
+    options.update(
+        {"connect": False, "ask": lambda _request: True, "capture": "full" if capture_full else "facts"}
+    )
+    result = on_host(options, lambda host: host.call(tool, parsed, timeout=timeout))
+    _show(result, as_json)
+    if result.is_error:
+        raise typer.Exit(1)
+
+
+def _parse(text: str | bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ConfigError(f"the arguments must be a JSON object: {error}") from None
+
+
+def _show(result: ToolResult, as_json: bool) -> None:
+    if as_json:
+        output.print_json(result.raw)
+        return
+    if result.text:
+        output.say(result.text)
+    for block in result.content:
+        if block.get("type") != "text":
+            output.say(f"[{block.get('type')} content; --json shows it]", stderr=True)

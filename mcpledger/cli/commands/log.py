@@ -1,0 +1,54 @@
+"""`log`: the events, oldest first."""
+
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from mcpledger.cli import flags, output
+from mcpledger.cli.logs import find_run, open_log
+from mcpledger.events.records import EVENT_TYPES
+from mcpledger.host.core import suggestion
+from mcpledger.store import history
+
+_POLL_S = 0.1
+
+
+def register(app: typer.Typer) -> None:
+    app.command("log", rich_help_panel="Read the log")(show_log)
+
+
+def show_log(
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep showing new events.")] = False,
+    servers: flags.Servers = None,
+    types: Annotated[list[str] | None, typer.Option("--type", metavar="TYPE", help="Only this type.")] = None,
+    since: flags.Since = None,
+    until: flags.Until = None,
+    run: flags.Run = None,
+    log: flags.Log = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show the events in the log, oldest first.
+
+    Example: mcpledger log --server db --type expired --type failed --since 2h
+    """
+    wanted = [name for given in types or () for name in given.split(",")]
+    for name in wanted:
+        if name not in EVENT_TYPES:
+            output.warn(f"no event type is named {name!r}{suggestion(name, EVENT_TYPES)}")
+    selection, position = history.Selection(servers or (), wanted, since, until), 0
+    with open_log(log) as opened:
+        chosen = find_run(opened, run) if run else None
+        while True:
+            for row in opened.rows(chosen, position):
+                position = row.seq
+                for event in filter(selection.holds, history.events_of([row])):
+                    if as_json:
+                        output.print_json(history.as_json(event), as_line=True)
+                    else:
+                        output.print_event(event)
+            sys.stdout.flush()
+            if not follow:
+                return
+            time.sleep(_POLL_S)

@@ -1,0 +1,72 @@
+"""Events as users meet them: each with its place in the log."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from mcpledger.events import kinds
+from mcpledger.events.records import UnknownEvent, event_fields
+from mcpledger.store.reading import Row
+
+
+@dataclass(frozen=True)
+class Event:
+    """`(seq, index)` names it for good. The fields of its `type` are in `data`, and are attributes too."""
+
+    seq: int
+    index: int
+    time: float  # Seconds since 1970.
+    run: str
+    server: str  # Empty for the host itself.
+    type: str
+    _stored: kinds.Event = field(repr=False)
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        return {name: value for name, value in event_fields(self._stored).items() if name != "type"}
+
+    @property
+    def summary(self) -> str:
+        """For a person. Its wording may change."""
+        return self._stored.describe()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self.data:
+            raise AttributeError(name)
+        return self.data[name]
+
+
+def events_of(rows: Iterable[Row]) -> Iterator[Event]:
+    for row in rows:
+        entry = row.entry()
+        for index, stored in enumerate(entry.events):
+            tag = str(stored.fields.get("type")) if isinstance(stored, UnknownEvent) else kinds.tag_of(stored)
+            yield Event(row.seq, index, entry.time / 1000, row.run, entry.server, tag, stored)
+
+
+def as_json(event: Event) -> dict[str, Any]:
+    place = {"seq": event.seq, "index": event.index, "time": iso_time(event.time), "run": event.run}
+    return place | {"server": event.server or None, "type": event.type} | event.data
+
+
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which events somebody wants. An empty part lets all through."""
+
+    servers: Collection[str] = ()
+    types: Collection[str] = ()
+    since: float | None = None
+    until: float | None = None
+
+    def covers(self, server: str, time: float) -> bool:
+        is_in_time = (self.since is None or time >= self.since) and (self.until is None or time <= self.until)
+        return is_in_time and (not self.servers or server in self.servers)
+
+    def holds(self, event: Event) -> bool:
+        return self.covers(event.server, event.time) and (not self.types or event.type in self.types)

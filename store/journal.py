@@ -1,0 +1,211 @@
+"""One run's way into the log: group commit, the hash chain, segments, and gaps."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import trio
+from msgspec import Raw
+from trio.lowlevel import ParkingLot
+
+from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.inputs import Checkpoint, Observed
+from mcpledger.events.kinds import Event, runs
+from mcpledger.events.pages import Page, content_digest, encode_page
+from mcpledger.events.records import Record, chain, chain_start, encode
+from mcpledger.events.specs import Memory
+from mcpledger.store.clock import RunClock, off_loop
+from mcpledger.store.sqlite import Busy, SqliteLog, SqliteWriter
+from mcpledger.store.views import RunView
+
+_INLINE_BYTES_MAX = 256 * 1024
+_TIDY_BYTES = 32 * 1024 * 1024  # Of WAL.
+_WAL_BYTES_PER_COMMIT = 4 * 4096
+
+
+class Batch:
+    """Records that share a transaction."""
+
+    __slots__ = ("bodies", "is_committed", "segments", "size")
+
+    def __init__(self, is_committed: bool | None = None) -> None:
+        self.bodies: list[bytes] = []
+        self.segments: dict[int, int] = {}
+        self.size = 0
+        self.is_committed = is_committed  # None until it has been tried.
+
+
+class Journal:
+    """Commits happen on the event loop when that needs no lock wait and no sync, and in a thread otherwise.
+
+    A thread hop costs more than such a commit does.
+    """
+
+    def __init__(
+        self,
+        run: str,
+        header: runs.RunHeader,
+        writer: SqliteWriter,
+        log: SqliteLog,
+        clock: RunClock,
+        fsync: bool,
+    ) -> None:
+        self.run, self.log, self.clock = run, log, clock
+        self.view = RunView()
+        self.failure = ""  # Why the log cannot be written, while it cannot.
+        self.expected = 0  # Actors that are about to append. A commit lets them join it.
+        self.machines: Callable[[], dict[str, Raw]] = dict
+        self.observers: list[Callable[[Record], None]] = []  # Told of each record as it is appended.
+        self.commits = 0
+        self.committed = ParkingLot()  # Woken by every commit.
+        self.changed = ParkingLot()  # Woken when the view has changed.
+        self._header, self._writer, self._fsync = header, writer, fsync
+        self._head = chain_start(run)
+        self._batch = Batch()
+        self._writing: trio.Event | None = None
+        self._pages: dict[str, Page] = {}
+        self._unwritten_pages: dict[str, bytes] = {}
+        self._unwritten_memories: dict[str, Memory] = {}
+        self._segment_room = 0
+        self._wal_bytes = 0
+        self._lost = 0
+        self._announced_version = 0
+        self._open_segment(runs.RunStarted(header))
+
+    def append(self, record: Record) -> None:
+        view = self.view
+        version, before = view.version, view.servers.get(record.server)
+        view.apply(record.time, record.server, record.events)
+        if view.version != version:
+            after = view.servers.get(record.server)
+            if before is not None and after is not None and after.known != before.known:
+                self._unwritten_memories[after.spec.cache_key] = after.known
+        batch = self._batch
+        if batch.is_committed is None:
+            body = encode(record)
+            batch.bodies.append(body)
+            batch.size += len(body)
+        else:
+            self._lost += 1
+        for observe in self.observers:
+            observe(record)
+
+    def observe(self, server: str, *events: Event) -> None:
+        """Append events that no machine decided."""
+        self.append(Record(self.clock.wall_ms(), self.clock.mono_ms(), server, Observed(), events))
+
+    def keep_page(self, page: Page) -> str:
+        content = encode_page(page)
+        digest = content_digest(content)
+        if digest not in self._pages:
+            self._pages[digest], self._unwritten_pages[digest] = page, content
+        return digest
+
+    def page(self, digest: str) -> Page:
+        page = self._pages.get(digest)
+        return self.log.page(digest) if page is None else page
+
+    async def commit(self) -> bool:
+        """Returns whether all that has been appended so far is in the log."""
+        batch = self._batch
+        if self.expected:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        while batch.is_committed is None:
+            if self._writing is not None:
+                await self._writing.wait()
+            else:
+                await self._flush()
+        if self.view.version != self._announced_version:
+            self._announced_version = self.view.version
+            self.changed.unpark_all()
+        return batch.is_committed
+
+    async def require_writable(self) -> None:
+        """After a failure, try to write the gap's record. Raises `LogUnavailable` if that fails too."""
+        if self._batch.is_committed is False:
+            self._batch = Batch()
+            self._wal_bytes = _TIDY_BYTES
+            self._open_segment(runs.Gap(self._header, dict(self.view.servers), self._lost, self.failure))
+            self._lost -= 1  # Should it fail, the gap's own record is no loss.
+        if self.failure and not await self.commit():
+            raise LogUnavailable(self.failure)
+
+    async def close(self) -> None:
+        with suppress(LogUnavailable):
+            await self.require_writable()
+        self.observe("", runs.RunEnded())
+        await self.commit()
+        self.log.close()
+        await off_loop(self._writer.close)
+
+    async def _flush(self) -> None:
+        if self._batch.size >= self._segment_room:
+            self._open_segment(runs.Checkpointed(self._header, dict(self.view.servers)))
+        batch, self._batch = self._batch, Batch()
+        head, records = self._head, []
+        for body in batch.bodies:
+            head = chain(head, body)
+            records.append((body, head))
+        pages, memories = self._unwritten_pages, self._unwritten_memories
+        self._unwritten_pages, self._unwritten_memories = {}, {}
+        size = batch.size + sum(map(len, pages.values())) if pages else batch.size
+        try:
+            if records:
+                await self._write(partial(self._writer.write, records, batch.segments, pages, memories), size)
+        except LogUnavailable as error:
+            self._unwritten_pages |= pages
+            self._unwritten_memories = memories | self._unwritten_memories
+            self._fail(batch, error)
+            return
+        if not records:
+            self._unwritten_pages, self._unwritten_memories = pages, memories
+        if batch.segments:
+            self.failure, self._lost = "", 0
+            self._pages = {digest: self._pages[digest] for digest in self._unwritten_pages}
+        batch.is_committed, self._head = True, head
+        self._segment_room -= batch.size
+        self.commits += 1
+        self.committed.unpark_all()
+
+    async def _write(self, write: Callable[..., None], size: int) -> None:
+        self._wal_bytes += size + _WAL_BYTES_PER_COMMIT
+        must_tidy = self._wal_bytes >= _TIDY_BYTES
+        if not (self._fsync or must_tidy or size > _INLINE_BYTES_MAX):
+            try:
+                write(wait=False)
+                return
+            except Busy:
+                pass
+
+        def write_patiently() -> None:
+            if must_tidy:
+                with suppress(LogUnavailable):
+                    self._writer.tidy()
+            write(wait=True)
+
+        self._writing = writing = trio.Event()
+        try:
+            with trio.CancelScope(shield=True):
+                await off_loop(write_patiently)
+        finally:
+            self._writing = None
+            writing.set()
+        if must_tidy:
+            self._wal_bytes = 0
+
+    def _fail(self, batch: Batch, error: LogUnavailable) -> None:
+        # What was appended meanwhile builds on the records just lost, so it goes with them.
+        self._lost += len(batch.bodies) + len(self._batch.bodies)
+        batch.is_committed = self._batch.is_committed = False
+        self._batch = Batch(is_committed=False)
+        self.failure = str(error)
+        self.changed.unpark_all()
+
+    def _open_segment(self, event: runs.SegmentOpened) -> None:
+        batch, time = self._batch, self.clock.wall_ms()
+        batch.segments[len(batch.bodies)] = time
+        self.append(Record(time, self.clock.mono_ms(), "", Checkpoint(self.machines()), (event,)))
+        # A host of many servers has large checkpoints, which must stay a small part of its log.
+        self._segment_room = batch.size + max(
+            self._header.limits["segment_bytes"], 10 * len(batch.bodies[-1])
+        )

@@ -1,0 +1,50 @@
+"""A run is live while its process holds a file lock, which the system releases however the process ends."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mcpledger.store.files import make_private_folder
+
+
+class Presence:
+    def __init__(self, log: Path) -> None:
+        self._folder = log.with_name(f"{log.name}-live")
+        self._held: FileLock | None = None
+
+    def announce(self, run: str) -> None:
+        make_private_folder(self._folder)
+        self._held = self._lock(run)
+        self._held.acquire()
+
+    def withdraw(self) -> None:
+        if self._held is not None:
+            self._held.release()
+            with suppress(OSError):
+                Path(self._held.lock_file).unlink()
+
+    def announced(self) -> list[str]:
+        """Runs that are live, or that ended without saying so."""
+        return sorted(path.stem for path in self._folder.glob("*.run"))
+
+    def is_live(self, run: str) -> bool:
+        if not self._marker(run).exists():
+            return False
+        try:
+            # Another reader may hold the lock for an instant, for this same test.
+            with self._lock(run).acquire(timeout=0.005, poll_interval=0.001):
+                return False
+        except Timeout:
+            return True
+        except OSError:
+            return False
+
+    def forget(self, run: str) -> None:
+        self._marker(run).unlink(missing_ok=True)
+
+    def _marker(self, run: str) -> Path:
+        return self._folder / f"{Path(run).name}.run"
+
+    def _lock(self, run: str) -> FileLock:
+        return FileLock(self._marker(run), mode=0o600, thread_local=False)

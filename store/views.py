@@ -1,0 +1,163 @@
+"""Status and registry: one fold over one run's events. The live host and offline commands share it."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from mcpledger.events.kinds import Event, auth, lifecycle, runs, tag_of
+from mcpledger.events.pages import Item, PageSource, items_of
+from mcpledger.events.specs import LIST_CAPABILITIES, Listing, ListKind, Memory, Standing
+from mcpledger.store.reading import Log
+
+ACTIVE_STATES = ("idle", "pending", "connected", "reconnecting")
+OFFERING_STATES = ("idle", "connected")
+
+
+class RunView:
+    def __init__(self) -> None:
+        self.header: runs.RunHeader | None = None
+        self.servers: dict[str, Standing] = {}
+        self.has_ended = False
+        self.version = 0  # Rises with every change, so that readers can keep what they derive.
+
+    def apply(self, time: int, server: str, events: Iterable[Event]) -> None:
+        for event in events:
+            kind = type(event)
+            fold = _FOLDS.get(kind)
+            if fold is not None and server in self.servers:
+                self.servers[server] = fold(self.servers[server], event, time)
+            elif kind not in _STRUCTURAL:
+                continue
+            elif isinstance(event, lifecycle.Configured):
+                running = self.servers[server].processes if server in self.servers else {}
+                self.servers[server] = Standing(event.spec, since=time, known=event.known, processes=running)
+            elif isinstance(event, runs.SegmentOpened):
+                self.header, self.servers = event.header, dict(event.servers)
+            elif isinstance(event, lifecycle.Removed):
+                self.servers.pop(server, None)
+            else:
+                self.has_ended = True
+            self.version += 1
+
+    def interrupt(self) -> None:
+        """The host died without closing: whatever was running then is not running now."""
+        reason = "interrupted: the host ended without closing"
+        for name, standing in self.servers.items():
+            if standing.state in ACTIVE_STATES:
+                self.servers[name] = replace(standing, state="closed", reason=reason, gate="", fix="")
+        self.version += 1
+
+
+def fold_run(log: Log, run: str, until: int | None = None) -> RunView:
+    """The view after record `until`, or as it stands now. It reads one segment, however long the run."""
+    # Asked before reading: a host that closes in between has then written its last records.
+    is_live = until is None and run in log.live_runs()
+    view = RunView()
+    for row in log.rows(run, after=log.segment_start(run, until) - 1):
+        if until is not None and row.seq > until:
+            break
+        entry = row.entry()
+        view.apply(entry.time, entry.server, entry.events)
+    if until is None and not (is_live or view.has_ended):
+        view.interrupt()
+    return view
+
+
+def known_items(standing: Standing, kind: ListKind, pages: PageSource) -> dict[str, Item]:
+    """What the server last listed, by the name that callers use, whether or not it is connected."""
+    listing = standing.known.listings.get(kind, Listing())
+    prefix = standing.spec.prefix if kind == "tools" else ""
+    return {
+        listing.renamed.get(name, prefix + name): item
+        for name, item in items_of(listing.pages, pages).items()
+        if name not in listing.withheld
+    }
+
+
+def offered_items(standing: Standing, kind: ListKind, pages: PageSource) -> dict[str, Item]:
+    """The registry: what can be used now, or after a start on demand."""
+    items = known_items(standing, kind, pages) if standing.state in OFFERING_STATES else {}
+    return {name: item for name, item in items.items() if kind != "tools" or name not in standing.hidden}
+
+
+def tool_count(standing: Standing) -> int:
+    listing = standing.known.listings.get("tools")
+    return listing.count - len(standing.hidden) if listing and standing.state in OFFERING_STATES else 0
+
+
+def _entered(standing: Standing, event: Any, time: int) -> Standing:
+    gate, fix = getattr(event, "gate", ""), getattr(event, "fix", "")
+    return replace(standing, state=tag_of(event), since=time, reason=event.reason, gate=gate, fix=fix)
+
+
+def _connected(standing: Standing, event: lifecycle.Connected, time: int) -> Standing:
+    listings = standing.known.listings
+    declared = {kind: listings[kind] for kind in listings if LIST_CAPABILITIES[kind] in event.capabilities}
+    known = replace(standing.known, instructions=event.instructions, listings=declared)
+    standing = _entered(standing, event, time)
+    return replace(standing, revision=event.revision, capabilities=event.capabilities, known=known)
+
+
+def _listed(standing: Standing, event: lifecycle.Listed, _time: int) -> Standing:
+    known = replace(standing.known, listings=standing.known.listings | {event.kind: event.listing})
+    has_recovered = event.kind == "tools" and standing.state == "connected"
+    return replace(standing, known=known, reason="" if has_recovered else standing.reason)
+
+
+def _list_failed(standing: Standing, event: lifecycle.ListFailed, _time: int) -> Standing:
+    listings = {k: v for k, v in standing.known.listings.items() if event.kept or k != event.kind}
+    return replace(standing, known=replace(standing.known, listings=listings))
+
+
+def _learned(standing: Standing, event: lifecycle.RevisionLearned, time: int) -> Standing:
+    return replace(standing, known=replace(standing.known, revision=event.revision, learned_at=time))
+
+
+def _account_changed(standing: Standing, event: auth.SignedIn | auth.SignedOut, _time: int) -> Standing:
+    spec = replace(standing.spec, account=event.account if isinstance(event, auth.SignedIn) else "")
+    if standing.state == "connected":
+        return replace(standing, spec=spec)
+    return replace(standing, spec=spec, known=Memory(standing.known.revision, standing.known.learned_at))
+
+
+def _process_started(standing: Standing, event: lifecycle.ProcessStarted, _time: int) -> Standing:
+    return replace(standing, processes=standing.processes | {event.pid: event.started})
+
+
+def _process_ended(standing: Standing, event: lifecycle.ProcessEnded, _time: int) -> Standing:
+    return replace(
+        standing, processes={pid: at for pid, at in standing.processes.items() if pid != event.pid}
+    )
+
+
+_STRUCTURAL = {
+    lifecycle.Configured,
+    lifecycle.Removed,
+    runs.RunStarted,
+    runs.Checkpointed,
+    runs.Gap,
+    runs.RunEnded,
+}
+_FOLDS: dict[type[Event], Callable[[Standing, Any, int], Standing]] = {
+    lifecycle.Invalid: _entered,
+    lifecycle.PolicyRejected: _entered,
+    lifecycle.NeedsApproval: _entered,
+    lifecycle.Declined: _entered,
+    lifecycle.Disabled: _entered,
+    lifecycle.Idle: _entered,
+    lifecycle.Pending: _entered,
+    lifecycle.Reconnecting: _entered,
+    lifecycle.Failed: _entered,
+    lifecycle.Closed: _entered,
+    auth.NeedsAuth: _entered,
+    lifecycle.Connected: _connected,
+    lifecycle.Listed: _listed,
+    lifecycle.ListFailed: _list_failed,
+    lifecycle.ToolsHidden: lambda standing, event, _time: replace(standing, hidden=event.tools),
+    lifecycle.RevisionLearned: _learned,
+    auth.SignedIn: _account_changed,
+    auth.SignedOut: _account_changed,
+    lifecycle.ProcessStarted: _process_started,
+    lifecycle.ProcessEnded: _process_ended,
+}

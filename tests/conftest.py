@@ -1,0 +1,67 @@
+"""Every test runs in a scratch world, and every log that it leaves there is replayed."""
+
+import os
+import subprocess
+import sys
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from mcpledger.replay.replayer import replay_rows
+from mcpledger.store.history import events_of
+from mcpledger.store.sqlite import SqliteLog
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+_KEPT_VARIABLES = ("PATH", "SYSTEMROOT", "PYTEST_CURRENT_TEST", "PYTEST_XDIST_WORKER", "INTEROP_DIR")
+_FOLDERS = {
+    "home": "HOME",
+    "claude": "CLAUDE_CONFIG_DIR",
+    "state": "MCPLEDGER_HOME",
+    "managed": "MCPLEDGER_MANAGED_DIR",
+}
+
+
+@pytest.fixture(autouse=True)
+def scratch(request, tmp_path, monkeypatch):
+    """The folders `home`, `claude`, `state`, `managed` and `project`, which is the current one."""
+    for name in os.environ.keys() - _KEPT_VARIABLES:
+        monkeypatch.delenv(name)
+    folders = {name: tmp_path / name for name in (*_FOLDERS, "project")}
+    for name, folder in folders.items():
+        folder.mkdir()
+        if name in _FOLDERS:
+            monkeypatch.setenv(_FOLDERS[name], str(folder))
+    monkeypatch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.fail.Keyring")
+    monkeypatch.chdir(folders["project"])
+    yield SimpleNamespace(**folders)
+    if not request.node.get_closest_marker("unreplayable"):
+        # A host leaves this folder beside its log, whatever the log is called.
+        for marker in tmp_path.rglob("*-live"):
+            _check(marker.with_name(marker.name.removesuffix("-live")), request.node)
+
+
+@pytest.fixture
+def cli():
+    """Runs the program as a user would. No command may end in a traceback."""
+
+    def run(*args, status=0, stdin=""):
+        command = [sys.executable, "-m", "mcpledger", *map(str, args)]
+        done = subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8", timeout=90)
+        assert "Traceback" not in done.stderr or "stderr: " in done.stderr, done.stderr
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+def _check(path, test):
+    with closing(SqliteLog(path)) as log:
+        assert replay_rows(log.rows(), log.page).divergences == []
+        if not test.get_closest_marker("provokes_bug"):
+            assert [event.summary for event in events_of(log.rows()) if event.type == "faulted"] == []
