@@ -9,14 +9,14 @@ import msgspec
 from msgspec import Raw, Struct
 
 from mcpledger.events.inputs import AnyInput, Observed
-from mcpledger.events.kinds import Event, auth, gates, lifecycle, model, runs, traffic
+from mcpledger.events.kinds import Event, auth, gates, lifecycle, model, runs, traffic, transports
 
 FORMAT = 1
 NO_EFFECTS = Raw(b"[]")
 
 EVENT_TYPES: dict[str, type[Event]] = {
     str(kind.__struct_config__.tag): kind
-    for module in (runs, lifecycle, traffic, auth, gates, model)
+    for module in (runs, lifecycle, traffic, transports, auth, gates, model)
     for kind in vars(module).values()
     # Bases that only share fields keep the default tag, which is the class's name.
     if isinstance(kind, type) and issubclass(kind, Event) and kind.__struct_config__.tag != kind.__name__

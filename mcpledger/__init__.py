@@ -16,8 +16,8 @@ from mcpledger.events.errors import (
 from mcpledger.events.version import __version__
 from mcpledger.host.answering import ElicitRequest
 from mcpledger.host.assembly import Host, open_host
-from mcpledger.host.values import Progress, ServerStatus, Tool, ToolResult
 from mcpledger.store.history import Event
+from mcpledger.tools.values import Progress, ServerStatus, Tool, ToolResult
 
 __all__ = [
     "ApprovalRequest",

@@ -16,7 +16,7 @@ from mcpledger.actors.services import Caller
 from mcpledger.events import errors, inputs
 from mcpledger.events.specs import Listing, Verdict
 from mcpledger.host.core import Core, CoreOptions, suggestion
-from mcpledger.host.values import Progress, Tool, ToolResult
+from mcpledger.tools.values import Progress, Tool, ToolResult
 
 _DEFINITION_TRIES = 3
 _LISTING_WAIT_S = 5

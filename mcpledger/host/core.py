@@ -37,13 +37,13 @@ from mcpledger.events.specs import Listing, ServerSpec, Standing, Verdict, Wire
 from mcpledger.events.version import __version__
 from mcpledger.gates.planning import Plan, PlannedServer, make_plan
 from mcpledger.host.registry import Registry
-from mcpledger.host.values import ServerStatus, Tool, status_of
 from mcpledger.store.clock import RunClock, off_loop
 from mcpledger.store.decisions import current_user
 from mcpledger.store.files import key_file
 from mcpledger.store.history import Event, events_of
 from mcpledger.store.journal import Journal
 from mcpledger.store.sqlite import SqliteLog, SqliteWriter
+from mcpledger.tools.values import ServerStatus, Tool, status_of
 
 
 class CoreOptions(ConfigOptions, total=False):

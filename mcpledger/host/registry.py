@@ -6,8 +6,8 @@ from mcpledger.actors.catalogue import definition_of
 from mcpledger.actors.facts import text_at
 from mcpledger.events.pages import Item, PageSource
 from mcpledger.events.specs import Listing, Standing
-from mcpledger.host.values import Tool
 from mcpledger.store.views import OFFERING_STATES, RunView, known_items
+from mcpledger.tools.values import Tool
 
 
 class Registry:

@@ -9,7 +9,7 @@ import typer
 from mcpledger.cli import flags, output
 from mcpledger.cli.hosting import on_host, project_options
 from mcpledger.events.errors import ConfigError
-from mcpledger.host.values import ToolResult
+from mcpledger.tools.values import ToolResult
 
 
 def register(app: typer.Typer) -> None:

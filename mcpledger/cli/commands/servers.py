@@ -9,7 +9,7 @@ import typer
 from mcpledger.cli import flags, output
 from mcpledger.cli.hosting import on_host, project_options
 from mcpledger.host.assembly import Host
-from mcpledger.host.values import ServerStatus, Tool
+from mcpledger.tools.values import ServerStatus, Tool
 
 PANEL = "Use servers"
 

@@ -5,8 +5,8 @@ import typer
 from mcpledger.cli import flags, output
 from mcpledger.cli.commands.servers import print_statuses
 from mcpledger.cli.logs import find_run, open_log
-from mcpledger.host.values import status_of
 from mcpledger.store.views import fold_run
+from mcpledger.tools.values import status_of
 
 
 def register(app: typer.Typer) -> None:
