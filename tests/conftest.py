@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+from trio.testing import MockClock
 
 from mcpledger.replay.replayer import replay_rows
 from mcpledger.store.history import events_of
@@ -44,6 +45,12 @@ def scratch(request, tmp_path, monkeypatch):
         # A host leaves this folder beside its log, whatever the log is called.
         for marker in tmp_path.rglob("*-live"):
             _check(marker.with_name(marker.name.removesuffix("-live")), request.node)
+
+
+@pytest.fixture
+def clock():
+    """Runs at the real rate, as real servers need, and can skip a long wait with `support.skip_time`."""
+    return MockClock(rate=1)
 
 
 @pytest.fixture

@@ -1,0 +1,118 @@
+"""A real server process that misbehaves to order, and keeps a record of what it was sent."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self
+
+_PROGRAM = [sys.executable, "-I", "-S", str(Path(__file__).with_name("faulty_server.py"))]
+
+
+@dataclass(frozen=True)
+class Fault:
+    r"""What the server does on meeting `on`: a method, `tools/call:NAME`, `start`, `GET` or `DELETE`.
+
+    The actions happen in the order of the fields. Unless one of the last five ends the request, it is then
+    served as usual. In text, `$ID` stands for the request's id, a lone surrogate such as `\udc92` for that raw
+    byte, and a final `\c` sends the rest as it is, without the framing of a message.
+    """
+
+    on: str
+    times: int = 1  # 0 is always.
+    skip: int = 0  # Matches to let pass first.
+    run: bool = False  # Run the tool.
+    stderr: str = ""
+    delay: float = 0
+    send: Sequence[str] = ()
+    repeat: int = 1  # Of `stderr` and `send`.
+    expire: bool = False  # Forget every session.
+    exit: int | None = None
+    drop: bool = False  # Close the socket, or standard output.
+    status: int = 0  # With `headers`, and `body` or `error`.
+    error: Mapping[str, Any] | None = None
+    result: Any = None
+    silent: bool = False
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: str = ""
+
+
+class FaultyServer:
+    """Use it in a `with` block, and give `entry` to a host.
+
+    Unless `tools` replaces them, it has `echo(text)`, `count()`, `sleep(seconds, step)`, `add_tool(name)` and
+    `environment()`.
+    """
+
+    def __init__(
+        self,
+        *faults: Fault,
+        transport: Literal["stdio", "http"] = "stdio",
+        era: Literal["legacy", "modern", "both"] = "legacy",
+        tools: Sequence[Any] | None = None,
+        capabilities: Mapping[str, Any] | None = None,
+        page_size: int = 0,
+    ) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="faulty-")
+        self._folder, self._transport = Path(self._scratch.name), transport
+        self._process: subprocess.Popen[bytes] | None = None
+        self._port = 0
+        declared = {"tools": {"listChanged": True}} if capabilities is None else capabilities
+        settings = {"era": era, "tools": tools, "capabilities": declared, "page_size": page_size}
+        (self._folder / "settings.json").write_text(json.dumps(settings))
+        (self._folder / "journal").touch()
+        self.add(*faults)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.stop()
+        self._scratch.cleanup()
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        if self._transport == "http":
+            return {"type": "http", "url": f"http://127.0.0.1:{self._port}/mcp"}
+        return {"command": _PROGRAM[0], "args": [*_PROGRAM[1:], str(self._folder)]}
+
+    def add(self, *faults: Fault) -> None:
+        with (self._folder / "faults").open("a") as script:
+            script.writelines(json.dumps(asdict(fault)) + "\n" for fault in faults)
+
+    def start(self) -> None:
+        """Start the HTTP server; after `stop`, on the same port. A stdio server is started by its host."""
+        if self._transport == "http" and self._process is None:
+            command, pipe = [*_PROGRAM, str(self._folder), str(self._port)], subprocess.PIPE
+            self._process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env={}
+            )
+            assert self._process.stdout is not None
+            self._port = int(self._process.stdout.readline())
+
+    def stop(self) -> None:
+        """Kill the HTTP server."""
+        if self._process is not None:
+            self._process.kill()
+            self._process.communicate()
+            self._process = None
+
+    def received(self, method: str | None = None) -> list[dict[str, Any]]:
+        """Every message so far, each with its HTTP `headers` and the `time`."""
+        found = [entry.pop("received") | entry for entry in self._journal() if "received" in entry]
+        return [message for message in found if method in (None, message.get("method", "response"))]
+
+    def runs(self, tool: str) -> int:
+        return sum(entry.get("ran") == tool for entry in self._journal())
+
+    @property
+    def pids(self) -> list[int]:
+        """Of every time that it has started."""
+        return [entry["started"] for entry in self._journal() if "started" in entry]
+
+    def _journal(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (self._folder / "journal").read_bytes().split(b"\n")[:-1]]
