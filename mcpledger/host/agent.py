@@ -2,12 +2,12 @@
 
 from typing import TypedDict
 
-from mcpledger.host.gating import Gating
+from mcpledger.host.browsing import Browsing
 
 
 class AgentOptions(TypedDict, total=False):
     pass
 
 
-class Agent(Gating):
+class Agent(Browsing):
     pass

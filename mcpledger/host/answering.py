@@ -1,37 +1,39 @@
 """Answers to what servers ask of the host."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
-from mcpledger.actors.facts import object_at, text_at
 from mcpledger.actors.services import Question
 from mcpledger.config.options import StrPath, several
+from mcpledger.events.errors import ServerError
+from mcpledger.events.kinds.traffic import InputGiven, InputRequested
+from mcpledger.events.specs import Verdict
 from mcpledger.host.callbacks import consult
+from mcpledger.host.calling import Invocation
 from mcpledger.host.gating import Gating
+from mcpledger.tools.questions import ElicitAnswer, SampleRequest
+from mcpledger.tools.questions import ElicitRequest as ElicitRequest
+from mcpledger.tools.values import objects_at
 
-
-@dataclass(frozen=True)
-class ElicitRequest:
-    server: str
-    message: str
-    mode: str
-    schema: dict[str, Any]
-    url: str
+_VISIT_REQUIRED = -32042
+SampleAnswer = str | Mapping[str, Any] | None
 
 
 class AnsweringOptions(TypedDict, total=False):
     roots: Sequence[StrPath] | None  # By default the project's folder, if `project` is given.
-    elicit: Callable[[ElicitRequest], Awaitable[dict[str, Any] | None] | dict[str, Any] | None] | None
+    elicit: Callable[[ElicitRequest], Awaitable[ElicitAnswer] | ElicitAnswer] | None
+    sample: Callable[[SampleRequest], Awaitable[SampleAnswer] | SampleAnswer] | None
 
 
 class Answering(Gating):
     def _offers(self) -> tuple[str, ...]:
-        options = cast(AnsweringOptions, self._options)
-        return tuple(
-            name for name, has in (("roots", self._roots()), ("elicitation", options.get("elicit"))) if has
-        )
+        sample = cast(AnsweringOptions, self._options).get("sample")
+        offers = {"roots": self._roots(), "elicitation": self._can_elicit(), "sampling": sample}
+        return tuple(name for name, has in offers.items() if has)
+
+    def _can_elicit(self) -> bool:
+        return self._options.get("elicit") is not None
 
     def _roots(self) -> list[Path]:
         roots = cast(AnsweringOptions, self._options).get("roots")
@@ -42,11 +44,52 @@ class Answering(Gating):
     async def _answer(self, question: Question) -> dict[str, Any]:
         if question.method == "roots/list":
             return {"roots": [{"uri": root.as_uri(), "name": root.name} for root in self._roots()]}
-        elicit, params = cast(AnsweringOptions, self._options).get("elicit"), question.params
-        assert elicit is not None
-        schema, mode = object_at(params, "requestedSchema"), text_at(params, "mode") or "form"
-        content = await consult(
-            elicit,
-            ElicitRequest(question.server, text_at(params, "message"), mode, schema, text_at(params, "url")),
-        )
-        return {"action": "decline"} if content is None else {"action": "accept", "content": content}
+        notes = question.context.notes if isinstance(question.context, Invocation) else {}
+        if question.method == "sampling/createMessage":
+            request = SampleRequest(question.server, question.params)
+            sample: Any = notes.get("sample") or self._options.get("sample")
+            return request._result(await consult(sample, request))
+        # A call does not move to the background while somebody is being asked about it.
+        notes["questions"] = notes.get("questions", 0) + 1
+        try:
+            return await self._elicit(ElicitRequest._of(question.server, question.params), notes)
+        finally:
+            notes["questions"] -= 1
+
+    async def _elicit(self, request: ElicitRequest, notes: dict[str, Any]) -> dict[str, Any]:
+        elicit: Any = notes.get("elicit") or self._options.get("elicit")
+        return request._result(await consult(elicit, request) if elicit else "decline")
+
+    async def _request(
+        self,
+        server: str,
+        method: str,
+        name: str,
+        params: dict[str, Any],
+        invocation: Invocation,
+        verdict: Verdict,
+        definition: str = "",
+    ) -> dict[str, Any]:
+        try:
+            return await super()._request(server, method, name, params, invocation, verdict, definition)
+        except ServerError as error:
+            if error.code != _VISIT_REQUIRED or not await self._visit(server, error.data, invocation):
+                raise
+        return await super()._request(server, method, name, params, invocation, verdict, definition)
+
+    async def _visit(self, server: str, data: Any, invocation: Invocation) -> bool:
+        """In revision 2025-11-25 a server may turn a request away, unrun, until some URLs are visited."""
+        visits = objects_at(data, "elicitations") if isinstance(data, dict) else []
+        if not (self._can_elicit() and 0 < len(visits) <= self._limits.input_rounds_max):
+            return False
+        for visit in visits:
+            question = Question(server, "elicitation/create", visit | {"mode": "url"}, invocation)
+            await self._record(server, InputRequested((question.method,)))
+            try:
+                given = InputGiven(actions=((await self._answer(question))["action"],))
+            except Exception as error:
+                given = InputGiven(reason=self._redactor.redact(f"the host's callback failed: {error!r}"))
+            await self._record(server, given)
+            if given.actions != ("accept",):
+                return False
+        return True

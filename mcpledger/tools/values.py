@@ -10,6 +10,11 @@ from mcpledger.events.specs import Standing
 from mcpledger.store.views import tool_count
 
 
+def objects_at(value: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    found = value.get(key)
+    return [one for one in found if isinstance(one, dict)] if isinstance(found, list) else []
+
+
 @dataclass(frozen=True)
 class ServerStatus:
     name: str
@@ -61,7 +66,7 @@ class ToolResult:
 
     @property
     def content(self) -> list[dict[str, Any]]:
-        return [block for block in self.raw.get("content") or () if isinstance(block, dict)]
+        return objects_at(self.raw, "content")
 
     @property
     def structured_content(self) -> Any:

@@ -1,0 +1,66 @@
+"""Resources and prompts, as the host hands them to its callers."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from mcpledger.actors.facts import object_at, text_at
+from mcpledger.tools.values import objects_at
+
+
+@dataclass(frozen=True)
+class Resource:
+    server: str
+    uri: str  # Of a template, its RFC 6570 pattern.
+    name: str
+    description: str
+    mime_type: str
+    definition: dict[str, Any] = field(repr=False)  # All that the server said of it.
+
+    @classmethod
+    def _of(cls, server: str, definition: dict[str, Any], key: str) -> Self:
+        uri, name, description, mime_type = (
+            text_at(definition, one) for one in (key, "name", "description", "mimeType")
+        )
+        return cls(server, uri, name or uri, description, mime_type, definition)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    name: str  # mcp__server__prompt
+    server: str
+    description: str
+    own_name: str  # The server's name for it.
+    definition: dict[str, Any] = field(repr=False)
+
+    @property
+    def arguments(self) -> list[dict[str, Any]]:
+        """In order, each with `name` and perhaps `description` and `required`."""
+        return [one for one in objects_at(self.definition, "arguments") if text_at(one, "name")]
+
+
+@dataclass(frozen=True)
+class ResourceResult:
+    raw: dict[str, Any]  # The MCP result.
+
+    @property
+    def contents(self) -> list[dict[str, Any]]:
+        return objects_at(self.raw, "contents")
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, (text_at(part, "text") for part in self.contents)))
+
+
+@dataclass(frozen=True)
+class PromptResult:
+    raw: dict[str, Any]  # The MCP result.
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return objects_at(self.raw, "messages")
+
+    @property
+    def text(self) -> str:
+        blocks = [object_at(message, "content") for message in self.messages]
+        texts = (text_at(block, "text") or text_at(object_at(block, "resource"), "text") for block in blocks)
+        return "\n".join(filter(None, texts))
