@@ -7,6 +7,7 @@ else grants nothing. It only grows, so a host notices news by its size.
 import getpass
 import os
 import time
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -59,6 +60,14 @@ class Decisions:
     switches: dict[str, Switched] = field(default_factory=dict)
     pins: dict[str, dict[str, Pin]] = field(default_factory=dict)
     drifts: dict[str, dict[str, ToolDrifted]] = field(default_factory=dict)  # Seen, and not approved.
+    accepted: dict[str, ToolsPinned] = field(default_factory=dict)  # The latest approval of changes.
+
+    def in_force(self, servers: Container[str]) -> list[tuple[str, Decision]]:
+        """What people have decided about the project and these servers, oldest first."""
+        found: list[tuple[str, Decision]] = [("", one) for one in (self.trust, self.reset) if one]
+        for decided in (self.entries, self.switches, self.accepted):
+            found += [(server, one) for server, one in decided.items() if server in servers]
+        return sorted(found, key=lambda pair: pair[1].at)
 
     def apply(self, server: str, decision: Decision) -> None:
         match decision:
@@ -66,6 +75,8 @@ class Decisions:
                 self.trust = decision
             case ChoicesReset():
                 self.reset, self.entries = decision, {}
+            case EntryDecided(by_name=True):
+                self.entries.setdefault(server, decision)  # It never overrides a person.
             case EntryDecided():
                 self.entries[server] = decision
             case Switched():
@@ -76,6 +87,8 @@ class Decisions:
                 if decision.hash == decision.pinned:
                     del drifts[decision.tool]
             case ToolsPinned():
+                if decision.approved:
+                    self.accepted[server] = decision
                 pins = self.pins.setdefault(server, {})
                 for tool, digest in decision.hashes.items():
                     # Two hosts can each see a tool first; the earlier one counts.
@@ -165,7 +178,11 @@ def current_user() -> str:
         return "unknown"
 
 
-def _encode(server: str, decision: Decision) -> bytes:
+def stamped(decision: Decision) -> Decision:
     who, at = decision.who or current_user(), decision.at or time.time_ns() // 1_000_000
-    event = msgspec.json.encode(msgspec.structs.replace(decision, who=who, at=at))
-    return msgspec.json.encode(_Line(FORMAT, server, msgspec.Raw(event))) + b"\n"
+    return msgspec.structs.replace(decision, who=who, at=at)
+
+
+def _encode(server: str, decision: Decision) -> bytes:
+    event = msgspec.Raw(msgspec.json.encode(stamped(decision)))
+    return msgspec.json.encode(_Line(FORMAT, server, event)) + b"\n"

@@ -51,9 +51,11 @@ class TrustDecided(Decision, frozen=True, tag="trust-decided"):
     """The project's folder was trusted, or no longer is."""
 
     trusted: bool = False
+    for_this_run: bool = False  # By --trust-project, which also approves its servers.
 
     def describe(self) -> str:
-        return f"the folder is {'trusted' if self.trusted else 'not trusted'}, by {self.who}"
+        how = "trusted for this run" if self.for_this_run else "trusted" if self.trusted else "not trusted"
+        return f"the folder is {how}, by {self.who}"
 
 
 class ChoicesReset(Decision, frozen=True, tag="choices-reset"):

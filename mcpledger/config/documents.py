@@ -8,6 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from mcpledger.config.options import is_json_text
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.kinds import Event
 from mcpledger.events.kinds.gates import ConfigWarning
@@ -33,6 +34,11 @@ class Notes:
     """What reading brought to light, each with the server that it concerns, or with none."""
 
     found: list[tuple[str, Event]] = field(default_factory=list)
+    skipped: list[Unreadable] = field(default_factory=list)
+
+    def skip(self, error: Unreadable) -> None:
+        self.skipped.append(error)
+        self.warn(error.file, f"{error.problem}; nothing in this file is used")
 
     def warn(self, file: object, reason: str, server: str = "") -> None:
         self.found.append((server, ConfigWarning(storable(reason), storable(str(file)))))
@@ -79,13 +85,13 @@ def read_or_warn(path: Path, notes: Notes) -> dict[str, Any]:
     try:
         return read_object(path, notes) or {}
     except Unreadable as error:
-        notes.warn(path, f"{error.problem}; nothing in this file is used")
+        notes.skip(error)
         return {}
 
 
 def read_given(given: str, label: str, notes: Notes) -> tuple[str, dict[str, Any]]:
     """A file or JSON text that the caller named, and what to call it. Here a missing file is an error."""
-    if given.lstrip().startswith("{"):
+    if is_json_text(given):
         return label, parse_object(given, label, notes)
     path = Path(given).expanduser().absolute()
     data = read_bytes(path, pipes=True)

@@ -87,6 +87,11 @@ def looks_like_entry(value: object) -> bool:
     )
 
 
+def transport_of(url: str) -> str:
+    place = re.split("[?#]", url.strip().lower())[0].rstrip("/")
+    return "ws" if place.startswith(("ws:", "wss:")) else "sse" if place.endswith("/sse") else "http"
+
+
 def read_entry(raw: object, warn: Warn, *, from_code: bool = False) -> Entry:
     """Raises `BadEntry`."""
     if from_code and any(kind.__module__.startswith("mcp.server") for kind in type(raw).__mro__):
@@ -218,9 +223,7 @@ def _transport(fields: _Fields, url_key: str) -> str:
     if url_key not in fields.left:
         keys = ", ".join(map(repr, list(fields.left)[:8]))
         raise BadEntry("the entry has neither a command nor a url" + (keys and f" (it has {keys})"))
-    url = str(fields.left[url_key]).strip().lower()
-    is_sse = url_key != "httpUrl" and re.split("[?#]", url)[0].rstrip("/").endswith("/sse")
-    inferred = "ws" if url.startswith(("ws:", "wss:")) else "sse" if is_sse else "http"
+    inferred = "http" if url_key == "httpUrl" else transport_of(str(fields.left[url_key]))
     fields.warn(f'the entry has a url but no type; it is read as "type": "{inferred}"')
     return inferred
 

@@ -20,6 +20,7 @@ class PermissionRequest:
     tool: str  # The server's own name for it.
     arguments: Mapping[str, Any] = field(repr=False)
     reason: str  # Why somebody is asked.
+    rule: str = ""  # What demands the question; empty if it is only that no rule allows the call.
     description: str = ""
     annotations: Mapping[str, Any] = field(default_factory=dict)  # The server's own claims.
 
@@ -76,3 +77,23 @@ class ConfigOptions(TypedDict, total=False):
 def several(value: StrPath | Sequence[StrPath] | None) -> list[str]:
     """An option that takes a list also takes one item: a lone string is never read letter by letter."""
     return [os.fspath(item) for item in ([value] if isinstance(value, str | os.PathLike) else value or ())]
+
+
+def is_json_text(given: str) -> bool:
+    return given.lstrip().startswith("{")
+
+
+def anchored(options: ConfigOptions) -> ConfigOptions:
+    """With absolute paths, so that a reload reads the same files after the program has changed folder."""
+
+    def absolute(paths: StrPath | Sequence[StrPath] | None) -> list[str]:
+        return [
+            one if is_json_text(one) else os.path.abspath(os.path.expanduser(one)) for one in several(paths)
+        ]
+
+    return options | {
+        "mcp_config": absolute(options.get("mcp_config")),
+        "settings": absolute(options.get("settings")),
+        "plugins": absolute(options.get("plugins")),
+        "locations": options.get("locations") or Locations.from_environment(),
+    }

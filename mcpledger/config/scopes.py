@@ -32,7 +32,8 @@ class Scopes:
     user_file: UserFile
     notes: Notes
 
-    def sources(self) -> list[Source]:
+    def sources(self) -> tuple[list[Source], Verdict | None]:
+        """Also why the scopes that a user writes are shut out, if they are."""
         managed, exclusive = self._managed()
         others = self._given()
         if not self.options.get("strict_mcp_config"):
@@ -41,7 +42,7 @@ class Scopes:
         return managed + [
             replace(source, excluded=exclusive) if exclusive and source.scope != readmitted else source
             for source in others
-        ]
+        ], exclusive or self._plugins_only()
 
     def _managed(self) -> tuple[list[Source], Verdict | None]:
         path = self.locations.managed / "managed-mcp.json"
@@ -86,13 +87,13 @@ class Scopes:
             entries = server_map(read_object(path, self.notes) or {}, str(path), self.notes)
             sources += sources_of(entries, "project", str(path), self.notes)
         except Unreadable as error:
-            self.notes.warn(path, f"{error.problem}; nothing in this file is used")
+            self.notes.skip(error)
         sources += sources_of(self.user_file.servers, "user", user_path, self.notes)
-        if layer := self.settings.plugins_only("mcp"):
-            reason = "managed settings admit servers only from plugins"
-            excluded = _exclusion("strictPluginOnlyCustomization", layer.file, reason)
-            return [replace(source, excluded=excluded) for source in sources]
-        return sources
+        return [replace(source, excluded=self._plugins_only()) for source in sources]
+
+    def _plugins_only(self) -> Verdict | None:
+        layer, reason = self.settings.plugins_only("mcp"), "managed settings admit servers only from plugins"
+        return _exclusion("strictPluginOnlyCustomization", layer.file, reason) if layer else None
 
     def _plugins(self) -> list[Source]:
         user_dir = self.locations.user_dir

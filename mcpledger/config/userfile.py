@@ -43,7 +43,7 @@ def read_user_file(path: Path, project: Path, notes: Notes) -> UserFile:
         ours = b"{}" if data is None else _our_part(data, {project, root})
         document = parse_object(decode(ours, path), path, notes)
     except Unreadable as error:
-        notes.warn(path, f"{error.problem}; nothing in this file is used")
+        notes.skip(error)
         return UserFile()
     projects = object_at(document, "projects")
     here, checkout = (object_at(projects, project_key(projects, folder)) for folder in (project, root))

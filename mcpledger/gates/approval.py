@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import shlex
+from collections.abc import Iterable
 from typing import Any
 
 from mcpledger.config.documents import Notes
@@ -16,6 +17,10 @@ from mcpledger.events.specs import BlockedState, Verdict
 from mcpledger.store.decisions import Decisions, current_user
 
 BY_NAME, DECLINED, ALL = "enabledMcpjsonServers", "disabledMcpjsonServers", "enableAllProjectMcpServers"
+_GRANTING_KEYS = (
+    *(ALL, BY_NAME, "allowedMcpServers", "permissions.allow", "permissions.defaultMode"),
+    *("env", "enabledPlugins", "hooks", "disableAllHooks"),
+)
 _PLAIN_TOKEN = re.compile(r"(?:Bearer |Basic )?[\w+=~-][\w.+/=~-]*")
 
 
@@ -43,13 +48,11 @@ class Approvals:
         self,
         settings: Settings,
         legacy: list[Layer],
-        decisions: Decisions,
         notes: Notes,
         *,
         trust_project: bool,
     ) -> None:
         """`legacy` is this project's part of the user's file, where these keys used to be."""
-        self._decisions = decisions
         self._trust_project = trust_project
         layers = (*settings.layers, *legacy)
         self._listed = {
@@ -74,23 +77,23 @@ class Approvals:
             return Verdict(False, "config", "disabledMcpServers", layer.file, reason=reason, fix=fix)
         return None
 
-    def off(self, resolved: Resolved) -> Verdict | None:
+    def off(self, resolved: Resolved, decisions: Decisions) -> Verdict | None:
         name = resolved.source.name
-        switch, in_files = self._decisions.switches.get(name), self.off_in_files(resolved)
+        switch, in_files = decisions.switches.get(name), self.off_in_files(resolved)
         if switch and not switch.on:
             reason = f"{switch.who} disabled it"
             return Verdict(False, "config", who=switch.who, reason=reason, fix=command_for("enable", name))
         can_override = in_files is not None and in_files.fix == command_for("enable", name)
         return None if switch and switch.overrides and can_override else in_files
 
-    def judge(self, source: Source) -> tuple[BlockedState | None, Verdict]:
+    def judge(self, source: Source, decisions: Decisions) -> tuple[BlockedState | None, Verdict]:
         if source.scope != "project":
             return None, Verdict()
         approve = command_for("approve", source.name)
         for layer in self._naming(DECLINED, source.name):
             reason, fix = f"it is listed in {DECLINED}", f"remove it from {DECLINED} in {layer.file}"
             return "declined", Verdict(False, "approval", DECLINED, layer.file, reason=reason, fix=fix)
-        decided = self._decisions.entries.get(source.name)
+        decided = decisions.entries.get(source.name)
         is_current = decided is not None and decided.entry == entry_digest(source)
         if decided and is_current and not decided.by_name:
             reason = f"{decided.who} {'approved' if decided.approved else 'declined'} it"
@@ -99,7 +102,7 @@ class Approvals:
         waiting = Verdict(False, "approval", file=source.file)
         if decided and not decided.approved:
             return "needs-approval", _blocked(waiting, "its entry has changed since it was declined", approve)
-        if granted := self._grant(source.name, is_edited=decided is not None and not is_current):
+        if granted := self._grant(source.name, decisions, is_edited=decided is not None and not is_current):
             return None, granted
         reason = "nobody has approved this project's entry"
         if decided and not is_current:
@@ -108,7 +111,7 @@ class Approvals:
             reason += ", and the project's own settings count only once the folder is trusted"
         return "needs-approval", _blocked(waiting, reason, approve)
 
-    def _grant(self, name: str, *, is_edited: bool) -> Verdict | None:
+    def _grant(self, name: str, decisions: Decisions, *, is_edited: bool) -> Verdict | None:
         if self._trust_project:
             return Verdict(
                 True, "approval", "--trust-project", who=current_user(), reason="by --trust-project"
@@ -117,7 +120,7 @@ class Approvals:
         if blanket and blanket.get(ALL) is True:
             return Verdict(True, "approval", ALL, blanket.file, reason=f"by {ALL}")
         for layer in self._naming(BY_NAME, name):
-            is_withdrawn = self._decisions.reset is not None and layer.scope == "local"
+            is_withdrawn = decisions.reset is not None and layer.scope == "local"
             if layer.trusted and not is_edited and not is_withdrawn:
                 return Verdict(True, "approval", BY_NAME, layer.file, reason=f"by {BY_NAME}")
         return None
@@ -151,6 +154,22 @@ def what_will_run(resolved: Resolved) -> str:
         *(("oauth", f"{name}: {_shown(name, str(value))}") for name, value in entry.oauth.items()),
     ]
     return "\n".join(f"{label + ':':<9} {visible(value)}" for label, value in rows if value)
+
+
+def what_trust_grants(settings: Settings, entries: Iterable[Resolved]) -> dict[str, str]:
+    """By file, what counts only in a trusted folder."""
+    grants: dict[str, list[str]] = {}
+    for layer in settings.layers:
+        for key in _GRANTING_KEYS if layer.scope in ("project", "local") else ():
+            if value := layer.get(key):
+                if key == "env" and isinstance(value, dict):
+                    value = {name: _shown(name, str(text)) for name, text in value.items()}
+                grants.setdefault(layer.file, []).append(f"{key}: {json.dumps(value, default=str)}")
+    for one in entries:
+        if one.written.headers_helper and one.spec.scope in ("project", "local"):
+            helper = f"headersHelper of {one.source.name}: {one.written.headers_helper}"
+            grants.setdefault(one.spec.file, []).append(helper)
+    return {file: "\n".join(map(visible, lines)) for file, lines in grants.items()}
 
 
 def _shown(name: str, value: str) -> str:

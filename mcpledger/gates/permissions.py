@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from msgspec import structs
+
 from mcpledger.config.entries import ToolFilter
 from mcpledger.events.names import safe
 from mcpledger.events.specs import Verdict
@@ -20,6 +22,7 @@ _REMEMBERED_MAX = 200_000
 class Ruling(NamedTuple):
     action: Literal["deny", "ask", "allow", "classify"]
     verdict: Verdict  # Allowed only if the action is allow.
+    by_mode: bool = False  # No rule matched.
 
 
 @dataclass(frozen=True)
@@ -71,15 +74,26 @@ class Permissions:
         if needs_person and ruling.action != "deny":
             reason = "the tool asks for a person's consent to every call"
             ruling = Ruling("ask", _verdict(False, "requiresUserInteraction", "", reason))
-        if ruling.action == "ask" and self.mode == "dontAsk":
-            reason = f"{ruling.verdict.reason}, and the mode dontAsk refuses what would be asked"
-            return Ruling("deny", _verdict(False, "dontAsk", self._mode_file, reason, ruling.verdict.fix))
-        return ruling
+        return self._unless_unasked(ruling)
+
+    def with_hook(self, ruling: Ruling, hook: Verdict) -> Ruling:
+        """A hook's allow stands in for a missing rule and beats none. Its ask beats all but a denial."""
+        if hook.allowed:
+            return Ruling("allow", hook) if ruling.by_mode else ruling
+        asking = Ruling("ask", structs.replace(hook, rule=hook.rule or "PreToolUse"))
+        return ruling if ruling.action == "deny" else self._unless_unasked(asking)
 
     def hides(self, server: str, tool: str, name: str) -> Verdict | None:
         """Why the model is not shown this tool: it is denied whatever its arguments."""
         _, ruling = self._remembered.get((server, tool, name)) or self._work_out(server, tool, name)
         return ruling.verdict if ruling.action == "deny" else None
+
+    def _unless_unasked(self, ruling: Ruling) -> Ruling:
+        if ruling.action == "ask" and self.mode == "dontAsk":
+            reason = f"{ruling.verdict.reason}, and the mode dontAsk refuses what would be asked"
+            verdict = _verdict(False, "dontAsk", self._mode_file, reason, ruling.verdict.fix)
+            return Ruling("deny", verdict, ruling.by_mode)
+        return ruling
 
     def _work_out(self, server: str, tool: str, name: str) -> tuple[list[tuple[Any, Ruling]], Ruling]:
         conditional = []
@@ -110,7 +124,7 @@ class Permissions:
         prefix = self._servers.get(server, _BUILT_IN).prefix
         index = self._indexes.get(server) or self._indexes.setdefault(server, self._index(server, prefix))
         own = {tool, name.removeprefix(prefix)}
-        found = set()
+        found: set[int] = set()
         # A restriction also catches the spelling that a tool had before a twin made it take another.
         for spelling in own | {safe(tool)}:
             hits = index.exact.get(spelling, []) + [
@@ -142,10 +156,15 @@ class Permissions:
 
     def _by_mode(self, name: str) -> Ruling:
         if self.mode == "bypassPermissions":
-            return Ruling("allow", _verdict(True, self.mode, self._mode_file))
+            return Ruling("allow", _verdict(True, self.mode, self._mode_file), by_mode=True)
         fix = f'add "{name}" to permissions.allow in your settings, or to allow='
         verdict = _verdict(False, "", "", "no rule allows it", fix)
-        return Ruling("classify" if self.mode == "auto" else "ask", verdict)
+        return Ruling("classify" if self.mode == "auto" else "ask", verdict, by_mode=True)
+
+
+def needs_person(definition: Mapping[str, Any]) -> bool:
+    meta = definition.get("_meta")
+    return isinstance(meta, dict) and meta.get("anthropic/requiresUserInteraction") is True
 
 
 def _stems(server: str, prefix: str) -> set[str]:

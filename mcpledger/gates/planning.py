@@ -1,14 +1,14 @@
 """From options and files to a plan: every server, and what the gates say of it before anything starts."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
 from mcpledger.actors.endpoint import Endpoint
-from mcpledger.config.documents import Notes, storable
+from mcpledger.config.documents import Notes, Unreadable, storable
 from mcpledger.config.locations import Locations
 from mcpledger.config.options import ConfigOptions, several
 from mcpledger.config.resolving import Resolved, Resolver
@@ -46,11 +46,13 @@ class Plan:
     locations: Locations
     servers: dict[str, PlannedServer]
     notes: list[tuple[str, Event]]  # Each with its server, or "".
+    skipped: list[Unreadable]  # Files that were found and could not be used.
     limits: dict[str, int]  # Overrides of `Limits`.
     hooks: list[tuple[str, dict[str, Any]]]  # Each settings file whose hooks may run, and its `hooks`.
     settings: Settings
     environment: dict[str, str]  # The process's, with the `env` of trusted settings.
     is_trusted: bool
+    exclusion: Verdict | None  # Why no server of the local, project or user scope may run.
     policy: Policy
     approvals: Approvals
     permissions: Permissions
@@ -61,10 +63,19 @@ class Plan:
     def decision_log(self) -> DecisionLog:
         return DecisionLog(self.locations.decisions(self.project))
 
+    def under(self, decisions: Decisions) -> "Plan":
+        """The same entries judged again, with no file read."""
+        servers = dict(self.servers)
+        for name, server in servers.items():
+            if server.resolved:
+                blocked, verdict = _judge(server.resolved, self.policy, self.approvals, decisions)
+                servers[name] = replace(server, blocked=blocked, verdict=verdict)
+        return replace(self, servers=servers, decisions=decisions)
 
-def make_plan(options: ConfigOptions, digester: Digester) -> Plan:
+
+def make_plan(options: ConfigOptions, digester: Digester, project: Path | None = None) -> Plan:
     """Reads files and starts nothing. Raises `ConfigError` only for what the caller named and is unusable."""
-    project = Path(options.get("project") or ".").expanduser().resolve()
+    project = project or Path(options.get("project") or ".").expanduser().resolve()
     if not project.is_dir():
         raise ConfigError(f"{project}: there is no such project folder")
     locations, notes = options.get("locations") or Locations.from_environment(), Notes()
@@ -81,16 +92,16 @@ def make_plan(options: ConfigOptions, digester: Digester) -> Plan:
     environment = settings.environment()
     tuning = Tuning(environment, notes)
 
-    sources = Scopes(options, project, locations, settings, user_file, notes).sources()
+    sources, exclusion = Scopes(options, project, locations, settings, user_file, notes).sources()
     resolver = Resolver(options, project, locations.user_dir, environment, tuning, digester, is_trusted_here)
     winners = _winners(sources, resolver, notes)
     policy = Policy(settings, notes, digester)
     legacy = [Layer("local", str(locations.user_file), section) for section in user_file.sections]
-    approvals = Approvals(settings, legacy, decisions, notes, trust_project=trust_project)
+    approvals = Approvals(settings, legacy, notes, trust_project=trust_project)
     prefixes = server_prefixes(winners)
     servers = {}
     for name, resolved in winners.items():
-        blocked, verdict = _judge(resolved, policy, approvals)
+        blocked, verdict = _judge(resolved, policy, approvals, decisions)
         spec = structs.replace(resolved.spec, prefix=prefixes[name])
         servers[name] = PlannedServer(spec, resolved.endpoint, blocked, verdict, resolved)
     subjects = {
@@ -101,11 +112,13 @@ def make_plan(options: ConfigOptions, digester: Digester) -> Plan:
         locations=locations,
         servers=servers,
         notes=notes.found,
+        skipped=notes.skipped,
         limits=tuning.limits,
         hooks=settings.hooks(),
         settings=settings,
         environment=environment,
         is_trusted=is_trusted,
+        exclusion=exclusion,
         policy=policy,
         approvals=approvals,
         permissions=Permissions(
@@ -148,7 +161,9 @@ def _target(resolved: Resolved) -> Hashable:
     return entry.command and (entry.command, entry.args)
 
 
-def _judge(resolved: Resolved, policy: Policy, approvals: Approvals) -> tuple[BlockedState | None, Verdict]:
+def _judge(
+    resolved: Resolved, policy: Policy, approvals: Approvals, decisions: Decisions
+) -> tuple[BlockedState | None, Verdict]:
     source, entry, written = resolved.source, resolved.expanded, resolved.written
     if source.excluded:
         return "policy-rejected", source.excluded
@@ -159,12 +174,12 @@ def _judge(resolved: Resolved, policy: Policy, approvals: Approvals) -> tuple[Bl
             source.name, command, entry.url, is_vouched=source.scope == "managed" and is_literal
         ):
             return "policy-rejected", refusal
-    if off := approvals.off(resolved):
+    if off := approvals.off(resolved, decisions):
         return "disabled", off
     if problem := resolved.problem:
         fix = problem.fix or f"correct the entry in {source.file or 'the program that gives it'}"
         return "invalid", Verdict(False, "config", file=source.file, reason=storable(str(problem)), fix=fix)
-    return approvals.judge(source)
+    return approvals.judge(source, decisions)
 
 
 def _holds_drift(settings: Settings, options: ConfigOptions, notes: Notes) -> bool:

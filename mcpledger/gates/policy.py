@@ -87,6 +87,7 @@ class Policy:
 
     def _matcher(self, item: object, layer: Layer, *, denying: bool) -> _Matcher:
         expander = Expander(self._environment)
+        value: tuple[str, ...]
         match [(key, value) for key, value in object_at(item).items() if key in _KEYS]:
             case [("serverName" as key, str(name))]:
                 value, shown = (name,), json.dumps(name)

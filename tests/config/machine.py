@@ -23,8 +23,8 @@ class Machine:
         self.locations = Locations(
             state=self.root / "state",
             managed=self.root / "managed",
-            user_dir=self.home / "claude",
-            user_file=self.home / "claude" / ".claude.json",
+            user_dir=self.root / "claude",
+            user_file=self.root / "claude" / ".claude.json",
         )
         self.mcp_json = self.project / ".mcp.json"
         self.managed_mcp = self.locations.managed / "managed-mcp.json"
@@ -67,15 +67,5 @@ def warnings(plan):
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
-    machine = Machine(tmp_path / "machine")
-    monkeypatch.chdir(machine.project)
-    for name, folder in {
-        "HOME": machine.home,
-        "XDG_CONFIG_HOME": machine.home / ".config",
-        "CLAUDE_CONFIG_DIR": machine.locations.user_dir,
-        "MCPLEDGER_HOME": machine.locations.state,
-        "MCPLEDGER_MANAGED_DIR": machine.locations.managed,
-    }.items():
-        monkeypatch.setenv(name, str(folder))
-    return machine
+def machine(scratch):
+    return Machine(scratch.project.parent)

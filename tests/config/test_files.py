@@ -4,7 +4,7 @@ import json
 import os
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mcpledger.events.errors import ConfigError
@@ -147,7 +147,7 @@ OBJECTS = st.dictionaries(KEYS, JSON, max_size=4)
 
 
 @given(OBJECTS, st.sampled_from([{}, {"command": "x"}, {"url": "http://h/"}]), OBJECTS)
-@settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=60)
 def test_no_entry_or_setting_crashes_the_reader(machine, entry, base, values):
     """Whatever the files hold, the good server is listed and all that was found can be logged."""
     machine.project_servers(odd=base | entry, good={"command": "x"})

@@ -22,7 +22,7 @@ CONNECTORS = {
 
 
 @given(st.fixed_dictionaries({scope: st.sets(st.sampled_from(["a", "b c", "d.e/f"])) for scope in ORDER}))
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=60)
 def test_the_strongest_scope_wins_whole_and_every_loser_is_recorded(names):
     entries = {
         scope: {name: {"command": scope, "env": {scope: "1"}} for name in names[scope]} for scope in ORDER

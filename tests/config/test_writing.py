@@ -22,7 +22,6 @@ def test_all_else_in_the_users_file_survives(machine):
     text = json.dumps({"theme": "dark", "projects": {"/other": other}, "cost": "N"}).replace('"N"', "1.10")
     path = machine.write(machine.root / "dotfiles" / "claude.json", text)
     path.chmod(0o640)
-    machine.locations.user_dir.mkdir(parents=True)
     machine.locations.user_file.symlink_to(path)
     add(machine, "local")
     projects = {"/other": other, str(machine.project): {"mcpServers": {"new": ENTRY}}}

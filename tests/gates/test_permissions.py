@@ -47,7 +47,7 @@ NAMES = st.text("ab_.", min_size=1, max_size=4)
 
 
 @given(st.sets(NAMES, min_size=2, max_size=4), NAMES, st.sampled_from(["", "__*"]))
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=150)
 def test_allowing_one_server_never_allows_another(servers, tool, ending):
     """Not even where one's name, with underscores, spells the start of the other's tools."""
     for server, prefix in server_prefixes(servers).items():
@@ -61,7 +61,7 @@ RULES = st.lists(st.sampled_from([*MATCHING, "mcp__db__u", "mcp__other", "t"]), 
 
 
 @given(st.fixed_dictionaries(dict.fromkeys(ACTIONS, RULES)))
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=150)
 def test_the_strictest_matching_list_decides_however_specific_the_others(lists):
     expected = next((action for action in ACTIONS if set(lists[action]) & set(MATCHING)), "classify")
     assert engine(mode="auto", **lists)("db", "t") == expected

@@ -138,7 +138,7 @@ def test_urls(pattern, url, allows, denies):
 @given(
     st.lists(st.sampled_from(["evil.test", "a.example.com", ".example.com", *"/@?#:.", "443"]), max_size=7)
 )
-@settings(max_examples=400, derandomize=True, deadline=None)
+@settings(max_examples=400)
 def test_an_allowed_url_is_dialled_at_an_allowed_host(pieces):
     """The HTTP client's own parser is the judge."""
     url = "https://" + "".join(pieces)
@@ -147,7 +147,7 @@ def test_an_allowed_url_is_dialled_at_an_allowed_host(pieces):
 
 
 @given(st.text("ab*[?", max_size=6), st.text("ab[?\n", max_size=8))
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=300)
 def test_a_glob_agrees_with_its_regular_expression(pattern, text):
     expression = ".*".join(map(re.escape, pattern.split("*")))
     assert glob(pattern)(text) == bool(re.fullmatch(expression, text, re.DOTALL))

@@ -1,0 +1,165 @@
+"""Standing decisions from a terminal. They reach running hosts through the decisions log."""
+
+import os
+import sys
+from typing import Annotated
+
+import trio
+import typer
+
+from mcpledger.cli import flags, output
+from mcpledger.cli.hosting import project_options
+from mcpledger.cli.projects import PANEL, live_servers, read_plan, servers_named
+from mcpledger.config.options import ApprovalRequest
+from mcpledger.events.kinds.gates import ChoicesReset, EntryDecided, TrustDecided
+from mcpledger.gates import choices
+from mcpledger.gates.approval import what_trust_grants, what_will_run
+from mcpledger.gates.planning import Plan
+
+Name = Annotated[str, typer.Argument(help="The server.")]
+NameOrAll = Annotated[str, typer.Argument(help="The server, or `all`.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first on a terminal.")]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (approve, decline, trust, reset_project_choices):
+        app.command(rich_help_panel="Approve")(command)
+    for switch in (enable, disable, reconnect):
+        app.command(rich_help_panel=PANEL)(switch)
+
+
+def approve(name: Name, yes: Yes = False, mcp_config: flags.McpConfig = None, log: flags.Log = None) -> None:
+    """Show what a project's server will run, or how a server's tools have changed, and approve that.
+
+    Example: mcpledger approve db
+    """
+    plan = read_plan(project_options(log, mcp_config))
+    made = []
+    for server in servers_named(name, plan, log, takes_all=False):
+        made += choices.approving(server, plan, plan.decisions)
+    if not made:
+        output.say(f"{output.one_line(name)} has nothing that waits for approval.")
+        return
+    for _, decision in made:
+        if isinstance(decision, EntryDecided) and (resolved := plan.servers[name].resolved):
+            _show(f"{name}, from {resolved.spec.file}:", what_will_run(resolved))
+    for tool, drift in plan.decisions.drifts.get(name, {}).items():
+        _show(f"The tool {tool} has changed:", drift.diff)
+    _confirm("Approve?", yes)
+    plan.decision_log.append(*made)
+    output.say(("Approved ", "green"), output.one_line(name), ".")
+    _warn_if_blocked(name, read_plan(project_options(log, mcp_config), quiet=True))
+
+
+def decline(name: Name, log: flags.Log = None) -> None:
+    """Refuse a project's server. It stays listed, and does not start.
+
+    Example: mcpledger decline db
+    """
+    plan = read_plan(project_options(log))
+    for server in servers_named(name, plan, log, takes_all=False):
+        plan.decision_log.append(*choices.declining(server, plan))
+        output.say(f"Declined {output.one_line(server)}.")
+
+
+def trust(
+    revoke: Annotated[bool, typer.Option("--revoke", help="Stop trusting it.")] = False,
+    yes: Yes = False,
+    log: flags.Log = None,
+) -> None:
+    """Trust this folder: its settings may then approve servers, allow tools, and run hooks and helpers.
+
+    Example: mcpledger trust
+    """
+    plan = read_plan(project_options(log), quiet=True)
+    if not revoke:
+        entries = [server.resolved for server in plan.servers.values() if server.resolved]
+        for file, grants in what_trust_grants(plan.settings, entries).items():
+            _show(f"{file} will take effect:", grants)
+        _confirm(f"Trust {plan.project}?", yes)
+    plan.decision_log.append(("", TrustDecided(trusted=not revoke)))
+    output.say(f"{plan.project} is {'no longer' if revoke else 'now'} trusted.")
+
+
+def reset_project_choices(log: flags.Log = None) -> None:
+    """Forget every approval and refusal of this project's servers.
+
+    Example: mcpledger reset-project-choices
+    """
+    read_plan(project_options(log), quiet=True).decision_log.append(("", ChoicesReset()))
+    output.say("This project's approvals and refusals are forgotten.")
+    for name, server in read_plan(project_options(log)).servers.items():
+        if server.verdict.gate == "approval" and server.verdict.rule:
+            output.warn(f"{name} is still decided by {server.verdict.rule} in {server.verdict.file}")
+
+
+def enable(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Log = None) -> None:
+    """Switch a server on again, in running hosts too.
+
+    Example: mcpledger enable db
+    """
+    names = _switch(name, mcp_config, log, on=True)
+    plan = read_plan(project_options(log, mcp_config), quiet=True)
+    for server in names:
+        _warn_if_blocked(server, plan)
+
+
+def disable(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Log = None) -> None:
+    """Switch a server off for this project, in running hosts too.
+
+    Example: mcpledger disable db
+    """
+    _switch(name, mcp_config, log, on=False)
+
+
+def reconnect(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Log = None) -> None:
+    """Ask this project's running hosts to connect a server afresh.
+
+    Example: mcpledger reconnect all
+    """
+    plan = read_plan(project_options(log, mcp_config), quiet=True)
+    names = servers_named(name, plan, log)
+    plan.decision_log.post("reconnect", name if names == [name] else "")
+    output.say(
+        f"Asked running hosts to reconnect {output.one_line(name)}; `mcpledger status` shows how it went."
+    )
+    if not live_servers(plan, log):
+        output.warn("no running host writes to this log")
+
+
+def offers_approval() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+async def ask_on_terminal(request: ApprovalRequest) -> bool | None:
+    """For `approve=`. It waits in a thread, so that the other servers go on connecting."""
+    _show(f"{request.server}, from {request.file}: {request.reason}", request.summary, stderr=True)
+    print("Start it? [y]es, [n]o, or Enter to decide later: ", end="", file=sys.stderr, flush=True)
+    # Unbuffered: a thread left inside a buffered read would hold its lock while Python exits.
+    answer = await trio.to_thread.run_sync(os.read, sys.stdin.fileno(), 1024, abandon_on_cancel=True)
+    return {b"y": True, b"yes": True, b"n": False, b"no": False}.get(answer.strip().lower())
+
+
+def _switch(name: str, mcp_config: list[str] | None, log: str | None, *, on: bool) -> list[str]:
+    plan = read_plan(project_options(log, mcp_config), quiet=True)
+    names = servers_named(name, plan, log)
+    plan.decision_log.append(*choices.switching(names, plan, on=on))
+    output.say(f"{'Enabled' if on else 'Disabled'} {output.one_line(', '.join(names)) or 'no server'}.")
+    return names
+
+
+def _show(heading: str, body: str, *, stderr: bool = False) -> None:
+    output.say((output.one_line(heading), "bold"), stderr=stderr)
+    for line in body.split("\n"):
+        output.say(("  " + line, {"+": "green", "-": "red"}.get(line[:1], "")), stderr=stderr)
+
+
+def _confirm(question: str, yes: bool) -> None:
+    """In a script, running the command is the answer."""
+    if not yes and offers_approval():
+        typer.confirm(output.one_line(question), abort=True, err=True)
+
+
+def _warn_if_blocked(name: str, plan: Plan) -> None:
+    if (server := plan.servers.get(name)) and server.blocked:
+        output.warn(f"{name} is still {server.blocked}: {server.verdict.reason}")

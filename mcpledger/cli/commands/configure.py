@@ -1,0 +1,216 @@
+"""`add`, `add-json`, `get` and `remove`, with Claude Code's flags."""
+
+import dataclasses
+import re
+import shlex
+from typing import Annotated, Any, Literal
+
+import typer
+
+from mcpledger.cli import flags, output
+from mcpledger.cli.hosting import on_host, project_options
+from mcpledger.cli.projects import PANEL, print_warnings, read_plan
+from mcpledger.config.documents import Notes, parse_object
+from mcpledger.config.editing import SCOPE_NAMES, EditableScope, ScopeName
+from mcpledger.config.entries import BadEntry, transport_of
+from mcpledger.events import inputs
+from mcpledger.events.errors import ConfigError, HostError
+from mcpledger.events.kinds.gates import Shadowed
+from mcpledger.gates import choices
+from mcpledger.gates.admission import admit
+from mcpledger.gates.planning import Plan
+from mcpledger.host.assembly import Host
+from mcpledger.host.core import suggestion
+from mcpledger.store.decisions import Decisions
+
+Name = Annotated[str, typer.Argument(help="The server.")]
+Scope = Annotated[ScopeName, typer.Option("--scope", "-s", help="local: you, here. project: .mcp.json.")]
+ClientSecret = Annotated[
+    bool,
+    typer.Option("--client-secret", help="Ask for the OAuth client's secret, or take MCP_CLIENT_SECRET."),
+]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (add, add_json, get, remove):
+        app.command(rich_help_panel=PANEL)(command)
+
+
+def add(
+    name: Name,
+    target: Annotated[
+        list[str], typer.Argument(metavar="URL | -- COMMAND [ARG]...", help="What to reach or run.")
+    ],
+    transport: Annotated[
+        Literal["stdio", "http", "sse", "ws"] | None,
+        typer.Option("--transport", "-t", help="By default, what the URL or command suggests."),
+    ] = None,
+    scope: Scope = "local",
+    env: Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE")] = None,
+    header: Annotated[list[str] | None, typer.Option("--header", "-H", metavar="'NAME: VALUE'")] = None,
+    client_id: Annotated[str | None, typer.Option(help="An OAuth client that is registered already.")] = None,
+    client_secret: ClientSecret = False,
+    callback_port: Annotated[int | None, typer.Option(min=1, max=65535, help="For OAuth's redirect.")] = None,
+    log: flags.Log = None,
+) -> None:
+    """Add a server. All after `--` is kept as it is.
+
+    Example: mcpledger add memory -- npx -y @modelcontextprotocol/server-memory
+    """
+    oauth = {key: value for key, value in (("clientId", client_id), ("callbackPort", callback_port)) if value}
+    is_url = re.match(r"(?i)(https?|wss?)://", target[0])
+    kind = transport or (transport_of(target[0]) if is_url else "stdio")
+    entry: dict[str, Any]
+    if kind == "stdio":
+        if header or oauth or client_secret:
+            raise ConfigError("headers and OAuth options are for remote servers; a command takes --env")
+        if re.match(r"\w+=", target[0]):
+            raise ConfigError("each variable needs an --env of its own, and the command goes after --")
+        entry = {"command": target[0], "args": target[1:], "env": _pairs(env, "=", "--env NAME=VALUE")}
+    else:
+        if env or target[1:]:
+            raise ConfigError("a remote server takes one URL, and --header in place of --env")
+        headers = {key: text.strip() for key, text in _pairs(header, ":", "--header 'NAME: VALUE'").items()}
+        entry = {"url": target[0]} | {
+            key: value for key, value in (("headers", headers), ("oauth", oauth)) if value
+        }
+    _add(name, {"type": kind} | entry, scope, client_secret)
+
+
+def add_json(
+    name: Name,
+    entry: Annotated[str, typer.Argument(metavar="JSON", help="An entry as in .mcp.json.")],
+    scope: Scope = "local",
+    client_secret: ClientSecret = False,
+    log: flags.Log = None,
+) -> None:
+    """Add a server from its entry.
+
+    Example: mcpledger add-json docs '{"type": "http", "url": "https://example.com/mcp"}'
+    """
+    _add(name, parse_object(entry, "the entry", Notes()), scope, client_secret)
+
+
+def get(
+    name: Name,
+    mcp_config: flags.McpConfig = None,
+    strict: flags.Strict = False,
+    trust_project: flags.TrustProject = False,
+    settings: flags.Settings = None,
+    no_connect: Annotated[bool, typer.Option("--no-connect", help="Start nothing.")] = False,
+    log: flags.Log = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show a server's entry, without its secrets, and try to connect it.
+
+    Example: mcpledger get db
+    """
+
+    async def work(host: Host) -> dict[str, Any]:
+        host._server_named(name)
+        if not no_connect:
+            host._post(name, inputs.Start())
+            await host._wait_until_settled([name])
+        spec, notes = host._plan.servers[name].spec, host._plan.notes
+        entry = {
+            key: getattr(spec, key) for key in ("file", "command", "args", "env", "url", "headers", "auth")
+        }
+        shadowed = [
+            note.describe() for server, note in notes if server == name and isinstance(note, Shadowed)
+        ]
+        return (
+            dataclasses.asdict(host.status()[name])
+            | entry
+            | {"fix": host.why(name).fix, "shadowed": shadowed}
+        )
+
+    options = project_options(log, mcp_config, strict, trust_project, settings)
+    options["connect"] = False
+    facts = on_host(options, work)
+    if as_json:
+        output.print_json(facts)
+    else:
+        _show(facts)
+    if facts["state"] in ("failed", "invalid"):
+        raise typer.Exit(1)
+
+
+def remove(
+    name: Name,
+    scope: Annotated[
+        ScopeName | None, typer.Option("--scope", "-s", help="Needed if several have it.")
+    ] = None,
+    log: flags.Log = None,
+) -> None:
+    """Remove a server's entry.
+
+    Example: mcpledger remove db
+    """
+    plan = read_plan(project_options(log), quiet=True)
+    places = [EditableScope(one, plan.project, plan.locations) for one in ([scope] if scope else SCOPE_NAMES)]
+    skipped = {error.file for error in plan.skipped}
+    holders = [one for one in places if str(one.path) not in skipped and name in one.entries()]
+    if len(holders) > 1:
+        scopes = " and ".join(one.name for one in holders)
+        raise ConfigError(f"it is in the {scopes} scopes; say which with --scope", server=name)
+    if not holders:
+        print_warnings(plan.notes)
+        if server := plan.servers.get(name):
+            raise ConfigError(
+                f"its entry is in the {server.spec.scope} scope ({server.spec.file})", server=name
+            )
+        raise ConfigError(f"no server is named {name!r}{suggestion(name, plan.servers)}")
+    holders[0].remove(name)
+    output.say(f"Removed {output.one_line(name)} from the {holders[0].name} scope ({holders[0].path}).")
+
+
+def _add(name: str, entry: dict[str, Any], scope: ScopeName, wants_secret: bool) -> None:
+    def unless_present(present: dict[str, Any]) -> dict[str, Any]:
+        if name in present:
+            raise HostError(f"the {scope} scope has it already; remove it first", server=name)
+        return {name: entry}
+
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        raise ConfigError(f"{name!r} cannot be added: a name may hold only letters, digits, _ and -")
+    plan = read_plan(project_options(None), quiet=True)
+    try:
+        refusal = admit(name, entry, plan)
+    except BadEntry as problem:
+        raise ConfigError(str(problem), server=name) from None
+    if refusal:
+        raise HostError(f"policy forbids it: {refusal.reason} ({refusal.file})", server=name)
+    place = EditableScope(scope, plan.project, plan.locations)
+    place.add(unless_present)
+    output.say(f"Added {name} to the {scope} scope ({place.path}).")
+    _follow_up(name, entry, scope, read_plan(project_options(None), quiet=True))
+
+
+def _follow_up(name: str, entry: dict[str, Any], scope: ScopeName, plan: Plan) -> None:
+    print_warnings([(server, note) for server, note in plan.notes if server == name])
+    server = plan.servers[name]
+    if server.spec.scope != scope:
+        output.warn(f"{name}: the {server.spec.scope} entry of that name is used in its place")
+    elif server.blocked == "needs-approval" and server.resolved and server.resolved.source.raw == entry:
+        plan.decision_log.append(*choices.approving(name, plan, Decisions()))  # Who typed it has seen it.
+    elif server.blocked:
+        output.warn(f"{name} is {server.blocked}: {server.verdict.reason}")
+
+
+def _pairs(given: list[str] | None, separator: str, form: str) -> dict[str, str]:
+    parts = [text.partition(separator) for text in given or ()]
+    if not all(name.strip() and found for name, found, _ in parts):
+        raise ConfigError(f"write it as {form}")
+    return {name.strip(): value for name, _, value in parts}
+
+
+def _show(facts: dict[str, Any]) -> None:
+    output.say((output.one_line(facts["name"]), "bold"), " ", output.coloured(facts["state"]))
+    rows = [(key, facts[key]) for key in ("reason", "fix", "scope", "file", "transport", "url")]
+    rows.append(("command", facts["command"] and shlex.join((facts["command"], *facts["args"]))))
+    rows += [("env", f"{name}={value}") for name, value in facts["env"].items()]
+    rows += [("header", f"{name}: {value}") for name, value in facts["headers"].items()]
+    rows += [(key, facts[key]) for key in ("revision", "tools")]
+    rows += [("auth", facts["url"] and facts["auth"]), *(("shadowed", text) for text in facts["shadowed"])]
+    for label, value in rows:
+        if value:
+            output.say((f"  {label:<10}", "dim"), output.one_line(str(value)))

@@ -1,0 +1,110 @@
+"""`import`: copy servers from another host's configuration."""
+
+import itertools
+import os
+import shlex
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from mcpledger.cli import flags, output
+from mcpledger.cli.hosting import project_options
+from mcpledger.cli.projects import PANEL, print_warnings, read_plan
+from mcpledger.config.documents import Notes
+from mcpledger.config.editing import EditableScope, ScopeName
+from mcpledger.config.entries import BadEntry, read_entry
+from mcpledger.config.importers import OTHER_HOSTS, read_other
+from mcpledger.config.masking import Masker
+from mcpledger.events.errors import ConfigError
+from mcpledger.events.redaction import Digester
+from mcpledger.gates.admission import admit
+from mcpledger.gates.planning import Plan
+from mcpledger.host.core import suggestion
+
+HostName = Literal["claude-desktop", "cursor", "vscode", "windsurf", "gemini", "codex", "cline"]
+
+
+def register(app: typer.Typer) -> None:
+    app.command("import", rich_help_panel=PANEL)(import_servers)
+
+
+def import_servers(
+    host: Annotated[HostName, typer.Argument(metavar="HOST", help=", ".join(OTHER_HOSTS))],
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these servers.")
+    ] = None,
+    file: Annotated[Path | None, typer.Option(help="Read this file, not the host's usual ones.")] = None,
+    scope: Annotated[
+        ScopeName | None,
+        typer.Option("--scope", "-s", help="By default user, or local for a project's file."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Write nothing.")] = False,
+    log: flags.Log = None,
+) -> None:
+    """Copy servers from another host. Exits with 1 if any had to be left out.
+
+    Example: mcpledger import cursor --dry-run
+    """
+    plan, other, notes = read_plan(project_options(log), quiet=True), OTHER_HOSTS[host], Notes()
+    places: dict[Path, ScopeName] = dict.fromkeys(other.project_files(plan.project), "local")
+    places |= dict.fromkeys(other.user_files(), "user")
+    found = [file] if file else [path for path in places if os.path.exists(path)]
+    if not found:
+        raise ConfigError(f"found none of {', '.join(map(str, places))}; name the file with --file")
+    files = {path: read_other(other, path, notes) for path in found}
+    known = {name for entries in files.values() for name in entries}
+    for name in set(names or ()) - known:
+        raise ConfigError(f"{host} has no server named {name!r}{suggestion(name, known)}")
+    print_warnings([(server, note) for server, note in notes.found if not names or server in ("", *names)])
+    is_whole = True
+    for path, entries in files.items():
+        wanted = {name: entry for name, entry in entries.items() if not names or name in names}
+        usable = _admitted(wanted, plan)
+        is_whole &= len(usable) == len(wanted)
+        place = EditableScope(scope or places.get(path, "local"), plan.project, plan.locations)
+        added = _new(usable, place.entries())
+        if added and not dry_run:
+            added = place.add(partial(_new, usable))
+        verb = "Would import" if dry_run else "Imported"
+        output.say(
+            f"{verb} {len(added)} of {len(wanted)} from {path} into the {place.name} scope ({place.path})."
+        )
+        for name, entry in added.items():
+            output.say("  ", (output.one_line(name), "bold"), "  ", output.one_line(_target(entry)))
+        if len(added) < len(usable):
+            output.say(f"  ({len(usable) - len(added)} there already)")
+    if not is_whole:
+        raise typer.Exit(1)
+
+
+def _admitted(entries: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    usable = {}
+    for name, entry in entries.items():
+        try:
+            if isinstance(entry, BadEntry):
+                raise entry
+            if refusal := admit(name, entry, plan):
+                raise BadEntry(f"policy forbids it: {refusal.reason} ({refusal.file})")
+            usable[name] = entry
+        except BadEntry as problem:
+            output.warn(output.one_line(f"{name} is left out: {problem}"))
+    return usable
+
+
+def _new(entries: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
+    """Each under its own name or the first free `name_1`, unless an earlier import put it there."""
+    added: dict[str, Any] = {}
+    for name, entry in entries.items():
+        numbered = (f"{name}_{number}" for number in itertools.count(1))
+        tried = itertools.chain([name], (one for one in numbered if one not in entries))
+        free = next(one for one in tried if present.get(one, entry) == entry)
+        if free not in present:
+            added[free] = entry
+    return added
+
+
+def _target(raw: dict[str, Any]) -> str:
+    entry, masker = read_entry(raw, lambda _warning: None), Masker(Digester(os.urandom(16)))
+    return masker.url(entry.url) if entry.url else shlex.join((entry.command, *masker.arguments(entry.args)))

@@ -1,0 +1,112 @@
+"""`why`: which gate stops a server or a tool, and what mends it."""
+
+import dataclasses
+from typing import Annotated, get_args
+
+import typer
+from msgspec import structs
+
+from mcpledger.cli import flags, output
+from mcpledger.cli.hosting import on_host, project_options
+from mcpledger.cli.projects import existing_log, read_plan
+from mcpledger.events import inputs
+from mcpledger.events.specs import BlockedState, Standing
+from mcpledger.gates.explaining import Explainer, Explanation
+from mcpledger.gates.planning import Plan, PlannedServer
+from mcpledger.host.assembly import Host
+from mcpledger.store.reading import Log
+from mcpledger.store.views import fold_run
+
+_RUNS_SEARCHED = 20
+
+
+def register(app: typer.Typer) -> None:
+    app.command(rich_help_panel="Debug")(why)
+
+
+def why(
+    name: Annotated[str, typer.Argument(help="A server, or a tool.")],
+    no_connect: Annotated[bool, typer.Option("--no-connect", help="Start nothing; go by the log.")] = False,
+    mcp_config: flags.McpConfig = None,
+    strict: flags.Strict = False,
+    trust_project: flags.TrustProject = False,
+    settings: flags.Settings = None,
+    log: flags.Log = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Name the gate that stops a server or tool, its rule and file, and what mends it.
+
+    Exits with 1 if something is in the way. Example: mcpledger why mcp__db__query
+    """
+
+    async def try_it(host: Host) -> Explanation:
+        if (server := host.why(name).server) in host.status():
+            host._post(server, inputs.Start())
+            await host._wait_until_settled([server])
+        return host.why(name)
+
+    options = project_options(log, mcp_config, strict, trust_project, settings)
+    plan = read_plan(options, quiet=True)
+    found, is_live = Explainer(plan, {}, lambda _digest: ()).explain(name), False
+    with existing_log(plan, log) as opened:
+        if opened:
+            found, is_live = _from_log(name, plan, opened) or (found, False)
+    planned = plan.servers.get(found.server)
+    if planned and not (planned.blocked or is_live or no_connect):
+        options.update({"connect": False, "ask": lambda _request: False})
+        name = found.tool or found.server
+        found = on_host(options, try_it)
+    _show(found, as_json)
+    if found.gate:
+        raise typer.Exit(1)
+
+
+def _from_log(name: str, plan: Plan, log: Log) -> tuple[Explanation, bool] | None:
+    """By a running host, or else the newest run that tried the server; and whether that host is running."""
+    live, near_miss = log.live_runs(), None
+    for run in dict.fromkeys([*live[::-1], *log.runs()[: -_RUNS_SEARCHED - 1 : -1]]):
+        standings = {
+            server: standing
+            if run in live or server not in plan.servers
+            else structs.replace(standing, hidden={})
+            for server, standing in fold_run(log, run).servers.items()
+            if _is_telling(standing, plan.servers.get(server), is_live=run in live)
+        }
+        found = Explainer(plan, standings, log.page).explain(name)
+        if found.server in standings:
+            if run in live or found.server in plan.servers:
+                return found, run in live
+            note = f"it is not configured here now; this is how it stood in run {run}"
+            return dataclasses.replace(found, notes=(*found.notes, note)), False
+        if near_miss is None and standings:
+            near_miss = found, False
+    return near_miss
+
+
+def _is_telling(standing: Standing, planned: PlannedServer | None, *, is_live: bool) -> bool:
+    if planned is None:
+        return True
+    was_tried = standing.state not in ("idle", "closed") or "tools" in standing.known.listings
+    if is_live:
+        return was_tried
+    # What the files say has been judged afresh; only what became of the same entry still counts.
+    return (
+        was_tried
+        and standing.spec.identity == planned.spec.identity
+        and standing.state not in get_args(BlockedState)
+    )
+
+
+def _show(found: Explanation, as_json: bool) -> None:
+    if as_json:
+        output.print_json(dataclasses.asdict(found))
+        return
+    subject = output.one_line(found.tool or found.server)
+    verdict = (
+        (f"stopped at the {found.gate} gate", "red") if found.gate else ("nothing is in the way", "green")
+    )
+    output.say((subject and f"{subject}: ", "bold"), verdict)
+    rows = [("reason", found.reason), ("rule", found.rule), ("file", found.file), ("fix", found.fix)]
+    for label, text in (*rows, *(("note", note) for note in found.notes)):
+        if text:
+            output.say((f"  {label:<8}", "dim"), output.one_line(text))

@@ -1,0 +1,61 @@
+"""The current project's configuration, for commands that start no host."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mcpledger.cli import output
+from mcpledger.cli.logs import open_log
+from mcpledger.config.locations import Locations
+from mcpledger.config.options import ConfigOptions
+from mcpledger.events.errors import ConfigError
+from mcpledger.events.kinds import Event
+from mcpledger.events.kinds.gates import ConfigWarning
+from mcpledger.events.redaction import Digester
+from mcpledger.gates.planning import Plan, make_plan
+from mcpledger.host.core import suggestion
+from mcpledger.store.files import key_file
+from mcpledger.store.reading import Log
+from mcpledger.store.views import fold_run
+
+PANEL = "Configure"
+
+
+def read_plan(options: ConfigOptions, *, quiet: bool = False) -> Plan:
+    plan = make_plan(options, Digester(key_file(Locations.from_environment().state / "digest.key")))
+    if not quiet:
+        print_warnings(plan.notes)
+    return plan
+
+
+def print_warnings(notes: list[tuple[str, Event]]) -> None:
+    for server, note in notes:
+        if isinstance(note, ConfigWarning):
+            output.warn(output.one_line(f"{server}: {note.describe()}" if server else note.describe()))
+
+
+@contextmanager
+def existing_log(plan: Plan, given: str | None) -> Iterator[Log | None]:
+    if os.path.exists(os.path.expanduser(given or plan.locations.default_log(plan.project))):
+        with open_log(given) as log:
+            yield log
+    else:
+        yield None
+
+
+def live_servers(plan: Plan, given: str | None) -> set[str]:
+    with existing_log(plan, given) as log:
+        views = [fold_run(log, run) for run in log.live_runs()] if log else []
+    return {name for view in views for name, standing in view.servers.items() if standing.spec.prefix}
+
+
+def servers_named(name: str, plan: Plan, log: str | None, *, takes_all: bool = True) -> list[str]:
+    """An embedding program's servers are in no file, so earlier decisions and running hosts count too."""
+    known = {*plan.servers, *plan.decisions.pins, *plan.decisions.switches}
+    if name not in known:
+        known |= live_servers(plan, log)
+    if name in known:
+        return [name]
+    if name == "all" and takes_all:
+        return sorted(known)
+    raise ConfigError(f"no server is named {name!r}{suggestion(name, known)}")
