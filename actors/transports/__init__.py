@@ -1,10 +1,14 @@
 """The transports. Each is imported when first used, since their libraries are slow to load."""
 
-from mcpledger.actors.transports.base import Transport, Unusable, Wiring
+from functools import partial
+
+from mcpledger.actors.transports.base import Transport, Wiring
+from mcpledger.actors.transports.channel import ChannelTransport
 from mcpledger.events.specs import Wire
 
 
 def make_transport(wire: Wire, wiring: Wiring) -> Transport:
+    """An `sdk` entry's transport is not made here: it belongs to the host's bridge."""
     if wire == "stdio":
         from mcpledger.actors.transports.stdio import StdioTransport
 
@@ -13,4 +17,16 @@ def make_transport(wire: Wire, wiring: Wiring) -> Transport:
         from mcpledger.actors.transports.streamable import StreamableHttpTransport
 
         return StreamableHttpTransport(wiring)
-    raise Unusable(f"the {wiring.spec.transport} transport is not supported", permanent=True)
+    if wire == "sse":
+        from mcpledger.actors.transports.sse import SseTransport
+
+        return SseTransport(wiring)
+    if wire == "ws":
+        from mcpledger.actors.transports.websocket import WebSocketTransport
+
+        return WebSocketTransport(wiring)
+    if wiring.spec.transport == "in-process":
+        from mcpledger.actors.transports.inprocess import serve_in_memory
+
+        return ChannelTransport(wiring, partial(serve_in_memory, wiring.endpoint.peer))
+    return ChannelTransport(wiring, wiring.endpoint.peer)

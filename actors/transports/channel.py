@@ -1,0 +1,131 @@
+"""A server reached through an object that carries whole messages: the embedder's own, or one in memory."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
+
+import msgspec
+import trio
+
+from mcpledger.actors.embedder import callers_loop
+from mcpledger.actors.transports.base import Outgoing, Sink, Transport, Wiring
+
+_LAST_MESSAGES_S = 0.1  # On closing, for the cancellations that are still queued.
+
+
+class MessageChannel(Protocol):
+    """One connection to a server. An exception from either method ends it.
+
+    The host has one `send` and one `receive` under way at most, and may cancel either.
+    """
+
+    async def send(self, message: dict[str, Any], /) -> None:
+        """Take one JSON-RPC message. Return without waiting for its answer."""
+
+    async def receive(self) -> Mapping[str, Any] | str | bytes | None:
+        """The server's next message, decoded or as JSON. `None` means that the server has gone."""
+
+
+Connect = Callable[[], AbstractAsyncContextManager[MessageChannel]]
+
+
+class ChannelTransport(Transport):
+    def __init__(self, wiring: Wiring, connect: Connect) -> None:
+        super().__init__(wiring)
+        self._connect, self._callers = connect, callers_loop()
+        self._queue, self._unsent = trio.open_memory_channel[bytes](math.inf)
+        self._carrying = trio.CancelScope()
+        self._is_open = False
+
+    async def run(self) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        # The channel's own clean-up may have to wait for something, so it gets time before it is cancelled.
+        holding = trio.CancelScope(shield=True)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._hold, holding)
+            try:
+                await trio.sleep_forever()
+            finally:
+                self._queue.close()
+                self._carrying.relative_deadline = _LAST_MESSAGES_S
+                grace_s = _LAST_MESSAGES_S + self.limits.stop_grace_ms / 1000
+                holding.relative_deadline = grace_s if self._is_open else 0
+
+    def send(self, outgoing: Outgoing) -> None:
+        self._queue.send_nowait(outgoing.body)
+
+    async def _hold(self, scope: trio.CancelScope) -> None:
+        async def use_channel() -> None:
+            async with self._connect() as channel:
+                await self._callers.back(self._carry, channel)
+
+        with scope:
+            try:
+                await self._callers.run(use_channel)
+            except BaseException as error:
+                self._report(error, "it failed" if self._is_open else "it could not be opened")
+
+    async def _carry(self, channel: MessageChannel) -> None:
+        self._is_open = True
+        self.sink.opened()
+        with self._carrying:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._read, channel)
+                await self._write(channel)
+                self._carrying.cancel()
+
+    async def _write(self, channel: MessageChannel) -> None:
+        try:
+            async for body in self._unsent:
+                await self._callers.run(channel.send, msgspec.json.decode(body))
+        except BaseException as error:
+            self._report(error, "a message could not be sent")
+
+    async def _read(self, channel: MessageChannel) -> None:
+        try:
+            while (message := await self._callers.run(channel.receive)) is not None:
+                deliver(self.sink, message, self.limits.message_bytes_max)
+                await self.sink.room()
+                await trio.lowlevel.checkpoint()  # A channel that always has a message need not yield.
+            self.sink.lost("the server closed its channel")
+        except BaseException as error:
+            self._report(error, "it failed")
+
+    def _report(self, error: BaseException, what: str) -> None:
+        """Code that is not ours ran here. Even its `sys.exit` ends this one connection and no more."""
+        passing, failure = BaseExceptionGroup("", [error]).split((trio.Cancelled, KeyboardInterrupt))
+        if failure is not None:
+            self.sink.lost(f"{what}: {name_failure(failure)}")
+        if passing is not None:
+            raise passing.exceptions[0]
+
+
+def deliver(sink: Sink, message: object, bytes_max: int, exchange: int | None = None) -> bool:
+    """Report a message that arrived whole. Returns whether it ended the exchange."""
+    if isinstance(message, str):
+        data = message.encode(errors="replace")
+    else:
+        data = message if isinstance(message, bytes) else _encode(message)
+    if len(data) <= bytes_max:
+        return sink.message(data, exchange)
+    sink.oversize(data, data, exchange)
+    return True
+
+
+def name_failure(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _encode(message: object) -> bytes:
+    """Unlike msgspec, `json` takes a lone surrogate, and the edge then deals with it as on any wire."""
+    return json.dumps(message, separators=(",", ":"), default=_as_dict).encode()
+
+
+def _as_dict(value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"a message holds a {type(value).__name__}, which JSON cannot carry")
+    return dict(value)

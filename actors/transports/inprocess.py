@@ -1,0 +1,74 @@
+"""Serves an SDK server object over a message channel. It uses anyio alone, so it runs on any event loop."""
+
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+from mcp.server import Server
+from mcp.server.mcpserver import MCPServer
+from mcp.shared.message import SessionMessage
+from mcp.types import jsonrpc_message_adapter
+
+_STOP_S = 1  # For the end of the server's lifespan.
+
+
+class ServerChannel:
+    def __init__(self, server: Server[Any]) -> None:
+        self.has_stopped = anyio.Event()
+        self._server = server
+        self._failure: BaseException | None = None
+        self._to_server, self._input = anyio.create_memory_object_stream[SessionMessage | Exception](math.inf)
+        self._output, self._from_server = anyio.create_memory_object_stream[SessionMessage](64)
+
+    async def send(self, message: dict[str, Any], /) -> None:
+        parsed = jsonrpc_message_adapter.validate_python(message, by_name=False)
+        with suppress(anyio.BrokenResourceError):  # `receive` tells why the server has stopped.
+            self._to_server.send_nowait(SessionMessage(parsed))
+
+    async def receive(self) -> str | None:
+        try:
+            sent = await self._from_server.receive()
+        except anyio.EndOfStream:
+            await self.has_stopped.wait()
+            if self._failure is not None:
+                raise self._failure from None
+            return None
+        return sent.message.model_dump_json(by_alias=True, exclude_unset=True)
+
+    async def serve(self) -> None:
+        try:
+            with self._input, self._output:
+                options = self._server.create_initialization_options()
+                await self._server.run(self._input, self._output, options)
+        except BaseException as error:
+            _, failure = BaseExceptionGroup("", [error]).split(anyio.get_cancelled_exc_class())
+            if failure is None:
+                raise
+            self._failure = failure
+        finally:
+            self.has_stopped.set()
+
+    def close(self) -> None:
+        self._to_server.close()
+        self._from_server.close()
+
+
+@asynccontextmanager
+async def serve_in_memory(server: object) -> AsyncIterator[ServerChannel]:
+    """One connection to an `MCPServer` or a low-level `Server`, with a lifespan of its own."""
+    # The SDK has no public way to run an `MCPServer` over streams; its own client reaches in likewise.
+    inner = server._lowlevel_server if isinstance(server, MCPServer) else server
+    if not isinstance(inner, Server):
+        raise TypeError(f"a {type(server).__name__} is neither an MCPServer nor a Server of the mcp package")
+    channel = ServerChannel(inner)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(channel.serve)
+        try:
+            yield channel
+        finally:
+            channel.close()
+            with anyio.move_on_after(_STOP_S):
+                await channel.has_stopped.wait()
+            tasks.cancel_scope.cancel()

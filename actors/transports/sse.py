@@ -1,0 +1,141 @@
+"""The HTTP+SSE transport of revision 2024-11-05: one stream for all that the server says, and a POST
+for each message to the address that the stream names. The stream is the session."""
+
+import httpx
+import trio
+
+from mcpledger.actors.transports import network
+from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiring
+from mcpledger.actors.transports.framing import EventParser, Oversize
+from mcpledger.actors.transports.http import Failed, HttpClient, media_type
+from mcpledger.actors.transports.streamable import EVENT_STREAM
+
+_ENDPOINT_S = 10  # The event that names it is the first thing that such a server sends.
+_UNANSWERED_S = 30  # For a POST whose fate nobody asks about.
+_LINGER_S = 1  # For the body of an accepted POST, so that its connection can be used again.
+
+
+class SseTransport(Transport):
+    _nursery: trio.Nursery
+
+    def __init__(self, wiring: Wiring) -> None:
+        super().__init__(wiring)
+        self._client = HttpClient(wiring)
+        self._endpoint: httpx.URL | None = None
+        self._naming = trio.CancelScope()
+        self._posts: dict[int, trio.CancelScope] = {}
+
+    async def run(self) -> None:
+        try:
+            async with trio.open_nursery() as self._nursery:
+                try:
+                    await self._listen()
+                except (Failed, Unusable) as error:
+                    self.sink.lost(str(error), permanent=error.permanent)
+                await trio.sleep_forever()  # Until the machine has heard, it may still send.
+        finally:
+            await self._client.aclose()
+
+    def send(self, outgoing: Outgoing) -> None:
+        scope = trio.CancelScope()
+        if outgoing.exchange is None:
+            scope.relative_deadline = _UNANSWERED_S
+        else:
+            self._posts[outgoing.exchange] = scope
+        self._nursery.start_soon(self._post, outgoing, scope)
+
+    def abandon(self, exchange: int) -> None:
+        if scope := self._posts.pop(exchange, None):
+            scope.cancel()
+
+    async def _listen(self) -> None:
+        headers = {"accept": EVENT_STREAM, "cache-control": "no-cache"}
+        async with self._client.exchange("GET", headers) as response:
+            if not response.is_success or media_type(response) != EVENT_STREAM:
+                await self._client.report_refusal(None, response)
+                return
+            self._naming.relative_deadline = _ENDPOINT_S
+            with self._naming:
+                await self._read_events(response)
+        if self._endpoint is not None:
+            raise Unusable("the event stream ended")
+        when = f"within {_ENDPOINT_S} s" if self._naming.cancelled_caught else "before it ended"
+        raise Unusable(
+            f'the event stream named no endpoint {when}; is its type "http", or does a proxy buffer it?',
+            permanent=False,
+        )
+
+    async def _read_events(self, response: httpx.Response) -> None:
+        parser = EventParser(self.limits.message_bytes_max)
+        failure = None
+
+        def take(chunk: bytes) -> bool:
+            nonlocal failure
+            try:
+                for name, data in parser.feed(chunk):
+                    self._take_event(name, data, response.request.url)
+                if parser.is_endless:
+                    self.sink.oversize(b"", b"")
+                    return False
+            except Unusable as error:
+                failure = error
+            return failure is None
+
+        await self._client.read(response, take)
+        if failure is not None:
+            raise failure
+
+    def _take_event(self, name: bytes, data: bytes | Oversize, base: httpx.URL) -> None:
+        if name == b"endpoint":
+            self._adopt_endpoint(data, base)
+        elif name != b"message" or self._endpoint is None:
+            return
+        elif isinstance(data, Oversize):
+            self.sink.oversize(*data)
+        else:
+            self.sink.message(data)
+
+    def _adopt_endpoint(self, data: bytes | Oversize, base: httpx.URL) -> None:
+        try:
+            endpoint = base.join(data.decode().strip()) if isinstance(data, bytes) else None
+        except (ValueError, httpx.InvalidURL):
+            endpoint = None
+        if endpoint is None:
+            raise Unusable("the endpoint that its event stream names is no URL", permanent=True)
+        if not self._client.is_same_origin(endpoint):
+            # Every POST carries the entry's credentials and the caller's arguments.
+            origin = network.without_secrets(str(endpoint.copy_with(path="/"))).rstrip("/")
+            cause = f"its event stream names an endpoint on another origin, {origin}, which is not used"
+            raise Unusable(cause, permanent=True)
+        if self._endpoint is None:
+            self._endpoint, self._naming.deadline = endpoint, float("inf")
+            self.sink.session_began(_session_in(endpoint))
+            self.sink.opened(route=self._client.route)
+        elif endpoint != self._endpoint:
+            raise Unusable("its event stream began another session")  # Which needs its own handshake.
+
+    async def _post(self, outgoing: Outgoing, scope: trio.CancelScope) -> None:
+        exchange, headers = outgoing.exchange, {"content-type": "application/json", **outgoing.headers}
+        is_told = exchange is None
+        with scope:
+            try:
+                async with self._client.exchange("POST", headers, outgoing.body, self._endpoint) as response:
+                    if not is_told and not response.is_success:
+                        await self._client.report_refusal(exchange, response)
+                        is_told = True
+                        return
+                    is_told = True
+                    if exchange is not None and not outgoing.expects_reply:
+                        self.sink.accepted(exchange)
+                    scope.relative_deadline = _LINGER_S
+                    await self._client.read(response, lambda _chunk: True)
+            except Failed as error:
+                if exchange is not None and not is_told:
+                    self.sink.broken(exchange, str(error), sent=error.sent, permanent=error.permanent)
+            finally:
+                self._posts.pop(exchange or 0, None)
+
+
+def _session_in(endpoint: httpx.URL) -> str:
+    """The session's id, so that it can be kept out of the log. Servers name it as they please."""
+    return max(endpoint.params.values(), key=len, default="")
