@@ -11,7 +11,7 @@ _CREDENTIAL_VARIABLE = re.compile(rf"(?!GIT_CONFIG_KEY_\d+$)(?:.*_)?(?:{_CREDENT
 # Wider than the above, for flags and keys: apiKey, --access-token, X-Api-Key, Authorization.
 _NAME = (
     r"(?:token|secret|password|passwd|passphrase|pwd|key|auth|authorization|cookie|credentials?|dsn"
-    r"|\bpat|\bpass)"
+    r"|assertion|\bpat|\bpass)"
 )
 _SECRET_FLAG = re.compile(rf"--?[\w-]*{_NAME}", re.I)
 _SCHEME = r"(?:(?:bearer|basic|token) +)?+"

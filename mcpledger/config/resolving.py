@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from msgspec import structs
 
 from mcpledger.actors.endpoint import Endpoint, HeadersHelper
 from mcpledger.config.documents import Notes, Unreadable, decode, read_bytes, storable
 from mcpledger.config.entries import BadEntry, Entry, Warn, check_remote, read_entry
-from mcpledger.config.masking import Masker, is_credential_variable
+from mcpledger.config.masking import Masker, is_credential_name, is_credential_variable
 from mcpledger.config.options import ConfigOptions, several
 from mcpledger.config.sources import Source
 from mcpledger.config.tuning import Tuning
@@ -206,7 +206,7 @@ class Resolver:
     ) -> tuple[str, ...]:
         values = [value for name, value in entry.env.items() if not _BASELINE.fullmatch(name)]
         values += endpoint.headers.values()
-        values += (str(value) for key, value in entry.oauth.items() if re.search("(?i)secret$|key$", key))
+        values += (str(value) for key, value in entry.oauth.items() if is_credential_name(str(key)))
         values += (value for name, value in endpoint.env.items() if is_credential_variable(name))
         values += (
             value
@@ -243,6 +243,7 @@ class Resolver:
 def _auth(entry: Entry, endpoint: Endpoint) -> Literal["none", "static", "helper", "oauth"]:
     if endpoint.headers_helper:
         return "helper"
-    if any(name.lower().endswith("authorization") for name in endpoint.headers):
+    has_login = "@" in urlsplit(endpoint.url).netloc
+    if has_login or any(name.lower().endswith("authorization") for name in endpoint.headers):
         return "static"
     return "oauth" if entry.transport in ("http", "sse") else "none"

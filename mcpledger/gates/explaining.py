@@ -157,6 +157,8 @@ class Explainer:
         reason = f"no server or tool is named {name!r}"
         near = difflib.get_close_matches(name.casefold(), by_case, n=1, cutoff=0.8 if tail != name else 0.6)
         hint = f"; did you mean {by_case[near[0]]}?" if near else ""
+        if not near and (servers := sorted(server for server, prefix in prefixes.items() if prefix)):
+            hint = f"; the servers are {', '.join(servers[:10])}{' and more' * (len(servers) > 10)}"
         for error in self.plan.skipped:
             cause = f"{reason}, but {error.file} cannot be read: {error.problem}{hint}"
             return Explanation("config", cause, f"correct {error.file}", file=error.file)

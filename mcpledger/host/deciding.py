@@ -83,6 +83,13 @@ class Deciding(Calling):
         if command.command == "reconnect":
             self._post(server, inputs.Reconnect(command.who))
 
+    def _glance(self) -> object:
+        """A cheap look at other shared files, from the watcher's thread. It must not raise."""
+        return None
+
+    def _on_poll(self) -> None:
+        """What `_glance` returns may have changed. This must not wait."""
+
     async def _tell_others(self, command: str, server: str) -> None:
         """Post a command to the project's other hosts. Raises `LogUnavailable`."""
         posted = server, stamped(gates.Commanded(command=command))
@@ -181,17 +188,19 @@ class Deciding(Calling):
 
     async def _watch(self) -> None:
         """In a thread and on real time, so that it neither wakes the loop nor spins a virtual clock."""
-        log, has_stopped, size = self._plan.decision_log, threading.Event(), self._decisions.position
+        log, has_stopped = self._plan.decision_log, threading.Event()
+        seen: tuple[int, object] = self._decisions.position, None
 
-        def next_size() -> int:
-            while log.size() == size and not has_stopped.wait(_POLL_S):
+        def next_change() -> tuple[int, object]:
+            while (now := (log.size(), self._glance())) == seen and not has_stopped.wait(_POLL_S):
                 pass
-            return log.size()
+            return now
 
         limiter = trio.CapacityLimiter(1)
         try:
             while True:
-                size = await trio.to_thread.run_sync(next_size, abandon_on_cancel=True, limiter=limiter)
+                seen = await trio.to_thread.run_sync(next_change, abandon_on_cancel=True, limiter=limiter)
+                self._on_poll()
                 try:
                     await self._catch_up()
                 except LogUnavailable as error:

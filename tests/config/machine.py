@@ -1,10 +1,12 @@
 """A user's machine in a scratch folder: a project, a home and a managed folder."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
+from mcpledger.cli.app import main
 from mcpledger.config.locations import Locations
 from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.redaction import Digester
@@ -69,3 +71,18 @@ def warnings(plan):
 @pytest.fixture
 def machine(scratch):
     return Machine(scratch.project.parent)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the program in this process, which is many times cheaper than starting it."""
+
+    def run(*args, status=0):
+        monkeypatch.setattr(sys, "argv", ["mcpledger", *map(str, args)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        printed = capsys.readouterr()
+        assert ended.value.code == status, printed
+        return printed
+
+    return run

@@ -76,7 +76,7 @@ def _from_log(name: str, plan: Plan, log: Log) -> tuple[Explanation, bool] | Non
         if found.server in standings:
             if run in live or found.server in plan.servers:
                 return found, run in live
-            note = f"it is not configured here now; this is how it stood in run {run}"
+            note = f"no file here has it; this is how it stood in run {run}"
             return dataclasses.replace(found, notes=(*found.notes, note)), False
         if near_miss is None and standings:
             near_miss = found, False
@@ -85,7 +85,8 @@ def _from_log(name: str, plan: Plan, log: Log) -> tuple[Explanation, bool] | Non
 
 def _is_telling(standing: Standing, planned: PlannedServer | None, *, is_live: bool) -> bool:
     if planned is None:
-        return True
+        # Of another scope, it would be in the plan if it were still configured.
+        return is_live or standing.spec.scope in ("code", "mcp-config", "connector")
     was_tried = standing.state not in ("idle", "closed") or "tools" in standing.known.listings
     if is_live:
         return was_tried

@@ -1,0 +1,148 @@
+"""`add`, `add-json`, `get`, `remove` and `import`."""
+
+import json
+import shlex
+
+import pytest
+
+from mcpledger.config.importers import OTHER_HOSTS
+from tests.support import FaultyServer
+
+URL = "https://example.com/mcp"
+
+
+def written(machine):
+    return {name: (one.spec.scope, one.resolved.source.raw) for name, one in machine.plan().servers.items()}
+
+
+def test_add_writes_what_claude_code_would(machine, command):
+    command(*shlex.split("add -e A=b=c --env B= db -- npx -y pkg --scope user -e X -- '$HOME' '*'"))
+    oauth = "--client-id me --callback-port 81"
+    command(*shlex.split(f"add --transport http -s user web {URL} -H 'Authorization: Bearer a:b' {oauth}"))
+    command("add-json", "--scope", "project", "ws", '{"type": "ws", "url": "wss://example.com"}')
+    args = ["-y", "pkg", "--scope", "user", "-e", "X", "--", "$HOME", "*"]
+    remote = {"headers": {"Authorization": "Bearer a:b"}, "oauth": {"clientId": "me", "callbackPort": 81}}
+    assert written(machine) == {
+        "db": ("local", {"type": "stdio", "command": "npx", "args": args, "env": {"A": "b=c", "B": ""}}),
+        "ws": ("project", {"type": "ws", "url": "wss://example.com"}),
+        "web": ("user", {"type": "http", "url": URL} | remote),
+    }
+    assert set(machine.states().values()) == {None}
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("add taken -s user -- x", 1, "has it already"),
+        ("add banned -- x", 1, "policy forbids it"),
+        ("add 'a b' -- x", 2, "only letters"),
+        ("add -e A a -- x", 2, "--env NAME=VALUE"),
+        ("add a -e A=1 B=2 -- x", 2, "an --env of its own"),
+        ("add -t http a example.com", 2, "must begin with http"),
+        ("add -H 'A: b' a -- x", 2, "for remote servers"),
+        ("add-json a '{\"command\": '", 2, "line 1, column"),
+        ("add-json a '{\"args\": []}'", 2, "neither a command nor a url"),
+        ("remove takne", 2, "did you mean taken"),
+        ("import cursor", 2, "name the file with --file"),
+    ],
+)
+def test_a_mistake_is_explained_and_writes_nothing(machine, command, line, status, message):
+    machine.user_file(user={"taken": {"command": "x"}})
+    machine.settings("managed", deniedMcpServers=[{"serverName": "banned"}])
+    before = machine.locations.user_file.read_bytes()
+    assert message in command(*shlex.split(line), status=status).err
+    assert machine.locations.user_file.read_bytes() == before
+
+
+def test_remove_asks_which_scope_if_it_matters(machine, command):
+    machine.user_file(user={"a": {"command": "user"}}, mcpServers={"a": {"command": "local"}})
+    assert "local and user" in command("remove", "a", status=2).err
+    command("remove", "a", "-s", "local")
+    assert written(machine) == {"a": ("user", {"command": "user"})}
+    command("remove", "a")
+    assert (written(machine), machine.mcp_json.exists()) == ({}, False)
+
+
+def test_get_connects_and_shows_no_secret(machine, command):
+    with FaultyServer() as server:
+        machine.user_file(
+            user={"a": {"command": "x"}}, mcpServers={"a": server.entry | {"env": {"K": "hunter22"}}}
+        )
+        shown = command("get", "a").out
+    assert all(part in shown for part in ("a connected", "local", "K=[secret:", "the user entry in"))
+    assert "hunter22" not in shown
+
+
+CODEX = """
+model = "any"
+[mcp_servers.s]
+url = "https://example.com/mcp"
+bearer_token_env_var = "T"
+http_headers = { A = "1" }
+env_http_headers = { B = "B_VAR" }
+tool_timeout_sec = 1.5
+enabled_tools = ["read"]
+"""
+IMPORTS = {
+    "claude-desktop": (
+        {"globalShortcut": "", "mcpServers": {"s": {"command": "x", "env": {"P": 80}}}},
+        {"type": "stdio", "command": "x", "env": {"P": "80"}},
+    ),
+    "cursor": (
+        {"mcpServers": {"s": {"url": URL, "headers": {"K": "${env:K}"}}}},
+        {"type": "http", "url": URL, "headers": {"K": "${K}"}},
+    ),
+    "vscode": (
+        '{"inputs": [], // ask\n'
+        '"servers": {"s": {"command": "x", "args": ["${workspaceFolder}", "${input:apiKey}"]}}}',
+        {"type": "stdio", "command": "x", "args": ["${CLAUDE_PROJECT_DIR:-.}", "${API_KEY}"]},
+    ),
+    "windsurf": ({"mcpServers": {"s": {"serverUrl": URL}}}, {"type": "http", "url": URL}),
+    "gemini": (
+        {
+            "mcp": {"excluded": ["s"]},
+            "mcpServers": {"s": {"url": URL, "headers": {"K": "$K"}, "trust": True}},
+        },
+        {"type": "sse", "url": URL, "headers": {"K": "${K}"}, "disabled": True},
+    ),
+    "codex": (
+        CODEX,
+        {"type": "http", "url": URL, "timeout": 1500, "enabled_tools": ["read"]}
+        | {"headers": {"A": "1", "B": "${B_VAR}", "Authorization": "Bearer ${T}"}},
+    ),
+    "cline": (
+        {"mcpServers": {"s": {"type": "streamableHttp", "url": URL, "timeout": 60, "autoApprove": ["t"]}}},
+        {"type": "http", "url": URL, "timeout": 60_000},
+    ),
+}
+
+
+@pytest.mark.parametrize("host", OTHER_HOSTS)
+def test_import_converts_each_hosts_dialect(machine, command, host):
+    content, expected = IMPORTS[host]
+    machine.write(OTHER_HOSTS[host].user_files()[0], content)
+    command("import", host)
+    assert written(machine) == {"s": ("user", expected)}
+
+
+def test_import_keeps_what_is_there_and_can_be_repeated(machine, command):
+    machine.user_file(mcpServers={"a": {"command": "mine"}})
+    theirs = {
+        "a": {"command": "x", "args": ["--token", "hunter22"]},
+        "my b": {"command": "y"},
+        "bad": {"args": 1},
+    }
+    machine.write(machine.project / ".cursor" / "mcp.json", json.dumps({"mcpServers": theirs}))
+    dry = command("import", "cursor", "--dry-run", status=1)
+    assert ("bad is left out" in dry.err, "hunter22" in dry.out, list(written(machine))) == (
+        True,
+        False,
+        ["a"],
+    )
+    for count in (2, 0):
+        assert f"Imported {count} of 2" in command("import", "cursor", "a", "my b").out
+        assert {name: raw["command"] for name, (_, raw) in written(machine).items()} == {
+            "a": "mine",
+            "a_1": "x",
+            "my b": "y",
+        }
