@@ -19,8 +19,7 @@ from mcpledger.store.sqlite import Busy, SqliteLog, SqliteWriter
 from mcpledger.store.views import RunView
 
 _INLINE_BYTES_MAX = 256 * 1024
-_TIDY_BYTES = 32 * 1024 * 1024  # Of WAL.
-_WAL_BYTES_PER_COMMIT = 4 * 4096
+_NO_MEMORY = Memory()
 
 
 class Batch:
@@ -59,6 +58,8 @@ class Journal:
         self.commits = 0
         self.committed = ParkingLot()  # Woken by every commit.
         self.changed = ParkingLot()  # Woken when the view has changed.
+        self.segment_opened = trio.Event()  # Replaced each time.
+        self.segment_time = 0
         self._header, self._writer, self._fsync = header, writer, fsync
         self._head = chain_start(run)
         self._batch = Batch()
@@ -67,7 +68,6 @@ class Journal:
         self._unwritten_pages: dict[str, bytes] = {}
         self._unwritten_memories: dict[str, Memory] = {}
         self._segment_room = 0
-        self._wal_bytes = 0
         self._lost = 0
         self._announced_version = 0
         self._open_segment(runs.RunStarted(header))
@@ -78,7 +78,8 @@ class Journal:
         view.apply(record.time, record.server, record.events)
         if view.version != version:
             after = view.servers.get(record.server)
-            if before is not None and after is not None and after.known != before.known:
+            # An entry that starts from its memory writes it again, which keeps it from expiring.
+            if after is not None and after.known != (_NO_MEMORY if before is None else before.known):
                 self._unwritten_memories[after.spec.cache_key] = after.known
         batch = self._batch
         if batch.is_committed is None:
@@ -97,8 +98,8 @@ class Journal:
     def keep_page(self, page: Page) -> str:
         content = encode_page(page)
         digest = content_digest(content)
-        if digest not in self._pages:
-            self._pages[digest], self._unwritten_pages[digest] = page, content
+        self._pages.setdefault(digest, page)
+        self._unwritten_pages[digest] = content
         return digest
 
     def page(self, digest: str) -> Page:
@@ -124,11 +125,14 @@ class Journal:
         """After a failure, try to write the gap's record. Raises `LogUnavailable` if that fails too."""
         if self._batch.is_committed is False:
             self._batch = Batch()
-            self._wal_bytes = _TIDY_BYTES
             self._open_segment(runs.Gap(self._header, dict(self.view.servers), self._lost, self.failure))
             self._lost -= 1  # Should it fail, the gap's own record is no loss.
         if self.failure and not await self.commit():
             raise LogUnavailable(self.failure)
+
+    def end_segment(self) -> None:
+        """Have the next commit open a new segment, so that retention can take this one."""
+        self._segment_room = 0
 
     async def close(self) -> None:
         with suppress(LogUnavailable):
@@ -139,7 +143,7 @@ class Journal:
         await off_loop(self._writer.close)
 
     async def _flush(self) -> None:
-        if self._batch.size >= self._segment_room:
+        if self._batch.size >= self._segment_room and not self.view.has_ended:
             self._open_segment(runs.Checkpointed(self._header, dict(self.view.servers)))
         batch, self._batch = self._batch, Batch()
         head, records = self._head, []
@@ -151,7 +155,8 @@ class Journal:
         size = batch.size + sum(map(len, pages.values())) if pages else batch.size
         try:
             if records:
-                await self._write(partial(self._writer.write, records, batch.segments, pages, memories), size)
+                write = partial(self._writer.write, records, batch.segments, pages, memories, size)
+                await self._write(write, size)
         except LogUnavailable as error:
             self._unwritten_pages |= pages
             self._unwritten_memories = memories | self._unwritten_memories
@@ -162,36 +167,27 @@ class Journal:
         if batch.segments:
             self.failure, self._lost = "", 0
             self._pages = {digest: self._pages[digest] for digest in self._unwritten_pages}
+            self.segment_opened.set()
+            self.segment_opened = trio.Event()
         batch.is_committed, self._head = True, head
-        self._segment_room -= batch.size
+        self._segment_room -= size if records else 0
         self.commits += 1
         self.committed.unpark_all()
 
     async def _write(self, write: Callable[..., None], size: int) -> None:
-        self._wal_bytes += size + _WAL_BYTES_PER_COMMIT
-        must_tidy = self._wal_bytes >= _TIDY_BYTES
-        if not (self._fsync or must_tidy or size > _INLINE_BYTES_MAX):
+        if not (self._fsync or size > _INLINE_BYTES_MAX):
             try:
                 write(wait=False)
                 return
             except Busy:
                 pass
-
-        def write_patiently() -> None:
-            if must_tidy:
-                with suppress(LogUnavailable):
-                    self._writer.tidy()
-            write(wait=True)
-
         self._writing = writing = trio.Event()
         try:
             with trio.CancelScope(shield=True):
-                await off_loop(write_patiently)
+                await off_loop(partial(write, wait=True))
         finally:
             self._writing = None
             writing.set()
-        if must_tidy:
-            self._wal_bytes = 0
 
     def _fail(self, batch: Batch, error: LogUnavailable) -> None:
         # What was appended meanwhile builds on the records just lost, so it goes with them.
@@ -203,7 +199,7 @@ class Journal:
 
     def _open_segment(self, event: runs.SegmentOpened) -> None:
         batch, time = self._batch, self.clock.wall_ms()
-        batch.segments[len(batch.bodies)] = time
+        batch.segments[len(batch.bodies)] = self.segment_time = time
         self.append(Record(time, self.clock.mono_ms(), "", Checkpoint(self.machines()), (event,)))
         # A host of many servers has large checkpoints, which must stay a small part of its log.
         self._segment_room = batch.size + max(

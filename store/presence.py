@@ -1,21 +1,24 @@
 """A run is live while its process holds a file lock, which the system releases however the process ends."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from filelock import FileLock, Timeout
+from typing import TYPE_CHECKING
 
 from mcpledger.store.files import make_private_folder
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 
 class Presence:
     def __init__(self, log: Path) -> None:
         self._folder = log.with_name(f"{log.name}-live")
-        self._held: FileLock | None = None
+        self._held: BaseFileLock | None = None
 
     def announce(self, run: str) -> None:
         make_private_folder(self._folder)
-        self._held = self._lock(run)
+        self._held = _lock(self._marker(run))
         self._held.acquire()
 
     def withdraw(self) -> None:
@@ -33,9 +36,9 @@ class Presence:
             return False
         try:
             # Another reader may hold the lock for an instant, for this same test.
-            with self._lock(run).acquire(timeout=0.005, poll_interval=0.001):
+            with _lock(self._marker(run)).acquire(timeout=0.005, poll_interval=0.001):
                 return False
-        except Timeout:
+        except TimeoutError:
             return True
         except OSError:
             return False
@@ -43,8 +46,18 @@ class Presence:
     def forget(self, run: str) -> None:
         self._marker(run).unlink(missing_ok=True)
 
+    @contextmanager
+    def lock_for_creating(self, timeout: float) -> Iterator[Path]:
+        """Yields a path at which the holder can prepare the log."""
+        make_private_folder(self._folder)
+        with _lock(self._folder / "creating").acquire(timeout=timeout, poll_interval=0.005):
+            yield self._folder / "draft"
+
     def _marker(self, run: str) -> Path:
         return self._folder / f"{Path(run).name}.run"
 
-    def _lock(self, run: str) -> FileLock:
-        return FileLock(self._marker(run), mode=0o600, thread_local=False)
+
+def _lock(path: Path) -> "BaseFileLock":
+    from filelock import FileLock  # It imports asyncio, which a reader of ended runs can do without.
+
+    return FileLock(path, mode=0o600, thread_local=False)

@@ -1,13 +1,20 @@
 """What every store offers to those who read it."""
 
+import itertools
+import re
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.pages import Page
 from mcpledger.events.records import Entry, Record, decode_entry, decode_record
+
+RETENTION = "retention-"  # Starts the name of a run that holds one `pruned` event and had no host.
+PAGE_MARK = b'"page'  # Every record that names a page holds this.
+_DIGEST = re.compile(rb'"([0-9a-f]{32})"')
 
 
 class Row(NamedTuple):
@@ -33,7 +40,7 @@ class Log(Protocol):
     """Every method raises `LogUnavailable`, and nothing else, when the store fails."""
 
     def runs(self) -> list[str]:
-        """Oldest first."""
+        """Those of hosts, oldest first."""
 
     def live_runs(self) -> list[str]:
         """Those whose host is running now, oldest first."""
@@ -47,3 +54,37 @@ class Log(Protocol):
     def page(self, digest: str) -> Page: ...
 
     def close(self) -> None: ...
+
+
+class Removals(NamedTuple):
+    """What retention has taken from a log, by its own account."""
+
+    anchors: set[tuple[str, str]]  # A run, and the hash of a removed record that a remaining one follows.
+    total: int = 0
+    horizon: int = 0  # The highest `seq` removed.
+
+
+@runtime_checkable
+class Store(Log, Protocol):
+    """A log where it is kept, in SQLite or PostgreSQL. A bundle is only an excerpt of one."""
+
+    def last_run(self) -> str | None: ...
+
+    def page_content(self, digest: str) -> bytes | None: ...
+
+    def page_digests(self) -> list[str]: ...
+
+    def removals(self) -> Removals: ...
+
+    def snapshot(self) -> AbstractContextManager[None]:
+        """All reads inside it see the log of one moment."""
+
+
+def digests_in(body: bytes) -> set[str]:
+    """Every page that this JSON names, wherever it does, among other digests of the same shape."""
+    return {digest.decode() for digest in _DIGEST.findall(body)}
+
+
+def batch_sizes() -> Iterator[int]:
+    """Small at first, for those who want one row."""
+    return itertools.chain((1, 64), itertools.repeat(2_000))

@@ -1,45 +1,36 @@
 """The log in a SQLite file, which several processes may write."""
 
 import functools
-import os
 import sqlite3
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
-from filelock import FileLock
 
 from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.kinds.runs import Pruned
 from mcpledger.events.pages import Page, decode_page
-from mcpledger.events.records import FORMAT
 from mcpledger.events.specs import Memory
-from mcpledger.store.files import make_private_folder
+from mcpledger.store import database
+from mcpledger.store.database import LOCK_WAIT_S, translated
 from mcpledger.store.presence import Presence
-from mcpledger.store.reading import Row
+from mcpledger.store.reading import PAGE_MARK, RETENTION, Removals, Row, batch_sizes, digests_in
 
-APPLICATION_ID = 0x4D43504C  # "MCPL"
-LOCK_WAIT_S = 10
-_ROWS_AT_ONCE = 2_000
-
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE runs (id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE);
-CREATE TABLE records (
-    seq INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER NOT NULL, body BLOB NOT NULL, hash BLOB NOT NULL
-);
-CREATE INDEX records_by_run ON records (run);
-CREATE TABLE segments (
-    run INTEGER NOT NULL, seq INTEGER NOT NULL, time INTEGER NOT NULL, PRIMARY KEY (run, seq)
-) WITHOUT ROWID;
-CREATE TABLE pages (digest TEXT PRIMARY KEY, content BLOB NOT NULL);
-CREATE TABLE memories (key TEXT PRIMARY KEY, memory BLOB NOT NULL);
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
 _RUN_ID = "(SELECT id FROM runs WHERE name = ?)"
+_ROWS = (
+    "SELECT seq, coalesce(name, ''), CAST(body AS BLOB), CAST(hash AS BLOB)"
+    " FROM records LEFT JOIN runs ON runs.id = run"
+)
+_HOST_RUNS = (
+    f"SELECT name FROM runs WHERE name NOT GLOB '{RETENTION}*'"
+    " AND EXISTS (SELECT 1 FROM segments WHERE run = id)"
+)
 _INSERT = "INSERT INTO records (run, body, hash) VALUES (?, ?, ?)"
+_USE = "INSERT OR IGNORE INTO uses SELECT ?, digest FROM pages WHERE digest = ?"
+_WAL_BYTES_PER_COMMIT = 3 * 4096
+_WAL_LOOK_BYTES = 256 * 1024
 
 
 class SqliteLog:
@@ -47,67 +38,115 @@ class SqliteLog:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.presence = Presence(path.resolve())
         self.page = functools.lru_cache(maxsize=256)(self._read_page)
-        if not path.is_file():
-            raise LogUnavailable(f"{path} is a folder, not a log" if path.is_dir() else f"no log at {path}")
-        with _translated(path, "read"):
-            uri = f"{path.resolve().as_uri()}?mode=ro"
-            self._db = sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_S, check_same_thread=False)
-            try:
-                _check_format(self._db, path)
-            except BaseException:
-                self._db.close()
-                raise
+        with translated(path, "read"):
+            self.presence = Presence(path.resolve())
+            self._db = database.connect_to_read(path)
 
     def runs(self) -> list[str]:
-        with _translated(self.path, "read"):
-            return [name for (name,) in self._db.execute("SELECT name FROM runs ORDER BY id")]
+        with translated(self.path, "read"):
+            return [name for (name,) in self._db.execute(f"{_HOST_RUNS} ORDER BY id")]
+
+    def last_run(self) -> str | None:
+        with translated(self.path, "read"):
+            found = self._db.execute(f"{_HOST_RUNS} ORDER BY id DESC LIMIT 1").fetchone()
+            return found[0] if found else None
 
     def live_runs(self) -> list[str]:
         live = [run for run in self.presence.announced() if self.presence.is_live(run)]
-        with _translated(self.path, "read"):
-            query = "SELECT name FROM runs WHERE name IN (SELECT value FROM json_each(?)) ORDER BY id"
+        with translated(self.path, "read"):
+            query = f"{_HOST_RUNS} AND name IN (SELECT value FROM json_each(?)) ORDER BY id"
             return [name for (name,) in self._db.execute(query, (msgspec.json.encode(live).decode(),))]
 
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
-        query = (
-            "SELECT seq, name, CAST(body AS BLOB), hash FROM records LEFT JOIN runs ON runs.id = run WHERE "
-        )
-        query += f"seq > ? {'' if run is None else f'AND run = {_RUN_ID}'} ORDER BY seq LIMIT {_ROWS_AT_ONCE}"
+        query = f"{_ROWS} WHERE seq > ? {'' if run is None else f'AND run = {_RUN_ID}'} ORDER BY seq LIMIT ?"
+        is_near_damage = False
         # In batches, since a read that stays open keeps the WAL from being reused.
-        while True:
-            with _translated(self.path, "read"):
-                batch = self._db.execute(query, (after,) if run is None else (after, run)).fetchall()
+        for size in batch_sizes():
+            size = 1 if is_near_damage else size
+            try:
+                batch = self._db.execute(
+                    query, (after, size) if run is None else (after, run, size)
+                ).fetchall()
+            except sqlite3.Error as error:
+                if is_near_damage:
+                    cause = database.explained(error, self.path, "read")
+                    place = f"nothing after record {after}" if after > 0 else "no record"
+                    raise LogUnavailable(f"{cause}: {place} can be read") from None
+                is_near_damage = True
+                continue
             yield from map(Row._make, batch)
-            if len(batch) < _ROWS_AT_ONCE:
+            if len(batch) < size:
                 return
             after = batch[-1][0]
 
     def segment_start(self, run: str, at: int | None = None) -> int:
         query = f"SELECT max(seq) FROM segments WHERE run = {_RUN_ID} AND seq <= ?"
-        with _translated(self.path, "read"):
+        with translated(self.path, "read"):
             return int(self._db.execute(query, (run, 2**62 if at is None else at)).fetchone()[0] or 0)
+
+    def checkpoints(self, after: int, until: int) -> set[int]:
+        with translated(self.path, "read"):
+            found = self._db.execute("SELECT seq FROM segments WHERE seq > ? AND seq <= ?", (after, until))
+            return {seq for (seq,) in found}
+
+    def last_seq(self) -> int:
+        with translated(self.path, "read"):
+            return int(self._db.execute("SELECT max(seq) FROM records").fetchone()[0] or 0)
 
     def memory(self, key: str) -> Memory:
         """The listing cache: a fold over all runs, kept up to date by their writers."""
-        with _translated(self.path, "read"):
+        with translated(self.path, "read"):
             found = self._db.execute("SELECT memory FROM memories WHERE key = ?", (key,)).fetchone()
             return msgspec.json.decode(found[0], type=Memory) if found else Memory()
+
+    def page_content(self, digest: str) -> bytes | None:
+        with translated(self.path, "read"):
+            query = "SELECT CAST(content AS BLOB) FROM pages WHERE digest = ?"
+            found = self._db.execute(query, (digest,)).fetchone()
+            return found[0] if found else None
+
+    def page_digests(self) -> list[str]:
+        with translated(self.path, "read"):
+            return [digest for (digest,) in self._db.execute("SELECT CAST(digest AS TEXT) FROM pages")]
+
+    def removals(self) -> Removals:
+        with translated(self.path, "read"):
+            last = last_pruning(self._db)
+        return Removals(set(last.anchors.items()), last.total, last.horizon)
+
+    def settings(self) -> database.Settings:
+        with translated(self.path, "read"):
+            return database.read_settings(self._db)
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        with translated(self.path, "read"):
+            self._db.execute("BEGIN")
+        try:
+            yield
+        finally:
+            self._db.rollback()
 
     def close(self) -> None:
         self._db.close()
 
     def _read_page(self, digest: str) -> Page:
-        with _translated(self.path, "read"):
-            found = self._db.execute("SELECT content FROM pages WHERE digest = ?", (digest,)).fetchone()
-            if found is None:
-                raise LogUnavailable(f"the listing {digest} is missing from {self.path}")
-            return decode_page(found[0])
+        content = self.page_content(digest)
+        if content is None:
+            raise LogUnavailable(f"the listing {digest} is missing from {self.path}")
+        with translated(self.path, "read"):
+            return decode_page(content)
+
+
+def last_pruning(db: sqlite3.Connection) -> Pruned:
+    query = f"{_ROWS} WHERE run = (SELECT max(id) FROM runs WHERE name GLOB '{RETENTION}*')"
+    events = (event for row in db.execute(query).fetchall() for event in Row._make(row).entry().events)
+    return next((event for event in events if isinstance(event, Pruned)), Pruned(""))
 
 
 class Busy(Exception):
-    """Another process is writing."""
+    """This write would have to wait: for another process, or for the disk."""
 
 
 class SqliteWriter:
@@ -115,18 +154,23 @@ class SqliteWriter:
 
     def __init__(self, path: Path, run: str, *, fsync: bool) -> None:
         self.path = path
-        self._presence = Presence(path.resolve())
-        with _translated(path, "open"):
-            self._db = _connect_for_writing(path)
+        self._segment = 0
+        self._waits = True
+        self._bytes_until_look = 0
+        with translated(path, "open"):
+            self._real_path = path.resolve()
+            self._presence = Presence(self._real_path)
+            database.create_if_missing(path)
+            self._db = database.connect_to_write(path, fsync=fsync)
             try:
-                self._db.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
-                self._db.execute("PRAGMA wal_autocheckpoint = 0")  # `tidy` does it, off the event loop.
+                # Short runs never fill the WAL by themselves, but one after another they would.
+                self._must_tidy = self._is_wal_full()
+                self._tidy_if_due()
                 self._presence.announce(run)
                 self._run = self._db.execute("INSERT INTO runs (name) VALUES (?)", (run,)).lastrowid
             except BaseException:
                 self.close()
                 raise
-        self._waits = True
 
     def write(
         self,
@@ -134,90 +178,75 @@ class SqliteWriter:
         segments: Mapping[int, int],
         pages: Mapping[str, bytes],
         memories: Mapping[str, Memory],
+        size: int,
         *,
         wait: bool,
     ) -> None:
-        """One transaction. `segments` maps the index of each checkpoint to its time."""
-        db, run = self._db, self._run
+        """One transaction of about `size` bytes. `segments` maps the index of each checkpoint to its time."""
+        db = self._db
         try:
             if wait != self._waits:
                 db.execute(f"PRAGMA busy_timeout = {LOCK_WAIT_S * 1000 if wait else 0}")
                 self._waits = wait
-            if len(records) == 1 and not (segments or pages or memories):
-                db.execute(_INSERT, (run, *records[0]))
+            if self._bytes_until_look <= 0:
+                self._must_tidy = self._must_tidy or self._is_wal_full()
+            if self._must_tidy and not wait:
+                raise Busy
+            self._tidy_if_due()
+            self._bytes_until_look -= size + _WAL_BYTES_PER_COMMIT
+            if len(records) == 1 and not (segments or pages or memories or PAGE_MARK in records[0][0]):
+                db.execute(_INSERT, (self._run, *records[0]))
                 return
             db.execute("BEGIN IMMEDIATE")
             with db:
-                db.executemany(_INSERT, [(run, body, digest) for body, digest in records])
-                if segments:
-                    first = db.execute("SELECT last_insert_rowid()").fetchone()[0] - len(records) + 1
-                    starts = [(run, first + index, time) for index, time in segments.items()]
-                    db.executemany("INSERT INTO segments VALUES (?, ?, ?)", starts)
-                if pages:
-                    db.executemany("INSERT OR IGNORE INTO pages VALUES (?, ?)", pages.items())
-                if memories:
-                    encoded = [(key, msgspec.json.encode(memory)) for key, memory in memories.items()]
-                    db.executemany("INSERT OR REPLACE INTO memories VALUES (?, ?)", encoded)
-        except sqlite3.Error as error:
+                segment = self._insert(records, segments, pages, memories)
+            self._segment = segment
+        except (sqlite3.Error, OSError) as error:
             if not wait and getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
                 raise Busy from None
-            raise LogUnavailable(f"cannot write the log {self.path}: {error}") from None
-
-    def tidy(self) -> None:
-        """Move the WAL into the database. This syncs, and so does the next write."""
-        with _translated(self.path, "write"):
-            self._db.execute("PRAGMA wal_checkpoint(PASSIVE)")
+            self._must_tidy = True  # On a full disk, the WAL's own blocks may be all the room there is.
+            raise database.explained(error, self.path, "write") from None
 
     def close(self) -> None:
         self._db.close()
         self._presence.withdraw()
 
+    def _insert(
+        self,
+        records: Sequence[tuple[bytes, bytes]],
+        segments: Mapping[int, int],
+        pages: Mapping[str, bytes],
+        memories: Mapping[str, Memory],
+    ) -> int:
+        """Returns the segment that is open afterwards."""
+        db, run, segment = self._db, self._run, self._segment
+        db.executemany(_INSERT, [(run, body, digest) for body, digest in records])
+        first = db.execute("SELECT last_insert_rowid()").fetchone()[0] - len(records) + 1 if segments else 0
+        if pages:
+            db.executemany("INSERT OR IGNORE INTO pages VALUES (?, ?)", pages.items())
+        for index, (body, _) in enumerate(records):
+            if index in segments:
+                segment = first + index
+                db.execute("INSERT INTO segments VALUES (?, ?, ?)", (segment, run, segments[index]))
+            if PAGE_MARK in body:
+                db.executemany(_USE, [(segment, digest) for digest in digests_in(body)])
+        if pages:  # The record that names a new page may be in the next transaction.
+            db.executemany(_USE, [(segment, digest) for digest in pages])
+        if memories:
+            now = int(time.time() * 1000)
+            encoded = [(key, now, msgspec.json.encode(memory)) for key, memory in memories.items()]
+            db.executemany("INSERT OR REPLACE INTO memories VALUES (?, ?, ?)", encoded)
+        return segment
 
-def _connect_for_writing(path: Path) -> sqlite3.Connection:
-    make_private_folder(path.parent)
-    # Never open an existing log by hand: closing any descriptor drops this process's SQLite locks on it.
-    if not path.exists():
-        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
-    if path.is_dir():
-        raise LogUnavailable(f"{path} is a folder, not a log")
-    db = sqlite3.connect(path, timeout=LOCK_WAIT_S, isolation_level=None, check_same_thread=False)
-    try:
-        if _is_blank(db):
-            # Changing the journal mode does not wait for others, so those who create a log take turns.
-            with FileLock(f"{path}-live/creating", mode=0o600, timeout=LOCK_WAIT_S):
-                if _is_blank(db):
-                    path.chmod(0o600)
-                    db.execute("PRAGMA auto_vacuum = INCREMENTAL")
-                    db.execute("PRAGMA journal_mode = WAL")
-                    db.executescript(_SCHEMA)
-        _check_format(db, path)
-    except BaseException:
-        db.close()
-        raise
-    return db
+    def _is_wal_full(self) -> bool:
+        """The file is measured, not our own writes counted, since every process adds to it."""
+        self._bytes_until_look = _WAL_LOOK_BYTES
+        self._wal_bytes = database.read_settings(self._db).wal_bytes
+        return database.wal_size(self._real_path) > self._wal_bytes
 
-
-def _is_blank(db: sqlite3.Connection) -> bool:
-    return not db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]
-
-
-def _check_format(db: sqlite3.Connection, path: Path) -> None:
-    if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
-        what = "it is empty" if _is_blank(db) else "it is another program's database"
-        raise LogUnavailable(f"{path} is not an mcpledger log: {what}")
-    found = db.execute("PRAGMA user_version").fetchone()[0]
-    if found > FORMAT:
-        raise LogUnavailable(
-            f"{path} has log format {found}, and this mcpledger reads up to {FORMAT}: upgrade"
-        )
-
-
-@contextmanager
-def _translated(path: Path, verb: str) -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
-        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
-            raise LogUnavailable(f"{path} is not an mcpledger log: it is no SQLite database") from None
-        cause = getattr(error, "strerror", None) or error
-        raise LogUnavailable(f"cannot {verb} the log {path}: {cause}") from None
+    def _tidy_if_due(self) -> None:
+        if self._must_tidy:
+            self._must_tidy = False
+            with suppress(sqlite3.Error):  # The write that follows says what is wrong.
+                if not database.restart_wal(self._db, self._wal_bytes):
+                    self._bytes_until_look = self._wal_bytes // 4

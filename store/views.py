@@ -161,3 +161,6 @@ _FOLDS: dict[type[Event], Callable[[Standing, Any, int], Standing]] = {
     lifecycle.ProcessStarted: _process_started,
     lifecycle.ProcessEnded: _process_ended,
 }
+STATES = tuple(
+    str(kind.__struct_config__.tag) for kind, fold in _FOLDS.items() if fold in (_entered, _connected)
+)

@@ -49,3 +49,47 @@ class Gap(SegmentOpened, frozen=True, tag="gap"):
 
 class RunEnded(Event, frozen=True, tag="run-ended"):
     """The host was closed in good order."""
+
+
+class Cut(Value, frozen=True):
+    """What retention took from the front of one run."""
+
+    run: str
+    records: int
+    seq: int  # Of the last record removed.
+    hash: str  # Of that record.
+
+
+class Pruned(Event, frozen=True, tag="pruned"):
+    """Retention removed whole closed segments. The newest of these accounts for all that is gone."""
+
+    reason: str
+    who: str = ""
+    cuts: tuple[Cut, ...] = ()
+    unshipped: int = 0  # Removed before they had reached the fleet's log.
+    anchors: dict[str, str] = {}  # For each run that has lost its start, the hash that its rest follows.
+    total: int = 0  # Records removed from this log, ever.
+    horizon: int = 0  # The highest `seq` among them.
+
+    def describe(self) -> str:
+        removed = f"{sum(cut.records for cut in self.cuts)} records removed by {self.who}: {self.reason}"
+        return removed + (f"; {self.unshipped} of them were never shipped" if self.unshipped else "")
+
+
+class UpkeepFailed(Event, frozen=True, tag="upkeep-failed"):
+    """Retention or shipping has stopped working. The host goes on, and keeps trying."""
+
+    task: str
+    reason: str
+
+    def describe(self) -> str:
+        return f"{self.task}: {self.reason}"
+
+
+class UpkeepResumed(Event, frozen=True, tag="upkeep-resumed"):
+    """Retention or shipping works again."""
+
+    task: str
+
+    def describe(self) -> str:
+        return self.task

@@ -1,0 +1,52 @@
+"""OpenTelemetry: a span for each request and each attempt to connect."""
+
+from typing import TYPE_CHECKING, Any, TypedDict, cast
+
+from mcpledger.events.errors import ConfigError
+from mcpledger.events.specs import Verdict
+from mcpledger.host.calling import Invocation
+from mcpledger.host.core import CoreOptions
+from mcpledger.host.gating import Gating
+
+if TYPE_CHECKING:
+    from mcpledger.host.spans import Spans
+
+
+class TracingOptions(TypedDict, total=False):
+    telemetry: object  # True for the global tracer provider, or a `TracerProvider`.
+
+
+class Tracing(Gating):
+    def __init__(self, options: CoreOptions) -> None:
+        super().__init__(options)
+        self._spans: Spans | None = None
+        if provider := cast(TracingOptions, options).get("telemetry"):
+            try:
+                from mcpledger.host import spans
+            except ImportError:
+                raise ConfigError(
+                    "telemetry needs OpenTelemetry: install mcpledger with its extra `otel`"
+                ) from None
+            self._spans = spans.Spans(provider, lambda server: self._standings.get(server))
+
+    async def _start(self) -> None:
+        if self._spans is not None:
+            self._journal.observers.append(self._spans.observe)
+        await super()._start()
+
+    async def _request(
+        self,
+        server: str,
+        method: str,
+        name: str,
+        params: dict[str, Any],
+        invocation: Invocation,
+        verdict: Verdict,
+        definition: str = "",
+    ) -> dict[str, Any]:
+        if self._spans is None:
+            return await super()._request(server, method, name, params, invocation, verdict, definition)
+        with self._spans.request(server, method, self._redactor.redact(name), invocation.meta) as note_result:
+            result = await super()._request(server, method, name, params, invocation, verdict, definition)
+            note_result(result)
+            return result

@@ -1,0 +1,202 @@
+"""Keeps a log within its size and age, by removing whole closed segments, the oldest first."""
+
+import secrets
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.inputs import Observed
+from mcpledger.events.kinds.runs import Cut, Pruned
+from mcpledger.events.limits import MIB
+from mcpledger.events.records import Record, chain, chain_start, encode
+from mcpledger.store import database
+from mcpledger.store.database import Settings, translated
+from mcpledger.store.presence import Presence
+from mcpledger.store.reading import RETENTION, Row, digests_in
+from mcpledger.store.sqlite import last_pruning
+
+_STEP_BYTES = 4 * MIB  # Of one transaction, for which other writers wait.
+_STEP_SEGMENTS = 250
+_FILL_AFTER = 0.9  # Removing more than is needed makes retention rare.
+_AGE_SLACK = 1.01  # So does waiting a little past the age.
+_ROW_OVERHEAD_BYTES = 80
+_MEMORY_AGE_MS = 30 * 86_400_000
+
+# By their ends, since a quiet run's segment may have begun long before its last record.
+_SEGMENTS = """
+SELECT s.seq, s.run, name FROM segments s JOIN runs ON runs.id = s.run ORDER BY coalesce(
+    (SELECT min(seq) - 1 FROM segments WHERE run = s.run AND seq > s.seq),
+    (SELECT max(seq) FROM records WHERE run = s.run)
+)
+"""
+
+
+class _Segment(NamedTuple):
+    seq: int
+    run: int
+    name: str
+
+
+class _Extent(NamedTuple):
+    last: Row
+    records: int
+    size: int
+    unshipped: int
+    is_final: bool
+
+
+def is_due(path: Path) -> bool:
+    """Takes the same time for a log of any size."""
+    with translated(path, "read"), closing(database.connect_to_read(path)) as db:
+        settings = database.read_settings(db)
+        oldest = db.execute("SELECT time FROM segments ORDER BY seq LIMIT 1").fetchone()
+        is_old = oldest is not None and time.time() - oldest[0] / 1000 > settings.max_age * _AGE_SLACK
+        return is_old or _used_bytes(db) > _room(settings)
+
+
+def prune(path: Path, who: str, *, dry_run: bool = False, **bounds: float) -> Iterator[Pruned]:
+    """Each step is a transaction with its own record, so the caller may stop after any.
+
+    `bounds` stand in for the log's own `max_bytes` and `max_age`. A dry run estimates the sizes.
+    """
+    with translated(path, "prune"), closing(database.connect_to_write(path)) as db:
+        pruning = _Pruning(
+            db, Presence(path.resolve()), database.read_settings(db)._replace(**bounds), dry_run
+        )
+        while pruning.queue:
+            db.execute("BEGIN" if dry_run else "BEGIN IMMEDIATE")
+            with db:
+                pruned = pruning.step(who)
+            if pruned is None:
+                return
+            if not dry_run:
+                _shrink(db)
+            yield pruned
+
+
+class _Pruning:
+    def __init__(self, db: sqlite3.Connection, presence: Presence, settings: Settings, dry_run: bool) -> None:
+        self._db, self._settings, self._dry_run = db, settings, dry_run
+        self.queue = [_Segment(*found) for found in db.execute(_SEGMENTS)][::-1]
+        # Asked second: a run that starts in between is then not in the queue.
+        self._live = {run for run in presence.announced() if presence.is_live(run)}
+        self._cutoff_ms = (time.time() - settings.max_age) * 1000
+        is_large = _used_bytes(db) > _room(settings)
+        self._target = _room(settings) * _FILL_AFTER if is_large else float("inf")
+        self._imagined = 0  # Bytes that a dry run would have freed.
+
+    def step(self, who: str) -> Pruned | None:
+        excess = _used_bytes(self._db) - self._imagined - self._target
+        chosen: list[tuple[_Segment, _Extent]] = []
+        freed, reason = 0, ""
+        while self.queue and freed < _STEP_BYTES and len(chosen) < _STEP_SEGMENTS:
+            extent = self._extent(self.queue[-1])
+            if extent is None:
+                self.queue.pop()
+                continue
+            if _time_of(extent.last) < self._cutoff_ms:
+                reason = reason or f"older than {self._settings.max_age / 86_400:g} days"
+            elif freed < excess:
+                reason = f"the log is kept under {self._settings.max_bytes / MIB:g} MiB"
+            else:
+                break
+            chosen.append((self.queue.pop(), extent))
+            freed += extent.size
+        if not chosen:
+            return None
+        pruned = self._account(chosen, reason, who)
+        if self._dry_run:
+            self._imagined += freed
+        else:
+            self._remove(chosen, pruned)
+        return pruned
+
+    def _extent(self, segment: _Segment) -> _Extent | None:
+        """None if it is still open, or if another process has removed it."""
+        db = self._db
+        query = "SELECT min(seq) FROM segments WHERE run = ? AND seq > ?"
+        following = db.execute(query, (segment.run, segment.seq)).fetchone()[0]
+        if following is None and segment.name in self._live:
+            return None
+        last, records, size, unshipped = db.execute(
+            "SELECT max(seq), count(*), sum(length(body)), sum(seq > ?)"
+            " FROM records WHERE run = ? AND seq >= ? AND seq < ?",
+            (self._settings.shipped, segment.run, segment.seq, following or 2**62),
+        ).fetchone()
+        if not records:
+            return None
+        query = "SELECT CAST(body AS BLOB), CAST(hash AS BLOB) FROM records WHERE seq = ?"
+        row = Row(last, segment.name, *db.execute(query, (last,)).fetchone())
+        return _Extent(row, records, size + records * _ROW_OVERHEAD_BYTES, unshipped, following is None)
+
+    def _account(self, chosen: list[tuple[_Segment, _Extent]], reason: str, who: str) -> Pruned:
+        before = last_pruning(self._db)
+        anchors, cuts = dict(before.anchors), dict[str, Cut]()
+        for segment, extent in chosen:
+            run, last = segment.name, extent.last
+            earlier = cuts[run].records if run in cuts else 0
+            cuts[run] = Cut(run, earlier + extent.records, last.seq, last.hash.hex())
+            anchors[run] = last.hash.hex()
+            if extent.is_final:
+                del anchors[run]
+        return Pruned(
+            reason,
+            who,
+            tuple(cuts.values()),
+            unshipped=sum(extent.unshipped for _, extent in chosen),
+            anchors=anchors,
+            total=before.total + sum(cut.records for cut in cuts.values()),
+            horizon=max(before.horizon, *(cut.seq for cut in cuts.values())),
+        )
+
+    def _remove(self, chosen: list[tuple[_Segment, _Extent]], pruned: Pruned) -> None:
+        db, now = self._db, int(time.time() * 1000)
+        # A run of one record: any process can write it, and it ages out as any other does.
+        name, body = RETENTION + secrets.token_hex(8), encode(Record(now, 0, "", Observed(), (pruned,)))
+        run = db.execute("INSERT INTO runs (name) VALUES (?)", (name,)).lastrowid
+        values = (run, body, chain(chain_start(name), body))
+        seq = db.execute("INSERT INTO records (run, body, hash) VALUES (?, ?, ?)", values).lastrowid
+        db.execute("INSERT INTO segments VALUES (?, ?, ?)", (seq, run, now))
+        for segment, extent in chosen:
+            span = (segment.run, segment.seq, extent.last.seq)
+            db.execute("DELETE FROM records WHERE run = ? AND seq BETWEEN ? AND ?", span)
+            db.execute("DELETE FROM segments WHERE seq = ?", (segment.seq,))
+            db.execute("DELETE FROM uses WHERE segment = ?", (segment.seq,))
+            if extent.is_final:
+                db.execute("DELETE FROM runs WHERE id = ?", (segment.run,))
+        db.execute("DELETE FROM memories WHERE time < ?", (now - _MEMORY_AGE_MS,))
+        cached = {
+            digest for (memory,) in db.execute("SELECT memory FROM memories") for digest in digests_in(memory)
+        }
+        query = "SELECT digest FROM pages WHERE NOT EXISTS (SELECT 1 FROM uses WHERE digest = pages.digest)"
+        unused = db.execute(query).fetchall()
+        db.executemany("DELETE FROM pages WHERE digest = ?", [row for row in unused if row[0] not in cached])
+
+
+def _room(settings: Settings) -> float:
+    """The WAL counts with its share, not its size: a reader that pins it must not cost any history."""
+    return settings.max_bytes - settings.wal_bytes * 1.25
+
+
+def _used_bytes(db: sqlite3.Connection) -> int:
+    names = ("page_count", "freelist_count", "page_size")
+    pages, free, size = (int(db.execute(f"PRAGMA {name}").fetchone()[0]) for name in names)
+    return (pages - free) * size
+
+
+def _time_of(row: Row) -> float:
+    with suppress(LogUnavailable):
+        return row.entry().time
+    return float("inf")  # Damage is evidence, so only the bound on size removes it.
+
+
+def _shrink(db: sqlite3.Connection) -> None:
+    """Give the freed pages back to the file system."""
+    db.executescript("PRAGMA incremental_vacuum")
+    if database.restart_wal(db, 0):
+        # The write that starts the WAL afresh syncs, so it should not be left to a host's event loop.
+        db.execute(f"PRAGMA application_id = {database.APPLICATION_ID}")
