@@ -1,5 +1,6 @@
 """An MCP host core that stays up, keeps an audit log and replays its connection bugs."""
 
+from mcpledger.actors.transports.channel import MessageChannel
 from mcpledger.config.locations import Locations
 from mcpledger.config.options import ApprovalRequest, PermissionRequest
 from mcpledger.events.errors import (
@@ -14,25 +15,38 @@ from mcpledger.events.errors import (
     UnknownTool,
 )
 from mcpledger.events.version import __version__
-from mcpledger.host.answering import ElicitRequest
+from mcpledger.gates.explaining import Explanation
 from mcpledger.host.assembly import Host, open_host
+from mcpledger.host.bridging import Bridge
+from mcpledger.host.leftovers import Leftover
 from mcpledger.store.history import Event
+from mcpledger.tools.content import Prompt, PromptResult, Resource, ResourceResult
+from mcpledger.tools.questions import ElicitRequest, SampleRequest
 from mcpledger.tools.values import Progress, ServerStatus, Tool, ToolResult
 
 __all__ = [
     "ApprovalRequest",
+    "Bridge",
     "CallTimeout",
     "ConfigError",
     "ElicitRequest",
     "Event",
+    "Explanation",
     "Host",
     "HostError",
+    "Leftover",
     "Locations",
     "LogUnavailable",
+    "MessageChannel",
     "OutcomeUnknown",
     "PermissionDenied",
     "PermissionRequest",
     "Progress",
+    "Prompt",
+    "PromptResult",
+    "Resource",
+    "ResourceResult",
+    "SampleRequest",
     "ServerError",
     "ServerStatus",
     "ServerUnavailable",

@@ -16,9 +16,9 @@ _PROGRAM = [sys.executable, "-I", "-S", str(Path(__file__).with_name("faulty_ser
 class Fault:
     r"""What the server does on meeting `on`: a method, `tools/call:NAME`, `start`, `GET` or `DELETE`.
 
-    The actions happen in the order of the fields. Unless one of the last five ends the request, it is then
-    served as usual. In text, `$ID` stands for the request's id, a lone surrogate such as `\udc92` for that raw
-    byte, and a final `\c` sends the rest as it is, without the framing of a message.
+    The actions happen in the order of the fields. Those from `exit` on end the request; without one, it is
+    then served as usual. In text, `$ID` stands for the request's id, a lone surrogate such as `\udc92` for
+    that raw byte, and a final `\c` sends the rest as it is, without the framing of a message.
     """
 
     on: str

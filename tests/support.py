@@ -48,7 +48,7 @@ def story(host, server="s"):
 
 
 async def until(condition, *, skipping=0.0):
-    """Wait in real time, at most 30 s. With `skipping`, each turn also skips that much of the test's clock."""
+    """Wait in real time, at most 30 s. With `skipping`, each turn skips that much of the test's clock."""
     for _ in range(3_000):
         if result := condition():
             return result

@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from mcpledger.actors.machine import diagnosis, discovery, lifecycle, links, requests
+from mcpledger.actors.machine import auth, diagnosis, discovery, lifecycle, links, requests
 from mcpledger.actors.machine.diagnosis import Ending
 from mcpledger.actors.machine.state import LEGACY, MODERN, Link, Machine, Request
 from mcpledger.events.inputs import Hello, Lost, Opened, Reply
@@ -19,7 +19,8 @@ def opened(m: Machine, link: Link, given: Opened) -> None:
         m.events.append(ProcessStarted(given.pid, given.started))
     if given.route:
         m.events.append(Routed(given.route))
-    m.credentials.expires_at = None if given.token_ms is None else m.now + given.token_ms
+    if auth.renews_first(m, link, given):
+        return
     link.phase = "negotiating"
     remembered = m.known.revision if m.wall - m.known.learned_at < _MEMORY_MS else ""
     if m.fallback == "probe" or (_may_probe(m, link) and not m.fallback and remembered not in LEGACY):

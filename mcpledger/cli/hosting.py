@@ -1,5 +1,6 @@
 """Runs a command's work on a host, and ends every server however the command ends."""
 
+import shlex
 import signal
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -8,7 +9,7 @@ import trio
 import typer
 
 from mcpledger.cli import output
-from mcpledger.events.kinds.gates import ConfigWarning
+from mcpledger.cli.projects import print_warnings
 from mcpledger.host.assembly import Host, HostOptions, open_host
 
 T = TypeVar("T")
@@ -35,10 +36,18 @@ def project_options(
 def on_host(options: HostOptions, work: Callable[[Host], Awaitable[T]]) -> T:
     async def hosted() -> T:
         async with open_host(**options) as host:
-            for server, note in host._plan.notes:
-                if isinstance(note, ConfigWarning):
-                    output.warn(f"{server}: {note.describe()}" if server else note.describe())
-            return await work(host)
+            print_warnings(host._plan.notes)
+            if left := await host._found_at_start():
+                names = ", ".join(sorted({one.server for one in left}))
+                where = f" --log {shlex.quote(str(options['log']))}" if options.get("log") else ""
+                output.warn(
+                    f"a killed host left {names} running; to end that: mcpledger leftovers --end{where}"
+                )
+            try:
+                return await work(host)
+            finally:
+                for line in host._drift_warnings():
+                    output.warn(line)
 
     return until_signalled(hosted)
 

@@ -6,6 +6,7 @@ from typing import TypeVar, Unpack
 
 from mcpledger.host.agent import Agent, AgentOptions
 from mcpledger.host.answering import Answering, AnsweringOptions
+from mcpledger.host.bridging import Bridging
 from mcpledger.host.core import Core, CoreOptions, suggestion
 from mcpledger.host.leftovers import Leftovers
 from mcpledger.host.signin import SignIn, SignInOptions
@@ -18,7 +19,7 @@ class HostOptions(CoreOptions, AnsweringOptions, AgentOptions, SignInOptions, Up
     """The keyword arguments of `open_host`."""
 
 
-class Host(Upkeep, Agent, Answering, SignIn, Leftovers):
+class Host(Upkeep, Agent, Answering, SignIn, Bridging, Leftovers):
     """A running host. `open_host` makes one, and any task may use it."""
 
 

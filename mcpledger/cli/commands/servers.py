@@ -7,11 +7,14 @@ from typing import Annotated
 import typer
 
 from mcpledger.cli import flags, output
+from mcpledger.cli.commands.approvals import ask_on_terminal, offers_approval
 from mcpledger.cli.hosting import on_host, project_options
+from mcpledger.gates.approval import command_for
 from mcpledger.host.assembly import Host
 from mcpledger.tools.values import ServerStatus, Tool
 
 PANEL = "Use servers"
+_NEXT_STEP = {"needs-auth": "login", "needs-approval": "approve"}
 
 
 def register(app: typer.Typer) -> None:
@@ -39,6 +42,8 @@ def list_servers(
 
     options = project_options(log, mcp_config, strict, trust_project, settings)
     options["connect"] = not no_connect
+    if offers_approval() and not (as_json or no_connect):
+        options["approve"] = ask_on_terminal
     statuses = on_host(options, work)
     print_statuses(statuses, as_json)
     if any(status.state in ("failed", "invalid") for status in statuses):
@@ -77,6 +82,9 @@ def print_statuses(statuses: list[ServerStatus], as_json: bool, **extra: str) ->
             for one in statuses
         ]
         output.table(("SERVER", "SCOPE", "TRANSPORT", "STATE", "TOOLS", "REASON"), rows)
+        for one in statuses:
+            if command := _NEXT_STEP.get(one.state):
+                output.say((f"next: {command_for(command, one.name)}", "dim"), stderr=True)
     else:
         output.say("No servers are configured. `mcpledger add` adds one.", stderr=True)
 

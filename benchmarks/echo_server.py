@@ -1,0 +1,95 @@
+"""A server that costs next to nothing, so that a benchmark measures the client. Usage: echo_server.py [http]
+
+`echo(text)` returns its text, and `big(size)` that many characters. It speaks revision 2026-07-28, and holds
+a `subscriptions/listen` stream open as a real server would.
+"""
+
+import functools
+import json
+import os
+import sys
+
+COMPLETE = {"resultType": "complete", "ttlMs": 0, "cacheScope": "public"}
+TOOLS = [{"name": name, "inputSchema": {"type": "object"}} for name in ("echo", "big")]
+RESULTS = {
+    "server/discover": {
+        "supportedVersions": ["2026-07-28"],
+        "capabilities": {"tools": {"listChanged": True}},
+    },
+    "tools/list": {"tools": TOOLS},
+}
+REPLY = b'{"jsonrpc":"2.0","id":%b,"result":%b}'
+TEXT = b'{"resultType":"complete","content":[{"type":"text","text":%b}]}'
+
+
+@functools.cache
+def big(size):
+    return TEXT % json.dumps(("A line of some tool's output.\n" * size)[:size]).encode()
+
+
+def answer(line):
+    """The reply, and whether the request's stream stays open."""
+    request = json.loads(line)
+    if "id" not in request:
+        return b"", False
+    number, method, params = json.dumps(request["id"]).encode(), request["method"], request.get("params", {})
+    if method == "tools/call":
+        arguments = params["arguments"]
+        result = (
+            big(arguments["size"]) if "size" in arguments else TEXT % json.dumps(arguments["text"]).encode()
+        )
+        return REPLY % (number, result), False
+    if method == "subscriptions/listen":
+        meta = {"io.modelcontextprotocol/subscriptionId": request["id"]}
+        acknowledged = {
+            "method": "notifications/subscriptions/acknowledged",
+            "params": params | {"_meta": meta},
+        }
+        return json.dumps({"jsonrpc": "2.0"} | acknowledged).encode(), True
+    return REPLY % (number, json.dumps(RESULTS.get(method, {}) | COMPLETE).encode()), False
+
+
+def serve_stdio():
+    rest = b""
+    while chunk := os.read(0, 1 << 16):
+        *lines, rest = (rest + chunk).split(b"\n")
+        sys.stdout.buffer.write(b"".join(reply + b"\n" for reply, _ in map(answer, lines) if reply))
+        sys.stdout.buffer.flush()
+
+
+def serve_http():
+    import asyncio
+    import re
+
+    length_of = re.compile(rb"(?i)content-length: *(\d+)").search
+
+    class Connection(asyncio.Protocol):
+        def connection_made(self, transport):
+            self.transport, self.buffer = transport, b""
+
+        def data_received(self, data):
+            self.buffer += data
+            head, found, body = self.buffer.partition(b"\r\n\r\n")
+            if not found or len(body) < int((length_of(head) or (0, 0))[1]):
+                return
+            self.buffer = b""
+            reply, stays_open = answer(body or b"{}")
+            if stays_open:
+                self.transport.write(
+                    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: %b\n\n" % reply
+                )
+                return
+            status = b"200 OK" if reply else b"202 Accepted" if body else b"405 Method Not Allowed"
+            head = b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+            self.transport.write(head % (status, len(reply)) + reply)
+
+    async def main():
+        server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", 0, backlog=4096)
+        print(server.sockets[0].getsockname()[1], flush=True)
+        await server.serve_forever()
+
+    asyncio.run(main())
+
+
+if __name__ == "__main__":
+    serve_http() if sys.argv[1:] else serve_stdio()

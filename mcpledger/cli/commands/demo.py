@@ -1,0 +1,106 @@
+"""`demo`: real servers meet real faults, and the log tells the story."""
+
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import trio
+import typer
+
+from mcpledger.cli import output
+from mcpledger.cli.commands.replay import print_report
+from mcpledger.cli.hosting import until_signalled
+from mcpledger.config.locations import Locations
+from mcpledger.events.errors import HostError
+from mcpledger.host.assembly import Host, open_host
+from mcpledger.replay.faulty import Fault, FaultyServer
+from mcpledger.replay.replayer import replay_rows
+from mcpledger.store.history import events_of
+from mcpledger.store.sqlite import SqliteLog
+
+_STORY = {
+    "pending",
+    "connected",
+    "expired",
+    "reconnecting",
+    "failed",
+    "closed",
+    "call-deferred",
+    "call-ended",
+}
+
+
+def register(app: typer.Typer) -> None:
+    app.command("demo", rich_help_panel="Debug")(demo)
+
+
+def demo(
+    log: Annotated[str | None, typer.Option(metavar="PATH", help="Keep the demo's log in this file.")] = None,
+) -> None:
+    """Start three local servers, break each in its own way, then read and replay the log.
+
+    It reads none of your configuration. Example: mcpledger demo --log demo.db
+    """
+    with tempfile.TemporaryDirectory(prefix="mcpledger-demo-") as scratch:
+        path = Path(log).expanduser() if log else Path(scratch, "demo.db")
+        run = until_signalled(lambda: _perform(Path(scratch), path))
+        with closing(SqliteLog(path)) as opened:
+            _heading("The story, from the log")
+            for event in events_of(opened.rows(run)):
+                if event.type in _STORY:
+                    output.print_event(event, server_width=7)
+            _heading("The same decisions again, with no server")
+            report = replay_rows(opened.rows(run), opened.page)
+    print_report(report)
+    if report.divergences:
+        raise typer.Exit(1)
+
+
+async def _perform(scratch: Path, log: Path) -> str:
+    nowhere = Locations(state=scratch, managed=scratch, user_dir=scratch, user_file=scratch / "none.json")
+    with (
+        FaultyServer(transport="http") as notes,
+        FaultyServer(transport="http", era="modern") as search,
+        FaultyServer() as files,
+    ):
+        servers = {"notes": notes.entry, "search": search.entry, "files": files.entry}
+        allow = [f"mcp__{name}" for name in servers]
+        async with open_host(servers=servers, allow=allow, log=log, locations=nowhere) as host:
+            _heading("Three servers connect")
+            await host.wait_ready()
+            for status in host.status().values():
+                about = f"{status.tools} tools over {status.transport}, revision {status.revision}"
+                output.say(f"  {status.name:<7}", output.coloured(status.state), f"  {about}")
+
+            _heading("notes forgets its session, as after a redeploy")
+            notes.add(Fault("tools/call", expire=True))
+            await _count(host, "notes", notes)
+
+            _heading("search is killed, and is back two seconds later")
+            search.stop()
+            await trio.sleep(0.5)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(_count, host, "search", search)
+                await trio.sleep(1.5)
+                search.start()
+
+            _heading("files crashes in the middle of a call")
+            files.add(Fault("tools/call", run=True, stderr="panic: index out of range\n", exit=3))
+            await _count(host, "files", files)
+            await host.reconnect("files")
+            output.say("  after reconnect, files is ", output.coloured(host.status()["files"].state))
+    return host.run
+
+
+async def _count(host: Host, name: str, server: FaultyServer) -> None:
+    try:
+        result = await host.call(f"mcp__{name}__count")
+        output.say("  the caller gets ", (f"the result {result.text!r}", "green"))
+    except HostError as error:
+        output.say("  the caller gets ", (type(error).__name__, "red"), f": {error}")
+    output.say(f"  runs of the tool, as the server counts them: {server.runs('count')}")
+
+
+def _heading(text: str) -> None:
+    output.say((f"\n{text}", "bold"))
