@@ -1,5 +1,6 @@
 """When to refresh, when to ask for a person, and when to stop trying."""
 
+import re
 from typing import Literal
 
 from msgspec.structs import replace
@@ -8,12 +9,20 @@ from mcpledger.actors.machine import diagnosis, lifecycle, links, requests
 from mcpledger.actors.machine.state import Link, Machine, Request
 from mcpledger.actors.machine.transitions import BLOCKED, CONNECTING, enter
 from mcpledger.events.effects import Authorize
-from mcpledger.events.inputs import AccountChanged, Authorized, Lost, Rejected
-from mcpledger.events.kinds.auth import CredentialsRenewed, NeedsAuth, SignedIn, SignedOut, StepUpNeeded
+from mcpledger.events.inputs import AccountChanged, Authorized, Lost, Opened, Rejected
+from mcpledger.events.kinds.auth import (
+    CredentialsRenewed,
+    NeedsAuth,
+    RenewalFailed,
+    SignedIn,
+    SignedOut,
+    StepUpNeeded,
+)
 from mcpledger.events.kinds.lifecycle import Expired
 from mcpledger.events.specs import Memory
 
 _STEP_UPS_MAX = 2
+_KEY_HEADER = re.compile(r"(?i)key|token|secret|auth")
 
 
 def is_challenge(m: Machine, rejected: Rejected) -> bool:
@@ -28,27 +37,40 @@ def challenged(m: Machine, link: Link, request: Request | None, rejected: Reject
     credentials, reason = m.credentials, diagnosis.explain(rejected)
     if link is not m.link:
         return m.state in ("connected", *CONNECTING)
-    if m.spec.auth in ("none", "static"):
-        refusal = (
-            "it refused the configured credentials" if m.spec.auth == "static" else "it wants credentials"
-        )
-        _abandon_link(m)
-        lifecycle.fail(m, f"{refusal} ({reason}); check the entry's headers", "connection")
-        return False
     is_outdated = request is not None and request.credentials < credentials.generation
     if link.phase == "ready" and (credentials.awaited or is_outdated):
         return True
     if m.now - credentials.renewed_at >= m.limits.stable_ms:
         credentials.renewals = credentials.step_ups = 0
-    if _wants_scope(rejected) and m.spec.auth == "oauth":
-        return _step_up(m, link, rejected)
-    if credentials.renewals:
-        # Some servers guard their stream differently from their calls; that costs only the stream.
-        if request is None or request.purpose != "listen":
-            _give_up(m, f"it refused new credentials too ({reason})")
+    if m.spec.auth == "oauth" and _wants_scope(rejected):
+        return _step_up(m, link, request, rejected)
+    can_renew = (m.spec.auth == "helper" or _has_token(m)) and not credentials.renewals
+    if request is not None and request.purpose == "listen" and not can_renew:
+        return False  # Some servers guard their stream differently from their calls. That costs only it.
+    if m.spec.auth == "none":
+        _fail(m, f"it wants credentials ({reason}); add them to the entry's headers")
+    elif m.spec.auth == "static" or _refuses_key_header(m, rejected):
+        _fail(m, f"it refused the configured credentials ({reason}); check the entry's headers")
+    elif not credentials.renewals:
+        if _has_token(m):
+            m.events.append(Expired("token", f"the server refused it ({reason})"))
+        credentials.renewals += 1
+        _authorize(m, link, "rejected", rejected.challenge.scope if rejected.challenge else "")
+        return True
+    elif rejected.status == 401 or link.phase != "ready":
+        _give_up(m, f"it refused new credentials too ({reason})")
+    return False
+
+
+def renews_first(m: Machine, link: Link, opened: Opened) -> bool:
+    """Whether this attempt is put off, because its token is over before it has been used."""
+    credentials = m.credentials
+    credentials.expires_at = None if opened.token_ms is None else m.now + opened.token_ms
+    # Once only, or tokens that are born expired would be fetched for ever.
+    if opened.token_ms != 0 or credentials.renewals or credentials.awaited:
         return False
     credentials.renewals += 1
-    _authorize(m, link, "rejected", rejected.challenge.scope if rejected.challenge else "")
+    renew_if_expired(m, link)
     return True
 
 
@@ -56,7 +78,8 @@ def renew_if_expired(m: Machine, link: Link) -> None:
     """Tokens are renewed when next needed, so an unused host asks nothing of the authorization server."""
     expires_at = m.credentials.expires_at
     if expires_at is not None and expires_at <= m.now and not m.credentials.awaited:
-        m.events.append(Expired("token", "its lifetime is over"))
+        if _has_token(m):
+            m.events.append(Expired("token", "its lifetime is over"))
         _authorize(m, link, "expired", "")
 
 
@@ -66,18 +89,13 @@ def authorized(m: Machine, given: Authorized) -> None:
     if not purpose or given.round != credentials.round:
         return
     credentials.awaited, credentials.renewed_at = "", m.now
-    credentials.expires_at = None if given.token_ms is None else m.now + given.token_ms
-    is_connected = m.state == "connected"
+    # The calls that waited get their turn, however short the new token's life is.
+    credentials.expires_at = None if given.token_ms is None else m.now + max(given.token_ms, 1)
     if given.outcome == "renewed":
-        credentials.generation += 1
-        if given.account is not None and given.account != m.spec.account:
-            m.spec = replace(m.spec, account=given.account)
-            m.events.append(SignedIn(given.account))
-        m.events.append(CredentialsRenewed(given.detail))
-        if m.link is None and m.retry_at is None:
-            links.queue_attempt(m)
-    elif is_connected and (purpose == "step-up" or given.outcome == "unreachable"):
+        _renewed(m, given)
+    elif m.state == "connected" and (purpose == "step-up" or given.outcome == "unreachable"):
         # The token still serves other calls, or may be renewed next time: only these calls pay.
+        m.events.append(RenewalFailed(given.detail))
         credentials.renewals = 0
         for call in [m.calls[number] for number in m.waiting]:
             if call.outcome == "refused":
@@ -85,32 +103,56 @@ def authorized(m: Machine, given: Authorized) -> None:
     elif given.outcome == "needs-login":
         _give_up(m, given.detail)
     elif given.outcome == "refused":
-        _abandon_link(m)
-        lifecycle.fail(m, given.detail, "connection")
+        _fail(m, given.detail)
     elif m.link is None and m.retry_at is None:
         credentials.renewals = 0
         lifecycle.retry_or_fail(m, Lost(m.attempt, given.detail))
 
 
 def account_changed(m: Machine, given: AccountChanged) -> None:
-    m.spec = replace(m.spec, account=given.account)
-    m.events.append(SignedIn(given.account, given.who) if given.account else SignedOut(given.who))
-    # What one account was shown is not offered to the next.
-    m.remember(Memory(m.known.revision, m.known.learned_at))
-    if m.state in (*BLOCKED, "new", "idle", "closed"):
+    if given.account == m.spec.account:
         return
-    if given.account:
-        links.cut_all(m, "signed in again")
+    was_offering = m.state == "idle" and bool(m.spec.lazy or m.spec.idle_stop_ms) and bool(m.known.listings)
+    _change_account(m, given.account, given.who)
+    if was_offering:
+        lifecycle.connect(m, "its account changed")
+    elif m.state in (*BLOCKED, "new", "idle", "closed"):
+        return
+    elif given.account:
+        links.drain(m, "signed in again")
         lifecycle.connect(m, "signed in")
     elif m.state in ("connected", *CONNECTING):
-        links.cut_all(m, "signed out")
-        m.credentials.awaited = ""
-        enter(m, NeedsAuth("signed out"))
+        _give_up(m, "signed out")
 
 
-def _step_up(m: Machine, link: Link, rejected: Rejected) -> bool:
+def _renewed(m: Machine, given: Authorized) -> None:
+    m.credentials.generation += 1
+    if given.account and given.account != m.spec.account:
+        _change_account(m, given.account, given.detail)
+        # A session, and the tools that it shows, belong to whoever opened it.
+        links.drain(m, "signed in again")
+        if m.state == "connected":
+            lifecycle.connect(m, "signed in")
+    else:
+        m.events.append(CredentialsRenewed(given.detail))
+    if m.link is None and m.retry_at is None:
+        links.queue_attempt(m)
+
+
+def _change_account(m: Machine, account: str, who: str) -> None:
+    m.spec = replace(m.spec, account=account)
+    m.events.append(SignedIn(account, who) if account else SignedOut(who))
+    if not account:
+        m.credentials.generation = 0
+    # What one account was shown is not offered to the next.
+    m.remember(Memory(m.known.revision, m.known.learned_at))
+
+
+def _step_up(m: Machine, link: Link, request: Request | None, rejected: Rejected) -> bool:
     scope = rejected.challenge.scope if rejected.challenge else ""
     m.events.append(StepUpNeeded(scope))
+    if request is not None and _is_dispensable(link, request):
+        return False
     if m.credentials.step_ups < _STEP_UPS_MAX:
         m.credentials.step_ups += 1
         _authorize(m, link, "step-up", scope)
@@ -118,6 +160,13 @@ def _step_up(m: Machine, link: Link, rejected: Rejected) -> bool:
     if link.phase != "ready":
         _give_up(m, f"it still wants a wider scope ({scope or 'unnamed'}) after {_STEP_UPS_MAX} sign-ins")
     return False
+
+
+def _is_dispensable(link: Link, request: Request) -> bool:
+    """Nobody is asked for a wider scope, and no tool is lost, over work that nobody is waiting for."""
+    if request.purpose == "list":
+        return request.subject != "tools" and link.declares("tools")
+    return request.purpose in ("listen", "subscribe", "check")
 
 
 def _authorize(
@@ -133,17 +182,28 @@ def _authorize(
 
 
 def _give_up(m: Machine, reason: str) -> None:
-    _abandon_link(m)
+    if m.spec.auth != "oauth":
+        _fail(m, reason)
+        return
+    # Other calls in flight will be answered or refused, which is better known than left unknown.
+    links.drain(m, reason)
     m.retry_at, m.credentials.awaited = None, ""
-    if m.spec.auth == "oauth":
-        enter(m, NeedsAuth(reason))
-    else:
-        lifecycle.fail(m, reason, "connection")
+    enter(m, NeedsAuth(reason))
 
 
-def _abandon_link(m: Machine) -> None:
-    # Other calls in flight will be refused as well, which is better known than left unknown.
-    links.drain(m, "the server refused the credentials")
+def _fail(m: Machine, reason: str) -> None:
+    links.drain(m, reason)
+    lifecycle.fail(m, reason, "connection")
+
+
+def _has_token(m: Machine) -> bool:
+    return m.spec.auth == "oauth" and bool(m.spec.account or m.credentials.generation)
+
+
+def _refuses_key_header(m: Machine, rejected: Rejected) -> bool:
+    """A 401 that names no way to sign in, from a server that was sent an API key, is about that key."""
+    is_unexplained = m.spec.auth == "oauth" and rejected.challenge is None and not _has_token(m)
+    return is_unexplained and any(map(_KEY_HEADER.search, m.spec.headers))
 
 
 def _wants_scope(rejected: Rejected) -> bool:

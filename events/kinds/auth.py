@@ -15,6 +15,12 @@ class CredentialsRenewed(Event, frozen=True, tag="credentials-renewed"):
     reason: str = ""
 
 
+class RenewalFailed(Event, frozen=True, tag="renewal-failed"):
+    """No better credentials could be had for now. The connection stays."""
+
+    reason: str
+
+
 class StepUpNeeded(Event, frozen=True, tag="step-up-needed"):
     """The server wants a wider scope than the token has."""
 
@@ -22,6 +28,22 @@ class StepUpNeeded(Event, frozen=True, tag="step-up-needed"):
 
     def describe(self) -> str:
         return self.scope
+
+
+class SignInStarted(Event, frozen=True, tag="sign-in-started"):
+    """A person was given the address at which to sign in."""
+
+    issuer: str
+    scope: str = ""
+
+    def describe(self) -> str:
+        return f"at {self.issuer}" + (self.scope and f", for {self.scope}")
+
+
+class SignInFailed(Event, frozen=True, tag="sign-in-failed"):
+    """A sign-in ended without tokens. Those already stored are as they were."""
+
+    reason: str
 
 
 class SignedIn(Event, frozen=True, tag="signed-in"):
@@ -41,3 +63,16 @@ class SignedOut(Event, frozen=True, tag="signed-out"):
 
     def describe(self) -> str:
         return self.who and f"by {self.who}"
+
+
+class TokensRevoked(Event, frozen=True, tag="tokens-revoked"):
+    """The authorization server confirmed that the tokens of a sign-in are void."""
+
+
+class TokenKeyRead(Event, frozen=True, tag="token-key-read"):
+    """Where the key that encrypts stored tokens came from."""
+
+    source: str
+
+    def describe(self) -> str:
+        return f"from {self.source}"

@@ -1,0 +1,1 @@
+"""Credentials at the edge. Only `client`, `grants` and `steps` import the SDK, and they load when needed."""

@@ -1,0 +1,228 @@
+"""One entry's OAuth client: the SDK, set up as the entry says. Every method raises `AuthFailure`."""
+
+import secrets
+import time
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx2
+from mcp.client import oauth
+
+from mcpledger.actors.auth import grants
+from mcpledger.actors.auth.failures import AuthFailure
+from mcpledger.actors.auth.login import Login, SignInRequest, Trip
+from mcpledger.actors.auth.settings import Settings
+from mcpledger.actors.auth.steps import Steps, Teaching, explained, http_client
+from mcpledger.actors.auth.vault import Vault
+from mcpledger.events.redaction import Redactor
+
+_EARLY_S = 30  # A token is renewed this long before its end, or halfway if its life is short.
+
+
+class Token(NamedTuple):
+    value: str
+    life_ms: int | None
+
+    def __repr__(self) -> str:
+        return f"Token(for {self.life_ms} ms)"
+
+
+class Client:
+    def __init__(
+        self,
+        server: str,
+        url: str,
+        settings: Settings,
+        login: Login,
+        vault: Vault,
+        redactor: Redactor,
+        project: Path,
+    ) -> None:
+        self._server, self._url, self._settings, self._login = server, url, settings, login
+        self._vault, self._redactor = vault, redactor
+        self._proofs = grants.Proofs(settings, project, redactor.learn)
+        self._is_granted = settings.grant != "authorization_code"
+        self._granted: tuple[str, oauth.UserAuth] | None = None  # With the account that it was made for.
+
+    async def stored(self) -> Token | None:
+        with explained(self._redactor):
+            if self._is_granted and (self._granted is None or self._granted[0] != self._login.account()):
+                return None
+            return await self._current(await self._for_server(None))
+
+    async def replace(self, token: str, header: str, *, is_step_up: bool) -> Token:
+        """Get another token without a person. `header` is the challenge, if the server sent one."""
+        with explained(self._redactor):
+            challenge = self._challenge(header, is_step_up)
+            auth = await self._for_server(challenge)
+            if challenge and challenge.resource_metadata_url and not (is_step_up or self._is_granted):
+                await self._check_issuer(auth, challenge)
+            await auth.get_access_token(rejected_token=token, challenge=challenge)
+            if renewed := await self._current(auth):
+                return renewed
+        raise AuthFailure("signed out")
+
+    async def start(self, header: str, redirect_uri: str) -> Trip:
+        with explained(self._redactor):
+            if self._is_granted:
+                steps, challenge = Steps(is_provider=True), None
+                auth = await self._for_provider(steps)
+            else:
+                steps = Steps(self._settings.auth_server_metadata_url)
+                challenge = self._challenge(header, False)
+                auth = await self._for_server(challenge, steps)
+            session, wanted = secrets.token_hex(16), self._login.wanted_scopes()
+            started = await auth.start_authorization(
+                challenge, session_id=session, additional_scopes=wanted, redirect_uri=redirect_uri
+            )
+
+        async def finish(url: str) -> None:
+            with explained(self._redactor):
+                await auth.finish_authorization(url, session_id=session)
+
+        request = SignInRequest(self._server, started.url, steps.issuer, " ".join(steps.scopes))
+        return Trip(request, started.state, finish)
+
+    async def sign_out(self) -> bool:
+        """Returns whether the authorization server confirmed that the sign-in is void."""
+        with explained(self._redactor):
+            auth = await (self._for_provider() if self._is_granted else self._for_server(None))
+            try:
+                if self._granted:
+                    await self._granted[1].delete_tokens()
+                return await auth.delete_tokens()
+            finally:
+                self._login.forget()
+
+    async def _current(self, auth: oauth.UserAuth) -> Token | None:
+        tokens = await auth.get_tokens()
+        if tokens is None or tokens.expires_at is None:
+            return tokens and Token(tokens.access_token, None)
+        can_renew = self._is_granted or tokens.refresh_token
+        early = min(_EARLY_S, (tokens.expires_at - tokens.issued_at) / 2) if can_renew else 0
+        life_s = min(tokens.expires_at - early - time.time(), 1e9)
+        return Token(tokens.access_token, max(0, int(life_s * 1000)))
+
+    def _challenge(self, header: str, is_step_up: bool) -> oauth.Challenge | None:
+        response = httpx2.Response(401, headers={"WWW-Authenticate": header.encode(errors="replace")})
+        found = oauth.Challenge.from_response(response, self._url) if header else None
+        if found is None or is_step_up:
+            return found
+        params = {name: value for name, value in found.params.items() if name != "error"}
+        return oauth.Challenge(server_url=self._url, params=params)
+
+    async def _check_issuer(self, auth: oauth.UserAuth, challenge: oauth.Challenge) -> None:
+        """A refresh cannot help once the server trusts another issuer, and would spend the one resend."""
+        tokens, settings = await auth.get_tokens(), self._settings
+        if tokens is None or settings.issuer or settings.auth_server_metadata_url:
+            return
+        issuer = tokens.authorization_server.issuer
+        try:
+            await self._discover(challenge, oauth.RegisteredClient(issuer=issuer, client_id=""))
+        except oauth.OAuthError as error:
+            if error.reason == "issuer_not_listed":
+                raise AuthFailure(f"it no longer takes tokens from {issuer}") from None
+
+    async def _for_server(
+        self, challenge: oauth.Challenge | None, steps: Steps | None = None
+    ) -> oauth.UserAuth:
+        settings, account = self._settings, self._login.account()
+        if self._granted and self._granted[0] == account:
+            return self._granted[1]
+        is_bound = settings.client_id or self._is_granted
+        issuer = await self._issuer(challenge) if is_bound else settings.issuer
+        client = await self._registered(issuer) if settings.client_id else None
+        steps = steps or Steps(settings.auth_server_metadata_url)
+        chosen = oauth.ServerSettings(
+            client=client,
+            issuer=settings.issuer or (None if client else issuer or None),
+            resource=settings.resource or None,
+            grant=self._grant(),
+            scopes=settings.pinned_scopes or ([] if self._is_granted else None),
+            allow_fixed_redirect_uri=True,
+        )
+        # What a grant gives can be had again at any time, so it needs neither the disk nor the key.
+        store = oauth.InMemoryOAuthStore() if self._is_granted else await self._vault.store()
+        auth = self._auth(self._url, chosen, steps, store)
+        if self._is_granted:
+            self._granted = account, auth
+        return auth
+
+    async def _for_provider(self, steps: Steps | None = None) -> oauth.UserAuth:
+        chosen = oauth.ServerSettings(
+            client=self._proofs.provider_client(),
+            scopes=["openid"],
+            allow_fixed_redirect_uri=True,
+            authorization_params={"resource": None},
+            token_params={"resource": None},
+        )
+        store = await self._vault.store()
+        return self._auth(self._settings.idp_issuer, chosen, steps or Steps(is_provider=True), store)
+
+    def _auth(
+        self, url: str, chosen: oauth.ServerSettings, steps: Steps, store: oauth.OAuthStore
+    ) -> oauth.UserAuth:
+        app = oauth.OAuthApp(
+            "mcpledger",
+            store=Teaching(store, self._redactor.learn),
+            client_metadata_url=self._settings.client_metadata_url or None,
+            server_settings={url: chosen},
+            steps=steps,
+            http_client_factory=http_client,
+        )
+        return app.auth(url, user_id="local", account=self._login.name)
+
+    def _grant(self) -> oauth.Grant | None:
+        match self._settings.grant:
+            case "client_credentials":
+                return oauth.client_credentials
+            case "jwt_bearer":
+                return oauth.jwt_bearer(self._proofs.assertion)
+            case "token_exchange":
+                return oauth.jwt_bearer(partial(self._proofs.exchange, self._id_token))
+        return None
+
+    async def _id_token(self) -> str:
+        if self._settings.has_assertion:
+            return await self._proofs.assertion()
+        try:
+            return await grants.id_token(await self._for_provider())
+        except AuthFailure as failure:
+            raise oauth.OAuthError(str(failure)) from None
+
+    async def _registered(self, issuer: str) -> oauth.RegisteredClient:
+        settings = self._settings
+        if settings.private_key or settings.private_key_file:
+            sign = self._proofs.sign
+            return oauth.RegisteredClient(
+                issuer=issuer, client_id=settings.client_id, assertion_provider=sign
+            )
+        secret = settings.client_secret or await self._vault.secret(self._url, settings.client_id)
+        return oauth.RegisteredClient(
+            issuer=issuer, client_id=settings.client_id, client_secret=secret or None
+        )
+
+    async def _issuer(self, challenge: oauth.Challenge | None) -> str:
+        """The first that a client meets is remembered, so a server cannot later send its secret elsewhere."""
+        settings = self._settings
+        note = self._vault.note("issuer", self._url, settings.client_id)
+        known, _, metadata_url = note.read().partition(" ")
+        if known and (settings.issuer or known, settings.auth_server_metadata_url) == (known, metadata_url):
+            return known
+        if known and not settings.client_secret and self._vault.has_secret(self._url, settings.client_id):
+            raise AuthFailure(
+                f"its stored client secret is for {known}; store it again to move it", "refused"
+            )
+        issuer = settings.issuer or (await self._discover(challenge, None)).authorization_server.issuer
+        note.write(f"{issuer} {settings.auth_server_metadata_url}")
+        return issuer
+
+    async def _discover(
+        self, challenge: oauth.Challenge | None, client: oauth.RegisteredClient | None
+    ) -> oauth.Discovery:
+        chosen = oauth.ServerSettings(client=client, resource=self._settings.resource or None)
+        context = oauth.StepContext(
+            server_url=self._url, settings=chosen, challenge=challenge, http_client_factory=http_client
+        )
+        return await Steps(self._settings.auth_server_metadata_url).discover(context)

@@ -1,0 +1,182 @@
+"""An entry that may need OAuth. Until it does, nothing here loads the SDK or touches the keyring."""
+
+import importlib
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mcpledger.actors.auth.failures import AuthFailure
+from mcpledger.actors.auth.login import SIGN_IN_S, Login, Show, SignInRequest, login_name
+from mcpledger.actors.auth.settings import Settings, read_settings
+from mcpledger.actors.auth.vault import Vault
+from mcpledger.actors.endpoint import Endpoint
+from mcpledger.actors.transports.base import Credentials, Unusable
+from mcpledger.events.effects import Authorize
+from mcpledger.events.inputs import Authorized
+from mcpledger.events.kinds import Event
+from mcpledger.events.kinds.auth import SignInFailed, SignInStarted
+from mcpledger.events.redaction import Redactor
+from mcpledger.store.clock import off_loop
+
+if TYPE_CHECKING:
+    from mcpledger.actors.auth.client import Client
+
+_GRANTS = {
+    "authorization_code": "a refresh token",
+    "client_credentials": "client credentials",
+    "jwt_bearer": "a JWT-bearer grant",
+    "token_exchange": "token exchange",
+}
+
+
+@dataclass
+class Keeper:
+    """What the entries of one host share."""
+
+    vault: Vault
+    redactor: Redactor
+    project: Path
+    record: Callable[[str, Event], Awaitable[None]]
+    show: Show | None  # Asks a person whenever a server needs one.
+    command: Callable[[str], str]  # What to type to sign in to a server.
+    logins: dict[str, Login] = field(default_factory=dict)
+
+    def login(self, server: str, url: str, settings: Settings) -> Login:
+        name = login_name(server, url, settings)
+        return self.logins.setdefault(name, Login(self.vault, name))
+
+
+class OAuthCredentials(Credentials):
+    def __init__(self, server: str, url: str, settings: Settings, keeper: Keeper) -> None:
+        self.settings, self.login = settings, keeper.login(server, url, settings)
+        self._server, self._url, self._keeper = server, url, keeper
+        self._client: Client | None = None
+        self._token = self._challenge = ""
+        self._headers: dict[str, str] = {}
+        keeper.redactor.learn(settings.secrets)
+
+    def account(self) -> str:
+        return self.login.account() if self.settings.needs_person else ""
+
+    async def prepare(self) -> int | None:
+        """Only reads what is stored. Whether to refresh it is the machine's decision."""
+        try:
+            token = await (await self._load()).stored() if self._can_get_token() else None
+        except AuthFailure as failure:
+            raise Unusable(str(failure), permanent=failure.outcome != "unreachable") from None
+        self._use(token.value if token else "")
+        if token is None:
+            # A grant in the entry says that the server needs a token, so there is no need to ask it.
+            return None if self.settings.grant == "authorization_code" else 0
+        return token.life_ms
+
+    def headers(self) -> Mapping[str, str]:
+        return self._headers
+
+    async def renew(self, request: Authorize, challenge: str) -> Authorized:
+        if request.purpose != "expired":
+            self._challenge = challenge
+        try:
+            try:
+                return await self._renew_alone(request)
+            except AuthFailure as failure:
+                if failure.outcome != "needs-login" or not self.settings.needs_person:
+                    raise
+                if request.purpose == "step-up":
+                    self._want(self._keeper.redactor.restore(request.scope))
+                    if self._keeper.show is None:
+                        raise AuthFailure(f"grant it with: {self._keeper.command(self._server)}") from None
+                if self._keeper.show is None:
+                    raise
+            return await self._renew_with_person(request, self._keeper.show)
+        except AuthFailure as failure:
+            detail = str(failure)
+            if request.purpose == "step-up":
+                detail = f"it needs a wider scope ({request.scope or 'unnamed'}): {detail}"
+            is_futile = failure.outcome == "needs-login" and not self.settings.needs_person
+            return Authorized(request.round, "refused" if is_futile else failure.outcome, detail)
+
+    async def sign_in(self, show: Show, timeout: float) -> None:
+        """Raises `AuthFailure`, and leaves the stored tokens as they were."""
+        record, redact = partial(self._keeper.record, self._server), self._keeper.redactor.redact
+
+        async def announce(request: SignInRequest) -> object:
+            await record(SignInStarted(redact(request.issuer), redact(request.scope)))
+            return await show(request)
+
+        try:
+            port, client = self.settings.port(), await self._load()
+            await self.login.sign_in(partial(client.start, self._challenge), port, announce, timeout)
+        except AuthFailure as failure:
+            await record(SignInFailed(str(failure)))
+            raise
+
+    async def sign_out(self) -> bool | None:
+        """Returns whether the tokens were revoked too, or None if nobody was signed in."""
+        was_revoked = await (await self._load()).sign_out() if self.account() else None
+        self.login.forget()
+        self._keeper.vault.note("issuer", self._url, self.settings.client_id).write("")
+        return was_revoked
+
+    async def _renew_alone(self, request: Authorize) -> Authorized:
+        if not self._can_get_token():
+            raise AuthFailure("nobody has signed in")
+        challenge = "" if request.purpose == "expired" else self._challenge
+        client = await self._load()
+        token = await client.replace(self._token, challenge, is_step_up=request.purpose == "step-up")
+        self._use(token.value)
+        return Authorized(request.round, "renewed", f"by {_GRANTS[self.settings.grant]}", token.life_ms)
+
+    async def _renew_with_person(self, request: Authorize, show: Show) -> Authorized:
+        try:
+            await self.sign_in(show, SIGN_IN_S)
+        except AuthFailure as failure:
+            raise AuthFailure(str(failure)) from None  # Whatever the cause, nobody is asked again unbidden.
+        client = await self._load()
+        token = await client.stored() or await client.replace("", self._challenge, is_step_up=False)
+        self._use(token.value)
+        return Authorized(request.round, "renewed", self.login.who(), token.life_ms, self.account())
+
+    def _want(self, scope: str) -> None:
+        pinned = self.settings.pinned_scopes
+        if self.settings.grant == "token_exchange" or (pinned and not set(scope.split()) <= set(pinned)):
+            raise AuthFailure("add it to oauth.scopes", "refused")
+        self.login.want(scope)
+
+    def _can_get_token(self) -> bool:
+        return not self.settings.needs_person or bool(self.account())
+
+    def _use(self, token: str) -> None:
+        self._token, self._headers = token, {"Authorization": f"Bearer {token}"} if token else {}
+
+    async def _load(self) -> "Client":
+        if self._client is None:
+            # It takes a second, in which other servers must go on.
+            module = await off_loop(lambda: importlib.import_module("mcpledger.actors.auth.client"))
+            keeper, entry = self._keeper, (self._server, self._url, self.settings, self.login)
+            self._client = self._client or module.Client(
+                *entry, keeper.vault, keeper.redactor, keeper.project
+            )
+        return self._client
+
+
+class Misconfigured(Credentials):
+    def __init__(self, problem: str) -> None:
+        self.problem = problem
+
+    async def prepare(self) -> int | None:
+        raise Unusable(self.problem, permanent=True)
+
+
+def describe_sign_in(state: Path, server: str, endpoint: Endpoint) -> str:
+    """How an entry stands, for a person. This contacts nobody and needs no key."""
+    try:
+        settings = read_settings(endpoint.oauth)
+    except ValueError as error:
+        return str(error)
+    if not settings.needs_person:
+        return f"by {_GRANTS[settings.grant]}"
+    login = Login(Vault(state), login_name(server, endpoint.url, settings))
+    return f"signed in by {login.who()}" if login.account() else "not signed in"

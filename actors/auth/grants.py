@@ -1,0 +1,111 @@
+"""What proves a client or a workload without a browser: signed assertions, and token exchange."""
+
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import jwt
+import trio
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from mcp.client import oauth
+
+from mcpledger.actors.auth.settings import Settings
+from mcpledger.actors.auth.steps import discover_provider, http_client
+from mcpledger.actors.auth.vault import Learn
+
+_ASSERTION_S = 300
+_CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512", "secp256k1": "ES256K"}
+
+
+class Proofs:
+    def __init__(self, settings: Settings, project: Path, learn: Learn) -> None:
+        self._settings, self._project, self._learn = settings, project, learn
+
+    async def assertion(self, _context: object = None) -> str:
+        """A file is read each time, since a platform replaces its workloads' tokens as they age."""
+        settings = self._settings
+        return settings.assertion or await self._read("assertionFile", settings.assertion_file)
+
+    async def sign(self, audience: str) -> str:
+        """The client's own assertion (RFC 7523, section 2.2)."""
+        settings, now = self._settings, int(time.time())
+        pem = settings.private_key or await self._read("privateKeyFile", settings.private_key_file)
+        claims = {"iss": settings.client_id, "sub": settings.client_id, "aud": audience, "iat": now}
+        try:
+            key = load_pem_private_key(pem.encode(), None)
+        except (ValueError, TypeError, UnsupportedAlgorithm):
+            raise oauth.OAuthError("its private key is not an unencrypted key in PEM form") from None
+        if isinstance(key, ec.EllipticCurvePrivateKey):
+            usual = _CURVES.get(key.curve.name, "ES256")
+        else:
+            usual = "RS256" if isinstance(key, rsa.RSAPrivateKey) else "EdDSA"
+        algorithm = settings.signing_algorithm or usual
+        try:
+            signed = jwt.encode(
+                claims | {"exp": now + _ASSERTION_S, "jti": secrets.token_hex(16)},
+                key,  # type: ignore[arg-type]
+                algorithm,
+                {"kid": settings.key_id} if settings.key_id else None,
+            )
+        except (jwt.PyJWTError, NotImplementedError, TypeError, ValueError):
+            raise oauth.OAuthError(f"its private key cannot sign with {algorithm}") from None
+        self._learn([signed])
+        return signed
+
+    def provider_client(self) -> oauth.RegisteredClient:
+        settings = self._settings
+        return oauth.RegisteredClient(
+            issuer=settings.idp_issuer,
+            client_id=settings.idp_client_id,
+            client_secret=settings.idp_client_secret or None,
+        )
+
+    async def exchange(self, identity: Callable[[], Awaitable[str]], wanted: oauth.GrantContext) -> str:
+        """Trade an ID token for the identity provider's grant to one server (RFC 8693)."""
+        issuer, id_token = self._settings.idp_issuer, await identity()
+        granted = await oauth.OAuthSteps().request_tokens(
+            oauth.StepContext(server_url=issuer, http_client_factory=http_client),
+            await discover_provider(issuer),
+            self.provider_client(),
+            wanted.scopes,
+            grant_type="urn:ietf:params:oauth:grant-type:token-exchange",
+            requested_token_type="urn:ietf:params:oauth:token-type:id-jag",
+            subject_token_type="urn:ietf:params:oauth:token-type:id_token",
+            subject_token=id_token,
+            audience=wanted.issuer,
+            resource=wanted.resource,
+        )
+        self._learn([granted.access_token])
+        return granted.access_token
+
+    async def _read(self, key: str, name: str) -> str:
+        path = self._project / Path(name).expanduser()
+        try:
+            text = (await trio.Path(path).read_text("utf-8-sig")).strip()
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+            raise oauth.OAuthError(f"its oauth.{key} {path} cannot be read: {cause}") from None
+        if not text:
+            raise oauth.OAuthError(f"its oauth.{key} {path} is empty")
+        self._learn([text])
+        return text
+
+
+async def id_token(provider: oauth.UserAuth) -> str:
+    """That of the stored sign-in, refreshed if it has ended."""
+    if token := _live_id_token(await provider.get_tokens()) or _live_id_token(await provider.refresh()):
+        return token
+    raise oauth.AuthorizationRequiredError("the identity provider gave no ID token that is still valid")
+
+
+def _live_id_token(tokens: oauth.Tokens | None) -> str:
+    token = str(tokens.extra.get("id_token", "")) if tokens else ""
+    try:
+        # Only its age matters here. The provider that issued it checks the rest when it gets it back.
+        jwt.decode(token, options={"verify_signature": False, "verify_exp": True}, leeway=-5)
+    except jwt.PyJWTError:
+        return ""
+    return token

@@ -1,0 +1,128 @@
+"""The key that encrypts stored tokens. Where it is kept is chosen once, and a failure never makes another."""
+
+import os
+import secrets
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+from mcpledger.actors.auth.failures import AuthFailure
+from mcpledger.actors.auth.notes import Note, name_for
+from mcpledger.events.errors import LogUnavailable
+from mcpledger.store.files import key_file, make_private_folder
+
+KEY_VARIABLE = "MCPLEDGER_TOKEN_KEY"
+KEYRING_S = 10.0
+_KEY_CHARS_MIN = 32
+_SERVICE = "mcpledger"
+
+
+class _NoKeyring(Exception):
+    pass
+
+
+class Key:
+    """`folder` holds all that depends on the key. Its methods block."""
+
+    def __init__(self, state: Path) -> None:
+        self._given = os.environ.get(KEY_VARIABLE, "").strip()
+        # A key from the environment has a folder of its own, so a wrong one overwrites nothing.
+        self.folder = state / "auth" / (f"env-{name_for(self._given)[:12]}" if self._given else "default")
+        self._file = self.folder / "token.key"
+        self._choice = Note(self.folder / "key-store")  # "keyring <name>", or "file <why>".
+
+    def is_in_file(self) -> bool:
+        return self._choice.read().startswith("file")
+
+    def source(self) -> str:
+        kind, _, detail = self._choice.read().partition(" ")
+        if self._given:
+            return f"the variable {KEY_VARIABLE}"
+        if kind == "file":
+            return f"the owner-only file {self._file}, because {detail}"
+        return "the system keyring" if kind else "none yet: the first sign-in tries the system keyring"
+
+    def load(self) -> str:
+        """Raises `AuthFailure`."""
+        if self._given:
+            if len(self._given) < _KEY_CHARS_MIN:
+                raise AuthFailure(f"{KEY_VARIABLE} must have at least {_KEY_CHARS_MIN} characters", "refused")
+            return self._given
+        try:
+            key = "" if self._choice.read() else self._choose()
+            kind, _, name = self._choice.read().partition(" ")
+            key = key or (self._from_file() if kind == "file" else _ask_keyring(lambda: _get(name)))
+        except _NoKeyring as error:
+            raise AuthFailure(
+                f"the key of the stored tokens is in the system keyring, but {error}; unlock or start the "
+                f"keyring, or set {KEY_VARIABLE} to sign in apart from them",
+                "refused",
+            ) from None
+        except (OSError, LogUnavailable) as error:
+            raise AuthFailure(f"the key of the stored tokens cannot be used: {error}", "refused") from None
+        if len(key) < _KEY_CHARS_MIN:
+            place = self._file if kind == "file" else "the system keyring"
+            raise AuthFailure(
+                f"the key of the stored tokens is gone from {place}; remove {self.folder} and sign in again",
+                "refused",
+            )
+        return key
+
+    def _from_file(self) -> str:
+        return key_file(self._file).hex() if self._file.exists() else ""
+
+    def _choose(self) -> str:
+        """Returns nothing if another process chose first."""
+        from filelock import FileLock
+
+        make_private_folder(self.folder)
+        with FileLock(self.folder / "key.lock", timeout=3 * KEYRING_S, mode=0o600):
+            if self._choice.read():
+                return ""
+            # A name of its own: a late write by a keyring that was given up on can then replace no key.
+            name, key = f"token-key-{secrets.token_hex(6)}", secrets.token_hex(32)
+            try:
+                if _ask_keyring(lambda: _put(name, key)) != key:
+                    raise _NoKeyring("the keyring keeps nothing")
+            except _NoKeyring as error:
+                key = key_file(self._file).hex()
+                self._choice.write(f"file {error}")
+            else:
+                self._choice.write(f"keyring {name}")
+            return key
+
+
+def _get(name: str) -> str:
+    import keyring
+
+    return keyring.get_password(_SERVICE, name) or ""
+
+
+def _put(name: str, key: str) -> str:
+    import keyring
+
+    keyring.set_password(_SERVICE, name, key)
+    return _get(name)
+
+
+def _ask_keyring(ask: Callable[[], str]) -> str:
+    """In a thread that can be left behind, since a keyring may never answer."""
+    answer: Future[str] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(ask())
+        except Exception as error:  # Each backend has errors of its own.
+            kind = type(error).__name__
+            answer.set_exception(
+                _NoKeyring(
+                    "no keyring is running" if kind == "NoKeyringError" else f"the keyring raised {kind}"
+                )
+            )
+
+    threading.Thread(target=run, name="mcpledger-keyring", daemon=True).start()
+    try:
+        return answer.result(KEYRING_S)
+    except TimeoutError:
+        raise _NoKeyring(f"the keyring did not answer within {KEYRING_S:g} s") from None

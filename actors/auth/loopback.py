@@ -1,0 +1,102 @@
+"""The port to which the browser comes back (RFC 8252)."""
+
+import errno
+import html
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Self
+from urllib.parse import parse_qs
+
+import trio
+
+from mcpledger.actors.auth.failures import AuthFailure
+
+_PATH = "/callback"
+_REQUEST_BYTES_MAX = 64 * 1024
+_REQUEST_S = 30
+_PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>mcpledger</title>
+<meta name="color-scheme" content="light dark">
+<body style="font: 1.1rem/1.5 system-ui; max-width: 36rem; margin: 20vh auto; padding: 0 1rem">
+<h1>{heading}</h1><p>{text}</p></body></html>"""
+
+
+class Loopback:
+    """Listens from the moment it is made, and until its `with` block ends."""
+
+    def __init__(self, port: int, preferred: int = 0) -> None:
+        """Port 0 is the preferred one if that is free, and otherwise any."""
+        for choice in [port] if port else [preferred, 0, 0]:
+            try:
+                self._sockets = _listen(choice)
+                break
+            except OSError as error:
+                cause = os.strerror(error.errno or 0).lower()
+        else:
+            raise AuthFailure(
+                f"the callback port {port} cannot be used: {cause}; stop what holds it, or change "
+                "oauth.callbackPort"
+            )
+        self.port: int = self._sockets[0].getsockname()[1]
+        self.redirect_uri = f"http://localhost:{self.port}{_PATH}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        for listening in self._sockets:
+            listening.close()
+
+    async def serve(self, finish: Callable[[str], Awaitable[str]], answered: Callable[[], object]) -> None:
+        """`finish` takes the URL that the browser came to, and returns what went wrong, if anything did."""
+
+        async def visit(stream: trio.SocketStream) -> None:
+            target = await _request_target(stream)
+            path, _, query = target.partition("?")
+            if path != _PATH or not parse_qs(query).keys() & {"state", "code", "error"}:
+                await _respond(stream, "404 Not Found", "Not found", "This port waits for a sign-in.")
+            elif problem := await finish(f"{self.redirect_uri}?{query}"):
+                await _respond(stream, "400 Bad Request", "Not signed in", problem[:1].upper() + problem[1:])
+                answered()
+            else:
+                await _respond(stream, "200 OK", "Signed in", "You can close this tab.")
+                answered()
+
+        listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(one)) for one in self._sockets]
+        await trio.serve_listeners(visit, listeners)
+
+
+def _listen(port: int) -> list[socket.socket]:
+    """On both addresses of localhost, or another program could get the code on the other one."""
+    first = socket.create_server(("127.0.0.1", port))
+    try:
+        return [first, socket.create_server(("::1", first.getsockname()[1]), family=socket.AF_INET6)]
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            return [first]  # This machine has no IPv6.
+        first.close()
+        raise
+
+
+async def _request_target(stream: trio.SocketStream) -> str:
+    head = b""
+    with trio.move_on_after(_REQUEST_S), suppress(trio.BrokenResourceError):
+        async for chunk in stream:
+            head += chunk
+            if b"\r\n\r\n" in head:
+                method, _, rest = head.decode("latin-1").partition(" ")
+                return rest.partition(" ")[0] if method == "GET" else ""
+            if len(head) > _REQUEST_BYTES_MAX:
+                break
+    return ""
+
+
+async def _respond(stream: trio.SocketStream, status: str, heading: str, text: str) -> None:
+    body = _PAGE.format(heading=heading, text=html.escape(text)).encode(errors="replace")
+    head = (
+        f"HTTP/1.1 {status}\r\nContent-Type: text/html; charset=utf-8\r\nContent-Length: {len(body)}\r\n"
+        "Cache-Control: no-store\r\nReferrer-Policy: no-referrer\r\nConnection: close\r\n\r\n"
+    )
+    with trio.move_on_after(1), suppress(trio.BrokenResourceError):
+        await stream.send_all(head.encode() + body)

@@ -1,0 +1,40 @@
+"""Small facts about sign-ins that are no secret, so that they can be read without the key or the SDK."""
+
+import hashlib
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from mcpledger.actors.auth.failures import AuthFailure
+from mcpledger.store.files import make_private_folder
+
+
+@dataclass(frozen=True)
+class Note:
+    """An owner-only text file that is replaced whole. A missing one reads as empty."""
+
+    path: Path
+
+    def read(self) -> str:
+        try:
+            return self.path.read_text("utf-8", errors="replace")
+        except OSError:
+            return ""
+
+    def write(self, text: str) -> None:
+        try:
+            if not text:
+                self.path.unlink(missing_ok=True)
+                return
+            make_private_folder(self.path.parent)
+            with tempfile.NamedTemporaryFile(dir=self.path.parent, delete=False) as draft:
+                draft.write(text.encode(errors="replace"))
+            os.replace(draft.name, self.path)
+        except OSError as error:
+            raise AuthFailure(f"{self.path} cannot be written: {error.strerror}", "refused") from None
+
+
+def name_for(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]

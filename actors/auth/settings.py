@@ -1,0 +1,123 @@
+"""An entry's `oauth` object, checked."""
+
+import difflib
+import os
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+import msgspec
+
+from mcpledger.actors.auth.failures import AuthFailure
+
+_Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+_PORT_VARIABLE = "MCP_OAUTH_CALLBACK_PORT"
+_URL_KEYS = ("issuer", "authServerMetadataUrl", "clientMetadataUrl", "idpIssuer")
+
+
+class Settings(msgspec.Struct, frozen=True, rename="camel"):
+    grant: Literal["authorization_code", "client_credentials", "jwt_bearer", "token_exchange"] = (
+        "authorization_code"
+    )
+    scopes: str | list[str] | None = None
+    issuer: str = ""
+    resource: str = ""
+    auth_server_metadata_url: str = ""
+    callback_port: _Port = 0
+    client_id: str = ""
+    client_secret: str = ""
+    client_metadata_url: str = ""
+    private_key: str = ""
+    private_key_file: str = ""
+    signing_algorithm: str = ""
+    key_id: str = ""
+    assertion: str = ""
+    assertion_file: str = ""
+    idp_issuer: str = ""
+    idp_client_id: str = ""
+    idp_client_secret: str = ""
+
+    def __repr__(self) -> str:
+        return f"Settings({self.grant})"
+
+    @property
+    def pinned_scopes(self) -> list[str] | None:
+        named = self.scopes.split() if isinstance(self.scopes, str) else " ".join(self.scopes or ()).split()
+        return named or None
+
+    @property
+    def has_assertion(self) -> bool:
+        return bool(self.assertion or self.assertion_file)
+
+    @property
+    def needs_person(self) -> bool:
+        return self.grant == "authorization_code" or (
+            self.grant == "token_exchange" and not self.has_assertion
+        )
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return self.client_secret, self.private_key, self.assertion, self.idp_client_secret
+
+    def port(self) -> int:
+        """Where the browser comes back to; 0 is any free port. Raises `AuthFailure`."""
+        try:
+            return self.callback_port or msgspec.convert(
+                os.environ.get(_PORT_VARIABLE, "").strip() or 0, _Port, strict=False
+            )
+        except msgspec.ValidationError:
+            raise AuthFailure(f"{_PORT_VARIABLE} must be a number from 1 to 65535") from None
+
+
+def read_settings(oauth: Mapping[str, Any], warn: Callable[[str], object] = str) -> Settings:
+    """Raises `ValueError`, with a message that names the key and holds no secret."""
+    known = Settings.__struct_encode_fields__
+    for key in sorted(oauth.keys() - known):
+        near = difflib.get_close_matches(key, known, n=1)
+        warn(f"oauth.{key} is unknown and has no effect" + (f"; did you mean {near[0]}?" if near else ""))
+    given = {
+        key: value.strip() if isinstance(value, str) else value
+        for key, value in oauth.items()
+        if value not in (None, "")
+    }
+    try:
+        # Not strict, since a port that comes from a variable is text.
+        settings = msgspec.convert(given, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).rpartition(" - at `$")
+        if place == ".grant`":
+            problem = "it must be authorization_code, client_credentials, jwt_bearer or token_exchange"
+        raise ValueError(f"oauth{place.rstrip('`')}: {problem[:1].lower()}{problem[1:]}") from None
+    for key in _URL_KEYS:
+        if key in given and not is_safe_url(given[key]):
+            raise ValueError(f"oauth.{key} must be an https URL")
+    _check_together(settings)
+    return settings
+
+
+def is_safe_url(url: str) -> bool:
+    """Whether credentials may be sent there."""
+    from mcpledger.actors.transports.network import is_loopback
+
+    try:
+        parts = urlsplit(url)
+        is_local = parts.scheme == "http" and is_loopback(parts.hostname or "")
+        return bool(parts.hostname) and parts.port != 0 and (parts.scheme == "https" or is_local)
+    except ValueError:
+        return False
+
+
+def _check_together(settings: Settings) -> None:
+    grant, has_key = settings.grant, bool(settings.private_key or settings.private_key_file)
+    if not settings.client_id and (settings.client_secret or has_key):
+        raise ValueError("oauth has a client's secret or key, but no clientId")
+    if settings.client_secret and has_key:
+        raise ValueError("oauth has both a clientSecret and a private key; a client uses one")
+    if grant in ("client_credentials", "token_exchange") and not settings.client_id:
+        raise ValueError(f"oauth.grant {grant} needs a clientId")
+    if grant == "jwt_bearer" and not settings.has_assertion:
+        raise ValueError("oauth.grant jwt_bearer needs an assertion or an assertionFile")
+    if grant == "token_exchange" and not (settings.idp_issuer and settings.idp_client_id):
+        raise ValueError("oauth.grant token_exchange needs an idpIssuer and an idpClientId")
+    if grant == "authorization_code" and (settings.has_assertion or settings.idp_issuer):
+        raise ValueError("oauth has an assertion or an idpIssuer, but no grant that uses it")

@@ -1,0 +1,182 @@
+"""The SDK's OAuth steps with our network, our reading of an entry, and our words for what went wrong."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import httpx2
+import trio
+from mcp.client import oauth
+
+from mcpledger.actors.auth.failures import AuthFailure, Outcome
+from mcpledger.actors.auth.settings import is_safe_url
+from mcpledger.actors.auth.vault import Learn
+from mcpledger.actors.transports import network
+from mcpledger.actors.transports.base import Unusable
+from mcpledger.events.redaction import Redactor
+from mcpledger.events.version import __version__
+
+_FETCH_S = 30
+_METADATA_BYTES_MAX = 256 * 1024
+_SECRET_MEMBER = re.compile(
+    r'"(?:access_token|refresh_token|id_token|client_secret|code_verifier)":\s*("(?:[^"\\]|\\.)*")'
+)
+# The SDK's advice names its own Python arguments.
+_SDK_ADVICE = re.compile(r"\. [^.]*(ServerSettings|allow_insecure_http).*", re.DOTALL)
+_ADVICE = {
+    "insecure_server_url": "; OAuth needs https, except on this machine",
+    "resource_mismatch": "; if you trust it, set oauth.resource",
+    "scope_not_granted": "; check oauth.scopes",
+    "client_rejected": "; check the client's id and its secret or key",
+}
+_CAUSES = {
+    "access_denied": "consent was denied",
+    "no_tokens": "nobody has signed in",
+    "no_refresh_token": "its token has ended and cannot be refreshed",
+    "issuer_not_listed": "it no longer names the authorization server that its client belongs to; if that is "
+    "as it should be, set oauth.issuer, or log out and in again",
+}
+
+
+class Steps(oauth.OAuthSteps):
+    def __init__(self, metadata_url: str = "", *, is_provider: bool = False) -> None:
+        """With `is_provider`, the sign-in is at an identity provider, and for no MCP server."""
+        self._metadata_url, self._is_provider = metadata_url, is_provider
+        self.issuer, self.scopes = "", list[str]()  # Of the last sign-in that was started.
+
+    async def discover(self, ctx: oauth.StepContext, /) -> oauth.Discovery:
+        if self._is_provider:
+            return await discover_provider(ctx.server_url)
+        if not self._metadata_url:
+            return await super().discover(ctx)
+        server = await _fetch_metadata(self._metadata_url)
+        # A client with endpoints of its own makes the SDK check the URLs and fetch nothing.
+        bare = oauth.AuthorizationServerMetadata(issuer=server.issuer, token_endpoint=server.issuer)
+        client = oauth.RegisteredClient(issuer=server.issuer, client_id="", metadata=bare)
+        alone = oauth.ServerSettings(client=client, resource=ctx.settings.resource)
+        found = await super().discover(replace(ctx, settings=alone))
+        scopes = server.scopes_supported
+        return oauth.Discovery(authorization_server=server, resource=found.resource, scopes=scopes)
+
+    async def select_scopes(self, ctx: oauth.StepContext, discovery: oauth.Discovery, /) -> list[str]:
+        pinned, server = ctx.settings.scopes, discovery.authorization_server
+        if pinned is not None and not ctx.settings.grant:
+            scopes = [*pinned, *({"offline_access"} & set(server.scopes_supported))]
+        else:
+            scopes = await super().select_scopes(ctx, discovery)
+            if self._metadata_url and discovery.scopes and not ctx.settings.grant:
+                scopes = [*discovery.scopes, *scopes]
+        self.issuer, self.scopes = server.issuer, list(dict.fromkeys(scopes))
+        return self.scopes
+
+
+class Teaching:
+    """A store that names every secret in it to the redactor, before anything can use or echo it."""
+
+    def __init__(self, store: oauth.OAuthStore, learn: Learn) -> None:
+        self._store, self._learn = store, learn
+
+    async def get(self, key: oauth.StoreKey, /) -> str | None:
+        return self._teach(await self._store.get(key))
+
+    async def compare_and_set(
+        self, key: oauth.StoreKey, expected: str | None, value: str | None, ttl: int | None, /
+    ) -> bool:
+        return await self._store.compare_and_set(key, expected, self._teach(value), ttl)
+
+    def _teach(self, value: str | None) -> str | None:
+        self._learn(map(json.loads, _SECRET_MEMBER.findall(value or "")))
+        return value
+
+
+class _Routed(httpx2.AsyncBaseTransport):
+    """Takes the proxy and the certificate authorities that the server's own requests take."""
+
+    def __init__(self) -> None:
+        self._used: list[httpx2.AsyncHTTPTransport] = []
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        try:
+            tls = network.tls_context() if request.url.scheme == "https" else False
+            transport = httpx2.AsyncHTTPTransport(verify=tls, proxy=network.proxy_for(str(request.url)))
+        except Unusable as error:
+            raise httpx2.ConnectError(str(error)) from None
+        except (ValueError, ImportError):
+            raise httpx2.ConnectError("the proxy cannot be used") from None
+        self._used.append(transport)
+        return await transport.handle_async_request(request)
+
+    async def aclose(self) -> None:
+        for transport in self._used:
+            await transport.aclose()
+
+
+def http_client() -> httpx2.AsyncClient:
+    agent = {"User-Agent": f"mcpledger/{__version__}"}
+    return httpx2.AsyncClient(transport=_Routed(), trust_env=False, headers=agent)
+
+
+async def discover_provider(issuer: str) -> oauth.Discovery:
+    server = await _fetch_metadata(f"{issuer.rstrip('/')}/.well-known/openid-configuration")
+    if server.issuer.rstrip("/") != issuer.rstrip("/"):
+        raise oauth.OAuthError(f"the identity provider {issuer} calls itself {server.issuer!r:.200}")
+    return oauth.Discovery(authorization_server=server, resource=issuer)
+
+
+@contextmanager
+def explained(redactor: Redactor) -> Iterator[None]:
+    """Turns the SDK's errors into an `AuthFailure` that says what to do and holds no secret."""
+    try:
+        yield
+    except oauth.OAuthError as error:
+        outcome: Outcome = "refused"
+        if isinstance(error, oauth.OAuthUnavailableError):
+            outcome = "unreachable"
+        elif isinstance(error, oauth.AuthorizationRequiredError) or error.reason == "too_many_authorizations":
+            outcome = "needs-login"
+        raise AuthFailure(redactor.redact(_words(error, redactor)), outcome) from None
+    except ValueError as error:  # It checks URLs more strictly than an entry's reader does.
+        cause = redactor.redact(str(error).partition("\n")[0])
+        raise AuthFailure(f"its oauth settings cannot be used: {cause}", "refused") from None
+
+
+def _words(error: oauth.OAuthError, redactor: Redactor) -> str:
+    if isinstance(error, oauth.PreRegistrationRequiredError):
+        return (
+            f"{error.issuer} registers no clients by itself; register one there with a redirect URI like "
+            f"{error.redirect_uri}, and set oauth.clientId and oauth.callbackPort"
+        )
+    text = _CAUSES.get(error.reason) or _SDK_ADVICE.sub("", str(error))
+    text = text[:1].lower() + text[1:] if text[1:2].islower() or text[1:2] == " " else text
+    if error.reason in ("network_error", "store_failed") and error.__cause__:
+        text += f": {network.describe(error.__cause__)}"
+    if error.description:
+        text += f" ({' '.join(redactor.redact(error.description).split())[:200]})"
+    return text.encode(errors="replace").decode() + _ADVICE.get(error.reason, "")
+
+
+async def _fetch_metadata(url: str) -> oauth.AuthorizationServerMetadata:
+    place, body = network.without_secrets(url), b""
+    try:
+        with trio.fail_after(_FETCH_S) as scope:
+            async with http_client() as client, client.stream("GET", url, timeout=None) as response:
+                async for chunk in response.aiter_bytes():
+                    body += chunk
+                    if len(body) > _METADATA_BYTES_MAX:
+                        scope.cancel()
+    except trio.TooSlowError:
+        raise oauth.OAuthUnavailableError(f"{place} is too slow or too long") from None
+    except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
+        raise oauth.OAuthUnavailableError(f"cannot fetch {place}: {network.describe(error)}") from None
+    if response.status_code != 200:
+        is_outage = response.is_server_error or response.status_code in (408, 429)
+        kind = oauth.OAuthUnavailableError if is_outage else oauth.OAuthError
+        raise kind(f"{place} answered with HTTP {response.status_code}")
+    with suppress(ValueError):
+        server = oauth.AuthorizationServerMetadata.model_validate_json(body.decode("utf-8-sig"))
+        endpoints = server.authorization_endpoint, server.registration_endpoint, server.revocation_endpoint
+        if all(map(is_safe_url, filter(None, (server.issuer, server.token_endpoint, *endpoints)))):
+            return server
+    raise oauth.OAuthError(f"{place} holds no authorization server's metadata with https endpoints")

@@ -1,0 +1,101 @@
+"""What is stored of one user's sign-ins: encrypted tokens and client secrets, and notes beside them."""
+
+import importlib
+import sqlite3
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import trio
+
+from mcpledger.actors.auth.failures import AuthFailure
+from mcpledger.actors.auth.keys import Key
+from mcpledger.actors.auth.notes import Note, name_for
+from mcpledger.events.errors import ConfigError
+from mcpledger.store.clock import off_loop
+
+if TYPE_CHECKING:
+    from mcp.client.oauth import OAuthStore, StoreKey
+
+Learn = Callable[[Iterable[str]], object]
+
+
+class Vault:
+    def __init__(self, state: Path, learn: Learn = list, on_open: Callable[[str], object] = str) -> None:
+        """`learn` hears of every secret that passes, and `on_open` of where the key came from."""
+        self.key, self.learn, self._on_open = Key(state), learn, on_open
+        self._store: OAuthStore | None = None
+        self._opening = trio.Lock()
+        self._failure: AuthFailure | None = None
+
+    def note(self, kind: str, *identity: object) -> Note:
+        return Note(self.key.folder / "notes" / f"{name_for(*identity)}.{kind}")
+
+    async def store(self) -> "OAuthStore":
+        """Raises `AuthFailure`. Those who wait together share one try, and so one deadline."""
+        earlier = self._failure
+        async with self._opening:
+            if self._store is None:
+                if self._failure is not None and self._failure is not earlier:
+                    raise AuthFailure(str(self._failure), self._failure.outcome)
+                try:
+                    self._store = await self._open()
+                except AuthFailure as failure:
+                    self._failure = failure
+                    raise
+            return self._store
+
+    def has_secret(self, url: str, client_id: str) -> bool:
+        return bool(self.note("has-secret", url, client_id).read())
+
+    async def secret(self, url: str, client_id: str) -> str:
+        if not self.has_secret(url, client_id):
+            return ""
+        secret = await self._swap_secret(url, client_id, None)
+        self.learn([secret])
+        return secret
+
+    async def keep_secret(self, url: str, client_id: str, secret: str) -> None:
+        await self._swap_secret(url, client_id, secret)
+        self.note("issuer", url, client_id).write("")
+        self.note("has-secret", url, client_id).write("yes")
+
+    async def _swap_secret(self, url: str, client_id: str, new: str | None) -> str:
+        """Returns the stored one, and replaces it if there is a new one."""
+        store = await self.store()
+        key = _secret_key(url, client_id)
+        try:
+            old = await store.get(key)
+            while new is not None and not await store.compare_and_set(key, old, new, None):
+                old = await store.get(key)
+        except (OSError, sqlite3.Error) as error:
+            raise AuthFailure(f"the store in {self.key.folder} cannot be used: {error}", "refused") from None
+        return old or ""
+
+    async def _open(self) -> "OAuthStore":
+        key = await trio.to_thread.run_sync(self.key.load, abandon_on_cancel=True)
+        await off_loop(lambda: importlib.import_module("mcp.client.oauth"))
+        from mcp.client.oauth import FileOAuthStore
+
+        self.learn([key])
+        self._on_open(self.key.source())
+        return FileOAuthStore(self.key.folder, encryption_key=key.encode(errors="surrogateescape"))
+
+
+def store_client_secret(state: Path, url: str, client_id: str, secret: str) -> None:
+    """Keep a pre-registered client's secret out of the configuration. Blocks, and raises `ConfigError`."""
+    try:
+        trio.run(Vault(state).keep_secret, url, client_id.strip(), secret.strip())
+    except AuthFailure as failure:
+        raise ConfigError(f"the client secret was not stored: {failure}") from None
+
+
+def key_store(state: Path) -> str:
+    """Where the key of the stored tokens is, for a person. This never touches the keyring."""
+    return Key(state).source()
+
+
+def _secret_key(url: str, client_id: str) -> "StoreKey":
+    from mcp.client.oauth import StoreKey
+
+    return StoreKey(kind="client_secret", id=name_for(url, client_id))

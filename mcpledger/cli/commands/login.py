@@ -1,0 +1,105 @@
+"""`login` and `logout`."""
+
+import os
+from contextlib import suppress
+from functools import partial
+from typing import Annotated
+
+import trio
+import typer
+
+from mcpledger.actors.auth.keys import Key
+from mcpledger.actors.auth.login import SIGN_IN_S, SignInRequest, open_browser
+from mcpledger.cli import flags, output
+from mcpledger.cli.hosting import on_host, project_options
+from mcpledger.host.assembly import Host
+
+Name = Annotated[str, typer.Argument(help="The server.")]
+_PASTED_BYTES_MAX = 64 * 1024
+_SIGNED_OUT = {
+    "revoked": "signed out, and its tokens are revoked",
+    "deleted": "signed out; its tokens are deleted here, but their issuer did not revoke them",
+    "not-signed-in": "nobody was signed in",
+}
+
+
+def register(app: typer.Typer) -> None:
+    app.command("login", rich_help_panel="Configure")(login)
+    app.command("logout", rich_help_panel="Configure")(logout)
+
+
+def login(
+    name: Name,
+    no_browser: Annotated[
+        bool, typer.Option("--no-browser", help="Print the URL, and take the redirect pasted back (for SSH).")
+    ] = False,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="How long to wait for you.")
+    ] = SIGN_IN_S,
+    mcp_config: flags.McpConfig = None,
+    strict: flags.Strict = False,
+    trust_project: flags.TrustProject = False,
+    settings: flags.Settings = None,
+    log: flags.Log = None,
+) -> None:
+    """Sign in to a server with OAuth. Running hosts then connect to it by themselves.
+
+    Example: mcpledger login issues
+    """
+
+    async def work(host: Host) -> bool:
+        key = Key(host._plan.locations.state)
+        was_in_file = key.is_in_file()
+        await host.login(name, sign_in=partial(_ask, not no_browser), timeout=timeout)
+        if key.is_in_file() and not was_in_file:
+            output.warn(f"the key that encrypts the tokens is in {key.source()}")
+        status = host.status()[name]
+        if status.state == "connected":
+            tools = f"{status.tools} tool{'s' * (status.tools != 1)}"
+            output.say(output.one_line(name), ": ", ("signed in", "green"), f" and connected, with {tools}")
+        else:
+            output.complain(output.one_line(f"{name}: {status.state} after the sign-in: {status.reason}"))
+        return status.state == "connected"
+
+    options = project_options(log, mcp_config, strict, trust_project, settings)
+    options["connect"] = False
+    if not on_host(options, work):
+        raise typer.Exit(1)
+
+
+def logout(
+    name: Name,
+    mcp_config: flags.McpConfig = None,
+    strict: flags.Strict = False,
+    settings: flags.Settings = None,
+    log: flags.Log = None,
+) -> None:
+    """Delete a server's tokens, and revoke them where its issuer allows that.
+
+    Example: mcpledger logout issues
+    """
+    options = project_options(log, mcp_config, strict, settings=settings)
+    options["connect"] = False
+    output.say(output.one_line(name), ": ", _SIGNED_OUT[on_host(options, lambda host: host.logout(name))])
+
+
+async def _ask(uses_browser: bool, request: SignInRequest) -> str | None:
+    say = partial(output.say, stderr=True)
+    say(output.one_line(f"To sign in to {request.server} at {request.issuer}, open this URL:"))
+    say("\n", request.url, "\n")
+    if uses_browser:
+        say("Waiting for the browser...")
+        if await open_browser(request):
+            return None
+        say("No browser could be opened.")
+    say("If the browser ends on a page that does not load, paste that page's address here:")
+    return await trio.to_thread.run_sync(_read_line, abandon_on_cancel=True)
+
+
+def _read_line() -> str:
+    """Not through `sys.stdin`, whose lock a thread that is left behind would hold at exit."""
+    line = b""
+    with suppress(OSError):
+        while len(line) < _PASTED_BYTES_MAX and b"\n" not in line.lstrip() and (more := os.read(0, 4096)):
+            line += more
+    return line.decode(errors="replace").strip().partition("\n")[0]

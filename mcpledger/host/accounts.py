@@ -1,0 +1,162 @@
+"""Signing in and out on request, and keeping in step with the sign-ins of other processes."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Literal, TypedDict, cast
+
+from mcpledger.actors.auth.credentials import Keeper, Misconfigured, OAuthCredentials
+from mcpledger.actors.auth.failures import AuthFailure
+from mcpledger.actors.auth.helper import HelperCredentials
+from mcpledger.actors.auth.login import SIGN_IN_S, Login, Show, SignInRequest, login_name, open_browser
+from mcpledger.actors.auth.settings import read_settings
+from mcpledger.actors.auth.vault import Vault
+from mcpledger.actors.endpoint import Endpoint
+from mcpledger.actors.transports.base import Credentials
+from mcpledger.config.documents import storable
+from mcpledger.events import inputs
+from mcpledger.events.errors import ConfigError, PermissionDenied, ServerUnavailable
+from mcpledger.events.kinds.auth import TokenKeyRead, TokensRevoked
+from mcpledger.events.specs import ServerSpec
+from mcpledger.gates.approval import command_for
+from mcpledger.gates.planning import PlannedServer
+from mcpledger.host.callbacks import consult
+from mcpledger.host.core import CoreOptions
+from mcpledger.host.gating import Gating
+from mcpledger.store.decisions import current_user
+
+# Returns the URL that the browser came back to, if the user pasted it; False gives up; anything else waits.
+SignInCallback = Callable[[SignInRequest], Awaitable[object] | object]
+
+
+class SignInOptions(TypedDict, total=False):
+    sign_in: SignInCallback | None  # Called whenever a server needs a person, in place of `needs-auth`.
+
+
+class Accounts(Gating):
+    def __init__(self, options: CoreOptions) -> None:
+        super().__init__(options)
+        self._oauth: dict[str, OAuthCredentials] = {}
+
+    async def login(
+        self, server: str, *, sign_in: SignInCallback | None = None, timeout: float = SIGN_IN_S
+    ) -> None:
+        """Sign in, and wait until connecting has worked or failed. With no callback, this opens a browser.
+
+        Raises `ServerUnavailable` if the sign-in fails, and then the stored tokens are as they were.
+        """
+        credentials = self._oauth_of(server)
+        planned = self._plan.servers[server]
+        if planned.blocked:
+            fix = planned.verdict.fix and f" (to mend: {planned.verdict.fix})"
+            raise PermissionDenied(f"{planned.blocked}: {planned.verdict.reason}{fix}", server=server)
+        if credentials.settings.needs_person:
+            show = self._showing(sign_in) if sign_in else self._keeper.show or open_browser
+            await self._sign_in(server, credentials, show, max(timeout, 0))
+        if not credentials.settings.needs_person or self._standings[server].state == "idle":
+            self._post(server, inputs.Reconnect(current_user()))
+        await self._wait_until_settled([server])
+
+    async def logout(self, server: str) -> Literal["revoked", "deleted", "not-signed-in"]:
+        """Delete a server's tokens, for every process, and revoke them where its issuer allows that."""
+        credentials = self._oauth_of(server)
+        credentials.login.interrupt()
+        try:
+            was_revoked = await credentials.sign_out()
+        except AuthFailure as failure:
+            raise ServerUnavailable(f"not signed out: {failure}", server=server) from None
+        if was_revoked:
+            await self._record(server, TokensRevoked())
+        self._follow_accounts()
+        await self._supervisor.settle()
+        return "not-signed-in" if was_revoked is None else "revoked" if was_revoked else "deleted"
+
+    async def _sign_in(self, server: str, credentials: OAuthCredentials, show: Show, timeout: float) -> None:
+        credentials.login.interrupt()
+        try:
+            await credentials.sign_in(show, timeout)
+        except AuthFailure as failure:
+            raise ServerUnavailable(f"not signed in: {failure}", server=server) from None
+        self._follow_accounts()
+        await self._supervisor.settle([server])
+
+    def _oauth_of(self, server: str) -> OAuthCredentials:
+        self._require_open(server)
+        standing = self._standings[self._server_named(server)]
+        if server in self._oauth:
+            return self._oauth[server]
+        if standing.state == "invalid" or standing.spec.auth == "oauth":
+            raise ConfigError(standing.reason or "its oauth settings cannot be used", server=server)
+        cause = {
+            "static": "its entry has credentials of its own",
+            "helper": "its headersHelper gives its credentials",
+        }.get(standing.spec.auth, "only http and sse servers have one")
+        raise ConfigError(f"it has no sign-in: {cause}", server=server)
+
+    def _showing(self, callback: SignInCallback) -> Show:
+        async def show(request: SignInRequest) -> object:
+            try:
+                return await consult(callback, request)
+            except Exception as error:
+                # Only its type: the text could hold the URL, which stays out of the log.
+                raise AuthFailure(f"the sign_in callback raised {type(error).__name__}") from None
+
+        return show
+
+    @cached_property
+    def _keeper(self) -> Keeper:
+        callback = cast(SignInOptions, self._options).get("sign_in")
+        vault = Vault(self._plan.locations.state, self._redactor.learn, self._note_key)
+        show = self._showing(callback) if callback else None
+        command = partial(command_for, "login")
+        return Keeper(vault, self._redactor, self._plan.project, self._record, show, command)
+
+    def _note_key(self, source: str) -> None:
+        if self._is_open:
+            self._journal.observe("", TokenKeyRead(storable(source)))
+
+    def _credentials(self, server: str, spec: ServerSpec, endpoint: Endpoint) -> Credentials:
+        self._oauth.pop(server, None)
+        if endpoint.headers_helper:
+            return HelperCredentials(endpoint.headers_helper, self._redactor)
+        if spec.auth != "oauth":
+            return super()._credentials(server, spec, endpoint)
+        try:
+            settings = read_settings(endpoint.oauth)
+        except ValueError as error:
+            return Misconfigured(str(error))
+        self._oauth[server] = OAuthCredentials(server, endpoint.url, settings, self._keeper)
+        return self._oauth[server]
+
+    def _account(self, server: str, planned: PlannedServer) -> str:
+        if planned.spec.auth == "oauth":
+            with suppress(ValueError):
+                settings = read_settings(planned.endpoint.oauth)
+                if settings.needs_person:
+                    name = login_name(server, planned.endpoint.url, settings)
+                    return Login(Vault(self._plan.locations.state), name).account()
+        return super()._account(server, planned)
+
+    def _glance(self) -> object:
+        # A new object equals no earlier one, so `_on_poll` runs for as long as there is news.
+        return super()._glance(), object() if self._changed_accounts() else None
+
+    def _on_poll(self) -> None:
+        super()._on_poll()
+        self._follow_accounts()
+
+    def _changed_accounts(self) -> dict[str, str]:
+        """Sign-ins are the user's, not a project's, so they are read from the store and not from commands."""
+        found = {server: credentials.account() for server, credentials in self._oauth.copy().items()}
+        standings = self._standings.copy()
+        return {
+            server: account
+            for server, account in found.items()
+            if server in standings and standings[server].spec.account != account
+        }
+
+    def _follow_accounts(self) -> None:
+        for server, account in self._changed_accounts().items() if self._is_open else ():
+            credentials = self._oauth[server]
+            credentials.login.notice()
+            self._post(server, inputs.AccountChanged(account, credentials.login.who()))
