@@ -1,6 +1,7 @@
 """JSON files as people save them: with a byte-order mark, comments or trailing commas."""
 
 import json
+import os
 import re
 from collections import Counter
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from mcpledger.events.limits import KIB, MIB
 
 FILE_BYTES_MAX = 256 * MIB
 LENIENT_CHARS_MAX = 256 * KIB  # The JSON5 library is slow, and larger files are written by programs.
-_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*+"|\'(?:[^\'\\\n]|\\.)*+\'|//.*|/\*(?s:.*?)(?:\*/|\Z)')
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|\'(?:[^\'\\\n]|\\.)*+\'?|//.*|/\*(?s:.*?)(?:\*/|\Z)')
 _BEFORE_STRAY_BACKSLASH = re.compile(r"""(?:[^\\]|\\["'\\/bfnrt]|\\u[0-9a-fA-F]{4})*+(?=\\)""")
 
 
@@ -58,6 +59,8 @@ def read_bytes(path: Path, *, pipes: bool = False) -> bytes | None:
         with path.open("rb") as file:
             data = file.read(FILE_BYTES_MAX + 1)
     except (FileNotFoundError, NotADirectoryError):
+        if path.is_symlink():
+            raise Unreadable(path, "it is a link to a file that is not there") from None
         return None
     except OSError as error:
         raise Unreadable(path, error.strerror or str(error)) from None
@@ -93,7 +96,7 @@ def read_given(given: str, label: str, notes: Notes) -> tuple[str, dict[str, Any
     """A file or JSON text that the caller named, and what to call it. Here a missing file is an error."""
     if is_json_text(given):
         return label, parse_object(given, label, notes)
-    path = Path(given).expanduser().absolute()
+    path = Path(os.path.expanduser(given)).absolute()
     data = read_bytes(path, pipes=True)
     if data is None:
         raise Unreadable(path, "there is no such file")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from mcpledger.config.documents import Notes, Unreadable, kind_of, object_at, read_object
 from mcpledger.config.locations import Locations, main_checkout
-from mcpledger.config.sources import WRAPPERS, server_map
+from mcpledger.config.sources import server_map, wrappers_in
 from mcpledger.config.userfile import project_key
 from mcpledger.config.writing import Result, update_file
 
@@ -55,7 +55,7 @@ class EditableScope:
         if self.name == "project":
             is_bare = bool(server_map(document, str(self.path), Notes()))
             holder = document["mcp"] if object_at(document, "mcp", "servers") else document
-            wrapped = [self._child(holder, key) for key in WRAPPERS if key in holder]
+            wrapped = [self._child(holder, key) for key in wrappers_in(holder)]
             return wrapped or [document if is_bare else self._child(document, "mcpServers")]
         projects = self._child(document, "projects")
         folders = (self.project, main_checkout(self.project))

@@ -9,6 +9,7 @@ from os import PathLike, fspath
 from typing import Any
 from urllib.parse import urlparse
 
+from mcpledger.actors.auth.settings import read_settings as read_oauth
 from mcpledger.config.documents import kind_of
 from mcpledger.events.specs import REMOTE_WIRES, WIRES
 
@@ -30,6 +31,8 @@ _REMARK = re.compile(
 _UNUSABLE = re.compile("[\0\ud800-\udfff]")
 _EATEN_BACKSLASH = re.compile(r"[A-Za-z]:(?:[\b\f\n\r\t]|\\.*[\b\f\n\r\t].)")
 _MS_MAX = 2**53
+_TEXT_CHARS_MAX = 128 * 1024  # No longer argument can be given to a process on Linux.
+_NESTING_MAX = 20
 
 
 class BadEntry(Exception):
@@ -76,6 +79,10 @@ class Entry:
     off: str = ""  # Why the entry itself says not to start.
 
     @property
+    def command_line(self) -> tuple[str, ...]:
+        return (self.command, *self.args) if self.command else ()
+
+    @property
     def is_remote(self) -> bool:
         return WIRES.get(self.transport) in REMOTE_WIRES
 
@@ -98,6 +105,8 @@ def read_entry(raw: object, warn: Warn, *, from_code: bool = False) -> Entry:
         return Entry("in-process", peer=raw)
     if not isinstance(raw, Mapping):
         raise BadEntry(f"the entry is {kind_of(raw)}, not an object with a command or a url")
+    if _is_deeper(raw, _NESTING_MAX):
+        raise BadEntry(f"the entry is nested more than {_NESTING_MAX} levels deep")
     fields = _Fields(raw, warn)
     url_key = next((key for key in ("url", "httpUrl", "serverUrl") if key in fields.left), "url")
     transport = _transport(fields, url_key)
@@ -183,6 +192,8 @@ class _Fields:
         text = fspath(value) if isinstance(value, PathLike) else value
         if not isinstance(text, str):
             raise BadEntry(f"{place} is {kind_of(value)}, not text")
+        if len(text) > _TEXT_CHARS_MAX:
+            raise BadEntry(f"{place} is longer than {_TEXT_CHARS_MAX} characters")
         if _UNUSABLE.search(text):
             raise BadEntry(f"{place} holds a NUL or half of a surrogate pair")
         if _EATEN_BACKSLASH.match(text):
@@ -206,6 +217,11 @@ class _Fields:
                 )
             else:
                 self.warn(f"the key {key!r} is ignored: it means nothing for a {transport} server")
+
+
+def _is_deeper(value: object, levels: int) -> bool:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return levels < 0 or any(_is_deeper(child, levels - 1) for child in children)
 
 
 def _transport(fields: _Fields, url_key: str) -> str:
@@ -264,6 +280,9 @@ def _remote(fields: _Fields, transport: str, url_key: str) -> dict[str, Any]:
     url, headers, oauth = fields.text(url_key), fields.table("headers"), fields.take("oauth") or {}
     if not isinstance(oauth, Mapping):
         raise BadEntry(f"oauth is {kind_of(oauth)}, not an object")
+    for key, value in oauth.items():
+        if _UNUSABLE.search(f"{key}{value}"):
+            raise BadEntry(f"{key!r} in oauth holds a NUL or half of a surrogate pair")
     if transport.endswith("-ide"):
         for remark in ("ideName", "ideRunningInWindows"):
             fields.take(remark)
@@ -307,7 +326,7 @@ def _filters(fields: _Fields) -> tuple[ToolFilter, ...]:
     )
 
 
-def check_remote(entry: Entry) -> None:
+def check_remote(entry: Entry, warn: Warn) -> None:
     """What can be checked only once the variables are expanded. Raises `BadEntry`."""
     schemes = ("ws", "wss") if WIRES[entry.transport] == "ws" else ("http", "https")
     try:
@@ -327,3 +346,7 @@ def check_remote(entry: Entry) -> None:
             raise BadEntry(f"{name!r} in headers is no header name")
         if not re.fullmatch(r"[\t -~]*", value):
             raise BadEntry(f"headers.{name} holds a line break or a character outside ASCII")
+    try:
+        read_oauth(entry.oauth, warn)
+    except ValueError as error:
+        raise BadEntry(str(error)) from None

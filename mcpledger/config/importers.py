@@ -2,18 +2,15 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from mcpledger.config.documents import Notes, Unreadable, decode, object_at, parse_object, read_bytes
 from mcpledger.config.entries import BadEntry, Warn, read_entry
-from mcpledger.config.sources import WRAPPERS, server_map, sources_of
+from mcpledger.config.sources import server_map, sources_of, wrappers_in
 from mcpledger.config.variables import REFERENCE, variable_for
 
 Raw = dict[str, Any]
@@ -75,6 +72,8 @@ class OtherHost:
     adapt: Callable[[Raw, str, Raw], None] = _as_is
 
     def user_files(self) -> list[Path]:
+        import platformdirs
+
         app_data = platformdirs.user_config_path(roaming=True)
         return [Path.home() / file for file in self.in_home] + [app_data / file for file in self.in_app_data]
 
@@ -99,6 +98,8 @@ OTHER_HOSTS = {
 
 def read_other(host: OtherHost, path: Path, notes: Notes) -> dict[str, Raw | BadEntry]:
     """Each entry, converted, or why it could not be. Raises `Unreadable`."""
+    import tomllib
+
     data = read_bytes(path)
     if data is None:
         raise Unreadable(path, "there is no such file")
@@ -109,7 +110,7 @@ def read_other(host: OtherHost, path: Path, notes: Notes) -> dict[str, Raw | Bad
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise Unreadable(path, str(error)) from None
     # These files hold other settings too, and often no server.
-    has_servers = document.keys() & set(WRAPPERS) or object_at(document, "mcp", "servers")
+    has_servers = wrappers_in(document) or object_at(document, "mcp", "servers")
     converted: dict[str, Raw | BadEntry] = {}
     for source in sources_of(server_map(document, str(path), notes) if has_servers else {}, "", "", notes):
 

@@ -71,19 +71,16 @@ class Masker:
         return self.argument(text) if has_scheme else self.argument(f"://{text}")[3:]
 
     def _around_variables(self, text: str, *, is_secret: bool) -> str:
-        references = [self._reference(found) for found in REFERENCE.finditer(text)]
+        references = (self._reference(found) for found in REFERENCE.finditer(text))
         held = REFERENCE.sub(_HELD, text)
-        spans = _spans(_WHOLE, held) if is_secret else _spans(_IN_TEXT, held)
-        for url in () if is_secret else _URL.finditer(held):
-            inside = _spans(_IN_URL, held, *url.span())
-            spans = [span for span in spans if not url.start() <= span[0] < url.end()] + inside
+        spans = _spans(_WHOLE, held) if is_secret else _credential_spans(held)
         masked, done = "", 0
         for start, end in sorted(spans):
             if end > done:
                 start = max(start, done)
                 masked += held[done:start] + _HELD.join(map(self._hide, held[start:end].split(_HELD)))
                 done = end
-        return re.sub(_HELD, lambda _: references.pop(0), masked + held[done:])
+        return re.sub(_HELD, lambda _: next(references), masked + held[done:])
 
     def _reference(self, found: re.Match[str]) -> str:
         return f"${{{found['name']}:-{self.value(found['default'])}}}" if found["default"] else found[0]
@@ -93,6 +90,12 @@ class Masker:
             return literal
         self.secrets += (literal, unquote(literal))
         return self._digester.fingerprint(literal)
+
+
+def _credential_spans(text: str) -> list[tuple[int, int]]:
+    """Inside a URL only a URL's own patterns count: `https://auth:8080` holds no secret."""
+    in_urls = [span for url in _URL.finditer(text) for span in _spans(_IN_URL, text, *url.span())]
+    return in_urls + _spans(_IN_TEXT, _URL.sub(lambda url: "://".ljust(len(url[0]), "/"), text))
 
 
 def _spans(pattern: re.Pattern[str], text: str, *within: int) -> list[tuple[int, int]]:

@@ -5,10 +5,11 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 from urllib.parse import quote, urlsplit
 
 from msgspec import structs
@@ -30,7 +31,6 @@ _BASELINE = re.compile(
     r"|HOMEDRIVE|HOMEPATH|PROGRAMFILES|SYSTEMDRIVE|SYSTEMROOT|USERNAME|USERPROFILE|CLAUDE_PLUGIN_(ROOT|DATA)"
 )
 _NOT_INHERITED = re.compile(r"OTEL_.*|CLAUDECODE|MCPLEDGER_\w*KEY")
-_BARE_VARIABLE = re.compile(r"(?:Bearer )?(?:\$[A-Z]+_[A-Z_]+|%[A-Z_]+%)")
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,6 +67,10 @@ class Resolver:
             endpoint = self._endpoint(source, expanded, warn)
         except BadEntry as problem:
             return Resolved(source, spec, written, problem=problem)
+        for _, name, folder in expander.used:
+            if name == "CLAUDE_PLUGIN_DATA" and name in source.variables:
+                with suppress(OSError):  # A plugin counts on finding its folder.
+                    os.makedirs(folder, exist_ok=True)
         endpoint = replace(endpoint, secrets=self._secrets(expanded, endpoint, masker, expander))
         spec = structs.replace(
             spec, identity=self._identity(source, expanded, endpoint), auth=_auth(expanded, endpoint)
@@ -90,8 +94,8 @@ class Resolver:
             masker.url(entry.url),
         )
         # A secret may be repeated where nothing marks it as one.
-        repeats = Redactor(self.digester)
-        repeats.learn(masker.secrets)
+        repeats, left = Redactor(self.digester), " ".join((url, *args))
+        repeats.learn(secret for secret in set(masker.secrets) if secret in left)
         return ServerSpec(
             entry.transport,
             source.scope,
@@ -111,29 +115,9 @@ class Resolver:
         )
 
     def _expand(self, entry: Entry, expander: Expander, warn: Warn) -> Entry:
-        def table(key: str, values: Mapping[str, Any]) -> dict[str, Any]:
-            for name, value in values.items():
-                if isinstance(value, str) and _BARE_VARIABLE.fullmatch(value):
-                    warn(f"{key}.{name} is passed on as written; a variable is spelled ${{NAME}}")
-            return {
-                name: expander.expand(value, f"{key}.{name}") if isinstance(value, str) else value
-                for name, value in values.items()
-            }
-
-        expanded = replace(
-            entry,
-            command=expander.expand(entry.command, "command"),
-            args=tuple(expander.expand(arg, f"args[{index}]") for index, arg in enumerate(entry.args)),
-            env=table("env", entry.env),
-            env_file=expander.expand(entry.env_file, "envFile"),
-            cwd=expander.expand(entry.cwd, "cwd"),
-            url=expander.expand(entry.url, "url"),
-            headers=table("headers", entry.headers),
-            oauth=table("oauth", entry.oauth),
-        )
-        expander.check()
+        expanded = expander.expand_entry(entry, warn)
         if expanded.is_remote:
-            check_remote(expanded)
+            check_remote(expanded, warn)
         if expanded.env_file:
             return replace(expanded, env=self._env_file(expanded.env_file) | dict(expanded.env))
         return expanded

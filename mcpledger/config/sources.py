@@ -8,7 +8,7 @@ from mcpledger.config.documents import Notes, Unreadable, kind_of, object_at, st
 from mcpledger.config.entries import looks_like_entry
 from mcpledger.events.specs import Verdict
 
-WRAPPERS = ("mcpServers", "servers", "mcp_servers")
+_WRAPPERS = ("mcpServers", "servers", "mcp_servers")
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,15 @@ class Source:
     excluded: Verdict | None = None  # Set if managed files shut out its whole scope.
 
 
+def wrappers_in(document: dict[str, Any]) -> list[str]:
+    """A file with no wrapper may well have a server called `servers`."""
+    return [key for key in _WRAPPERS if key in document and not looks_like_entry(document[key])]
+
+
 def server_map(document: dict[str, Any], file: str, notes: Notes) -> dict[str, Any]:
     """The entries of a file, under whichever wrapper it has. Raises `Unreadable` if it is no server map."""
     document = object_at(document, "mcp") if object_at(document, "mcp", "servers") else document
-    wrappers = [key for key in WRAPPERS if key in document and not looks_like_entry(document[key])]
+    wrappers = wrappers_in(document)
     if not wrappers:
         if document and not any(map(looks_like_entry, document.values())):
             keys = ", ".join(map(repr, list(document)[:5]))

@@ -3,15 +3,18 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from mcpledger.config.entries import BadEntry
+from mcpledger.config.entries import BadEntry, Entry, Warn
 
 REFERENCE = re.compile(
     r"\$\{(?P<name>(?:env|input|config|command):[\w.-]+|user_config\.[\w-]+|[A-Za-z_]\w*|/)"
-    r"(?::-(?P<default>(?:\$\{[^{}]*\}|[^}])*+))?\}",
+    r"(?::-(?P<default>(?:\$\{[^{}]*\}|(?!\$\{)[^}])*+))?\}",
     re.ASCII,
 )
+_BARE_VARIABLE = re.compile(r"(?:Bearer )?(?:\$[A-Z]+_[A-Z_]+|%[A-Z_]+%)")
 
 
 def project_variables(project: Path) -> dict[str, str]:
@@ -40,7 +43,7 @@ class Expander:
         self.used: list[tuple[str, str, str]] = []  # Field, variable, value.
 
     def expand(self, text: str, place: str = "") -> str:
-        def replace(found: re.Match[str]) -> str:
+        def value_of(found: re.Match[str]) -> str:
             name = found["name"].removeprefix("env:")
             value = self._values.get(name.upper() if os.name == "nt" and name not in self._values else name)
             if not value and found["default"] is not None:
@@ -51,7 +54,33 @@ class Expander:
             self.used.append((place, name, value))
             return value
 
-        return REFERENCE.sub(replace, text)
+        return REFERENCE.sub(value_of, text)
+
+    def expand_entry(self, entry: Entry, warn: Warn) -> Entry:
+        """Raises `BadEntry`."""
+
+        def table(key: str, values: Mapping[str, Any]) -> dict[str, Any]:
+            for name, value in values.items():
+                if isinstance(value, str) and _BARE_VARIABLE.fullmatch(value):
+                    warn(f"{key}.{name} is passed on as written; a variable is spelled ${{NAME}}")
+            return {
+                name: self.expand(value, f"{key}.{name}") if isinstance(value, str) else value
+                for name, value in values.items()
+            }
+
+        expanded = replace(
+            entry,
+            command=self.expand(entry.command, "command"),
+            args=tuple(self.expand(arg, f"args[{index}]") for index, arg in enumerate(entry.args)),
+            env=table("env", entry.env),
+            env_file=self.expand(entry.env_file, "envFile"),
+            cwd=self.expand(entry.cwd, "cwd"),
+            url=self.expand(entry.url, "url"),
+            headers=table("headers", entry.headers),
+            oauth=table("oauth", entry.oauth),
+        )
+        self.check()
+        return expanded
 
     def check(self) -> None:
         """Raises `BadEntry` if a variable had no value. Sending the placeholder would only earn a 401."""

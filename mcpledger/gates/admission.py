@@ -1,8 +1,6 @@
 """Judging an entry before it is written to a file."""
 
-from dataclasses import replace
-
-from mcpledger.config.entries import BadEntry, check_remote, read_entry
+from mcpledger.config.entries import BadEntry, Entry, check_remote, read_entry
 from mcpledger.config.variables import Expander, project_variables
 from mcpledger.events.specs import Verdict
 from mcpledger.gates.planning import Plan
@@ -12,14 +10,27 @@ def admit(name: str, raw: object, plan: Plan) -> Verdict | None:
     """Why policy forbids it. Raises `BadEntry`, but not for a variable that may be set later."""
     if plan.exclusion:
         return plan.exclusion
-    entry = read_entry(raw, lambda _warning: None)
-    expander = Expander(plan.environment | project_variables(plan.project))
-    command = [expander.expand(word) for word in (entry.command, *entry.args) if entry.command]
-    url = expander.expand(entry.url)
+    written = read_entry(raw, _quietly)
     try:
-        expander.check()
+        entry = _expanded(written, plan)
     except BadEntry:
         return None  # It is judged when it starts.
-    if url:
-        check_remote(replace(entry, url=url))
-    return plan.policy.judge(name, command, url)
+    if entry.url:
+        check_remote(entry, _quietly)
+    return plan.policy.judge(name, entry.command_line, entry.url)
+
+
+def oauth_client(raw: object, plan: Plan) -> tuple[str, str]:
+    """The URL and client id that a client's secret is stored under. Raises `BadEntry`."""
+    entry = _expanded(read_entry(raw, _quietly), plan)
+    if not (entry.url and entry.oauth.get("clientId")):
+        raise BadEntry("--client-secret needs a remote server with a client id")
+    return entry.url.strip(), str(entry.oauth["clientId"])
+
+
+def _expanded(entry: Entry, plan: Plan) -> Entry:
+    return Expander(plan.environment | project_variables(plan.project)).expand_entry(entry, _quietly)
+
+
+def _quietly(_warning: str) -> None:
+    """Warnings are shown once the entry has been written."""

@@ -17,10 +17,12 @@ from mcpledger.events.specs import BlockedState, Verdict
 from mcpledger.store.decisions import Decisions, current_user
 
 BY_NAME, DECLINED, ALL = "enabledMcpjsonServers", "disabledMcpjsonServers", "enableAllProjectMcpServers"
+OFF = "disabledMcpServers"
 _GRANTING_KEYS = (
     *(ALL, BY_NAME, "allowedMcpServers", "permissions.allow", "permissions.defaultMode"),
     *("env", "enabledPlugins", "hooks", "disableAllHooks"),
 )
+_NO_VARIABLE = re.compile(r"[^$]*")
 _PLAIN_TOKEN = re.compile(r"(?:Bearer |Basic )?[\w+=~-][\w.+/=~-]*")
 
 
@@ -57,8 +59,9 @@ class Approvals:
         layers = (*settings.layers, *legacy)
         self._listed = {
             key: [(name, layer) for layer in layers for name in layer.names(key, notes)]
-            for key in (BY_NAME, DECLINED, "disabledMcpServers")
+            for key in (BY_NAME, DECLINED)
         }
+        self._listed[OFF] = [(name, layer) for layer in legacy for name in layer.names(OFF, notes)]
         self._blanket = [layer for layer in layers if layer.get(ALL) is not None]
 
     def off_in_files(self, resolved: Resolved) -> Verdict | None:
@@ -72,9 +75,9 @@ class Approvals:
                 else fix
             )
             return Verdict(False, "config", file=source.file, reason=resolved.written.off, fix=fix)
-        for layer in self._naming("disabledMcpServers", source.name):
-            reason = "it is listed in disabledMcpServers"
-            return Verdict(False, "config", "disabledMcpServers", layer.file, reason=reason, fix=fix)
+        for layer in self._naming(OFF, source.name):
+            reason = f"it is listed in {OFF}"
+            return Verdict(False, "config", OFF, layer.file, reason=reason, fix=fix)
         return None
 
     def off(self, resolved: Resolved, decisions: Decisions) -> Verdict | None:
@@ -138,7 +141,7 @@ def what_will_run(resolved: Resolved) -> str:
     entry = resolved.written
     rows: list[tuple[str, Any]] = [
         ("type", entry.transport),
-        ("command", entry.command and shlex.join((entry.command, *entry.args))),
+        ("command", shlex.join(entry.command_line)),
         ("folder", resolved.endpoint.cwd),
         ("url", entry.url),
         ("id", entry.peer_name),
@@ -151,7 +154,10 @@ def what_will_run(resolved: Resolved) -> str:
         ),
         *(("header", f"{name}: {_shown(name, value)}") for name, value in entry.headers.items()),
         ("headersHelper", entry.headers_helper),
-        *(("oauth", f"{name}: {_shown(name, str(value))}") for name, value in entry.oauth.items()),
+        *(
+            ("oauth", f"{name}: {_shown(name, str(value), _NO_VARIABLE)}")
+            for name, value in entry.oauth.items()
+        ),
     ]
     return "\n".join(f"{label + ':':<9} {visible(value)}" for label, value in rows if value)
 
@@ -172,8 +178,9 @@ def what_trust_grants(settings: Settings, entries: Iterable[Resolved]) -> dict[s
     return {file: "\n".join(map(visible, lines)) for file, lines in grants.items()}
 
 
-def _shown(name: str, value: str) -> str:
-    return "[hidden]" if is_credential_name(name) and _PLAIN_TOKEN.fullmatch(value) else value
+def _shown(name: str, value: str, harmless: re.Pattern[str] = _PLAIN_TOKEN) -> str:
+    """A credential is hidden only if it can be nothing but one."""
+    return "[hidden]" if is_credential_name(name) and harmless.fullmatch(value) else value
 
 
 def visible(text: str) -> str:

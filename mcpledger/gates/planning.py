@@ -158,7 +158,7 @@ def _target(resolved: Resolved) -> Hashable:
     if entry.url:
         url = split_url(entry.url)
         return url._replace(path=url.path.rstrip("/"))
-    return entry.command and (entry.command, entry.args)
+    return entry.command_line
 
 
 def _judge(
@@ -168,11 +168,9 @@ def _judge(
     if source.excluded:
         return "policy-rejected", source.excluded
     if resolved.problem is None:
-        command = (entry.command, *entry.args) if entry.command else ()
-        is_literal = (entry.command, entry.args, entry.url) == (written.command, written.args, written.url)
-        if refusal := policy.judge(
-            source.name, command, entry.url, is_vouched=source.scope == "managed" and is_literal
-        ):
+        is_literal = (entry.command_line, entry.url) == (written.command_line, written.url)
+        is_vouched = source.scope == "managed" and is_literal
+        if refusal := policy.judge(source.name, entry.command_line, entry.url, is_vouched=is_vouched):
             return "policy-rejected", refusal
     if off := approvals.off(resolved, decisions):
         return "disabled", off

@@ -90,12 +90,6 @@ class Deciding(Calling):
     def _on_poll(self) -> None:
         """What `_glance` returns may have changed. This must not wait."""
 
-    async def _tell_others(self, command: str, server: str) -> None:
-        """Post a command to the project's other hosts. Raises `LogUnavailable`."""
-        posted = server, stamped(gates.Commanded(command=command))
-        self._own.append(posted)
-        await off_loop(partial(self._plan.decision_log.append, posted))
-
     def _note(self, noticed: Choices) -> None:
         """Act at once on what the host itself has seen, and save it in the background."""
         for server, decision in noticed:

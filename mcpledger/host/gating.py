@@ -52,6 +52,10 @@ class Gating(Deciding):
 
     async def _start(self) -> None:
         self._journal.observers.append(self._pin_if_listed)
+        for server, drifts in self._plan.decisions.drifts.items() if self._plan.holds_drift else ():
+            # So that this run's log alone says why a tool is held.
+            for earlier in drifts.values() if server in self._plan.servers else ():
+                self._journal.observe(server, drift.for_run_log(structs.replace(earlier, held=True)))
         await super()._start()
 
     def _hides(self, tool: Tool) -> Verdict | None:

@@ -16,7 +16,7 @@ def written(machine):
 
 
 def test_add_writes_what_claude_code_would(machine, command):
-    command(*shlex.split("add -e A=b=c --env B= db -- npx -y pkg --scope user -e X -- '$HOME' '*'"))
+    command(*shlex.split("add db -e A=b=c B= -- npx -y pkg --scope user -e X -- '$HOME' '*'"))
     oauth = "--client-id me --callback-port 81"
     command(*shlex.split(f"add --transport http -s user web {URL} -H 'Authorization: Bearer a:b' {oauth}"))
     command("add-json", "--scope", "project", "ws", '{"type": "ws", "url": "wss://example.com"}')
@@ -37,11 +37,11 @@ def test_add_writes_what_claude_code_would(machine, command):
         ("add banned -- x", 1, "policy forbids it"),
         ("add 'a b' -- x", 2, "only letters"),
         ("add -e A a -- x", 2, "--env NAME=VALUE"),
-        ("add a -e A=1 B=2 -- x", 2, "an --env of its own"),
         ("add -t http a example.com", 2, "must begin with http"),
         ("add -H 'A: b' a -- x", 2, "for remote servers"),
         ("add-json a '{\"command\": '", 2, "line 1, column"),
         ("add-json a '{\"args\": []}'", 2, "neither a command nor a url"),
+        (f"add a {URL} --client-secret", 2, "needs a remote server with a client id"),
         ("remove takne", 2, "did you mean taken"),
         ("import cursor", 2, "name the file with --file"),
     ],
@@ -71,6 +71,15 @@ def test_get_connects_and_shows_no_secret(machine, command):
         shown = command("get", "a").out
     assert all(part in shown for part in ("a connected", "local", "K=[secret:", "the user entry in"))
     assert "hunter22" not in shown
+
+
+def test_a_clients_secret_stays_out_of_the_entry(machine, command, monkeypatch):
+    monkeypatch.setenv("MCP_CLIENT_SECRET", "hunter2-hunter2")
+    command("add", "a", URL, "--client-id", "me", "--client-secret")
+    assert written(machine) == {"a": ("local", {"type": "http", "url": URL, "oauth": {"clientId": "me"}})}
+    assert not any(b"hunter2" in path.read_bytes() for path in machine.root.rglob("*") if path.is_file())
+    facts = json.loads(command("get", "a", "--no-connect", "--json").out)
+    assert (facts["sign_in"], "token.key" in facts["key_store"]) == ("not signed in", True)
 
 
 CODEX = """

@@ -118,7 +118,18 @@ def test_the_users_file_may_hold_what_only_javascript_writes(machine):
 KEYS = st.sampled_from(
     [
         *("type", "transport", "command", "args", "env", "cwd", "envFile", "url", "serverUrl", "headers"),
-        *("headersHelper", "oauth", "timeout", "lazy", "disabled", "allowedTools", "name", "id", "authToken"),
+        *(
+            "headersHelper",
+            "oauth",
+            "clientId",
+            "timeout",
+            "lazy",
+            "disabled",
+            "allowedTools",
+            "name",
+            "id",
+            "authToken",
+        ),
         *("mcpServers", "permissions", "allow", "deny", "allowedMcpServers", "deniedMcpServers", "hooks"),
         *("serverCommand", "serverName", "enabledPlugins", "defaultMode", "enabledMcpjsonServers"),
     ]

@@ -58,6 +58,25 @@ def test_a_later_mcp_config_wins_and_a_missing_one_is_an_error(machine):
         machine.plan(mcp_config="gone.json")
 
 
+def test_code_can_give_servers_that_no_file_can(machine):
+    server = type("Mine", (type("Server", (), {"__module__": "mcp.server.lowlevel.server"}),), {})()
+    servers = {
+        "bare": server,
+        "wrapped": {"type": "in-process", "server": server},
+        "custom": {"type": "custom", "connect": print},
+        "bridged": {"type": "sdk", "name": "there"},
+    }
+    planned = machine.plan(servers=servers, bridge="bridge", channels=["bare"]).servers.values()
+    assert [
+        (one.spec.transport, one.endpoint.peer, one.endpoint.peer_name, one.spec.channel) for one in planned
+    ] == [
+        ("in-process", server, "", True),
+        ("in-process", server, "", False),
+        ("custom", print, "", False),
+        ("sdk", "bridge", "there", False),
+    ]
+
+
 def test_the_environment_moves_every_location(machine, monkeypatch):
     assert Locations.from_environment() == machine.locations
     monkeypatch.delenv("CLAUDE_CONFIG_DIR")

@@ -105,6 +105,7 @@ async def test_fault_35_a_change_between_runs_is_reported_and_held_until_approve
         await host.call("mcp__s__echo")
     async with hosting(tools=changed, host={"drift": "hold"}) as (host, server):
         assert names(host) == ["other"], "a run that only warned has approved nothing"
+        assert [event.data["held"] for event in events(host, "tool-drifted")] == [True]
         with pytest.raises(mcpledger.PermissionDenied, match="mcpledger approve s"):
             await host.call("mcp__s__echo")
         assert (server.runs("echo"), host.why("mcp__s__echo").rule) == (0, "mcpToolDrift")

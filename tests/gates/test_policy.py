@@ -80,10 +80,13 @@ def test_an_untrusted_repository_cannot_widen_an_allowlist(machine):
 
 
 @pytest.mark.parametrize("file", ["managed-settings.json", "managed-settings.d/a.json", "managed-mcp.json"])
-@pytest.mark.parametrize("content", ['{"deniedMcpServers": [', "", None])
+@pytest.mark.parametrize("content", ['{"deniedMcpServers": [', "", "a folder", "a dead link"])
 def test_a_managed_file_that_cannot_be_read_fails_closed(machine, file, content):
     path = machine.locations.managed / file
-    path.mkdir(parents=True) if content is None else machine.write(path, content)
+    machine.write(path, content)
+    if content.startswith("a "):
+        path.unlink()
+        path.mkdir() if content == "a folder" else path.symlink_to("gone")
     plan = machine.plan(servers=SERVERS)
     assert {(one.blocked, one.verdict.file) for one in plan.servers.values()} == {
         ("policy-rejected", str(path))

@@ -1,6 +1,7 @@
 """`add`, `add-json`, `get` and `remove`, with Claude Code's flags."""
 
 import dataclasses
+import os
 import re
 import shlex
 from typing import Annotated, Any, Literal
@@ -17,7 +18,7 @@ from mcpledger.events import inputs
 from mcpledger.events.errors import ConfigError, HostError
 from mcpledger.events.kinds.gates import Shadowed
 from mcpledger.gates import choices
-from mcpledger.gates.admission import admit
+from mcpledger.gates.admission import admit, oauth_client
 from mcpledger.gates.planning import Plan
 from mcpledger.host.assembly import Host
 from mcpledger.host.core import suggestion
@@ -64,8 +65,9 @@ def add(
     if kind == "stdio":
         if header or oauth or client_secret:
             raise ConfigError("headers and OAuth options are for remote servers; a command takes --env")
-        if re.match(r"\w+=", target[0]):
-            raise ConfigError("each variable needs an --env of its own, and the command goes after --")
+        env = list(env or ())
+        while target[1:] and re.match(r"\w+=", target[0]):  # As in: --env A=1 B=2 -- command
+            env.append(target.pop(0))
         entry = {"command": target[0], "args": target[1:], "env": _pairs(env, "=", "--env NAME=VALUE")}
     else:
         if env or target[1:]:
@@ -111,17 +113,10 @@ def get(
         if not no_connect:
             host._post(name, inputs.Start())
             await host._wait_until_settled([name])
-        spec, notes = host._plan.servers[name].spec, host._plan.notes
-        entry = {
-            key: getattr(spec, key) for key in ("file", "command", "args", "env", "url", "headers", "auth")
-        }
-        shadowed = [
-            note.describe() for server, note in notes if server == name and isinstance(note, Shadowed)
-        ]
         return (
             dataclasses.asdict(host.status()[name])
-            | entry
-            | {"fix": host.why(name).fix, "shadowed": shadowed}
+            | {"fix": host.why(name).fix}
+            | _entry_facts(name, host._plan)
         )
 
     options = project_options(log, mcp_config, strict, trust_project, settings)
@@ -175,11 +170,20 @@ def _add(name: str, entry: dict[str, Any], scope: ScopeName, wants_secret: bool)
     plan = read_plan(project_options(None), quiet=True)
     try:
         refusal = admit(name, entry, plan)
+        client = oauth_client(entry, plan) if wants_secret else None
     except BadEntry as problem:
         raise ConfigError(str(problem), server=name) from None
     if refusal:
         raise HostError(f"policy forbids it: {refusal.reason} ({refusal.file})", server=name)
     place = EditableScope(scope, plan.project, plan.locations)
+    if client:
+        from mcpledger.actors.auth.vault import store_client_secret
+
+        unless_present(place.entries())
+        secret = os.environ.get("MCP_CLIENT_SECRET") or typer.prompt(
+            "Client secret", hide_input=True, err=True
+        )
+        store_client_secret(plan.locations.state, *client, secret)
     place.add(unless_present)
     output.say(f"Added {name} to the {scope} scope ({place.path}).")
     _follow_up(name, entry, scope, read_plan(project_options(None), quiet=True))
@@ -203,6 +207,23 @@ def _pairs(given: list[str] | None, separator: str, form: str) -> dict[str, str]
     return {name.strip(): value for name, _, value in parts}
 
 
+def _entry_facts(name: str, plan: Plan) -> dict[str, Any]:
+    from mcpledger.actors.auth.credentials import describe_sign_in
+    from mcpledger.actors.auth.vault import key_store
+
+    server, state = plan.servers[name], plan.locations.state
+    uses_oauth = server.spec.auth == "oauth"
+    return {
+        key: getattr(server.spec, key) for key in ("file", "command", "args", "env", "url", "headers", "auth")
+    } | {
+        "sign_in": describe_sign_in(state, name, server.endpoint) if uses_oauth else "",
+        "key_store": key_store(state) if uses_oauth else "",
+        "shadowed": [
+            note.describe() for about, note in plan.notes if about == name and isinstance(note, Shadowed)
+        ],
+    }
+
+
 def _show(facts: dict[str, Any]) -> None:
     output.say((output.one_line(facts["name"]), "bold"), " ", output.coloured(facts["state"]))
     rows = [(key, facts[key]) for key in ("reason", "fix", "scope", "file", "transport", "url")]
@@ -210,7 +231,8 @@ def _show(facts: dict[str, Any]) -> None:
     rows += [("env", f"{name}={value}") for name, value in facts["env"].items()]
     rows += [("header", f"{name}: {value}") for name, value in facts["headers"].items()]
     rows += [(key, facts[key]) for key in ("revision", "tools")]
-    rows += [("auth", facts["url"] and facts["auth"]), *(("shadowed", text) for text in facts["shadowed"])]
+    rows += [("sign-in", facts["sign_in"]), ("key store", facts["key_store"])]
+    rows += [("shadowed", text) for text in facts["shadowed"]]
     for label, value in rows:
         if value:
             output.say((f"  {label:<10}", "dim"), output.one_line(str(value)))
