@@ -103,7 +103,8 @@ def try_cell(name, scenario):
     with FaultyServer(fault, **options) as server:
         entry = server.entry
         if "child process" in scenario:
-            script = f"sleep 60 >/dev/null 2>&1 & echo $! > {child}; exec {shlex.join([entry['command'], *entry['args']])}"
+            command = shlex.join([entry["command"], *entry["args"]])
+            script = f"sleep 60 >/dev/null 2>&1 & echo $! > {child}; exec {command}"
             entry = {"command": "sh", "args": ["-c", script]}
         run(name, work)
     if "child process" in scenario:

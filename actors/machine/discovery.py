@@ -15,6 +15,7 @@ from mcpledger.events.specs import LIST_CAPABILITIES, LIST_METHODS, Listing, Lis
 
 _NAMES_MAX = 50
 _GRACE_MS = 3_000  # How long the other lists may hold up a server whose tools are in.
+_STREAM_GRACE_MS = 300  # Some servers send a stream's headers only with its first event.
 _QUIET_MS = 5_000
 _EAGER_FETCHES = 20  # In a row; then even a list that really changes is fetched at a walking pace.
 _PACE_MS = 2_000
@@ -28,7 +29,7 @@ def start(m: Machine, link: Link) -> None:
     listening.start(m, link)
     for kind in link.lists:
         _first_page(m, link, kind)
-    _finish_if_settled(m, link)
+    finish_if_settled(m, link)
 
 
 def changed(m: Machine, link: Link, capability: str) -> None:
@@ -192,16 +193,25 @@ def _rest(m: Machine, link: Link, kind: ListKind) -> None:
     fetch.not_before = m.now + pause_ms
     if fetch.again:
         _schedule(m, link, kind, pause_ms)
-    _finish_if_settled(m, link)
+    finish_if_settled(m, link)
 
 
-def _finish_if_settled(m: Machine, link: Link) -> None:
-    if link.phase != "discovering":
+def finish_if_settled(m: Machine, link: Link) -> None:
+    if link.phase != "discovering" or link is not m.link:
         return
-    if all(fetch.settled for fetch in link.lists.values()):
+    if not all(fetch.settled for fetch in link.lists.values()):
+        if "tools" in link.lists and link.lists["tools"].settled:
+            _be_ready_within(m, link, _GRACE_MS)
+    elif link.wire == "http" and link.stream.request in link.requests and link.stream.opened_at is None:
+        # A first call could overtake the stream, and what the server then says there would be lost.
+        _be_ready_within(m, link, _STREAM_GRACE_MS)
+    else:
         lifecycle.become_ready(m, link)
-    elif "grace" not in link.timers and "tools" in link.lists and link.lists["tools"].settled:
-        m.set_timer(link, "grace", min(_GRACE_MS, link.timers["start"] - m.now - 1))
+
+
+def _be_ready_within(m: Machine, link: Link, delay_ms: int) -> None:
+    latest = link.timers.get("grace", link.timers["start"] - 1)
+    m.set_timer(link, "grace", min(delay_ms, latest - m.now))
 
 
 def _differences(

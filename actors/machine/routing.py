@@ -61,6 +61,8 @@ def ended(m: Machine, link: Link, ending: Ending) -> None:
         _challenged(m, link, request, ending)
     elif request.purpose in _HANDSHAKE or not _concerns_connection(m, link, request, ending):
         _HANDLERS[request.purpose](m, link, request, ending)
+    if request.purpose == "listen":
+        discovery.finish_if_settled(m, link)
 
 
 def accepted(m: Machine, link: Link, given: Accepted) -> None:
@@ -115,6 +117,7 @@ def _stream_opened(m: Machine, link: Link) -> None:
         for topic in listening.TOPICS:
             if link.declares(f"{topic}.listChanged"):
                 discovery.changed(m, link, topic)
+    discovery.finish_if_settled(m, link)
 
 
 def _unmatched(m: Machine, link: Link, ending: Ending) -> None:

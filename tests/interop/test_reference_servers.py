@@ -1,0 +1,57 @@
+"""The commands on the reference servers from npm."""
+
+import json
+import os
+import socket
+import subprocess
+
+import pytest
+
+
+@pytest.fixture
+def everything_over_http():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command, environment = ["mcp-server-everything", "streamableHttp"], os.environ | {"PORT": str(port)}
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    ) as server:
+        try:
+            assert any(b"listening" in line for line in server.stderr)
+            yield {"type": "http", "url": f"http://127.0.0.1:{port}/mcp"}
+        finally:
+            server.kill()
+
+
+def test_list_call_log_and_replay(cli, scratch, everything_over_http):
+    (scratch.project / "note.txt").write_text("a note")
+    servers = {
+        "everything": {"command": "mcp-server-everything"},
+        "web": everything_over_http,
+        "memory": {
+            "command": "mcp-server-memory",
+            "env": {"MEMORY_FILE_PATH": str(scratch.home / "graph.jsonl")},
+        },
+        "files": {"command": "mcp-server-filesystem", "args": [str(scratch.project)]},
+    }
+    (scratch.project / ".mcp.json").write_text(json.dumps({"mcpServers": servers}))
+
+    def run(*args):
+        return cli(*args, "--mcp-config", ".mcp.json").stdout
+
+    listed = json.loads(run("list", "--json"))
+    assert [(row["state"], row["tools"] > 5) for row in listed] == [("connected", True)] * 4
+    assert run("call", "mcp__everything__echo", '{"message": "hi"}') == "Echo: hi\n"
+    assert "is 5" in run("call", "mcp__web__get-sum", '{"a": 2, "b": 3}')
+    assert (
+        run("call", "mcp__files__read_text_file", json.dumps({"path": str(scratch.project / "note.txt")}))
+        == "a note\n"
+    )
+    ada = {"name": "Ada", "entityType": "person", "observations": []}
+    run("call", "mcp__memory__create_entities", json.dumps({"entities": [ada]}))
+    assert json.loads(run("call", "mcp__memory__read_graph", "{}", "--json"))["structuredContent"][
+        "entities"
+    ] == [ada]
+    assert len(cli("log", "--type", "call-ended").stdout.splitlines()) == 5
+    assert json.loads(cli("replay", "--json").stdout)["diverged"] == 0
