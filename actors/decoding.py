@@ -8,7 +8,8 @@ import msgspec
 
 _decode = msgspec.json.Decoder().decode
 _VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
-_LEADING_ID = re.compile(rb'\s*\{\s*(?:%s\s*,\s*)?"id"\s*:\s*"?(\d{1,15})"?\s*,(?!\s*"method")' % _VERSION)
+_LEADING_ID = re.compile(rb'\s*\{\s*(?:%s\s*,\s*)?"id"\s*:\s*"?(\d{1,15})"?\s*,' % _VERSION)
+_REQUEST = re.compile(rb'\s*\{\s*(?:"(?:jsonrpc|id)"\s*:[^,{]*,\s*)*"(?:method|params)"')
 _TRAILING_ID = re.compile(rb'"id"\s*:\s*"?(\d{1,15})"?\s*(?:,\s*%s\s*)?\}\s*$' % _VERSION)
 EDGE_BYTES = 256
 
@@ -36,6 +37,8 @@ def decode(data: bytes, nesting_max: int) -> Any:
 
 def request_of(head: bytes, tail: bytes) -> int | None:
     """The id of a reply that cannot be decoded. Servers put it first or last."""
+    if _REQUEST.match(head[:EDGE_BYTES]):
+        return None  # The server's own ids may equal ours.
     found = _LEADING_ID.match(head[:EDGE_BYTES]) or _TRAILING_ID.search(tail[-EDGE_BYTES:])
     return int(found[1]) if found else None
 

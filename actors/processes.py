@@ -11,6 +11,8 @@ from typing import Any
 
 import psutil
 
+_START_SLACK_S = 2  # Start times count from the boot time, which is whole seconds and moves with the clock.
+
 
 def find_program(command: str, env: Mapping[str, str], cwd: str | None) -> str | None:
     """Searches the child's PATH, not ours. On Windows this also finds `npx.cmd` for `npx`."""
@@ -92,3 +94,29 @@ class Tree:
         else:
             with suppress(OSError):
                 os.killpg(self._leader, signal.SIGKILL if force else signal.SIGTERM)
+
+
+def is_running_since(pid: int, time: float) -> bool:
+    """Whether the process that has this pid now had it then."""
+    try:
+        process = psutil.Process(pid)
+        return process.create_time() <= time + _START_SLACK_S and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def survivors(leader: int, started: float, last_seen: float) -> list[int]:
+    """The pids that are left of a tree which nobody has watched since `last_seen`.
+
+    Pids are used again, so the tree must prove that it is the same. Its leader does that by its start time.
+    Without a leader, one member must have started while the tree was watched: no number of a group with
+    members is ever given out. A tree that holds this very process is not offered for ending.
+    """
+    if leader <= 1 or not started:
+        return []
+    starts = {member.pid: start_time(member.pid) for member in Tree(leader).members()}
+    if leader in starts:
+        is_same = abs(starts[leader] - started) <= _START_SLACK_S
+    else:
+        is_same = any(started - _START_SLACK_S <= at <= last_seen + _START_SLACK_S for at in starts.values())
+    return sorted(starts) if is_same and os.getpid() not in starts else []

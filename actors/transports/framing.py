@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-_EDGE_BYTES = 256
+from mcpledger.actors.decoding import EDGE_BYTES
+
 _ENDLESS = 4  # Times the limit: a line this long is taken to have no end.
 
 
@@ -19,7 +20,7 @@ class Gatherer:
     def __init__(self, bytes_max: int) -> None:
         self.size = 0
         self._bytes_max = bytes_max
-        self._parts: list[bytes] = []
+        self._gathered = bytearray()  # Not a list of parts, which would cost more than they hold if tiny.
         self._oversize: Oversize | None = None
 
     @property
@@ -32,27 +33,26 @@ class Gatherer:
 
     def add(self, part: bytes) -> None:
         self.size += len(part)
-        if self._oversize is not None:
-            head, tail = self._oversize
-            self._oversize = Oversize((head + part[:_EDGE_BYTES])[:_EDGE_BYTES], (tail + part)[-_EDGE_BYTES:])
-            return
-        self._parts.append(part)
-        if self.size > self._bytes_max:
-            self.overflow(b"")
+        if self._oversize is None and self.size <= self._bytes_max:
+            self._gathered += part
+        else:
+            self._keep_ends(part, part)
 
-    def overflow(self, tail: bytes) -> None:
-        """Skip to the end of a part that was itself past the limit."""
-        if self._oversize is None:
-            head = b"".join(part[:_EDGE_BYTES] for part in self._parts[:_EDGE_BYTES])
-            ending = b"".join(part[-_EDGE_BYTES:] for part in self._parts[-_EDGE_BYTES:])
-            self._parts, self._oversize = [], Oversize(head[:_EDGE_BYTES], ending[-_EDGE_BYTES:])
-        if tail:
-            self._oversize = Oversize(self._oversize.head, tail)
+    def add_oversize(self, part: Oversize) -> None:
+        self.size += self._bytes_max + 1
+        self._keep_ends(*part)
 
     def finish(self) -> bytes | Oversize:
-        message = self._oversize or b"".join(self._parts)
-        self._parts, self.size, self._oversize = [], 0, None
+        message = self._oversize or bytes(self._gathered)
+        self._gathered, self.size, self._oversize = bytearray(), 0, None
         return message
+
+    def _keep_ends(self, start: bytes, end: bytes) -> None:
+        head, tail = self._oversize or map(bytes, (self._gathered[:EDGE_BYTES], self._gathered[-EDGE_BYTES:]))
+        self._gathered = bytearray()
+        self._oversize = Oversize(
+            (head + start[:EDGE_BYTES])[:EDGE_BYTES], (tail + end[-EDGE_BYTES:])[-EDGE_BYTES:]
+        )
 
 
 class LineFramer:
@@ -122,9 +122,10 @@ class EventParser:
             if self._has_data:
                 self._data.add(b"\n")
             self._has_data = True
-            self._data.add(value)
             if isinstance(line, Oversize):
-                self._data.overflow(line.tail)
+                self._data.add_oversize(Oversize(value, line.tail))
+            else:
+                self._data.add(value)
         elif isinstance(line, Oversize):
             return None
         elif field == b"event":

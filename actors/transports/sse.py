@@ -10,7 +10,6 @@ from mcpledger.actors.transports.framing import EventParser, Oversize
 from mcpledger.actors.transports.http import Failed, HttpClient, media_type
 from mcpledger.actors.transports.streamable import EVENT_STREAM
 
-_ENDPOINT_S = 10  # The event that names it is the first thing that such a server sends.
 _UNANSWERED_S = 30  # For a POST whose fate nobody asks about.
 _LINGER_S = 1  # For the body of an accepted POST, so that its connection can be used again.
 
@@ -22,7 +21,6 @@ class SseTransport(Transport):
         super().__init__(wiring)
         self._client = HttpClient(wiring)
         self._endpoint: httpx.URL | None = None
-        self._naming = trio.CancelScope()
         self._posts: dict[int, trio.CancelScope] = {}
 
     async def run(self) -> None:
@@ -54,16 +52,8 @@ class SseTransport(Transport):
             if not response.is_success or media_type(response) != EVENT_STREAM:
                 await self._client.report_refusal(None, response)
                 return
-            self._naming.relative_deadline = _ENDPOINT_S
-            with self._naming:
-                await self._read_events(response)
-        if self._endpoint is not None:
-            raise Unusable("the event stream ended")
-        when = f"within {_ENDPOINT_S} s" if self._naming.cancelled_caught else "before it ended"
-        raise Unusable(
-            f'the event stream named no endpoint {when}; is its type "http", or does a proxy buffer it?',
-            permanent=False,
-        )
+            await self._read_events(response)
+        raise Unusable("the event stream ended" + ("" if self._endpoint else " before it named an endpoint"))
 
     async def _read_events(self, response: httpx.Response) -> None:
         parser = EventParser(self.limits.message_bytes_max)
@@ -108,7 +98,7 @@ class SseTransport(Transport):
             cause = f"its event stream names an endpoint on another origin, {origin}, which is not used"
             raise Unusable(cause, permanent=True)
         if self._endpoint is None:
-            self._endpoint, self._naming.deadline = endpoint, float("inf")
+            self._endpoint = endpoint
             self.sink.session_began(_session_in(endpoint))
             self.sink.opened(route=self._client.route)
         elif endpoint != self._endpoint:
@@ -116,24 +106,22 @@ class SseTransport(Transport):
 
     async def _post(self, outgoing: Outgoing, scope: trio.CancelScope) -> None:
         exchange, headers = outgoing.exchange, {"content-type": "application/json", **outgoing.headers}
-        is_told = exchange is None
-        with scope:
-            try:
+        response = None
+        try:
+            with scope:
                 async with self._client.exchange("POST", headers, outgoing.body, self._endpoint) as response:
-                    if not is_told and not response.is_success:
+                    if exchange is not None and not response.is_success:
                         await self._client.report_refusal(exchange, response)
-                        is_told = True
                         return
-                    is_told = True
                     if exchange is not None and not outgoing.expects_reply:
                         self.sink.accepted(exchange)
                     scope.relative_deadline = _LINGER_S
                     await self._client.read(response, lambda _chunk: True)
-            except Failed as error:
-                if exchange is not None and not is_told:
-                    self.sink.broken(exchange, str(error), sent=error.sent, permanent=error.permanent)
-            finally:
-                self._posts.pop(exchange or 0, None)
+        except Failed as error:
+            if exchange is not None and response is None:
+                self.sink.broken(exchange, str(error), sent=error.sent, permanent=error.permanent)
+        finally:
+            self._posts.pop(exchange or 0, None)
 
 
 def _session_in(endpoint: httpx.URL) -> str:

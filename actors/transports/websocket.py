@@ -3,10 +3,11 @@
 import math
 from contextlib import suppress
 
+import h11
 import httpx
 import trio
-from trio_websocket import ConnectionClosed, ConnectionRejected, WebSocketConnection, wrap_client_stream
-from wsproto.utilities import ProtocolError
+import wsproto.utilities
+from trio_websocket import ConnectionClosed, WebSocketConnection, wrap_client_stream
 
 from mcpledger.actors.transports import network
 from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiring
@@ -14,62 +15,89 @@ from mcpledger.actors.transports.channel import deliver
 from mcpledger.actors.transports.tunnel import open_stream
 
 _READ_BYTES = 64 * 1024
-_HANDSHAKE_BYTES_MAX = 256 * 1024
-_TOLERANCE = 4  # Times the size limit. Up to here a message fails only its own call, as on stdio.
-_TOO_BIG = 1009
+_REFUSAL_S = 0.5  # For its body. The status alone says enough.
+_TOLERANCE = 2  # Times the size limit. Up to here a message fails only its own call.
+_BROKEN, _TOO_BIG = 1006, 1009
 
 
-class _Watched(trio.abc.Stream):
-    """trio-websocket waits for ever on a handshake that is cut short, and keeps a refusal of any size."""
+class _Refused(Exception):
+    def __init__(self, answer: h11.Response, body: bytes) -> None:
+        self.status, self.headers, self.body = answer.status_code, httpx.Headers(list(answer.headers)), body
 
-    def __init__(self, stream: trio.abc.Stream) -> None:
-        self.is_upgraded = False
-        self.has_ended = trio.Event()
-        self._stream, self._received = stream, 0
+
+class _Upgrading(trio.abc.Stream):
+    """Reads the answer to the handshake before trio-websocket does.
+
+    That waits for ever on an answer that is cut short, and on a refusal with no length, as Node's are.
+    """
+
+    def __init__(self, stream: trio.abc.Stream, headers: list[tuple[bytes, bytes]]) -> None:
+        self._stream, self._is_upgraded = stream, False
+        self._http = h11.Connection(h11.CLIENT)
+        try:
+            own = [(b"host", b"-"), (b"upgrade", b"websocket")]
+            self._http.send(h11.Request(method="GET", target="/", headers=own + headers))
+        except h11.LocalProtocolError:
+            raise Unusable("a header holds a character that HTTP forbids", permanent=True) from None
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         try:
             await self._stream.send_all(data)
         except trio.BrokenResourceError:
-            self.has_ended.set()
-            raise
+            if self._is_upgraded:
+                raise  # Until then, the read that follows will tell.
 
     async def wait_send_all_might_not_block(self) -> None:
         await self._stream.wait_send_all_might_not_block()
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
-        data: bytes | bytearray = b""
-        if self.is_upgraded or self._received < _HANDSHAKE_BYTES_MAX:
-            with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-                data = await self._stream.receive_some(max_bytes)
-        self._received += len(data)
-        if not data:
-            self.has_ended.set()
-        return data
+        if self._is_upgraded:
+            return await self._stream.receive_some(max_bytes)
+        received = bytearray()
+        try:
+            answer = await self._next_event(received)
+        except (h11.RemoteProtocolError, trio.BrokenResourceError):
+            raise Unusable("the WebSocket handshake got no HTTP answer") from None
+        if isinstance(answer, h11.Response):
+            raise _Refused(answer, await self._read_body())
+        self._is_upgraded = True
+        return received
 
     async def aclose(self) -> None:
-        self.has_ended.set()
         await trio.aclose_forcefully(self._stream)
+
+    async def _read_body(self) -> bytes:
+        body = b""
+        with trio.move_on_after(_REFUSAL_S), suppress(h11.RemoteProtocolError, trio.BrokenResourceError):
+            while len(body) < _READ_BYTES and isinstance(
+                part := await self._next_event(bytearray()), h11.Data
+            ):
+                body += part.data
+        return body
+
+    async def _next_event(self, received: bytearray) -> object:
+        while (event := self._http.next_event()) is h11.NEED_DATA:
+            received += (chunk := await self._stream.receive_some(_READ_BYTES))
+            self._http.receive_data(bytes(chunk))
+        return event
 
 
 class WebSocketTransport(Transport):
     def __init__(self, wiring: Wiring) -> None:
         super().__init__(wiring)
+        try:
+            self._url = httpx.URL(wiring.endpoint.url)
+        except httpx.InvalidURL as error:
+            raise Unusable(f"its URL cannot be used: {error}", permanent=True) from None
+        self._proxy = network.proxy_for(wiring.endpoint.url)
         self._queue, self._unsent = trio.open_memory_channel[bytes](math.inf)
         self._is_open = False
 
     async def run(self) -> None:
-        try:
-            url = httpx.URL(self.wiring.endpoint.url)
-        except httpx.InvalidURL as error:
-            raise Unusable(f"its URL cannot be used: {error}", permanent=True) from None
-        proxy = network.proxy_for(self.wiring.endpoint.url)
-        stream = _Watched(await open_stream(url, proxy))
+        stream = await open_stream(self._url, self._proxy)
         talking = trio.CancelScope(shield=True)  # Outlasts this task's cancellation, to close in good order.
-        async with stream, trio.open_nursery() as nursery:
-            nursery.start_soon(
-                self._talk, talking, stream, url, network.without_secrets(proxy) if proxy else ""
-            )
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._talk, stream, talking)
             try:
                 await trio.sleep_forever()
             finally:
@@ -79,63 +107,65 @@ class WebSocketTransport(Transport):
     def send(self, outgoing: Outgoing) -> None:
         self._queue.send_nowait(outgoing.body)
 
-    async def _talk(self, scope: trio.CancelScope, stream: _Watched, url: httpx.URL, route: str) -> None:
+    async def _talk(self, stream: trio.abc.Stream, scope: trio.CancelScope) -> None:
         try:
             with scope:
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._watch_handshake, stream)
-                    socket = await self._upgrade(nursery, stream, url)
-                    self._is_open = stream.is_upgraded = True
-                    self.sink.opened(route=route)
-                    nursery.start_soon(self._read, socket, scope)
-                    with suppress(ConnectionClosed):
-                        async for body in self._unsent:
-                            await socket.send_message(body.decode())
-                        await socket.aclose()
-                        scope.cancel()
-        except* ConnectionRejected as refusals:
-            refusal = refusals.exceptions[0]
-            assert isinstance(refusal, ConnectionRejected)
-            self._report_refusal(refusal)
-        except* ProtocolError as errors:
-            self.sink.lost(f"it broke the WebSocket protocol: {network.describe(errors)}")
+                    socket = await self._upgrade(nursery, stream)
+                    self._is_open = True
+                    self.sink.opened(route=network.without_secrets(self._proxy) if self._proxy else "")
+                    nursery.start_soon(self._read, socket)
+                    await self._write(socket)
+                    scope.cancel()
+        except* (_Refused, Unusable, h11.ProtocolError, wsproto.utilities.ProtocolError) as errors:
+            self._report(errors.exceptions[0])
+        finally:
+            await trio.aclose_forcefully(stream)
 
-    async def _upgrade(self, nursery: trio.Nursery, stream: _Watched, url: httpx.URL) -> WebSocketConnection:
-        headers = network.request_headers(self.wiring)
+    async def _upgrade(self, nursery: trio.Nursery, stream: trio.abc.Stream) -> WebSocketConnection:
+        named = network.request_headers(self.wiring)
+        host = named.pop("host", self._url.netloc.decode())
+        headers = [(name.encode(), value.strip().encode()) for name, value in named.items()]
         return await wrap_client_stream(
             nursery,
-            stream,  # type: ignore[arg-type]
-            headers.pop("host", url.netloc.decode()),
-            url.raw_path.decode(),
+            _Upgrading(stream, headers),  # type: ignore[arg-type]
+            host,
+            self._url.raw_path.decode(),
             subprotocols=["mcp"],
-            extra_headers=[(name.encode(), value.strip().encode()) for name, value in headers.items()],
+            extra_headers=headers,
             max_message_size=_TOLERANCE * self.limits.message_bytes_max,
             receive_buffer_size=_READ_BYTES,
         )
 
-    async def _watch_handshake(self, stream: _Watched) -> None:
-        await stream.has_ended.wait()
-        if not stream.is_upgraded:
-            self.sink.lost("the WebSocket handshake was cut short or not understood")
+    async def _write(self, socket: WebSocketConnection) -> None:
+        async for body in self._unsent:
+            with suppress(ConnectionClosed):  # The reader tells why, after the messages that came before.
+                await socket.send_message(body.decode())
+        await socket.aclose()
 
-    async def _read(self, socket: WebSocketConnection, scope: trio.CancelScope) -> None:
+    async def _read(self, socket: WebSocketConnection) -> None:
+        bytes_max = self.limits.message_bytes_max
         try:
             while True:
-                deliver(self.sink, await socket.get_message(), self.limits.message_bytes_max)
+                deliver(self.sink, await socket.get_message(), bytes_max)
                 await self.sink.room()
         except ConnectionClosed as closed:
-            code, words = (closed.reason.code, closed.reason.reason) if closed.reason else (1006, None)
-        if code == _TOO_BIG and (words or "").startswith("Exceeded maximum message size"):
+            code, words = (closed.reason.code, closed.reason.reason or "") if closed.reason else (_BROKEN, "")
+        if code == _TOO_BIG and str(_TOLERANCE * bytes_max) in words:  # The limit on this side.
             self.sink.oversize(b"", b"")
-        elif code == 1006:
+        elif code == _BROKEN:
             self.sink.lost("the connection broke")
         else:
-            self.sink.lost(f"the WebSocket was closed with code {code}" + (f": {words}" if words else ""))
+            self.sink.lost(f"the WebSocket was closed with code {int(code)}: {words}".removesuffix(": "))
 
-    def _report_refusal(self, refusal: ConnectionRejected) -> None:
-        headers, body = httpx.Headers(list(refusal.headers)), refusal.body or b""
-        if "location" in headers:
-            body = b"a redirect, which a WebSocket does not follow; configure its target"
-        elif refusal.status_code < 300:
-            body = b'no WebSocket, but an ordinary answer; is its type "http"?'
-        self.sink.rejected(None, refusal.status_code, body, headers.get("www-authenticate", ""))
+    def _report(self, error: Exception) -> None:
+        if isinstance(error, Unusable):
+            self.sink.lost(str(error), permanent=error.permanent)
+        elif not isinstance(error, _Refused):
+            self.sink.lost(f"it broke the WebSocket protocol: {network.describe(error)}")
+        elif error.status < 300:
+            self.sink.rejected(None, error.status, b'no WebSocket, but a plain answer; is its type "http"?')
+        elif error.status < 400:
+            self.sink.rejected(None, error.status, b"a redirect, which is not followed; configure its target")
+        else:
+            self.sink.rejected(None, error.status, error.body, error.headers.get("www-authenticate", ""))

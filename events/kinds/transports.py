@@ -1,1 +1,25 @@
 """What transports leave behind."""
+
+from typing import Literal
+
+from mcpledger.events.kinds import Event
+
+
+class LeftoverFound(Event, frozen=True, tag="leftover-found"):
+    """A server's processes have outlived a host that was killed."""
+
+    left_by: str  # That host's run.
+    pids: tuple[int, ...]
+
+    def describe(self) -> str:
+        return f"pid {', '.join(map(str, self.pids))}, left by run {self.left_by}"
+
+
+class LeftoverEnded(LeftoverFound, frozen=True, tag="leftover-ended"):
+    """They have been ended. `step` is what it took."""
+
+    step: Literal["term", "kill"] = "term"
+    who: str = ""
+
+    def describe(self) -> str:
+        return f"{super().describe()}, on SIG{self.step.upper()}"
