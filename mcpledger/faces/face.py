@@ -1,0 +1,130 @@
+"""A host in its thread, from opening to closing, and the members that are alike in both faces."""
+
+import atexit
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from concurrent import futures
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import trio
+
+from mcpledger.faces.blocking_side import Waiter
+from mcpledger.faces.thread import Delivery, HostThread, Job
+from mcpledger.host.assembly import Host, HostOptions, opened
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_EXIT_WAIT_S = 30
+
+
+class Life:
+    """The job that keeps a host open until it is cancelled.
+
+    `on_open` gets the host, or why it did not open. `close` gives a future of its servers' end.
+    """
+
+    def __init__(self, thread: HostThread, options: HostOptions, on_open: Delivery) -> None:
+        self.job = Job(self._live, self._end)
+        self._ending: futures.Future[None] = futures.Future()
+        self._thread, self._options, self._on_open = thread, options, on_open
+        self._was_open = False
+
+    async def _live(self) -> None:
+        atexit.register(self._close_at_exit)
+        async with opened(Host(self._options)) as host:
+            self._was_open = True
+            self._on_open(host, None)
+            await trio.sleep_forever()
+
+    def _end(self, _result: None, error: BaseException | None) -> None:
+        atexit.unregister(self._close_at_exit)
+        if not self._was_open:
+            self._on_open(None, error)
+        if self._was_open and error is not None:
+            self._ending.set_exception(error)
+        else:
+            self._ending.set_result(None)
+
+    def close(self) -> "futures.Future[None]":
+        """In a forked child there is no thread to wait for, and the servers are the parent's."""
+        if not self._thread.is_forked:
+            self.job.cancel()
+        elif not self._ending.done():
+            self._ending.set_result(None)
+        return self._ending
+
+    def _close_at_exit(self) -> None:
+        """The program ends inside the `with` block: in a daemon thread, or with its loop stopped."""
+        futures.wait([self.close()], _EXIT_WAIT_S)
+
+
+class Relay(Generic[T]):
+    """One of the host's iterators, advanced a job at a time. It keeps the thread alive until `close`."""
+
+    def __init__(self, thread: HostThread, source: AsyncIterator[T]) -> None:
+        self._source, self._turn = source, trio.Lock()
+        holding = Job(self._hold, lambda _result, _error: None)
+        self.close = holding.cancel
+        thread.submit(holding)
+
+    async def take(self) -> list[T]:
+        """The next item, or none at the end."""
+        async with self._turn:
+            async for item in self._source:
+                return [item]
+        return []
+
+    async def _hold(self) -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                async with self._turn:
+                    if isinstance(self._source, AsyncGenerator):
+                        await self._source.aclose()
+
+
+def reroute_progress(options: dict[str, Any], soon: Callable[..., None]) -> None:
+    """Makes a call's `progress` callback run where its caller is."""
+    if report := options.get("progress"):
+
+        def report_quietly(progress: object) -> None:
+            with suppress(Exception):  # As on Trio, a broken progress bar does not cost the call.
+                report(progress)
+
+        options["progress"] = functools.partial(soon, report_quietly)
+
+
+def immediate(method: Callable[Concatenate[Host, P], T]) -> Callable[Concatenate["Face", P], T]:
+    """A method that never waits. It still runs on the host's loop, where no state is ever half changed."""
+
+    @functools.wraps(method)
+    def crossing(face: "Face", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        async def work() -> T:
+            return method(face._host, *args, **kwargs)
+
+        if face._thread.is_current:
+            return method(face._host, *args, **kwargs)
+        return Waiter(face._thread).run(work)
+
+    return crossing
+
+
+class Face:
+    def __init__(self, host: Host, thread: HostThread) -> None:
+        self._host, self._thread = host, thread
+
+    @property
+    def run(self) -> str:
+        """The name of this opening of the host in the log."""
+        return self._host.run
+
+    @property
+    def log_path(self) -> Path:
+        return self._host.log_path
+
+    status = immediate(Host.status)
+    tools = immediate(Host.tools)
