@@ -45,7 +45,7 @@ def approve(name: Name, yes: Yes = False, mcp_config: flags.McpConfig = None, lo
             _show(f"{name}, from {resolved.spec.file}:", what_will_run(resolved))
     for tool, drift in plan.decisions.drifts.get(name, {}).items():
         _show(f"The tool {tool} has changed:", drift.diff)
-    _confirm("Approve?", yes)
+    confirm("Approve?", yes)
     plan.decision_log.append(*made)
     output.say(("Approved ", "green"), output.one_line(name), ".")
     _warn_if_blocked(name, read_plan(project_options(log, mcp_config), quiet=True))
@@ -76,7 +76,7 @@ def trust(
         entries = [server.resolved for server in plan.servers.values() if server.resolved]
         for file, grants in what_trust_grants(plan.settings, entries).items():
             _show(f"{file} will take effect:", grants)
-        _confirm(f"Trust {plan.project}?", yes)
+        confirm(f"Trust {plan.project}?", yes)
     plan.decision_log.append(("", TrustDecided(trusted=not revoke)))
     output.say(f"{plan.project} is {'no longer' if revoke else 'now'} trusted.")
 
@@ -154,7 +154,7 @@ def _show(heading: str, body: str, *, stderr: bool = False) -> None:
         output.say(("  " + line, {"+": "green", "-": "red"}.get(line[:1], "")), stderr=stderr)
 
 
-def _confirm(question: str, yes: bool) -> None:
+def confirm(question: str, yes: bool) -> None:
     """In a script, running the command is the answer."""
     if not yes and offers_approval():
         typer.confirm(output.one_line(question), abort=True, err=True)

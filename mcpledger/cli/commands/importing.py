@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from mcpledger.cli import flags, output
+from mcpledger.cli.commands.approvals import Yes, confirm
 from mcpledger.cli.hosting import project_options
 from mcpledger.cli.projects import PANEL, print_warnings, read_plan
 from mcpledger.config.documents import Notes
@@ -41,6 +42,7 @@ def import_servers(
         typer.Option("--scope", "-s", help="By default user, or local for a project's file."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Write nothing.")] = False,
+    yes: Yes = False,
     log: flags.Log = None,
 ) -> None:
     """Copy servers from another host. Exits with 1 if any had to be left out.
@@ -65,14 +67,15 @@ def import_servers(
         is_whole &= len(usable) == len(wanted)
         place = EditableScope(scope or places.get(path, "local"), plan.project, plan.locations)
         added = _new(usable, place.entries())
-        if added and not dry_run:
-            added = place.add(partial(_new, usable))
-        verb = "Would import" if dry_run else "Imported"
-        output.say(
-            f"{verb} {len(added)} of {len(wanted)} from {path} into the {place.name} scope ({place.path})."
-        )
+        output.say((f"{path}:", "bold"))
         for name, entry in added.items():
             output.say("  ", (output.one_line(name), "bold"), "  ", output.one_line(_target(entry)))
+        if added and not dry_run:
+            if places.get(path) == "local" and place.name != "project":
+                confirm("These came with the project, and will start without approval. Import them?", yes)
+            added = place.add(partial(_new, usable))
+        verb = "Would import" if dry_run else "Imported"
+        output.say(f"{verb} {len(added)} of {len(wanted)} into the {place.name} scope ({place.path}).")
         if len(added) < len(usable):
             output.say(f"  ({len(usable) - len(added)} there already)")
     if not is_whole:
@@ -107,4 +110,6 @@ def _new(entries: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
 
 def _target(raw: dict[str, Any]) -> str:
     entry, masker = read_entry(raw, lambda _warning: None), Masker(Digester(os.urandom(16)))
-    return masker.url(entry.url) if entry.url else shlex.join((entry.command, *masker.arguments(entry.args)))
+    target = masker.url(entry.url) or shlex.join(masker.arguments(entry.command_line))
+    also = [*entry.env, *(key for key in ("envFile", "cwd", "headersHelper") if raw.get(key))]
+    return target + (f"  (with {', '.join(also)})" if also else "")
