@@ -8,6 +8,8 @@ def glob(pattern: str) -> Callable[[str], bool]:
     if "*" not in pattern:
         return lambda text: text == pattern
     first, *middle, last = pattern.split("*")
+    if not middle and not last:
+        return lambda text: text.startswith(first)
 
     def matches(text: str) -> bool:
         position, end = len(first), len(text) - len(last)
