@@ -98,6 +98,17 @@ class Waiting(Value, frozen=True):
     resent: bool = False
 
 
+class Renewals(Value, frozen=True):
+    """Where the machine stands with the server's credentials."""
+
+    round: int = 0
+    awaited: Literal["", "rejected", "expired", "step-up"] = ""
+    generation: int = 0
+    renewals: int = 0
+    step_ups: int = 0
+    renewed_at: int = 0
+
+
 class Begin(AttemptInput, frozen=True, tag="begin"):
     """The attempt has its turn. This restates all that it builds on, so that replay can start here."""
 
@@ -105,9 +116,10 @@ class Begin(AttemptInput, frozen=True, tag="begin"):
     known: Memory = Memory()
     seed: int = 0
     state: str = "pending"
+    reason: str = ""
     failures: int = 0
     exits: tuple[int, ...] = ()
-    renewals: int = 0
+    credentials: Renewals = Renewals()
     waiting: tuple[Waiting, ...] = ()
     subscriptions: tuple[str, ...] = ()
     fallback: Literal["", "probe", "legacy", "sse"] = ""

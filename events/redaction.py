@@ -1,10 +1,11 @@
 """Keyed digests, and the removal of known secrets from text."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable
 from urllib.parse import quote
+
+from blake3 import blake3
 
 from mcpledger.events.specs import Handle
 
@@ -16,12 +17,11 @@ class Digester:
     """Digests that nobody without the key can test a guess against."""
 
     def __init__(self, key: bytes) -> None:
-        self._keyed = hashlib.blake2b(key=key, digest_size=8)
+        self._key = blake3(key).digest()
 
     def digest(self, data: bytes) -> str:
-        state = self._keyed.copy()
-        state.update(data)
-        return state.hexdigest()
+        # Every result is digested, and hashlib's functions would take longer than decoding it does.
+        return blake3(data, key=self._key).hexdigest(8)
 
     def handle(self, data: bytes) -> Handle:
         return Handle(len(data), self.digest(data))

@@ -1,6 +1,6 @@
 """When to connect, when to try again and when to give up."""
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from mcpledger.actors.machine import links, requests
 from mcpledger.actors.machine.state import Credentials, Link, Machine, OpenCall
@@ -215,7 +215,7 @@ def _adopt(m: Machine, given: inputs.Begin) -> None:
     m.spec, m.seed, m.state, m.since = given.spec, given.seed, given.state, m.now
     m.attempt, m.failures, m.exits = given.attempt, given.failures, list(given.exits)
     m.subscriptions, m.fallback = list(given.subscriptions), given.fallback
-    m.credentials.renewals, m.credentials.renewed_at = given.renewals, m.now
+    m.reason, m.credentials = given.reason, Credentials(**asdict(given.credentials))
     m.remember(given.known)
     m.link = Link(m.attempt, "sse" if m.fallback == "sse" else m.wire)
     for call in given.waiting:

@@ -1,9 +1,11 @@
 """The birth and the end of one attempt's link."""
 
+import msgspec
+
 from mcpledger.actors.machine import requests
 from mcpledger.actors.machine.state import Link, Machine
 from mcpledger.events.effects import Admit, Close, Dismiss, Forget
-from mcpledger.events.inputs import Begin, Waiting
+from mcpledger.events.inputs import Begin, Renewals, Waiting
 
 
 def queue_attempt(m: Machine) -> None:
@@ -22,9 +24,10 @@ def opening(m: Machine, attempt: int) -> Begin:
         m.known,
         m.seed,
         m.state,
+        m.reason,
         m.failures,
         tuple(m.exits),
-        m.credentials.renewals,
+        msgspec.convert(m.credentials, Renewals, from_attributes=True),
         tuple(Waiting(call.asked, call.began, call.deadline, call.outcome, call.resent) for call in calls),
         tuple(m.subscriptions),
         m.fallback,

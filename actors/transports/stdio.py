@@ -12,7 +12,7 @@ from mcpledger.actors import processes
 from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiring
 from mcpledger.actors.transports.framing import LineFramer, Oversize
 
-_READ_BYTES = 64 * 1024
+_READ_BYTES = 64 * 1024  # What a pipe holds.
 _LAST_WORDS_S = 0.25  # After an exit. A grandchild may keep the pipes open, so their end cannot be awaited.
 _PIPE_ERRORS = (trio.BrokenResourceError, trio.ClosedResourceError)
 

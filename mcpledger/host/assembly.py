@@ -4,6 +4,8 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TypeVar, Unpack
 
+import trio
+
 from mcpledger.host.agent import Agent, AgentOptions
 from mcpledger.host.answering import Answering, AnsweringOptions
 from mcpledger.host.bridging import Bridging
@@ -37,6 +39,8 @@ def check_names(options: Mapping[str, object]) -> None:
 
 @asynccontextmanager
 async def opened(host: AnyHost) -> AsyncIterator[AnyHost]:
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError("open_host needs Trio; use mcpledger.aio.open_host or mcpledger.sync.open_host")
     await host._open()
     try:
         yield host
