@@ -14,6 +14,7 @@ from mcpledger.events.limits import KIB, MIB
 from mcpledger.events.records import FORMAT
 from mcpledger.store.files import make_private_folder
 from mcpledger.store.presence import Presence
+from mcpledger.store.reading import LogDamaged
 
 APPLICATION_ID = 0x4D43504C  # "MCPL"
 LOCK_WAIT_S = 10
@@ -151,7 +152,7 @@ def explained(error: Exception, path: Path, verb: str) -> LogUnavailable:
         return LogUnavailable(f"{path} is not an mcpledger log: it is no SQLite database")
     if code == sqlite3.SQLITE_CORRUPT:
         advice = "" if verb == "read" else "; move it away, and a new one is started"
-        return LogUnavailable(f"the log {path} is damaged, or was not copied to its end{advice}")
+        return LogDamaged(f"the log {path} is damaged, or was not copied to its end{advice}")
     return LogUnavailable(f"cannot {verb} the log {path}: {getattr(error, 'strerror', None) or error}")
 
 

@@ -4,17 +4,14 @@ import functools
 import importlib.util
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from mcpledger.events.errors import ConfigError, LogUnavailable
 from mcpledger.events.pages import Page, decode_page
 from mcpledger.store.database import refuse_newer
-from mcpledger.store.reading import RETENTION, Removals, Row, batch_sizes
-
-if TYPE_CHECKING:
-    import psycopg
+from mcpledger.store.reading import RETENTION, Head, Removals, Row, batch_sizes
 
 _PATIENCE = {
     "connect_timeout": 5,
@@ -133,6 +130,17 @@ class PostgresLog:
         """Nothing is removed here, but a host's retention may have come before its shipper."""
         query = "SELECT name, follows FROM mcpledger_segments JOIN mcpledger_runs ON id = run"
         return Removals(set(self._db.query(f"{query} WHERE follows <> ''")))
+
+    def heads_from(self, source: str, runs: list[str]) -> dict[str, Head]:
+        """Of all runs that came from one log: known by its place, or by some of its runs if it has moved."""
+        query = (
+            "SELECT name, shipped, head FROM mcpledger_runs"
+            " WHERE source = %s OR source IN (SELECT source FROM mcpledger_runs WHERE name = ANY(%s))"
+        )
+        return {run: Head(seq, head.hex()) for run, seq, head in self._db.query(query, (source, runs))}
+
+    def flaw(self) -> str:
+        return ""
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:

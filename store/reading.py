@@ -17,6 +17,10 @@ PAGE_MARK = b'"page'  # Every record that names a page holds this.
 _DIGEST = re.compile(rb'"([0-9a-f]{32})"')
 
 
+class LogDamaged(LogUnavailable):
+    """It is a log, and could be reached, but a part of it cannot be read."""
+
+
 class Row(NamedTuple):
     seq: int
     run: str
@@ -27,13 +31,13 @@ class Row(NamedTuple):
         try:
             return decode_record(self.body)
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise LogUnavailable(f"record {self.seq} is damaged: {error}") from None
+            raise LogDamaged(f"record {self.seq} is damaged: {error}") from None
 
     def entry(self) -> Entry:
         try:
             return decode_entry(self.body)
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise LogUnavailable(f"record {self.seq} is damaged: {error}") from None
+            raise LogDamaged(f"record {self.seq} is damaged: {error}") from None
 
 
 class Log(Protocol):
@@ -56,6 +60,13 @@ class Log(Protocol):
     def close(self) -> None: ...
 
 
+class Head(NamedTuple):
+    """A run's last record. Its hash covers all of the run before it."""
+
+    seq: int
+    hash: str
+
+
 class Removals(NamedTuple):
     """What retention has taken from a log, by its own account."""
 
@@ -75,6 +86,9 @@ class Store(Log, Protocol):
     def page_digests(self) -> list[str]: ...
 
     def removals(self) -> Removals: ...
+
+    def flaw(self) -> str:
+        """What the store's own check of its files finds, if it has one."""
 
     def snapshot(self) -> AbstractContextManager[None]:
         """All reads inside it see the log of one moment."""

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -27,7 +28,7 @@ _SCHEMA = f"""
 CREATE TABLE mcpledger_log (format integer NOT NULL, last_seq bigint NOT NULL);
 INSERT INTO mcpledger_log VALUES ({FORMAT}, 0);
 CREATE TABLE mcpledger_runs (
-    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, name text NOT NULL UNIQUE,
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, name text NOT NULL UNIQUE, source text NOT NULL,
     shipped bigint NOT NULL DEFAULT 0, head bytea, live_until timestamptz
 );
 CREATE TABLE mcpledger_records (
@@ -39,7 +40,8 @@ CREATE TABLE mcpledger_segments (run bigint, seq bigint, follows text NOT NULL, 
 CREATE TABLE mcpledger_pages (digest text PRIMARY KEY, content bytea NOT NULL);
 """
 _ADD_RUNS = """
-INSERT INTO mcpledger_runs (name) SELECT given FROM unnest(%s::text[]) WITH ORDINALITY AS names (given, place)
+INSERT INTO mcpledger_runs (source, name)
+SELECT %s, given FROM unnest(%s::text[]) WITH ORDINALITY AS names (given, place)
 WHERE NOT EXISTS (SELECT FROM mcpledger_runs WHERE name = given) ORDER BY place
 """
 _MOVE_RUNS = """
@@ -90,7 +92,7 @@ class Shipper:
                 db, end = self._db or self._connect(log), log.last_seq()
                 while self._position < end and (shipment := self._read(log)).rows:
                     with db.translated("write"), db.connection.transaction():
-                        count = _store(db, shipment)
+                        count = _store(db, source_of(self._path), shipment)
                     self._move_to(shipment.rows[-1].seq)
                     self._live += {row.run for row in shipment.rows}.difference(self._live)
                     self._report_live(db, log)
@@ -154,12 +156,16 @@ class Shipper:
             self._live, self._heartbeat_at = live, time.monotonic() + _HEARTBEAT_S
 
 
-def _store(db: Database, shipment: _Shipment) -> int:
+def source_of(path: Path) -> str:
+    return f"{socket.gethostname()}:{path.resolve().as_uri().removeprefix('file://')}"
+
+
+def _store(db: Database, source: str, shipment: _Shipment) -> int:
     # A shipper that freezes in its turn must not hold up the rest of the fleet.
     db.query("SET LOCAL idle_in_transaction_session_timeout = '30s'")
     first = seq = db.query("SELECT last_seq FROM mcpledger_log FOR UPDATE")[0][0]
     names = list(dict.fromkeys(row.run for row in shipment.rows))
-    db.query(_ADD_RUNS, (names,))
+    db.query(_ADD_RUNS, (source, names))
     found = db.query("SELECT name, id, shipped, head FROM mcpledger_runs WHERE name = ANY(%s)", (names,))
     runs = {name: _Run(*state) for name, *state in found}
     lasts: dict[str, Row] = {}

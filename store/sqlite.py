@@ -72,7 +72,7 @@ class SqliteLog:
                 if is_near_damage:
                     cause = database.explained(error, self.path, "read")
                     place = f"nothing after record {after}" if after > 0 else "no record"
-                    raise LogUnavailable(f"{cause}: {place} can be read") from None
+                    raise type(cause)(f"{cause}: {place} can be read") from None
                 is_near_damage = True
                 continue
             yield from map(Row._make, batch)
@@ -114,6 +114,11 @@ class SqliteLog:
         with translated(self.path, "read"):
             last = last_pruning(self._db)
         return Removals(set(last.anchors.items()), last.total, last.horizon)
+
+    def flaw(self) -> str:
+        with translated(self.path, "read"):
+            found = str(self._db.execute("PRAGMA integrity_check(1)").fetchone()[0])
+            return "" if found == "ok" else found.splitlines()[-1]
 
     def settings(self) -> database.Settings:
         with translated(self.path, "read"):

@@ -19,7 +19,12 @@ class RunView:
         self.header: runs.RunHeader | None = None
         self.servers: dict[str, Standing] = {}
         self.has_ended = False
+        self._is_interrupted = False
         self.version = 0  # Rises with every change, so that readers can keep what they derive.
+
+    @property
+    def fate(self) -> str:
+        return "ended" if self.has_ended else "interrupted" if self._is_interrupted else "live"
 
     def apply(self, time: int, server: str, events: Iterable[Event]) -> None:
         for event in events:
@@ -42,6 +47,7 @@ class RunView:
 
     def interrupt(self) -> None:
         """The host died without closing: whatever was running then is not running now."""
+        self._is_interrupted = True
         reason = "interrupted: the host ended without closing"
         for name, standing in self.servers.items():
             if standing.state in ACTIVE_STATES:
@@ -116,8 +122,6 @@ def _learned(standing: Standing, event: lifecycle.RevisionLearned, time: int) ->
 
 def _account_changed(standing: Standing, event: auth.SignedIn | auth.SignedOut, _time: int) -> Standing:
     spec = replace(standing.spec, account=event.account if isinstance(event, auth.SignedIn) else "")
-    if standing.state == "connected":
-        return replace(standing, spec=spec)
     return replace(standing, spec=spec, known=Memory(standing.known.revision, standing.known.learned_at))
 
 

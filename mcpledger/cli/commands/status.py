@@ -1,10 +1,12 @@
 """`status`: where the servers stand, from the log alone."""
 
+from typing import Annotated
+
 import typer
 
 from mcpledger.cli import flags, output
 from mcpledger.cli.commands.servers import print_statuses
-from mcpledger.cli.logs import find_run, open_log
+from mcpledger.cli.logs import At, find_moment, open_log
 from mcpledger.store.views import fold_run
 from mcpledger.tools.values import status_of
 
@@ -13,16 +15,27 @@ def register(app: typer.Typer) -> None:
     app.command("status", rich_help_panel="Read the log")(status)
 
 
-def status(run: flags.Run = None, log: flags.Log = None, as_json: flags.Json = False) -> None:
+def status(
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date, until Ctrl-C.")] = False,
+    at: At = None,
+    run: flags.Run = None,
+    log: flags.Log = None,
+    as_json: flags.Json = False,
+) -> None:
     """Show the servers of the newest live run, or else of the last one. Starts nothing.
 
-    Example: mcpledger status --json
+    Example: mcpledger status --at 2026-03-01T09:30 --json
     """
+    if watch and at is not None:
+        raise typer.BadParameter("--watch shows the present, so it cannot go with --at")
     with open_log(log) as opened:
-        live = opened.live_runs()
-        chosen = live[-1] if live and not run else find_run(opened, run or "last")
-        view = fold_run(opened, chosen)
+        if watch:
+            from mcpledger.cli.watching import keep_showing
+
+            keep_showing(opened, run, as_json)
+        chosen, until = find_moment(opened, at, run)
+        view = fold_run(opened, chosen, until)
     if not as_json:
-        how = "live" if chosen in live else "ended" if view.has_ended else "interrupted"
+        how = view.fate if until is None else f"at record {until}"
         output.say((f"run {chosen} ({how})", "dim"), stderr=True)
     print_statuses([status_of(*server) for server in sorted(view.servers.items())], as_json, run=chosen)

@@ -1,0 +1,120 @@
+"""Who decided what, and when. Each run restates what is in force, so only changes are kept."""
+
+from collections.abc import Hashable, Iterable
+
+from msgspec import Struct, structs
+
+from mcpledger.audit.walking import Run, Scope, Walk
+from mcpledger.events.kinds import Event, auth, gates, lifecycle, runs, tag_of
+from mcpledger.events.records import Entry
+from mcpledger.events.specs import ServerSpec
+from mcpledger.store.history import iso_ms
+
+_ALWAYS = (
+    lifecycle.Removed,
+    auth.SignedIn,
+    auth.SignedOut,
+    auth.SignInFailed,
+    auth.StepUpNeeded,
+    auth.TokensRevoked,
+    runs.Pruned,
+    runs.Gap,
+)
+_WHEN_CHANGED = (lifecycle.ToolsHidden, gates.Shadowed)
+_NOT_CONFIGURATION = ("account", "offers", "identity")
+
+
+class Decision(Struct, gc=False):
+    seq: int | None  # None if no host has seen it yet.
+    time: str
+    run: str
+    host: str
+    server: str
+    type: str
+    who: str
+    detail: str
+    rule: str
+    file: str
+
+
+def decisions(walk: Walk, standing: Iterable[tuple[str, gates.Decision]] = ()) -> list[Decision]:
+    """By time. `standing` is the project's own log of decisions, which hosts copy only as they run."""
+    changes = _Changes(walk.scope)
+    for row, run, entry in walk.entries():
+        for event in entry.events:
+            if type(event) not in changes.ignored:
+                changes.consider(row.seq, run, entry, event)
+    for server, decision in standing if walk.scope.run is None else ():
+        changes.add_word(None, None, server, decision)
+    return sorted(changes.found, key=lambda decision: decision.time)
+
+
+class _Changes:
+    def __init__(self, scope: Scope) -> None:
+        self.found: list[Decision] = []
+        self.ignored: set[type[Event]] = set()
+        self._scope = scope
+        self._words: set[Hashable] = set()
+        self._specs: dict[Hashable, ServerSpec] = {}
+        self._latest: dict[Hashable, Event] = {}
+
+    def consider(self, seq: int, run: Run, entry: Entry, event: Event) -> None:
+        header, server = run.view.header, entry.server
+        place = (run.host, header and header.project, server)
+        detail: str | None = None
+        if isinstance(event, gates.Decision):
+            self.add_word(seq, run, server, event)
+        elif isinstance(event, lifecycle.Configured):
+            detail = self._reconfigured(place, event, entry)
+        elif isinstance(event, (lifecycle.Judged, *_WHEN_CHANGED)):
+            key = place if isinstance(event, lifecycle.Judged) else (place, type(event))
+            if self._latest.get(key) != event:
+                self._latest[key], detail = event, event.describe()
+        elif isinstance(event, _ALWAYS):
+            detail = event.describe()
+            if isinstance(event, lifecycle.Removed):
+                self._specs.pop(place, None)
+        else:
+            self.ignored.add(type(event))
+        if detail is not None:
+            self._add(seq, run, server, entry.time, event, detail)
+
+    def add_word(self, seq: int | None, run: Run | None, server: str, word: gates.Decision) -> None:
+        key = (server, tag_of(word), word.at, word.who, getattr(word, "tool", ""))
+        if key not in self._words:
+            self._words.add(key)
+            self._add(seq, run, server, word.at, word, word.describe())
+
+    def _reconfigured(self, place: Hashable, event: lifecycle.Configured, entry: Entry) -> str | None:
+        before, self._specs[place] = self._specs.get(place), event.spec
+        notes = [] if before is None else _differences(before, event.spec)
+        # A block that is lifted leaves no event of its own.
+        if not any(isinstance(other, lifecycle.Judged) for other in entry.events):
+            judged = self._latest.pop(place, None)
+            if judged is not None and not isinstance(judged, lifecycle.Approved):
+                notes.append(f"no longer {tag_of(judged)}")
+        return "; ".join([*notes, event.describe()]) if notes or before is None else None
+
+    def _add(
+        self, seq: int | None, run: Run | None, server: str, time: int, event: Event, detail: str
+    ) -> None:
+        tool = getattr(event, "tool", "")
+        is_of_tool = bool(tool) and self._scope.covers_tool(
+            tool, run.full_name(server, tool) if run else tool
+        )
+        if self._scope.covers(server, time) and (is_of_tool or not self._scope.tools):
+            name, host = (run.name, run.host) if run else ("", "")
+            who, rule = getattr(event, "who", ""), getattr(event, "rule", "")
+            file = getattr(getattr(event, "spec", event), "file", "")
+            self.found.append(
+                Decision(seq, iso_ms(time), name, host, server, tag_of(event), who, detail, rule, file)
+            )
+
+
+def _differences(before: ServerSpec, after: ServerSpec) -> list[str]:
+    old = structs.asdict(before)
+    names = [name for name, value in structs.asdict(after).items() if value != old[name]]
+    changed = [name for name in names if name not in _NOT_CONFIGURATION]
+    if not changed and "identity" in names:
+        changed = ["a variable's value or its folder"]
+    return [f"{', '.join(changed)} changed"] if changed else []

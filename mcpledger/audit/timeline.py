@@ -1,0 +1,176 @@
+"""A log as one web page that needs nothing else: a lane for each server, with its states, calls and faults."""
+
+import base64
+import hashlib
+import json
+from collections import defaultdict, deque
+from importlib import resources
+from string import Template
+from typing import Any, NamedTuple
+
+from mcpledger.audit.calls import Call, Pairing
+from mcpledger.audit.walking import Run, Span, Walk
+from mcpledger.events.kinds import Event, tag_of
+from mcpledger.events.kinds.runs import Checkpointed, RunEnded
+from mcpledger.events.kinds.traffic import CallEnded, CallStarted
+from mcpledger.events.records import event_fields
+
+ITEMS_MAX = 300_000  # Of each kind. The newest are kept.
+
+_UNMARKED = (CallStarted, CallEnded, Checkpointed, RunEnded)
+_FAULTS = {"failed", "faulted", "invalid", "policy-rejected", "list-failed", "gap", "sign-in-failed"}
+_WARNINGS = {
+    *("reconnecting", "expired", "needs-auth", "needs-approval", "renewal-failed", "step-up-needed"),
+    *("tool-drifted", "config-warning", "subscription-failed", "upkeep-failed", "leftover-found"),
+}
+_UNSHOWN_FIELDS = ("type", "reason", "text", "known", "servers", "listing", "limits", "anchors", "cuts", "at")
+_FIELD_CHARS_MAX = 4_000
+
+
+class Page(NamedTuple):
+    html: str
+    lanes: int
+    left_out: int
+
+
+class _Mark(NamedTuple):
+    run: Run
+    server: str
+    seq: int
+    time: int
+    event: Event
+
+
+def timeline(walk: Walk) -> Page:
+    spans: deque[Span] = deque(maxlen=ITEMS_MAX)
+    calls: deque[tuple[Run, int, Call]] = deque(maxlen=ITEMS_MAX)
+    marks: deque[_Mark] = deque(maxlen=ITEMS_MAX)
+    scope, pairing, seen = walk.scope, Pairing(walk.scope), 0
+    runs: list[Run] = []
+    for row, run, entry in walk.entries(spans.append):
+        for time, call in pairing.feed(row, run, entry):
+            calls.append((run, time, call))
+            seen += 1
+        for event in entry.events:
+            if isinstance(event, RunEnded):
+                runs.append(run)
+            elif not isinstance(event, _UNMARKED) and scope.covers(entry.server, entry.time):
+                marks.append(_Mark(run, entry.server, row.seq, entry.time, event))
+                seen += 1
+
+    layout = _Layout()
+    for run in runs:
+        start, end = int(max(run.began, scope.since)), int(min(run.time, scope.until))
+        if start <= end and scope.covers("", start):
+            fate = "live" if run.is_live else "ended" if run.view.has_ended else "interrupted"
+            layout.add_span(
+                run, "", start, end, fate, "the host ended without closing" * (fate == "interrupted")
+            )
+    for span in spans:
+        layout.add_span(
+            span.run, span.server, span.start, span.end, span.standing.state, span.standing.reason
+        )
+    for run, time, call in calls:
+        layout.add_call(run, time, call)
+    for mark in marks:
+        layout.add_mark(mark)
+    left_out, lanes = seen - len(calls) - len(marks), layout.lanes()
+    notes = [f"The {left_out:,} oldest calls and events are left out."] if left_out else []
+    notes += [f"It ends early: {walk.damage}"] if walk.damage else []
+    data = {"lanes": lanes, "texts": list(layout.texts), "note": " ".join(notes)}
+    return Page(_html(data), len(lanes), left_out)
+
+
+class _Track:
+    """One server in one run."""
+
+    def __init__(self) -> None:
+        self.items: dict[str, list[list[int]]] = {"spans": [], "calls": [], "marks": []}
+        self.start, self.end = 2**62, 0
+
+    def add(self, kind: str, start: int, length: int, *rest: int) -> None:
+        self.items[kind].append([start, length, *rest])
+        self.start, self.end = min(self.start, start), max(self.end, start + length)
+
+
+class _Layout:
+    """Rows of numbers, in which text is a place in `texts`. `timeline.js` reads them."""
+
+    def __init__(self) -> None:
+        self.texts: dict[str, int] = {}
+        self._tracks: defaultdict[tuple[str, Run], _Track] = defaultdict(_Track)
+
+    def add_span(self, run: Run, server: str, start: int, end: int, state: str, reason: str) -> None:
+        track, rest = self._tracks[server, run], self._places(run, state, reason)
+        last = next(reversed(track.items["spans"]), None)
+        if last is not None and last[2:] == rest and last[0] + last[1] == start:
+            start = track.items["spans"].pop()[0]
+        track.add("spans", start, end - start, *rest)
+
+    def add_call(self, run: Run, time: int, call: Call) -> None:
+        length = max(0, run.time - time) if call.duration_ms is None else call.duration_ms
+        outcome = "error" if call.is_error else call.outcome or "open"
+        name = call.tool if call.method in ("tools/call", None) else f"{call.method} {call.tool}"
+        by = ", ".join(filter(None, (call.who, call.rule, call.file)))
+        places = self._places(run, outcome, name, call.reason, by)
+        self._tracks[call.server, run].add("calls", time, length, call.seq, *places)
+
+    def add_mark(self, mark: _Mark) -> None:
+        tag = tag_of(mark.event)
+        level = 2 if tag in _FAULTS else 1 if tag in _WARNINGS else 0
+        details = json.dumps(_details(event_fields(mark.event)))
+        places = self._places(mark.run, tag, mark.event.describe()[:_FIELD_CHARS_MAX], details)
+        self._tracks[mark.server, mark.run].add("marks", mark.time, 0, mark.seq, level, *places)
+
+    def lanes(self) -> list[dict[str, Any]]:
+        """A server's runs on one machine share a lane, unless they overlap."""
+        shelves: defaultdict[tuple[str, str], list[_Track]] = defaultdict(list)
+        for (server, run), track in sorted(self._tracks.items(), key=lambda pair: pair[1].start):
+            shelf = shelves[server, run.host if run.host else self._any_host()]
+            lane = next((lane for lane in shelf if lane.end <= track.start), None)
+            if lane is None:
+                shelf.append(track)
+            else:
+                lane.end = track.end
+                for kind, items in track.items.items():
+                    lane.items[kind] += items
+        has_many_hosts = len({host for _, host in shelves}) > 1
+        return [
+            {"server": server, "host": host if has_many_hosts else "", "beside": index > 0} | lane.items
+            for (server, host), shelf in sorted(shelves.items())
+            for index, lane in enumerate(shelf)
+        ]
+
+    def _any_host(self) -> str:
+        """For retention's records, which have none."""
+        return next((run.host for _, run in self._tracks if run.host), "")
+
+    def _places(self, run: Run, *texts: str) -> list[int]:
+        named = f"{run.name} ({run.host})" if run.host else run.name
+        return [self.texts.setdefault(text, len(self.texts)) for text in (named, *texts)]
+
+
+def _details(fields: dict[str, Any]) -> dict[str, str]:
+    inner = fields.pop("spec", None) or fields.pop("header", None) or {}
+    return {
+        name.replace("_", " "): (value if isinstance(value, str) else json.dumps(value))[:_FIELD_CHARS_MAX]
+        for name, value in (inner | fields).items()
+        if name not in _UNSHOWN_FIELDS and value not in (None, "", [], (), {})
+    }
+
+
+def _html(data: dict[str, Any]) -> str:
+    page = resources.files(__package__) / "page"
+    style = (page / "timeline.css").read_text("utf-8")
+    script = "".join((page / name).read_text("utf-8") for name in ("axis.js", "lanes.js", "timeline.js"))
+    return Template((page / "timeline.html").read_text("utf-8")).substitute(
+        # The browser runs this script and no other, and fetches nothing.
+        policy=f"default-src 'none'; script-src '{_source(script)}'; style-src '{_source(style)}'",
+        style=style,
+        script=script,
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _source(text: str) -> str:
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"

@@ -1,0 +1,122 @@
+"""One pass over a log that keeps each run's status view, in memory that does not grow with the records."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.kinds.runs import Gap, RunEnded
+from mcpledger.events.records import Entry
+from mcpledger.events.specs import Listing, Standing
+from mcpledger.gates.globs import glob
+from mcpledger.store.reading import Log, Row
+from mcpledger.store.views import RunView
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a question is about. An empty part lets all through. Times are milliseconds since 1970."""
+
+    servers: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()  # Own or full names, in which `*` is any text.
+    since: float = -math.inf
+    until: float = math.inf
+    run: str | None = None
+
+    def covers(self, server: str, time: int) -> bool:
+        return self.since <= time <= self.until and (not self.servers or server in self.servers)
+
+    def covers_tool(self, tool: str, name: str) -> bool:
+        return not self.tools or any(glob(pattern)(tool) or glob(pattern)(name) for pattern in self.tools)
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    name: str
+    is_live: bool
+    began: int
+    time: int  # Of its latest record.
+    host: str = ""  # user@hostname
+    view: RunView = field(default_factory=RunView)
+    spans: dict[str, tuple[Standing, int]] = field(default_factory=dict)
+
+    def full_name(self, server: str, tool: str) -> str:
+        standing = self.view.servers.get(server)
+        if standing is None:
+            return tool
+        return (
+            standing.known.listings.get("tools", _NO_LISTING).renamed.get(tool) or standing.spec.prefix + tool
+        )
+
+
+class Span(NamedTuple):
+    """A time through which nothing changed for a server, cut to the scope."""
+
+    run: Run
+    server: str
+    standing: Standing
+    start: int
+    end: int
+
+
+_NO_LISTING = Listing()
+
+
+class Walk:
+    """It stops at damage, and leaves that in `damage`, so that what precedes it can still be reported."""
+
+    def __init__(self, log: Log, scope: Scope) -> None:
+        self.log, self.scope = log, scope
+        self.damage: LogUnavailable | None = None
+
+    def entries(self, on_span: Callable[[Span], None] | None = None) -> Iterator[tuple[Row, Run, Entry]]:
+        """Every record, whatever the scope. A run that has no `run-ended` is given one at the log's end."""
+        runs: dict[str, Run] = {}
+        last_rows: dict[str, Row] = {}
+        try:
+            live = set(self.log.live_runs())
+        except LogUnavailable:
+            live = set()  # If the damage touches the records, it is met again below.
+        try:
+            for row in self.log.rows(self.scope.run):
+                entry, run = row.entry(), runs.get(row.run)
+                if run is None:
+                    run = runs[row.run] = Run(row.run, row.run in live, entry.time, entry.time)
+                view, version = run.view, run.view.version
+                view.apply(entry.time, entry.server, entry.events)
+                if view.version != version:
+                    self._follow(run, entry, on_span)
+                run.time, last_rows[row.run] = entry.time, row
+                yield row, run, entry
+                if view.has_ended or view.header is None:
+                    del runs[row.run], last_rows[row.run]
+        except LogUnavailable as error:
+            self.damage = error
+        for run in runs.values():
+            run.time = max(run.time, int(time.time() * 1000)) if run.is_live else run.time
+            for server in list(run.spans):
+                self._end_span(run, server, run.time, on_span)
+            yield last_rows[run.name], run, Entry(run.time, "", (RunEnded(),))
+
+    def _follow(self, run: Run, entry: Entry, on_span: Callable[[Span], None] | None) -> None:
+        view = run.view
+        if view.header is not None and not run.host:
+            run.host = f"{view.header.user}@{view.header.hostname}"
+        if view.has_ended:
+            run.is_live = False
+        if on_span is not None:
+            # Nothing is known of the time in a gap.
+            end = run.time if type(entry.events[0]) is Gap else entry.time
+            for server in [entry.server] if entry.server else list(run.spans | view.servers):
+                self._end_span(run, server, end, on_span)
+                if server in view.servers and not view.has_ended:
+                    run.spans[server] = view.servers[server], entry.time
+
+    def _end_span(self, run: Run, server: str, end: int, on_span: Callable[[Span], None] | None) -> None:
+        if server in run.spans and on_span is not None:
+            standing, start = run.spans.pop(server)
+            start, end = int(max(start, self.scope.since)), int(min(max(start, end), self.scope.until))
+            if start <= end and self.scope.covers(server, start):
+                on_span(Span(run, server, standing, start, end))

@@ -1,0 +1,167 @@
+"""Holds recorded servers and calls against proposed settings, with the same gates that a host uses."""
+
+import dataclasses
+import re
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from mcpledger.audit.walking import Run, Walk
+from mcpledger.config.documents import Notes, object_at, read_given
+from mcpledger.config.settings import Layer, Settings
+from mcpledger.events.kinds.lifecycle import Configured
+from mcpledger.events.kinds.runs import SegmentOpened
+from mcpledger.events.kinds.traffic import CallStarted
+from mcpledger.events.redaction import Digester
+from mcpledger.events.specs import ServerSpec
+from mcpledger.gates.permissions import Permissions, Ruling, Subject
+from mcpledger.gates.policy import ALLOWED, DENIED, Policy
+from mcpledger.gates.rules import read_mode, read_rules
+from mcpledger.store.history import iso_ms
+from mcpledger.store.reading import Row
+
+_MASKED = re.compile(r"\$\{|\[secret:")
+
+
+class Finding(Struct, gc=False):
+    seq: int
+    time: str
+    run: str
+    host: str
+    kind: str  # server or call.
+    server: str
+    tool: str
+    effect: str  # refused, asked, or undecided where the log lacks what the rule looks at.
+    rule: str
+    reason: str
+
+
+class _Effect(NamedTuple):
+    effect: str
+    rule: str
+    reason: str
+
+
+class Proposal:
+    """Settings, taken as a managed file laid over those that were in force."""
+
+    def __init__(self, given: str) -> None:
+        self.notes = Notes()
+        settings = Settings((Layer("managed", *read_given(given, "SETTINGS", self.notes)),))
+        self._policy = Policy(settings, self.notes, Digester(b"what-if"))
+        self._rules = read_rules(settings, {}, self.notes)
+        self._mode = read_mode(settings, {}, self.notes)
+        self._is_sole_source = settings.lock("allowManagedPermissionRulesOnly") is not None
+        self._tests_arguments = any(rule.condition for rule in self._rules)
+        self._tested = {
+            key
+            for name in (ALLOWED, DENIED)
+            if isinstance(matchers := settings.first(name), list)
+            for matcher in matchers
+            for key in object_at(matcher)
+        }
+        self.is_empty = not (
+            self._rules or self._is_sole_source or self._tested or self._mode[0] == "dontAsk"
+        )
+        self.is_empty &= settings.first(ALLOWED) is None
+        self._servers: dict[Hashable, _Effect | None] = {}
+        self._engines: dict[tuple[str, str], tuple[Permissions, Permissions]] = {}
+
+    def on_server(self, server: str, spec: ServerSpec) -> _Effect | None:
+        key = _identity(server, spec)
+        if key not in self._servers:
+            self._servers[key] = self._judge(server, spec)
+        return self._servers[key]
+
+    def on_call(self, row: Row, run: Run, server: str, started: CallStarted) -> _Effect | None:
+        standing = run.view.servers.get(server)
+        if standing is None:
+            return None
+        of_server = self.on_server(server, standing.spec)
+        if started.method != "tools/call" or (of_server and of_server.effect == "refused"):
+            return of_server
+        exact, widened = self._engines_for(server, standing.spec.prefix)
+        subject = (server, started.name, run.full_name(server, started.name))
+        effect = self._effect_of(exact.check(*subject, {}), started)
+        at_worst = self._effect_of(widened.check(*subject, {}), started) if self._tests_arguments else effect
+        if at_worst and (effect is None or effect.effect != at_worst.effect):
+            arguments = _arguments(row)
+            if arguments is None:
+                return _Effect(
+                    "undecided", at_worst.rule, "the rule tests an argument, which the log does not hold"
+                )
+            effect = self._effect_of(exact.check(*subject, arguments), started)
+        return effect or of_server
+
+    def _judge(self, server: str, spec: ServerSpec) -> _Effect | None:
+        command = (spec.command, *spec.args) if spec.command else ()
+        is_masked = bool(_MASKED.search(" ".join((spec.url, *command))))
+        is_vouched = spec.scope == "managed" and not is_masked
+        verdict = self._policy.judge(server, command, spec.url, is_vouched=is_vouched)
+        is_denied = verdict is not None and verdict.rule.startswith(DENIED)
+        if is_masked and not is_denied and ("serverUrl" if spec.url else "serverCommand") in self._tested:
+            return _Effect("undecided", "", "its address holds a variable or secret, which the log does not")
+        return None if verdict is None else _Effect("refused", verdict.rule, verdict.reason)
+
+    def _engines_for(self, server: str, prefix: str) -> tuple[Permissions, Permissions]:
+        """The second takes every test of an argument as met."""
+        if (server, prefix) not in self._engines:
+            subjects = {server: Subject(prefix)}
+            widened = [dataclasses.replace(rule, condition=None) for rule in self._rules]
+            self._engines[server, prefix] = (
+                Permissions(self._rules, subjects, *self._mode),
+                Permissions(widened, subjects, *self._mode),
+            )
+        return self._engines[server, prefix]
+
+    def _effect_of(self, ruling: Ruling, started: CallStarted) -> _Effect | None:
+        was_asked = bool(started.verdict.who)
+        # Where the proposal has no rule, the one that allowed the call still does.
+        stays_allowed = ruling.by_mode and not (self._is_sole_source or was_asked)
+        if ruling.action == "allow" or stays_allowed or (ruling.action != "deny" and was_asked):
+            return None
+        effect = "refused" if ruling.action == "deny" else "asked"
+        return _Effect(effect, ruling.verdict.rule, ruling.verdict.reason)
+
+
+def what_if(walk: Walk, proposal: Proposal) -> Iterator[Finding]:
+    """Each server once, and each call that was allowed then."""
+    scope = walk.scope
+    reported: set[Hashable] = set()
+
+    def of_server(row: Row, run: Run, server: str, spec: ServerSpec, time: int) -> Iterator[Finding]:
+        effect, key = proposal.on_server(server, spec), _identity(server, spec)
+        if effect and key not in reported and scope.covers(server, time):
+            reported.add(key)
+            yield Finding(row.seq, iso_ms(time), run.name, run.host, "server", server, "", *effect)
+
+    for row, run, entry in walk.entries():
+        server, time = entry.server, entry.time
+        for event in entry.events:
+            if type(event) is CallStarted:
+                tool = event.name
+                if not (event.verdict.allowed and scope.covers(server, time)):
+                    continue
+                if scope.tools and not scope.covers_tool(tool, run.full_name(server, tool)):
+                    continue
+                if effect := proposal.on_call(row, run, server, event):
+                    yield Finding(row.seq, iso_ms(time), run.name, run.host, "call", server, tool, *effect)
+            elif type(event) is Configured:
+                yield from of_server(row, run, server, event.spec, time)
+            elif isinstance(event, SegmentOpened):
+                for name, standing in event.servers.items():
+                    yield from of_server(row, run, name, standing.spec, time)
+
+
+def _identity(server: str, spec: ServerSpec) -> Hashable:
+    return server, spec.scope, spec.command, spec.args, spec.url
+
+
+def _arguments(row: Row) -> dict[str, Any] | None:
+    payload = row.record().payload
+    try:
+        return None if payload is None else object_at(msgspec.json.decode(payload), "arguments")
+    except msgspec.DecodeError:
+        return None

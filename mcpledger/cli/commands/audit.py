@@ -1,0 +1,221 @@
+"""`audit`: five questions to a log."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mcpledger.audit.calls import Call, calls
+from mcpledger.audit.decisions import Decision, decisions
+from mcpledger.audit.exposure import Exposure, exposure
+from mcpledger.audit.health import Health, health
+from mcpledger.audit.walking import Scope, Walk
+from mcpledger.audit.whatif import Finding, Proposal, what_if
+from mcpledger.cli import flags, output, reports
+from mcpledger.cli.logs import find_run, open_log
+from mcpledger.cli.output import Styled
+from mcpledger.cli.reports import AnyRow, duration, local_time
+from mcpledger.config.locations import Locations
+from mcpledger.store.decisions import DecisionLog
+
+Tools = Annotated[
+    list[str] | None, typer.Option("--tool", metavar="NAME", help="Only this tool; * is any text.")
+]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+JsonLines = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each row.")]
+
+_EFFECT_STYLES = {"refused": "red", "asked": "yellow", "undecided": "cyan"}
+
+
+@dataclass(frozen=True)
+class _Question:
+    walk: Walk
+    is_own_log: bool
+    as_json: bool
+    as_csv: bool
+
+    def answer(
+        self,
+        rows: Iterable[AnyRow],
+        kind: type[AnyRow],
+        headings: str,
+        cells: Callable[[AnyRow], Sequence[Styled]],
+    ) -> bool:
+        """Returns whether it was for a person."""
+        if self.as_json:
+            reports.print_json_lines(rows)
+        elif self.as_csv:
+            reports.print_csv(rows, kind)
+        elif not reports.print_table(rows, headings.split(","), cells) and kind is not Finding:
+            output.say("Nothing in the log matches.", stderr=True)
+        return not (self.as_json or self.as_csv)
+
+
+def register(app: typer.Typer) -> None:
+    audit = typer.Typer(no_args_is_help=True, help="Answer from the log what was allowed, called and broken.")
+    app.add_typer(audit, name="audit", rich_help_panel="Read the log")
+    for name, show in (
+        ("calls", _show_calls),
+        ("decisions", _show_decisions),
+        ("health", _show_health),
+        ("exposure", _show_exposure),
+    ):
+        audit.command(name, help=show.__doc__)(_command(show))
+    audit.command("what-if")(_what_if)
+
+
+@contextmanager
+def walking(
+    log: str | None,
+    run: str | None,
+    servers: list[str] | None,
+    since: float | None,
+    until: float | None,
+    tools: list[str] | None = None,
+) -> Iterator[Walk]:
+    """Damage is raised at the end, when what precedes it has been shown."""
+    with open_log(log) as opened:
+        times = -math.inf if since is None else since * 1000, math.inf if until is None else until * 1000
+        walk = Walk(
+            opened, Scope(tuple(servers or ()), tuple(tools or ()), *times, run and find_run(opened, run))
+        )
+        yield walk
+    if walk.damage is not None:
+        raise walk.damage
+
+
+def _command(show: Callable[[_Question], None]) -> Callable[..., None]:
+    def command(
+        servers: flags.Servers = None,
+        tools: Tools = None,
+        since: flags.Since = None,
+        until: flags.Until = None,
+        run: flags.Run = None,
+        log: flags.Log = None,
+        as_json: JsonLines = False,
+        as_csv: Csv = False,
+    ) -> None:
+        if as_json and as_csv:
+            raise typer.BadParameter("choose one of --json and --csv")
+        with walking(log, run, servers, since, until, tools) as walk:
+            show(_Question(walk, log is None, as_json, as_csv))
+
+    return command
+
+
+def _show_calls(question: _Question) -> None:
+    """Show each call, how it ended, and the rule or person that let it through.
+
+    Example: mcpledger audit calls --server db --since 2h
+    """
+
+    def cells(call: Call) -> Sequence[Styled]:
+        tool = call.tool if call.method in ("tools/call", None) else f"{call.method} {call.tool}"
+        outcome = call.outcome or "open"
+        style = "green" if outcome == "answered" and not call.is_error else "red" if call.outcome else "cyan"
+        reason = call.reason or ("the tool reported an error" if call.is_error else "")
+        time, by = local_time(call.time), call.who or call.rule or "-"
+        return time, call.server, tool, (outcome, style), duration(call.duration_ms), by, reason
+
+    question.answer(calls(question.walk), Call, "TIME,SERVER,TOOL,OUTCOME,TOOK,DECIDED BY,REASON", cells)
+
+
+def _show_decisions(question: _Question) -> None:
+    """Show changes of configuration, policy, approvals, sign-ins and drift, with who and when.
+
+    Example: mcpledger audit decisions --since 2026-03-01 --csv
+    """
+
+    def cells(one: Decision) -> Sequence[Styled]:
+        return local_time(one.time), one.server or "-", output.coloured(one.type), one.who or "-", one.detail
+
+    # Hosts copy decisions as they run, so the newest may be in the project's own list alone.
+    own = DecisionLog(Locations.from_environment().decisions(Path.cwd()))
+    found = decisions(question.walk, own.after(0).decisions if question.is_own_log else ())
+    question.answer(found, Decision, "TIME,SERVER,WHAT,WHO,DETAIL", cells)
+
+
+def _show_health(question: _Question) -> None:
+    """Show each server's uptime, reconnects, time to recover, error rate and latency.
+
+    Example: mcpledger audit health --since 7d
+    """
+
+    def cells(one: Health) -> Sequence[Styled]:
+        recovered = (f"{one.reconnects}/{one.outages}", str(one.expiries), duration(one.recover_ms_p50))
+        called = (
+            str(one.calls),
+            _percent(one.error_rate),
+            *map(duration, (one.p50_ms, one.p95_ms, one.p99_ms)),
+        )
+        return (one.server, "bold"), _percent(one.uptime), *recovered, *called
+
+    headings = "SERVER,UPTIME,RECONNECTS,EXPIRIES,RECOVERY,CALLS,ERRORS,P50,P95,P99"
+    question.answer(health(question.walk), Health, headings, cells)
+
+
+def _show_exposure(question: _Question) -> None:
+    """Show which tools were offered, loaded and called, their cost in tokens, and rules to drop the unused.
+
+    Example: mcpledger audit exposure --since 2026-03-03 --until 2026-03-04
+    """
+
+    def cells(one: Exposure) -> Sequence[Styled]:
+        offered, counts = (one.first_offered, one.last_offered), (one.loaded, one.calls, one.tokens)
+        return (one.name, "" if one.calls else "dim"), *map(str, counts), *map(local_time, offered)
+
+    rows = exposure(question.walk)
+    if question.answer(rows, Exposure, "TOOL,LOADED,CALLS,TOKENS,OFFERED FROM,UNTIL", cells) and rows:
+        unused = [row for row in rows if row.deny]
+        cost = f"about {sum(row.tokens for row in unused):,} of {sum(row.tokens for row in rows):,} tokens"
+        output.say(f"\n{len(unused)} of {len(rows)} tools were never called, and cost {cost}.")
+        if unused:
+            rules = {"permissions": {"deny": sorted({row.deny for row in unused})}}
+            output.say("These settings drop them:\n", json.dumps(rules))
+
+
+def _what_if(
+    settings: Annotated[str, typer.Argument(metavar="SETTINGS", help="A settings file, or JSON text.")],
+    servers: flags.Servers = None,
+    tools: Tools = None,
+    since: flags.Since = None,
+    until: flags.Until = None,
+    run: flags.Run = None,
+    log: flags.Log = None,
+    as_json: JsonLines = False,
+    as_csv: Csv = False,
+) -> None:
+    """Show which recorded servers and calls the proposed settings would have refused.
+
+    Example: mcpledger audit what-if managed-settings.json --since 30d
+    """
+    proposal = Proposal(settings)
+    for _, note in proposal.notes.found:
+        output.warn(note.describe())
+    if proposal.is_empty:
+        output.warn("these settings have no permission rule, allowedMcpServers or deniedMcpServers")
+    counts: Counter[tuple[str, str]] = Counter()
+
+    def cells(one: Finding) -> Sequence[Styled]:
+        counts[one.kind, one.effect] += 1
+        effect = (one.effect, _EFFECT_STYLES[one.effect])
+        return local_time(one.time), one.kind, one.server, one.tool or "-", effect, one.reason
+
+    def show(question: _Question) -> None:
+        if question.answer(
+            what_if(question.walk, proposal), Finding, "TIME,KIND,SERVER,TOOL,EFFECT,WHY", cells
+        ):
+            parts = [f"{reports.counted(n, kind)} {effect}" for (kind, effect), n in sorted(counts.items())]
+            output.say(f"\n{', '.join(parts)}." if parts else "They would have refused nothing.")
+
+    _command(show)(servers, tools, since, until, run, log, as_json, as_csv)
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{round(share * 100, 2):g}%"

@@ -1,0 +1,78 @@
+"""`prune`: retention, now."""
+
+import math
+import re
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from mcpledger.cli import flags, output
+from mcpledger.cli.logs import log_path
+from mcpledger.cli.reports import counted
+from mcpledger.events.limits import MIB
+from mcpledger.store import retention
+from mcpledger.store.database import save_settings, wal_size
+from mcpledger.store.decisions import current_user
+from mcpledger.store.sqlite import SqliteLog
+
+
+def register(app: typer.Typer) -> None:
+    app.command("prune", rich_help_panel="Read the log")(prune)
+
+
+def _size(text: str) -> float:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])I?B?|B)", text.strip().upper())
+    if found is None and text != "none":
+        raise typer.BadParameter(f"{text!r} is no size; try 200M, 5G or none")
+    return float(found[1]) * 1024.0 ** " KMGT".index(found[2] or " ") if found else math.inf
+
+
+def _age(text: str) -> float:
+    seconds = math.inf if text == "none" else flags.duration_s(text)
+    if seconds is None:
+        raise typer.BadParameter(f"{text!r} is no age; try 12h, 90d or none")
+    return seconds
+
+
+def prune(
+    max_size: Annotated[
+        float | None, typer.Option(parser=_size, metavar="SIZE", help="200M, 5G or none.")
+    ] = None,
+    max_age: Annotated[
+        float | None, typer.Option(parser=_age, metavar="AGE", help="12h, 90d or none.")
+    ] = None,
+    save: Annotated[bool, typer.Option("--save", help="Make these the log's bounds from now on.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say about how much would go.")] = False,
+    log: flags.Log = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Remove the oldest closed segments until the log is within its bounds, as hosts do by themselves.
+
+    A new log's bounds are 1 GiB and 365 days. Example: mcpledger prune --max-age 30d --dry-run
+    """
+    path = log_path(log)
+    bounds = {
+        name: value for name, value in (("max_bytes", max_size), ("max_age", max_age)) if value is not None
+    }
+    if save and not dry_run:
+        save_settings(path, **bounds)
+    removed = unshipped = 0
+    for pruned in retention.prune(path, current_user(), dry_run=dry_run, **bounds):
+        removed += sum(cut.records for cut in pruned.cuts)
+        unshipped += pruned.unshipped
+    with closing(SqliteLog(path)) as opened:
+        kept = opened.settings()
+    size = path.stat().st_size + wal_size(path.resolve())
+    if unshipped:
+        output.warn(
+            f"{counted(unshipped, 'record')} of those removed had not been shipped to the fleet's log"
+        )
+    if as_json:
+        counts = {"removed": removed, "unshipped": unshipped, "bytes": size}
+        output.print_json(counts | {"max_bytes": kept.max_bytes, "max_age": kept.max_age})
+        return
+    size_bound = f"{kept.max_bytes / MIB:g} MiB" if kept.max_bytes < math.inf else "any size"
+    age_bound = f"{kept.max_age / 86_400:g} days" if kept.max_age < math.inf else "any age"
+    output.say(f"{'Would remove about' if dry_run else 'Removed'} {counted(removed, 'record')}.")
+    output.say(f"The log takes {size / MIB:.1f} MiB. Hosts keep it to {size_bound} and {age_bound}.")

@@ -1,0 +1,130 @@
+"""`verify`: has anything in the log been changed?"""
+
+import re
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mcpledger.audit.verifying import Damage, Findings, verify
+from mcpledger.cli import flags, output
+from mcpledger.cli.logs import log_path, open_log
+from mcpledger.cli.reports import counted
+from mcpledger.config.documents import decode, read_bytes
+from mcpledger.events.errors import ConfigError, LogUnavailable
+from mcpledger.replay.bundle import Bundle, is_bundle
+from mcpledger.store.postgres import PostgresLog, is_url
+from mcpledger.store.reading import Head, Log, LogDamaged, Store
+from mcpledger.store.shipping import source_of
+from mcpledger.store.sqlite import SqliteLog
+
+_HEADS_ON_A_TERMINAL = 10
+_HEAD = re.compile(r"([\w-]+):(\d{1,18}):([0-9a-f]{64})\b")
+
+
+def register(app: typer.Typer) -> None:
+    app.command("verify", rich_help_panel="Read the log")(verify_log)
+
+
+def verify_log(
+    against: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE|URL", help="Saved output of `verify`, a copy of the log, or the fleet's log."
+        ),
+    ] = None,
+    log: flags.Log = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Check the log's hash chains and listings, and print its heads. Exits with 1 on damage.
+
+    Only saved heads can show a cut or rewritten log. Example: mcpledger verify --against heads.txt
+    """
+    if log and not is_url(log) and is_bundle(path := log_path(log)) and path.is_file():
+        if against is not None:
+            raise ConfigError("a bundle has checksums of its own, and no heads to compare")
+        findings = _verify_bundle(path)
+    else:
+        with open_log(log) as opened:
+            assert isinstance(opened, Store)
+            findings = verify(opened, () if against is None else _heads_in(against, opened))
+    heads = (
+        [] if findings.damage else [f"{run}:{seq}:{digest}" for run, (seq, digest) in findings.heads.items()]
+    )
+    if as_json:
+        result = {"records": findings.records, "ok": findings.damage is None, "removed": findings.removed}
+        compared = {} if against is None else {"confirmed": findings.confirmed, "retired": findings.retired}
+        output.print_json(
+            result | compared | {"damage": findings.damage and findings.damage._asdict(), "heads": heads}
+        )
+    elif findings.damage:
+        output.say(("damaged: ", "bold red"), findings.damage.reason)
+        output.say(f"{counted(findings.records, 'record')} checked without fault before that.")
+    else:
+        _show_sound(findings, heads, against is not None)
+    if findings.damage:
+        raise typer.Exit(1)
+
+
+def _show_sound(findings: Findings, heads: list[str], was_compared: bool) -> None:
+    counts = (counted(findings.records, "record"), counted(findings.listings, "listing"))
+    output.say(("ok: ", "bold green"), ", ".join(counts if heads else counts[:1]))
+    if findings.removed:
+        output.say(f"Retention has removed {counted(findings.removed, 'record')}, by the log's own account.")
+    elif findings.resumed:
+        output.say(
+            f"In {counted(findings.resumed, 'place')}, retention took records before they were shipped."
+        )
+    if was_compared:
+        output.say(f"{counted(findings.confirmed, 'saved head')} found in the log.")
+    if findings.retired:
+        output.warn(
+            f"{counted(findings.retired, 'saved head')} cannot be checked: retention has removed them"
+        )
+    shown = heads[-_HEADS_ON_A_TERMINAL:] if sys.stdout.isatty() else heads
+    for head in shown:
+        output.say(("head ", "dim"), head)
+    if len(shown) < len(heads):
+        output.say((f"and {len(heads) - len(shown)} earlier heads; `verify > FILE` saves them all", "dim"))
+
+
+def _verify_bundle(path: Path) -> Findings:
+    try:
+        return Findings(records=Bundle(path).records)
+    except LogUnavailable as error:
+        return Findings(damage=Damage(error.cause))
+
+
+def _heads_in(given: str, log: Log) -> Collection[tuple[str, Head]]:
+    if is_url(given) and isinstance(log, SqliteLog):
+        with open_log(given) as fleet:
+            assert isinstance(fleet, PostgresLog)
+            heads = fleet.heads_from(source_of(log.path), log.runs())
+        if not heads:
+            raise ConfigError("nothing of this log has been shipped to the fleet's")
+        return heads.items()
+    if is_url(given) or _is_database(log_path(given)):
+        with open_log(given) as other:
+            assert isinstance(other, Store)
+            findings = verify(other)
+        if findings.damage:
+            raise LogUnavailable(f"the log to compare with is itself damaged: {findings.damage.reason}")
+        return findings.heads.items()
+    path = log_path(given)
+    data = read_bytes(path, pipes=True)
+    if data is None:
+        raise ConfigError(f"{path}: there is no such file")
+    saved = {(run, Head(int(seq), digest)) for run, seq, digest in _HEAD.findall(decode(data, path))}
+    if not saved:
+        raise ConfigError(f"{path} holds no heads; save them with `mcpledger verify > FILE`")
+    return saved
+
+
+def _is_database(path: Path) -> bool:
+    try:
+        SqliteLog(path).close()
+    except LogUnavailable as error:
+        return isinstance(error, LogDamaged)
+    return True

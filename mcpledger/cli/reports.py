@@ -1,0 +1,102 @@
+"""Prints any number of rows as a table, JSON Lines or CSV, without holding them all."""
+
+import csv
+import functools
+import itertools
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from mcpledger.cli import output
+
+AnyRow = TypeVar("AnyRow", bound=Struct)
+Item = TypeVar("Item")
+
+_ROWS_AT_ONCE = 500
+# A spreadsheet would run the first as a formula, and round the second, such as a run's name, as a number.
+_NOT_TEXT = re.compile(r"[=+\-@\uff1d\uff0b\uff0d\uff20]|[\d.]+(?:[eE]\d+)?$")
+_UNITS = (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1_000))
+
+
+def print_table(
+    rows: Iterable[AnyRow], headings: Sequence[str], cells: Callable[[AnyRow], Sequence[output.Styled]]
+) -> int:
+    """Returns the number of rows. A long table is plain, and takes its widths from its first rows."""
+    chunks = _chunks(map(cells, rows))
+    first = next(chunks, [])
+    if len(first) < _ROWS_AT_ONCE:
+        if first:
+            output.table(headings, first)
+        return len(first)
+    widths = [max(len(_plain(cell)) for cell in column) for column in zip(headings, *first, strict=True)]
+    layout, count = "  ".join(f"{{:<{width}}}" for width in widths).format, 0
+    print(layout(*headings).rstrip())
+    for chunk in itertools.chain([first], chunks):
+        sys.stdout.write("".join([layout(*map(_plain, row)).rstrip() + "\n" for row in chunk]))
+        count += len(chunk)
+    return count
+
+
+def print_json_lines(rows: Iterable[Struct]) -> None:
+    encode = msgspec.json.Encoder().encode_lines
+    for chunk in _chunks(rows):
+        data = encode(chunk)
+        if data.isascii() and b"\x7f" not in data:
+            sys.stdout.write(data.decode())
+        else:  # Escaped, so that it is safe in any terminal.
+            sys.stdout.writelines(
+                json.dumps(msgspec.to_builtins(row), separators=(",", ":")) + "\n" for row in chunk
+            )
+
+
+def print_csv(rows: Iterable[AnyRow], kind: type[AnyRow]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(kind.__struct_fields__)
+    for chunk in _chunks(map(msgspec.structs.astuple, rows)):
+        writer.writerows([[_text(cell) if type(cell) is str else cell for cell in row] for row in chunk])
+
+
+def duration(ms: float | None) -> str:
+    if ms is None:
+        return "-"
+    if ms < 1_000:
+        return f"{ms:.0f} ms"
+    return next(f"{round(ms / size, 1):g} {unit}" for unit, size in _UNITS if ms >= size)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def local_time(iso: str) -> str:
+    return _local_second(iso[:19])
+
+
+@functools.lru_cache(maxsize=64)
+def _local_second(second: str) -> str:
+    return f"{datetime.fromisoformat(f'{second}Z').astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+@functools.lru_cache(maxsize=4_096)
+def _plain(cell: output.Styled) -> str:
+    return output.one_line(cell if isinstance(cell, str) else cell[0])
+
+
+@functools.lru_cache(maxsize=4_096)
+def _text(cell: str) -> str:
+    line = cell.strip() if cell.isprintable() else output.one_line(cell)
+    if ";" in line:  # Where the list separator is a semicolon, a spreadsheet starts a cell after each.
+        line = re.sub(r';(?=[\s"]*[=+\-@])', ";'", line)
+    return f"'{line}" if _NOT_TEXT.match(line) else line
+
+
+def _chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while chunk := list(itertools.islice(remaining, _ROWS_AT_ONCE)):
+        yield chunk

@@ -1,0 +1,44 @@
+"""Turns a point in a log into a run and the last of its records that counts. None for that means all."""
+
+from mcpledger.store.reading import RETENTION, Log
+
+Moment = tuple[str, int | None]
+
+
+def at_seq(log: Log, seq: int, run: str | None = None) -> Moment | None:
+    """Unless a run is given, that of the record itself."""
+    row = next(log.rows(after=seq - 1), None)
+    if run is None and row is not None and row.seq == seq:
+        if row.run.startswith(RETENTION):
+            return at_time(log, row.entry().time)
+        run = row.run
+    return (run, seq) if run is not None and log.segment_start(run, seq) else None
+
+
+def at_time(log: Log, time: float, run: str | None = None) -> Moment | None:
+    """Unless a run is given, the newest that was live then, or else the last before. In milliseconds."""
+    live, last_before = log.live_runs(), None
+    for candidate in [run] if run else reversed(log.runs()):
+        seq, goes_on = _last_until(log, candidate, time)
+        if seq and (goes_on or candidate in live):
+            return candidate, seq
+        if seq:
+            last_before = last_before or (candidate, None)
+    return last_before
+
+
+def _last_until(log: Log, run: str, time: float) -> tuple[int, bool]:
+    """The run's last record up to then, or 0, and whether more follow."""
+    start = log.segment_start(run)
+    while start and _time_at(log, run, start) > time:
+        start = log.segment_start(run, start - 1)
+    seq = 0
+    for row in log.rows(run, start - 1) if start else ():
+        if row.entry().time > time:
+            return seq, True
+        seq = row.seq
+    return seq, False
+
+
+def _time_at(log: Log, run: str, seq: int) -> int:
+    return next((row.entry().time for row in log.rows(run, seq - 1)), 0)
