@@ -1,1 +1,113 @@
-"""What a model was shown and given."""
+"""What a model was shown and given, and what hooks made of it. `toolbox` numbers a run's conversations."""
+
+from mcpledger.events.kinds import Event
+from mcpledger.events.specs import Handle, Verdict
+
+
+class ToolsOffered(Event, frozen=True, tag="tools-offered"):
+    """A server's tools came into a model's view: some with their definitions, the rest by name alone."""
+
+    toolbox: int
+    loaded: tuple[str, ...] = ()
+    deferred: int = 0
+    tokens: int = 0
+    deferred_tokens: int = 0
+
+    def describe(self) -> str:
+        return f"{len(self.loaded)} loaded ({self.tokens} tokens), {self.deferred} deferred"
+
+
+class ToolsLoaded(Event, frozen=True, tag="tools-loaded"):
+    """Deferred definitions were loaded, by a search or by their first use."""
+
+    toolbox: int
+    tools: tuple[str, ...]
+    tokens: int = 0
+
+    def describe(self) -> str:
+        return f"{', '.join(self.tools)} ({self.tokens} tokens)"
+
+
+class ToolWithheld(Event, frozen=True, tag="tool-withheld"):
+    """A model's API would refuse this definition, and with it the whole request."""
+
+    toolbox: int
+    tool: str
+    reason: str
+
+    def describe(self) -> str:
+        return f"{self.tool}: {self.reason}"
+
+
+class ToolsSearched(Event, frozen=True, tag="tools-searched"):
+    """A model searched for tools."""
+
+    toolbox: int
+    query: Handle
+    found: int = 0
+
+    def describe(self) -> str:
+        return f"{self.found} found"
+
+
+class BuiltInCalled(Event, frozen=True, tag="built-in-called"):
+    """A model asked for one of the host's own tools, such as ToolSearch."""
+
+    tool: str
+    verdict: Verdict = Verdict()
+
+    def describe(self) -> str:
+        return self.tool if self.verdict.allowed else f"{self.tool} denied: {self.verdict.reason}"
+
+
+class OutputLarge(Event, frozen=True, tag="output-large"):
+    """A result takes much of a model's context. Past the limit it is saved, and the model gets the path."""
+
+    tool: str
+    tokens: int
+    saved: str = ""
+
+    def describe(self) -> str:
+        return f"{self.tool}: about {self.tokens} tokens" + (self.saved and f", saved to {self.saved}")
+
+
+class OutputMismatched(Event, frozen=True, tag="output-mismatched"):
+    """A structured result does not fit its tool's `outputSchema`."""
+
+    tool: str
+
+    def describe(self) -> str:
+        return self.tool
+
+
+class CallBackgrounded(Event, frozen=True, tag="call-backgrounded"):
+    """A long call goes on, and the model has been given a handle in place of its result."""
+
+    toolbox: int
+    tool: str
+    task: str
+
+    def describe(self) -> str:
+        return f"{self.tool} goes on as {self.task}"
+
+
+class HookRan(Event, frozen=True, tag="hook-ran"):
+    """`outcome` is the hook's decision, `passed` if it made none, or `failed`."""
+
+    event: str
+    hook: str  # A function's name, or a command's place in `file`.
+    subject: str  # The tool, or the server that asked.
+    outcome: str
+    file: str = ""
+    changed: bool = False  # It gave other arguments, output or answers.
+    reason: str = ""
+
+    def describe(self) -> str:
+        said = f"{self.outcome}{', with changes' * self.changed}{self.reason and f': {self.reason}'}"
+        return f"{self.hook} on {self.subject}: {said}"
+
+
+class ChannelOverflowed(Event, frozen=True, tag="channel-overflowed"):
+    """Nobody is taking pushed messages, so the oldest are being dropped."""
+
+    reason: str

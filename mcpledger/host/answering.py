@@ -12,6 +12,7 @@ from mcpledger.events.specs import Verdict
 from mcpledger.host.callbacks import consult
 from mcpledger.host.calling import Invocation
 from mcpledger.host.gating import Gating
+from mcpledger.host.tasks import asking
 from mcpledger.tools.questions import ElicitAnswer, SampleRequest
 from mcpledger.tools.questions import ElicitRequest as ElicitRequest
 from mcpledger.tools.values import objects_at
@@ -49,12 +50,8 @@ class Answering(Gating):
             request = SampleRequest(question.server, question.params)
             sample: Any = notes.get("sample") or self._options.get("sample")
             return request._result(await consult(sample, request))
-        # A call does not move to the background while somebody is being asked about it.
-        notes["questions"] = notes.get("questions", 0) + 1
-        try:
+        with asking(notes):
             return await self._elicit(ElicitRequest._of(question.server, question.params), notes)
-        finally:
-            notes["questions"] -= 1
 
     async def _elicit(self, request: ElicitRequest, notes: dict[str, Any]) -> dict[str, Any]:
         elicit: Any = notes.get("elicit") or self._options.get("elicit")

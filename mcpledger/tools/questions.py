@@ -1,14 +1,13 @@
 """What servers ask of a person or a model, and how an answer is put in the protocol's form."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
 
 from mcpledger.actors.facts import object_at, text_at
-from mcpledger.tools.validation import Uncheckable, mismatches
+from mcpledger.tools.validation import Checker
 from mcpledger.tools.values import objects_at
 
 ACTIONS = ("accept", "decline", "cancel")
@@ -46,10 +45,8 @@ class ElicitRequest:
     def problems(self, answers: Mapping[str, Any]) -> dict[str, str]:
         """What is wrong with these answers once defaults are added, by field."""
         content, found = self._filled(answers), {}
-        # If the schema is broken, the server is left to judge.
-        with suppress(Uncheckable):
-            for path, problem in mismatches(self.schema, content, formats=True):
-                found[str(path[0]) if path else ""] = problem
+        for path, problem in Checker(self.schema, formats=True).mismatches(content):
+            found[str(path[0]) if path else ""] = problem
         for name, schema in self.fields.items():
             if isinstance(content.get(name), str) and not _has_format(content[name], schema.get("format")):
                 found[name] = f"must be a valid {schema['format']}"

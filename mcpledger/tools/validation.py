@@ -3,12 +3,15 @@
 import contextvars
 import functools
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-_REFERENCES_MAX = 200_000  # A few nested references can describe billions of checks.
-_MISMATCHES_MAX = 10
-_references: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("references")
+_STEPS_MAX = 50_000  # Checks run on the event loop, and a few nested references can describe billions.
+_MISMATCHES_MAX = 100
+# One step of these can take for ever: a server's regular expression, or every pair of a long list.
+_UNBOUNDED = ("pattern", "patternProperties", "unevaluatedProperties", "unevaluatedItems", "uniqueItems")
+_steps: contextvars.ContextVar[Iterator[int]] = contextvars.ContextVar("steps")
 
 
 class Mismatch(NamedTuple):
@@ -21,26 +24,32 @@ class Mismatch(NamedTuple):
         return f"{'.'.join(map(str, self.path)) or 'the value'} {self.problem}"
 
 
-class Uncheckable(Exception):
-    """The schema is broken, too costly, or refers to a document elsewhere."""
+class Checker:
+    def __init__(self, schema: dict[str, Any], *, formats: bool = False) -> None:
+        import jsonschema
+        import referencing
 
-
-def mismatches(schema: dict[str, Any], value: Any, *, formats: bool = False) -> list[Mismatch]:
-    import jsonschema
-    import referencing
-
-    _references.set(iter(range(_REFERENCES_MAX, 0, -1)))
-    try:
-        dialect = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-        checker = jsonschema.FormatChecker(("email", "date")) if formats else None
-        # With an empty registry, a reference to another document fails and is not fetched.
-        validator = _guarded(dialect)(
-            _without_dialect(schema), registry=referencing.Registry(), format_checker=checker
+        named = {"$schema": str(schema.get("$schema"))}
+        dialect = jsonschema.Draft202012Validator
+        with suppress(ValueError):
+            dialect = jsonschema.validators.validator_for(named, dialect)  # type: ignore[assignment]
+        self._make = functools.partial(
+            _guarded(dialect),
+            _without_dialect(schema),
+            registry=referencing.Registry(),  # Empty, so a reference to another document is not fetched.
+            format_checker=jsonschema.FormatChecker(("email", "date")) if formats else None,
         )
-        errors = islice(validator.iter_errors(value), _MISMATCHES_MAX)
-        return list(dict.fromkeys(found for error in errors for found in _describe(error)))
-    except Exception as error:
-        raise Uncheckable(str(error).partition("\n")[0][:200]) from None
+        self._validator: Any = None
+
+    def mismatches(self, value: Any) -> list[Mismatch]:
+        """It stops, with what it has found, where the schema is broken, too costly or leads elsewhere."""
+        found: dict[Mismatch, None] = {}
+        _steps.set(iter(range(_STEPS_MAX, 0, -1)))
+        with suppress(Exception):
+            self._validator = self._validator or self._make()
+            for error in islice(self._validator.iter_errors(value), _MISMATCHES_MAX):
+                found |= dict.fromkeys(_describe(error))
+        return list(found)
 
 
 def _without_dialect(schema: Any) -> Any:
@@ -58,23 +67,22 @@ def _without_dialect(schema: Any) -> Any:
 
 @functools.cache
 def _guarded(dialect: Any) -> Any:
-    """A server's regular expression could keep the interpreter busy for ever, so none is run."""
     import jsonschema
 
     def counted(keyword: str) -> Any:
-        def follow(validator: Any, reference: Any, value: Any, schema: Any) -> Any:
-            if not next(_references.get(), 0):
-                raise Uncheckable(f"it takes more than {_REFERENCES_MAX} references")
-            return dialect.VALIDATORS[keyword](validator, reference, value, schema)
+        def check(validator: Any, expected: Any, value: Any, schema: Any) -> Any:
+            if not next(_steps.get(), 0):
+                raise OverflowError
+            return dialect.VALIDATORS[keyword](validator, expected, value, schema)
 
-        return follow
+        return check
 
     def additional(validator: Any, allowed: Any, value: Any, schema: Any) -> Any:
         if "patternProperties" not in schema:
             yield from dialect.VALIDATORS["additionalProperties"](validator, allowed, value, schema)
 
-    keywords = dict.fromkeys(("pattern", "patternProperties", "unevaluatedProperties"), lambda *_: ())
-    keywords |= {key: counted(key) for key in ("$ref", "$dynamicRef") if key in dialect.VALIDATORS}
+    keywords = {key: counted(key) for key in dialect.VALIDATORS}
+    keywords |= dict.fromkeys(_UNBOUNDED, lambda *_: ())
     return jsonschema.validators.extend(dialect, keywords | {"additionalProperties": additional})  # type: ignore[no-untyped-call]
 
 

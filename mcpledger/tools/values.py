@@ -1,5 +1,7 @@
 """What the host hands to its callers."""
 
+import html
+import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -85,3 +87,32 @@ class ToolResult:
         if any(texts) or self.structured_content is None:
             return "\n".join(filter(None, texts))
         return msgspec.json.encode(self.structured_content).decode()
+
+
+def text_block(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def text_result(text: str, *, is_error: bool = False) -> ToolResult:
+    return ToolResult({"content": [text_block(text)], "isError": is_error})
+
+
+def element(tag: str, attributes: dict[str, str], text: str) -> str:
+    """Marks a server's text off from the rest of a prompt. The text cannot close the element."""
+    listed = "".join(f' {name}="{html.escape(value)}"' for name, value in attributes.items())
+    return f"<{tag}{listed}>{re.sub(rf'(?i)<(?= */? *{tag})', '&lt;', text)}</{tag}>"
+
+
+@dataclass(frozen=True)
+class ChannelMessage:
+    """What a server pushed, unasked."""
+
+    server: str
+    content: str
+    meta: dict[str, str]
+
+    @property
+    def text(self) -> str:
+        """For a model: `<channel source="server" key="value">content</channel>`."""
+        others = {key: value for key, value in self.meta.items() if key.lower() != "source"}
+        return element("channel", {"source": self.server} | others, self.content)

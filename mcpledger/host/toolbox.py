@@ -1,0 +1,286 @@
+"""One conversation's tools, in the form that a model's API takes."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import msgspec
+import trio
+
+from mcpledger.actors.facts import object_at
+from mcpledger.events import errors
+from mcpledger.events.kinds.model import CallBackgrounded, OutputLarge
+from mcpledger.events.specs import Verdict
+from mcpledger.host import own_tools
+from mcpledger.host.calling import Invocation
+from mcpledger.host.offering import Offering
+from mcpledger.host.outlook import Outlook
+from mcpledger.host.tasks import Task
+from mcpledger.store.clock import off_loop
+from mcpledger.tools import briefing, builtins, outputs, typed
+from mcpledger.tools.formats import Format, Json, Use
+from mcpledger.tools.values import Progress, ToolResult, element, text_block, text_result
+
+Report = Callable[[Progress], object] | None
+_ERROR_CHARS_MAX = 4_000
+
+
+class Toolbox:
+    """`Host.toolbox` makes one. It remembers which definitions its model has loaded."""
+
+    def __init__(
+        self, host: Offering, number: int, form: Format, search: bool | None, context_tokens: int
+    ) -> None:
+        self._host, self._form = host, form
+        self._outlook = Outlook(host, number, form, search, context_tokens)
+        self._tasks: dict[str, Task] = {}
+        self._own_tools = {
+            builtins.SEARCH: partial(own_tools.search, self._outlook),
+            builtins.WAIT_FOR_SERVERS: partial(own_tools.wait_for_servers, self._outlook),
+            builtins.LIST_RESOURCES: partial(own_tools.list_resources, self._outlook),
+            builtins.READ_RESOURCE: partial(own_tools.read_resource, self._outlook),
+            builtins.WAIT_FOR_TASK: self._wait_for_task,
+            builtins.CANCEL_TASK: self._cancel_task,
+        }
+
+    def definitions(self) -> list[Json]:
+        """The `tools` of the next request. Ask before each: new ones are added at the end."""
+        self._outlook.update()
+        return [msgspec.json.decode(shown.encoded) for shown in self._outlook.shelf.loaded.values()]
+
+    def instructions(self) -> str:
+        """For the system prompt: servers' instructions and deferred tools' names. It never changes."""
+        return self._outlook.instructions()
+
+    def withheld(self) -> dict[str, str]:
+        """The tools that this API would refuse, each with the reason."""
+        self._outlook.update()
+        return dict(self._outlook.shelf.withheld)
+
+    def notices(self) -> list[str]:
+        """What the model has not been told yet: servers that came or went, and background results.
+
+        `expand` and `respond` include these themselves.
+        """
+        return [block["text"] for block in self._news() if block["type"] == "text"]
+
+    async def expand(self, text: str) -> list[Json]:
+        """The messages for what a user typed, with `@server:uri` attached and `/mcp__server__prompt` run."""
+        if found := typed.command(text):
+            turns = await self._run_prompt(*found)
+        else:
+            turns = [("user", [text_block(text), *await self._attachments(text)])]
+        if news := self._news():
+            turns.insert(0, ("user", news))
+        grouped = itertools.groupby(turns, key=lambda turn: turn[0])
+        return [self._form.message(role, [b for _, blocks in run for b in blocks]) for role, run in grouped]
+
+    async def respond(self, message: Any, *, progress: Report = None) -> list[Json]:
+        """Run the calls in an assistant's message, and return the messages to append: none, at the end.
+
+        Calls run in order, except that neighbours marked `readOnlyHint` run together.
+        """
+        uses = self._form.uses(message)
+        if not uses and not self._finished():
+            return []
+        self._outlook.update()
+        results: dict[int, ToolResult] = {}
+
+        async def run(at: int) -> None:
+            results[at] = await self._use(uses[at], progress)
+
+        for is_read_only, places in itertools.groupby(range(len(uses)), lambda at: self._reads(uses[at])):
+            async with trio.open_nursery() as nursery:
+                for at in places:
+                    if is_read_only:
+                        nursery.start_soon(run, at)
+                    else:
+                        await run(at)
+        return self._form.answers([(use, results[at]) for at, use in enumerate(uses)], self._news())
+
+    async def call(
+        self, name: str, arguments: Mapping[str, Any] | None = None, *, progress: Report = None
+    ) -> ToolResult:
+        """One call on the model's behalf. A failure is an `is_error` result that says what to do."""
+        return await self._use(Use("", name, arguments), progress)
+
+    def tasks(self) -> list[str]:
+        """The handles of the calls that are going on in the background."""
+        return [handle for handle, task in self._tasks.items() if not task.done.is_set()]
+
+    async def wait(self, task: str) -> ToolResult:
+        """Wait for a background call. The model still gets its result, with the next messages."""
+        found = self._task_named(task)
+        await found.done.wait()
+        return found.outcome
+
+    def cancel(self, task: str) -> None:
+        """Cancel a background call. Its server is told."""
+        self._task_named(task).scope.cancel()
+
+    # Calls.
+
+    def _reads(self, use: Use) -> bool:
+        shown = self._outlook.shelf.offered.get(str(use.name))
+        return (
+            shown is not None and object_at(shown.tool.definition, "annotations").get("readOnlyHint") is True
+        )
+
+    async def _use(self, use: Use, progress: Report) -> ToolResult:
+        name, outlook = str(use.name), self._outlook
+        try:
+            sent = msgspec.json.encode([name, {} if use.arguments is None else use.arguments])
+            arguments = msgspec.json.decode(sent, type=tuple[str, Json])[1]
+        except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
+            return text_result("The arguments must be one valid JSON object. Call it again.", is_error=True)
+        notes = {"use-id": use.id} if use.id else {}
+        invocation = Invocation(name, arguments, progress=progress, notes=notes)
+        if name in self._own_tools or not self._host._is_open:
+            return await self._perform(invocation)
+        task = Task(name, invocation.notes)
+        self._host._spawn(task.run, partial(self._perform, invocation))
+        try:
+            if not await task.outlasts(self._host._preferences.background_s):
+                return task.outcome
+        except BaseException:
+            task.scope.cancel()
+            raise
+        handle = f"task-{len(self._tasks) + 1}"
+        self._tasks[handle] = task
+        outlook.offer_task_tools()
+        server = "".join(self._host._registry.owners(name)[:1])
+        outlook.observe(server, CallBackgrounded(outlook.number, name, handle))
+        return _still_running(handle, task)
+
+    async def _perform(self, invocation: Invocation) -> ToolResult:
+        name, outlook = invocation.name, self._outlook
+        try:
+            result = await self._reach(invocation)
+        except errors.UnknownTool as error:
+            advice = f"Find tools with {builtins.SEARCH}." * outlook.searches
+            said = (error.cause, advice, outlook.troubles())
+            result = text_result("\n".join(filter(None, said)), is_error=True)
+        except errors.HostError as error:
+            result = text_result(briefing.explain(error)[:_ERROR_CHARS_MAX], is_error=True)
+        if name == builtins.WAIT_FOR_TASK:
+            blocks = result.content  # Fitted already, perhaps to its own tool's limit.
+        else:
+            tool = self._host._registry.find(name)
+            server, own_limit = (tool.server, outputs.own_limit(tool.definition)) if tool else ("", None)
+            blocks = await self._fit(outputs.blocks_for_model(result), server, name, own_limit)
+        said_by_hooks = [text_block(text) for text in invocation.notes.get("context", ())]
+        blocks += await self._fit(said_by_hooks, "", name)
+        return ToolResult({"content": blocks or [text_block("(no output)")], "isError": result.is_error})
+
+    async def _reach(self, invocation: Invocation) -> ToolResult:
+        name, shelf = invocation.name, self._outlook.shelf
+        self._host._require_open()
+        self._outlook.update()
+        if name in self._own_tools:
+            invocation.notes["built-in"] = self._own_tools[name]
+            return await self._host._call_tool(builtins.BUILT_INS[name], invocation)
+        if name in shelf.withheld:
+            raise errors.UnknownTool(own_tools.explain_absence(self._outlook, name))
+        if name in shelf.offered:
+            shelf.load([name])  # A model may know a deferred tool well enough to call it unseen.
+        if shown := shelf.loaded.get(name):
+            invocation.arguments = {shown.aliases.get(key, key): v for key, v in invocation.arguments.items()}
+        return await self._host._call(invocation)
+
+    async def _fit(
+        self, blocks: list[Json], server: str, name: str, own_limit: int | None = None
+    ) -> list[Json]:
+        limit = self._host._preferences.output_tokens
+        fit = partial(outputs.fit, blocks, self._host._saved_outputs, limit, own_limit)
+        fitted = fit() if outputs.is_short_text(blocks, limit, own_limit) else await off_loop(fit)
+        if fitted.saved or fitted.tokens > outputs.WARNING_TOKENS:
+            logged_name = self._host._redactor.redact(name)
+            await self._host._record(server, OutputLarge(logged_name, fitted.tokens, fitted.saved))
+        return fitted.blocks
+
+    # Background calls.
+
+    def _task_named(self, handle: str) -> Task:
+        if handle not in self._tasks:
+            raise errors.ConfigError(f"no background call has the handle {handle!r}")
+        return self._tasks[handle]
+
+    async def _wait_for_task(self, invocation: Invocation, _verdict: Verdict) -> ToolResult:
+        task = self._task_named(handle := own_tools.text_argument(invocation, "task"))
+        if await task.outlasts(self._host._preferences.background_s):
+            return _still_running(handle, task)
+        task.is_reported = True
+        return task.outcome
+
+    async def _cancel_task(self, invocation: Invocation, _verdict: Verdict) -> ToolResult:
+        task = self._task_named(handle := own_tools.text_argument(invocation, "task"))
+        if task.done.is_set():
+            return text_result(f"{handle} had already ended.")
+        task.scope.cancel()
+        await task.done.wait()
+        task.is_reported = task.result is None
+        return text_result(task.outcome.text if task.is_reported else f"{handle} had already ended.")
+
+    def _finished(self) -> dict[str, Task]:
+        return {
+            handle: one for handle, one in self._tasks.items() if one.done.is_set() and not one.is_reported
+        }
+
+    def _news(self) -> list[Json]:
+        blocks = [text_block(text) for text in self._outlook.news()]
+        for handle, task in self._finished().items():
+            task.is_reported, result = True, task.outcome
+            about = {
+                "task": handle,
+                "tool": task.tool,
+                "status": "failed" if result.is_error else "completed",
+            }
+            blocks += _marked("task-result", about, result.content)
+        return blocks
+
+    # What a user typed.
+
+    async def _run_prompt(self, name: str, words: list[str]) -> list[tuple[str, list[Json]]]:
+        prompt = await self._host._find_prompt(name)
+        result = await self._host.get_prompt(name, typed.bind(prompt, words))
+        turns = []
+        for message in result.messages:
+            if blocks := await self._fit(_as_list(message.get("content")), prompt.server, name):
+                # Model APIs take images only from the user.
+                is_text = all(block["type"] == "text" for block in blocks)
+                turns.append(
+                    ("assistant" if message.get("role") == "assistant" and is_text else "user", blocks)
+                )
+        if not turns:
+            raise errors.ServerError(f"the prompt {prompt.own_name} is empty", server=prompt.server)
+        return turns
+
+    async def _attachments(self, text: str) -> list[Json]:
+        host, blocks = self._host, []
+        listed = {(one.server, one.uri) for one in host.resources()} if "@" in text else set()
+        for server, uri in typed.mentions(text, host._standings, listed):
+            try:
+                parts = own_tools.blocks_of(await host.read_resource(server, uri))
+            except errors.HostError as error:
+                parts = [text_block(f"It could not be read: {error}")]
+            blocks += _marked(
+                "attachment", {"server": server, "uri": uri}, await self._fit(parts, server, uri)
+            )
+        return blocks
+
+
+def _as_list(content: Any) -> list[Json]:
+    return [one for one in (content if isinstance(content, list) else [content]) if isinstance(one, dict)]
+
+
+def _marked(tag: str, about: dict[str, str], blocks: list[Json]) -> list[Json]:
+    text = ToolResult({"content": blocks}).text
+    return [text_block(element(tag, about, text)), *(block for block in blocks if block["type"] == "image")]
+
+
+def _still_running(handle: str, task: Task) -> ToolResult:
+    return text_result(
+        f"{task.tool} is still running, in the background, as {handle}. Do not call it again: the result "
+        f"comes in a later message. You can also use {builtins.WAIT_FOR_TASK} or {builtins.CANCEL_TASK}."
+    )

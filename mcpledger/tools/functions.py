@@ -1,0 +1,166 @@
+"""The embedder's Python functions as a server, so that their calls take the same road as any other."""
+
+import inspect
+import math
+import re
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+import trio
+
+from mcpledger.actors.embedder import callers_loop
+from mcpledger.actors.transports.base import Outgoing, Transport, Wiring
+from mcpledger.actors.transports.channel import deliver, name_failure
+from mcpledger.events.errors import ConfigError
+from mcpledger.events.version import __version__
+from mcpledger.tools.builtins import BUILT_INS
+from mcpledger.tools.values import ToolResult, text_block, text_result
+
+Functions = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
+_THREADS_MAX = 64
+
+
+async def _call_out(work: partial[Any], threads: trio.CapacityLimiter) -> Any:
+    """Async code runs on the embedder's loop. Plain code may block, so it gets a thread."""
+    target = work.func
+    if inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(type(target).__call__):
+        return await callers_loop().run(work)
+    # In a list, or Trio would refuse the coroutine that a lambda around an async function returns.
+    (result,) = await trio.to_thread.run_sync(lambda: [work()], abandon_on_cancel=True, limiter=threads)
+    return await callers_loop().consult(lambda: result) if inspect.isawaitable(result) else result
+
+
+class Function:
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        import pydantic
+
+        self._function = function
+        self._positional: list[str] = []
+        fields: dict[str, Any] = {}
+        # Fields go by number, since an argument may be called `json`, `copy` or `_private`.
+        for at, (parameter, annotation) in enumerate(_parameters(function)):
+            default = ... if parameter.default is parameter.empty else parameter.default
+            notes = [one for one in getattr(annotation, "__metadata__", ()) if isinstance(one, str)]
+            about: dict[str, Any] = {"description": notes[0]} if notes else {}
+            fields[f"f{at}"] = Annotated[annotation, pydantic.Field(alias=parameter.name, **about)], default
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                self._positional.append(parameter.name)
+        self._model = pydantic.create_model(name, __config__=pydantic.ConfigDict(extra="forbid"), **fields)
+        schema = self._model.model_json_schema()
+        for one in (schema, *schema["properties"].values()):
+            one.pop("title", None)
+        description = inspect.getdoc(function.func if isinstance(function, partial) else function) or ""
+        self.definition = {"name": name, "description": description, "inputSchema": schema}
+
+    async def run(self, arguments: dict[str, Any], threads: trio.CapacityLimiter) -> ToolResult:
+        import pydantic
+
+        try:
+            checked = self._model.model_validate(arguments)
+        except pydantic.ValidationError as error:
+            problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
+            return text_result(f"Invalid arguments. {'; '.join(problems)}", is_error=True)
+        named = {str(field.alias): getattr(checked, key) for key, field in self._model.model_fields.items()}
+        positional = [named.pop(name) for name in self._positional]
+        return _as_result(await _call_out(partial(self._function, *positional, **named), threads))
+
+
+def read_functions(given: Functions) -> dict[str, Function]:
+    if callable(given):
+        given = [given]
+    named = given.items() if isinstance(given, Mapping) else [(getattr(f, "__name__", ""), f) for f in given]
+    functions: dict[str, Function] = {}
+    for name, function in named:
+        if not re.fullmatch(r"(?!mcp__)[A-Za-z0-9_-]{1,64}", name):
+            advice = "use up to 64 letters, digits, _ and -, not beginning with mcp__"
+            raise ConfigError(f"{name!r} cannot name a tool: {advice}, as in functions={{name: function}}")
+        if name in functions or name in BUILT_INS:
+            raise ConfigError(f"there is already a tool named {name}")
+        try:
+            functions[name] = Function(name, function)
+        except Exception as error:
+            cause = name_failure(error).partition("\n")[0]
+            raise ConfigError(f"the function {name} cannot be a tool: {cause}") from None
+    return functions
+
+
+def _parameters(function: Callable[..., Any]) -> list[tuple[inspect.Parameter, Any]]:
+    """What a `partial` has bound stays the embedder's: the model can neither see nor replace it."""
+    bound = function.keywords if isinstance(function, partial) else {}
+    return [
+        (parameter, typing.Any if parameter.annotation is parameter.empty else parameter.annotation)
+        for parameter in inspect.signature(function, eval_str=True).parameters.values()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        and parameter.name not in bound
+    ]
+
+
+def _as_result(value: Any) -> ToolResult:
+    import pydantic
+
+    if isinstance(value, ToolResult):
+        return value
+    if value is None or isinstance(value, str):
+        return ToolResult({"content": [] if value is None else [text_block(value)]})
+    plain = pydantic.TypeAdapter(Any).dump_python(value, mode="json", fallback=str)
+    result = {"content": [text_block(msgspec.json.encode(plain).decode())]}
+    return ToolResult(result | {"structuredContent": plain} if isinstance(plain, dict) else result)
+
+
+class FunctionTransport(Transport):
+    def __init__(self, wiring: Wiring, functions: Mapping[str, Function]) -> None:
+        super().__init__(wiring)
+        self._functions = functions
+        self._queue, self._unread = trio.open_memory_channel[bytes](math.inf)
+        self._running: dict[int, trio.CancelScope] = {}
+        self._threads = trio.CapacityLimiter(_THREADS_MAX)
+
+    def send(self, outgoing: Outgoing) -> None:
+        self._queue.send_nowait(outgoing.body)
+
+    async def run(self) -> None:
+        self.sink.opened()
+        async with trio.open_nursery() as nursery:
+            async for body in self._unread:
+                message = msgspec.json.decode(body)
+                method, params = message["method"], message.get("params", {})
+                if method == "tools/call":
+                    self._running[message["id"]] = trio.CancelScope()
+                    nursery.start_soon(self._call, message["id"], params)
+                elif method == "notifications/cancelled" and params["requestId"] in self._running:
+                    self._running[params["requestId"]].cancel()
+                elif "id" in message:
+                    self._reply(message["id"], self._own_answer(method, params))
+
+    def _own_answer(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
+        if method == "initialize":
+            about = {
+                "capabilities": {"tools": {}},
+                "serverInfo": {"name": "mcpledger", "version": __version__},
+            }
+            return {"result": about | {"protocolVersion": params["protocolVersion"]}}
+        if method == "tools/list":
+            return {"result": {"tools": [function.definition for function in self._functions.values()]}}
+        return (
+            {"result": {}} if method == "ping" else {"error": {"code": -32601, "message": "Method not found"}}
+        )
+
+    async def _call(self, request: int, params: dict[str, Any]) -> None:
+        with self._running[request]:
+            try:
+                result = await self._functions[params["name"]].run(params["arguments"], self._threads)
+                self._reply(request, {"result": result.raw})
+            except BaseException as error:
+                # Not even its `sys.exit` may end more than its own call.
+                passing, failure = BaseExceptionGroup("", [error]).split(trio.Cancelled)
+                if failure is not None:
+                    self._reply(request, {"result": text_result(name_failure(failure), is_error=True).raw})
+                if passing is not None:
+                    raise passing from None
+        del self._running[request]
+
+    def _reply(self, request: int, outcome: dict[str, Any]) -> None:
+        deliver(self.sink, {"jsonrpc": "2.0", "id": request} | outcome, self.limits.message_bytes_max)

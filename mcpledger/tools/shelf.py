@@ -1,0 +1,136 @@
+"""Which definitions one conversation has loaded. The list only grows at its end, so prompt caches hold."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from mcpledger.actors.facts import object_at
+from mcpledger.events.kinds import Event
+from mcpledger.events.kinds.model import ToolsLoaded, ToolsOffered, ToolWithheld
+from mcpledger.events.tokens import estimate_tokens
+from mcpledger.tools.formats import Format
+from mcpledger.tools.schemas import Unacceptable, adapt
+from mcpledger.tools.values import Tool
+
+_DEFINITION_TOKENS_MAX = 50_000
+_AUTO_PERCENT = 10
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """What the environment says about a model's view. A value that makes no sense is the default."""
+
+    defer_from_percent: float  # Of the context that definitions may take; 0 always defers.
+    description_chars: int
+    output_tokens: int
+    background_s: float
+
+    @classmethod
+    def read(cls, environment: Mapping[str, str]) -> "Preferences":
+        def number(name: str, default: int) -> int:
+            text = environment.get(name, "").strip()
+            return int(text) if re.fullmatch("[0-9]{1,15}", text) else default
+
+        search = environment.get("ENABLE_TOOL_SEARCH", "").strip().lower()
+        auto = re.fullmatch(r"auto(?::\s*([0-9]{1,3}))?", search)
+        is_off = search in ("false", "0", "no", "off")
+        return cls(
+            float("inf") if is_off else int(auto[1] or _AUTO_PERCENT) if auto else 0,
+            number("CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH", 0) or 2_048,
+            number("MAX_MCP_OUTPUT_TOKENS", 0) or 25_000,
+            number("CLAUDE_CODE_MCP_AUTO_BACKGROUND_MS", 120_000) / 1000 or float("inf"),
+        )
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A tool in one API's format."""
+
+    tool: Tool
+    encoded: bytes
+    aliases: dict[str, str]
+    flaw: str = ""
+
+    @property
+    def tokens(self) -> int:
+        return estimate_tokens(self.encoded)
+
+
+def show(tool: Tool, form: Format, description_chars: int | None = None) -> Shown:
+    try:
+        schema, note, aliases = adapt(tool.input_schema)
+    except Unacceptable as error:
+        return Shown(tool, b"", {}, str(error))
+    description = "\n\n".join(filter(None, (shortened(tool.description, description_chars), note)))
+    shown = Shown(tool, msgspec.json.encode(form.definition(tool.name, description, schema)), aliases)
+    if shown.tokens > _DEFINITION_TOKENS_MAX:
+        return Shown(tool, b"", {}, f"its definition takes more than {_DEFINITION_TOKENS_MAX} tokens")
+    return shown
+
+
+def shortened(text: str, chars_max: int | None) -> str:
+    return text if chars_max is None or len(text) <= chars_max else text[: chars_max - 1] + "…"
+
+
+class Shelf:
+    def __init__(self, number: int, form: Format, observe: Callable[[str, Event], None]) -> None:
+        self.loaded: dict[str, Shown] = {}
+        self.offered: dict[str, Shown] = {}  # All that can be used now, loaded or not.
+        self.withheld: dict[str, str] = {}
+        self._number, self._form, self._observe = number, form, observe
+        self._seen: set[str] = set()
+        self._searched: dict[str, None] = {}  # Oldest first.
+
+    def stock(self, tools: Iterable[Shown], defers: bool, eager: Collection[str]) -> None:
+        """Take in the present tools. `eager` are the servers whose tools are never deferred."""
+        before, self.withheld, self.offered = self.withheld, {}, {}
+        news: defaultdict[str, list[Shown]] = defaultdict(list)
+        for shown in tools:
+            name, server = shown.tool.name, shown.tool.server
+            is_marked = object_at(shown.tool.definition, "_meta").get("anthropic/alwaysLoad") is True
+            is_wanted = not defers or is_marked or server in eager or name in self.loaded
+            flaw = shown.flaw or ("" if not is_wanted or self._place(shown) else self._no_room)
+            if flaw:
+                self.withheld[name] = flaw
+                if before.get(name) != flaw:
+                    self._observe(server, ToolWithheld(self._number, name, flaw))
+                continue
+            self.offered[name] = shown
+            if name not in self._seen:
+                self._seen.add(name)
+                news[server].append(shown)
+        for server, fresh in news.items():
+            loaded = {one.tool.name: one.tokens for one in fresh if one.tool.name in self.loaded}
+            tokens, all_tokens = sum(loaded.values()), sum(one.tokens for one in fresh)
+            counts = (len(fresh) - len(loaded), tokens, all_tokens - tokens)
+            self._observe(server, ToolsOffered(self._number, tuple(loaded), *counts))
+
+    def load(self, names: Iterable[str]) -> None:
+        news: defaultdict[str, list[Shown]] = defaultdict(list)
+        for name in names:
+            if name not in self.loaded and self._place(self.offered[name]):
+                self._searched[name] = None
+                news[self.offered[name].tool.server].append(self.offered[name])
+        for server, fresh in news.items():
+            tokens = sum(one.tokens for one in fresh)
+            self._observe(server, ToolsLoaded(self._number, tuple(one.tool.name for one in fresh), tokens))
+
+    def drop(self, name: str) -> None:
+        self.loaded.pop(name, None)
+        self._searched.pop(name, None)
+
+    @property
+    def _no_room(self) -> str:
+        return f"this API takes {self._form.tools_max} tools at most; turn on tool search"
+
+    def _place(self, shown: Shown) -> bool:
+        """A changed definition keeps its place. In a full list, the oldest search result gives way."""
+        if shown.tool.name not in self.loaded and len(self.loaded) >= self._form.tools_max:
+            if not self._searched:
+                return False
+            self.drop(next(iter(self._searched)))
+        self.loaded[shown.tool.name] = shown
+        return True
