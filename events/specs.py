@@ -73,6 +73,7 @@ class ServerSpec(Value, frozen=True):
     required: bool = False
     always_load: bool = False
     channel: bool = False  # The user opted in to the messages that it pushes.
+    roots: bool = True  # False keeps the host's roots from this server.
     idempotent_tools: tuple[str, ...] = ()
     offers: tuple[str, ...] = ()  # Client capabilities: roots, elicitation, sampling.
 

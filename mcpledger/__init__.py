@@ -1,5 +1,8 @@
 """An MCP host core that stays up, keeps an audit log and replays its connection bugs."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from mcpledger.actors.transports.channel import MessageChannel
 from mcpledger.config.locations import Locations
 from mcpledger.config.options import ApprovalRequest, PermissionRequest
@@ -56,3 +59,11 @@ __all__ = [
     "__version__",
     "open_host",
 ]
+
+if not TYPE_CHECKING:  # To a type checker, this would make every misspelled name look right.
+
+    def __getattr__(name):
+        """The other faces load when first used, so that nobody pays for one that they do not need."""
+        if name in ("aio", "sync", "testing"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

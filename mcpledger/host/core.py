@@ -235,7 +235,8 @@ class Core:
         self._plan, self._applied = plan, dict(plan.servers)
         starts = self._options.get("connect", True)
         for name, one in changed.items():
-            spec = msgspec.structs.replace(one.spec, account=accounts[name], offers=self._offers())
+            offers = tuple(offer for offer in self._offers() if offer != "roots" or one.spec.roots)
+            spec = msgspec.structs.replace(one.spec, account=accounts[name], offers=offers)
             memory = self._journal.log.memory(spec.cache_key)
             given = inputs.Configure(spec, one.verdict, one.blocked, memory, secrets.randbits(32), starts)
             self._post(name, given, one.endpoint)

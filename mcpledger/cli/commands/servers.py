@@ -6,11 +6,13 @@ from typing import Annotated
 
 import typer
 
-from mcpledger.cli import flags, output
+from mcpledger.cli import flags, logs, output
 from mcpledger.cli.commands.approvals import ask_on_terminal, offers_approval
 from mcpledger.cli.hosting import on_host, project_options
 from mcpledger.gates.approval import command_for
 from mcpledger.host.assembly import Host
+from mcpledger.host.registry import Registry
+from mcpledger.store.views import fold_run
 from mcpledger.tools.values import ServerStatus, Tool
 
 PANEL = "Use servers"
@@ -51,6 +53,7 @@ def list_servers(
 
 
 def list_tools(
+    at: logs.At = None,
     mcp_config: flags.McpConfig = None,
     strict: flags.Strict = False,
     trust_project: flags.TrustProject = False,
@@ -60,8 +63,14 @@ def list_tools(
 ) -> None:
     """Show every tool that can be called.
 
-    Example: mcpledger tools --json
+    With --at it starts nothing, and reads the log. Example: mcpledger tools --at 2026-03-01T09:30
     """
+    if at is not None:
+        with logs.open_log(log) as opened:
+            print_tools(
+                Registry(fold_run(opened, *logs.find_moment(opened, at)), opened.page).offered(), as_json
+            )
+        return
 
     async def work(host: Host) -> list[Tool]:
         await host.wait_ready()
