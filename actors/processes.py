@@ -7,9 +7,10 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import psutil
+if TYPE_CHECKING:
+    import psutil  # It takes 20 ms to load, which a host with no process of its own is spared.
 
 _START_SLACK_S = 2  # Start times count from the boot time, which is whole seconds and moves with the clock.
 
@@ -34,6 +35,8 @@ def own_group() -> dict[str, Any]:
 
 
 def start_time(pid: int) -> float:
+    import psutil
+
     try:
         return psutil.Process(pid).create_time()
     except psutil.Error:
@@ -67,7 +70,9 @@ class Tree:
         self._leader = leader
         self._seen: list[psutil.Process] = []
 
-    def members(self) -> list[psutil.Process]:
+    def members(self) -> "list[psutil.Process]":
+        import psutil
+
         if sys.platform == "win32":
             with suppress(psutil.Error):
                 leader = psutil.Process(self._leader)
@@ -88,6 +93,8 @@ class Tree:
 
     def stop(self, *, force: bool) -> None:
         if sys.platform == "win32":
+            import psutil
+
             for process in self.members():
                 with suppress(psutil.Error):
                     process.kill()
@@ -98,6 +105,8 @@ class Tree:
 
 def is_running_since(pid: int, time: float) -> bool:
     """Whether the process that has this pid now had it then."""
+    import psutil
+
     try:
         process = psutil.Process(pid)
         return process.create_time() <= time + _START_SLACK_S and process.status() != psutil.STATUS_ZOMBIE

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from mcpledger.actors.decoding import EDGE_BYTES
 
+_FIELD_BYTES = len(b"retry: ")  # Only so much of a line is searched, so that its value is copied once.
 _ENDLESS = 4  # Times the limit: a line this long is taken to have no end.
 
 
@@ -20,7 +21,8 @@ class Gatherer:
     def __init__(self, bytes_max: int) -> None:
         self.size = 0
         self._bytes_max = bytes_max
-        self._gathered = bytearray()  # Not a list of parts, which would cost more than they hold if tiny.
+        # Not a list of parts, which cost more than they hold if they are tiny. A lone part is not copied.
+        self._gathered: bytes | bytearray = b""
         self._oversize: Oversize | None = None
 
     @property
@@ -33,10 +35,14 @@ class Gatherer:
 
     def add(self, part: bytes) -> None:
         self.size += len(part)
-        if self._oversize is None and self.size <= self._bytes_max:
+        if self._oversize is not None or self.size > self._bytes_max:
+            self._keep_ends(part, part)
+        elif not self._gathered:
+            self._gathered = part
+        elif isinstance(self._gathered, bytearray):
             self._gathered += part
         else:
-            self._keep_ends(part, part)
+            self._gathered = bytearray(self._gathered) + part
 
     def add_oversize(self, part: Oversize) -> None:
         self.size += self._bytes_max + 1
@@ -44,12 +50,12 @@ class Gatherer:
 
     def finish(self) -> bytes | Oversize:
         message = self._oversize or bytes(self._gathered)
-        self._gathered, self.size, self._oversize = bytearray(), 0, None
+        self._gathered, self.size, self._oversize = b"", 0, None
         return message
 
     def _keep_ends(self, start: bytes, end: bytes) -> None:
         head, tail = self._oversize or map(bytes, (self._gathered[:EDGE_BYTES], self._gathered[-EDGE_BYTES:]))
-        self._gathered = bytearray()
+        self._gathered = b""
         self._oversize = Oversize(
             (head + start[:EDGE_BYTES])[:EDGE_BYTES], (tail + end[-EDGE_BYTES:])[-EDGE_BYTES:]
         )
@@ -61,6 +67,9 @@ class LineFramer:
         self._bytes_max = bytes_max
 
     def feed(self, chunk: bytes) -> list[bytes | Oversize]:
+        if b"\n" not in chunk:  # Ten times as fast as `split`, and true of most chunks of a large message.
+            self.unfinished.add(chunk)
+            return []
         *ended, rest = chunk.split(b"\n")
         lines: list[bytes | Oversize] = []
         for line in ended:
@@ -116,8 +125,8 @@ class EventParser:
             text = text.removeprefix(b"\xef\xbb\xbf")
         if not text:
             return self._dispatch()
-        field, _, value = text.partition(b":")
-        value = value.removeprefix(b" ")
+        field, colon, start = text[:_FIELD_BYTES].partition(b":")
+        value = text[len(field) + len(colon) + start.startswith(b" ") :]
         if field == b"data":
             if self._has_data:
                 self._data.add(b"\n")
