@@ -13,7 +13,7 @@ from mcpledger.actors.auth import grants
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.login import Login, SignInRequest, Trip
 from mcpledger.actors.auth.settings import Settings
-from mcpledger.actors.auth.steps import Steps, Teaching, explained, http_client
+from mcpledger.actors.auth.steps import Steps, Teaching, explained, http_client, registered
 from mcpledger.actors.auth.vault import Vault
 from mcpledger.events.redaction import Redactor
 
@@ -165,7 +165,7 @@ class Client:
     ) -> oauth.UserAuth:
         app = oauth.OAuthApp(
             "mcpledger",
-            store=Teaching(store, self._redactor.learn),
+            store=Teaching(store, self._vault),
             client_metadata_url=self._settings.client_metadata_url or None,
             server_settings={url: chosen},
             steps=steps,
@@ -199,9 +199,7 @@ class Client:
                 issuer=issuer, client_id=settings.client_id, assertion_provider=sign
             )
         secret = settings.client_secret or await self._vault.secret(self._url, settings.client_id)
-        return oauth.RegisteredClient(
-            issuer=issuer, client_id=settings.client_id, client_secret=secret or None
-        )
+        return registered(issuer, settings.client_id, secret, self._redactor.learn)
 
     async def _issuer(self, challenge: oauth.Challenge | None) -> str:
         """The first that a client meets is remembered, so a server cannot later send its secret elsewhere."""

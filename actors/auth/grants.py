@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from mcp.client import oauth
 
 from mcpledger.actors.auth.settings import Settings
-from mcpledger.actors.auth.steps import discover_provider, http_client
+from mcpledger.actors.auth.steps import discover_provider, http_client, registered
 from mcpledger.actors.auth.vault import Learn
 
 _ASSERTION_S = 300
@@ -57,10 +57,8 @@ class Proofs:
 
     def provider_client(self) -> oauth.RegisteredClient:
         settings = self._settings
-        return oauth.RegisteredClient(
-            issuer=settings.idp_issuer,
-            client_id=settings.idp_client_id,
-            client_secret=settings.idp_client_secret or None,
+        return registered(
+            settings.idp_issuer, settings.idp_client_id, settings.idp_client_secret, self._learn
         )
 
     async def exchange(self, identity: Callable[[], Awaitable[str]], wanted: oauth.GrantContext) -> str:

@@ -1,14 +1,13 @@
 """Headers that a `headersHelper` command prints."""
 
 import re
-import subprocess
 from collections.abc import Mapping
 
 import msgspec
-import trio
 
 from mcpledger.actors import processes
 from mcpledger.actors.auth.failures import AuthFailure
+from mcpledger.actors.capturing import Captured, capture
 from mcpledger.actors.endpoint import HeadersHelper
 from mcpledger.actors.transports.base import Credentials, Unusable
 from mcpledger.events.effects import Authorize
@@ -63,47 +62,15 @@ class HelperCredentials(Credentials):
         return headers
 
 
-async def _capture(helper: HeadersHelper) -> tuple[int, bytes, bytes]:
+async def _capture(helper: HeadersHelper) -> Captured:
     try:
-        process = await trio.lowlevel.open_process(
-            helper.command,
-            shell=True,
-            cwd=helper.cwd,
-            env=helper.env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            **processes.own_group(),
+        ended = await capture(
+            helper.command, cwd=helper.cwd, env=helper.env, seconds=HELPER_S, bytes_max=_OUTPUT_BYTES_MAX
         )
     except (OSError, ValueError) as error:
         raise AuthFailure(f"its headersHelper cannot start: {type(error).__name__}", "refused") from None
-    assert process.stdout is not None and process.stderr is not None
-    printed, complaints = bytearray(), bytearray()
-
-    async def read(stream: trio.abc.ReceiveStream, into: bytearray) -> None:
-        async for chunk in stream:
-            into += chunk if len(into) <= _OUTPUT_BYTES_MAX else b""
-            if len(printed) > _OUTPUT_BYTES_MAX:
-                nursery.cancel_scope.cancel()
-
-    try:
-        async with trio.open_nursery() as nursery:
-            nursery.cancel_scope.relative_deadline = HELPER_S
-            nursery.start_soon(read, process.stdout, printed)
-            nursery.start_soon(read, process.stderr, complaints)
-            await process.wait()
-            # An agent that it left running may hold the pipes open for good.
-            nursery.cancel_scope.relative_deadline = 0.5
-        status = process.returncode
-    finally:
-        with trio.CancelScope(shield=True):
-            if process.returncode is None:
-                processes.Tree(process.pid).stop(force=True)
-                await process.wait()
-            await process.stdout.aclose()
-            await process.stderr.aclose()
-    if len(printed) > _OUTPUT_BYTES_MAX:
+    if len(ended.stdout) > _OUTPUT_BYTES_MAX:
         raise AuthFailure(f"its headersHelper printed more than {_OUTPUT_BYTES_MAX} bytes", "refused")
-    if status is None:
+    if ended.status is None:
         raise AuthFailure(f"its headersHelper did not end within {HELPER_S:g} s", "refused")
-    return status, bytes(printed), bytes(complaints)
+    return ended

@@ -1,10 +1,13 @@
 """The SDK's OAuth steps with our network, our reading of an entry, and our words for what went wrong."""
 
+import base64
 import json
 import re
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from urllib.parse import quote, quote_plus
 
 import httpx2
 import trio
@@ -12,7 +15,7 @@ from mcp.client import oauth
 
 from mcpledger.actors.auth.failures import AuthFailure, Outcome
 from mcpledger.actors.auth.settings import is_safe_url
-from mcpledger.actors.auth.vault import Learn
+from mcpledger.actors.auth.vault import Learn, Vault
 from mcpledger.actors.transports import network
 from mcpledger.actors.transports.base import Unusable
 from mcpledger.events.redaction import Redactor
@@ -33,6 +36,7 @@ _ADVICE = {
 }
 _CAUSES = {
     "access_denied": "consent was denied",
+    "scope_excluded": "add it to oauth.scopes",
     "no_tokens": "nobody has signed in",
     "no_refresh_token": "its token has ended and cannot be refreshed",
     "issuer_not_listed": "it no longer names the authorization server that its client belongs to; if that is "
@@ -75,19 +79,30 @@ class Steps(oauth.OAuthSteps):
 class Teaching:
     """A store that names every secret in it to the redactor, before anything can use or echo it."""
 
-    def __init__(self, store: oauth.OAuthStore, learn: Learn) -> None:
-        self._store, self._learn = store, learn
+    def __init__(self, store: oauth.OAuthStore, vault: Vault) -> None:
+        self._store, self._vault = store, vault
 
     async def get(self, key: oauth.StoreKey, /) -> str | None:
-        return self._teach(await self._store.get(key))
+        with self._naming_folder():
+            return self._teach(await self._store.get(key))
 
     async def compare_and_set(
         self, key: oauth.StoreKey, expected: str | None, value: str | None, ttl: int | None, /
     ) -> bool:
-        return await self._store.compare_and_set(key, expected, self._teach(value), ttl)
+        with self._naming_folder():
+            return await self._store.compare_and_set(key, expected, self._teach(value), ttl)
+
+    @contextmanager
+    def _naming_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            may_pass = isinstance(error, OSError | sqlite3.OperationalError)
+            kind = oauth.OAuthUnavailableError if may_pass else oauth.OAuthError
+            raise kind(f"the tokens in {self._vault.key.folder} cannot be used: {error}") from None
 
     def _teach(self, value: str | None) -> str | None:
-        self._learn(map(json.loads, _SECRET_MEMBER.findall(value or "")))
+        self._vault.learn(map(json.loads, _SECRET_MEMBER.findall(value or "")))
         return value
 
 
@@ -116,6 +131,14 @@ class _Routed(httpx2.AsyncBaseTransport):
 def http_client() -> httpx2.AsyncClient:
     agent = {"User-Agent": f"mcpledger/{__version__}"}
     return httpx2.AsyncClient(transport=_Routed(), trust_env=False, headers=agent)
+
+
+def registered(issuer: str, client_id: str, secret: str, learn: Learn) -> oauth.RegisteredClient:
+    """The secret is learned as it travels too, in a form or a Basic header, since errors echo those."""
+    if secret:
+        pair = f"{quote(client_id, safe='')}:{quote(secret, safe='')}"
+        learn([secret, quote_plus(secret), base64.b64encode(pair.encode()).decode()])
+    return oauth.RegisteredClient(issuer=issuer, client_id=client_id, client_secret=secret or None)
 
 
 async def discover_provider(issuer: str) -> oauth.Discovery:

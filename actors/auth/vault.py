@@ -49,11 +49,7 @@ class Vault:
         return bool(self.note("has-secret", url, client_id).read())
 
     async def secret(self, url: str, client_id: str) -> str:
-        if not self.has_secret(url, client_id):
-            return ""
-        secret = await self._swap_secret(url, client_id, None)
-        self.learn([secret])
-        return secret
+        return await self._swap_secret(url, client_id, None) if self.has_secret(url, client_id) else ""
 
     async def keep_secret(self, url: str, client_id: str, secret: str) -> None:
         await self._swap_secret(url, client_id, secret)

@@ -138,8 +138,7 @@ class Accounts(Gating):
         return super()._account(server, planned)
 
     def _glance(self) -> object:
-        # A new object equals no earlier one, so `_on_poll` runs for as long as there is news.
-        return super()._glance(), object() if self._changed_accounts() else None
+        return super()._glance(), self._changed_accounts()
 
     def _on_poll(self) -> None:
         super()._on_poll()

@@ -1,0 +1,200 @@
+"""Tokens end, are refused and are refreshed, and statuses are told apart."""
+
+import subprocess
+import sys
+
+import pytest
+import trio
+
+import mcpledger
+from tests.auth.authority import Authority
+from tests.auth.people import consent, guarded, names, state, story, works
+from tests.support import events, skip_time, until
+
+SIGNED_IN = "needs-auth sign-in-started signed-in connected"
+
+
+async def test_a_401_leads_to_one_refresh_and_one_resend(authority):
+    """However many calls meet it together."""
+    async with guarded(authority, signed_in=True) as host:
+        authority.access.clear()
+        async with trio.open_nursery() as nursery:
+            for _ in range(8):
+                nursery.start_soon(works, host)
+        assert story(host) == f"{SIGNED_IN} expired credentials-renewed"
+    assert (len(authority.grants("refresh_token")), len(authority.seen["tools/call"])) == (1, 16)
+
+
+async def test_a_second_401_is_needs_auth(authority):
+    async with guarded(authority, signed_in=True) as host:
+        authority.faults["tools/call"] = [(401, {}, {})] * 9
+        with pytest.raises(mcpledger.ServerUnavailable, match="mcpledger login s"):
+            await host.call("mcp__s__read")
+        assert (state(host), names(host)) == ("needs-auth", ["mcp__s__authenticate"])
+    assert (len(authority.grants("refresh_token")), len(authority.seen["tools/call"])) == (1, 2)
+
+
+async def test_a_token_is_refreshed_before_the_call_that_would_outlive_it(authority, clock):
+    async with guarded(authority, signed_in=True) as host:
+        skip_time(3600)
+        assert not authority.grants("refresh_token")
+        assert await works(host)
+        assert story(host) == f"{SIGNED_IN} expired credentials-renewed"
+    assert len(authority.seen["tools/call"]) == 1
+
+
+async def test_a_token_that_ended_between_runs_is_refreshed_on_record(authority):
+    """Tokens that are born expired still serve, and cause no loop."""
+    authority.lifetime = 0.001
+    async with guarded(authority, signed_in=True):
+        authority.lifetime = 3600
+    async with guarded(authority) as host:
+        assert story(host) == "expired credentials-renewed connected"
+    assert len(authority.grants("refresh_token")) == 2
+
+
+@pytest.mark.parametrize("refreshable", [True, False])
+async def test_a_lost_authorization_says_how_to_go_on(authority, refreshable):
+    authority.gives_refresh_tokens = refreshable
+    async with guarded(authority, signed_in=True) as host:
+        authority.access.clear()
+        authority.refresh.clear()
+        with pytest.raises(mcpledger.ServerUnavailable, match=r"needs-auth: .*call mcp__s__authenticate"):
+            await host.call("mcp__s__read")
+        await host.login("s", sign_in=consent)
+        assert await works(host)
+
+
+async def test_a_server_that_moves_to_another_issuer_needs_a_new_sign_in(authority):
+    with Authority() as successor:
+        async with guarded(authority, signed_in=True) as host:
+            authority.access, authority.issuer = successor.access, successor.url
+            with pytest.raises(mcpledger.ServerUnavailable, match="no longer takes tokens from"):
+                await host.call("mcp__s__read")
+            await host.login("s", sign_in=consent)
+            assert await works(host)
+        assert len(successor.seen["/register"]) == 1 and not successor.grants("refresh_token")
+
+
+REFRESHER = """
+import sys, trio, mcpledger
+
+async def main():
+    servers = {"s": {"type": "http", "url": sys.argv[1]}}
+    async with mcpledger.open_host(servers=servers, allow=["mcp__s"]) as host:
+        await host.wait_ready()
+        print(host.status()["s"].state, flush=True)
+        while await trio.to_thread.run_sync(sys.stdin.readline):
+            print((await host.call("mcp__s__read")).text, flush=True)
+
+trio.run(main)
+"""
+
+
+def test_fault_36_five_processes_that_refresh_together_stay_signed_in(authority):
+    """A refresh token works once, and its second use would end the sign-in for all of them."""
+
+    async def sign_in():
+        async with guarded(authority, signed_in=True):
+            pass
+
+    trio.run(sign_in)
+    authority.token_delay = 0.2
+    command, pipe = [sys.executable, "-c", REFRESHER, authority.entry["url"]], subprocess.PIPE
+    hosts = [subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1) for _ in range(5)]
+    try:
+        assert [host.stdout.readline() for host in hosts] == ["connected\n"] * 5
+        for refreshes in (1, 2):
+            authority.access.clear()
+            for host in hosts:
+                host.stdin.write("call\n")
+            assert [host.stdout.readline() for host in hosts] == ["did read\n"] * 5
+            assert len(authority.grants("refresh_token")) == refreshes
+    finally:
+        for host in hosts:
+            host.communicate(timeout=30)
+
+
+@pytest.mark.parametrize("status", [408, 429, 503])
+async def test_fault_37_a_passing_failure_to_refresh_keeps_the_tokens(authority, monkeypatch, status):
+    monkeypatch.setattr("mcp.client.oauth._backoff._BACKOFF_SECONDS", (0,))
+    async with guarded(authority, signed_in=True) as host:
+        authority.access.clear()
+        authority.faults["/token"] = [(status, {}, {})]
+        with pytest.raises(mcpledger.ServerUnavailable, match=f"HTTP {status}"):
+            await host.call("mcp__s__read")
+        assert state(host) == "connected"
+        assert await works(host)
+    assert len(authority.seen["/authorize"]) == 1
+
+
+async def test_fault_40_a_bare_403_is_no_reason_to_sign_in(authority):
+    authority.faults["server/discover"] = authority.faults["initialize"] = [(403, {"by": "firewall"}, {})] * 9
+    async with guarded(authority, sign_in=consent) as host:
+        assert state(host) == "failed" and "403" in host.status()["s"].reason
+        assert len(events(host, "pending")) == 1
+    assert not authority.seen["/register"]
+
+
+async def test_fault_40_a_bare_403_fails_only_its_call(authority):
+    async with guarded(authority, signed_in=True) as host:
+        authority.faults["tools/call"] = [(403, {}, {})]
+        with pytest.raises(mcpledger.ServerUnavailable, match="403"):
+            await host.call("mcp__s__read")
+        assert await works(host) and story(host) == SIGNED_IN
+
+
+@pytest.mark.parametrize("header", ["Authorization", "X-API-Key"])
+async def test_fault_40_a_refused_static_header_is_failed_and_says_so(authority, header):
+    if header == "X-API-Key":
+        authority.faults["server/discover"] = [(401, {}, {})]
+    async with guarded(authority, entry={"headers": {header: "stale"}}, sign_in=consent) as host:
+        assert state(host) == "failed" and "refused the configured credentials" in host.status()["s"].reason
+        assert names(host) == []
+    assert sum(map(len, authority.seen.values())) == 1
+
+
+async def test_fault_40_tokens_belong_to_a_name_and_a_url(authority):
+    async with guarded(authority, signed_in=True):
+        pass
+    async with guarded(authority, entry={"url": f"{authority.url}/mcp/other"}) as host:
+        assert state(host) == "needs-auth"
+    async with guarded(authority, servers={"personal": authority.entry}) as host:
+        assert state(host, "personal") == "needs-auth"
+    assert not any("authorization" in probe["headers"] for probe in authority.seen["server/discover"][-2:])
+
+
+async def test_a_token_never_follows_a_redirect_to_another_origin(authority):
+    with Authority() as elsewhere:
+        async with guarded(authority, signed_in=True) as host:
+            authority.faults["tools/call"] = [(307, {}, {"Location": elsewhere.entry["url"]})]
+            with pytest.raises(mcpledger.ServerUnavailable, match="not followed"):
+                await host.call("mcp__s__read")
+            authority.access.clear()
+            authority.faults["/token"] = [(307, {}, {"Location": f"{elsewhere.url}/token"})]
+            with pytest.raises(mcpledger.ServerUnavailable, match="307"):
+                await host.call("mcp__s__read")
+        assert not elsewhere.seen
+
+
+async def test_a_guarded_stream_costs_an_open_server_nothing(authority):
+    authority.is_open = True
+    authority.faults["GET"] = [(401, {}, {"WWW-Authenticate": "Bearer"})] * 9
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {"listChanged": True}}}
+    authority.faults["initialize"] = [(200, {"jsonrpc": "2.0", "id": 2, "result": hello}, {})]
+    async with guarded(authority, sign_in=consent) as host:
+        await until(lambda: authority.seen["GET"])
+        await trio.sleep(0.1)
+        assert story(host) == "connected"
+
+
+async def test_accounts_do_not_share_cached_listings(authority):
+    async with guarded(authority, entry={"lazy": True}, signed_in=True):
+        pass
+    async with guarded(authority, entry={"lazy": True}) as host:
+        assert (state(host), len(names(host))) == ("idle", 2)
+        await host.logout("s")
+        await host.wait_ready()
+        assert names(host) == ["mcp__s__authenticate"]
+    async with guarded(authority, entry={"lazy": True}) as host:
+        assert names(host) == ["mcp__s__authenticate"]

@@ -1,0 +1,130 @@
+"""Tokens at rest, and the key to them. The keyring here is a stand-in; tests/interop has a real one."""
+
+import stat
+import threading
+
+import keyring
+import pytest
+import trio
+from keyring.backend import KeyringBackend
+
+from mcpledger.actors.auth.vault import key_store
+from tests.auth.people import consent, guarded, state, works
+from tests.support import events
+
+
+class Keyring(KeyringBackend):
+    """Like Windows's, it refuses long values."""
+
+    priority = 0
+
+    def __init__(self):
+        self.values, self.is_locked, self.answers = {}, False, threading.Event()
+        self.answers.set()
+
+    def get_password(self, service, name):
+        self.answers.wait(30)
+        if self.is_locked:
+            raise keyring.errors.KeyringLocked
+        return self.values.get((service, name))
+
+    def set_password(self, service, name, value):
+        if len(value) > 1280:
+            raise OSError(1783, "The stub received bad data")
+        self.get_password(service, name)
+        self.values[service, name] = value
+
+
+@pytest.fixture
+def ring(monkeypatch):
+    backend = Keyring()
+    monkeypatch.setattr("keyring.core._keyring_backend", backend)
+    yield backend
+    backend.answers.set()
+
+
+async def sign_in(authority):
+    async with guarded(authority, signed_in=True) as host:
+        return [event.summary for event in events(host, "token-key-read")]
+
+
+async def standing(authority):
+    async with guarded(authority) as host:
+        return f"{state(host)}: {host.status()['s'].reason}"
+
+
+async def test_fault_38_the_keyring_holds_only_a_short_key(authority, ring, scratch, monkeypatch):
+    """Tokens of any length are in a file, encrypted, and all that is stored is the owner's alone."""
+    mint = authority.mint
+    monkeypatch.setattr(authority, "mint", lambda kind: mint(kind + "x" * 4000))
+    assert await sign_in(authority) == ["from the system keyring"]
+    assert [len(value) for value in ring.values.values()] == [64]
+    assert await standing(authority) == "connected: "
+    for path in (scratch.state / "auth").rglob("*"):
+        assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0, path
+        stored = path.read_bytes() if path.is_file() else b""
+        assert not any(
+            secret[-24:].encode() in stored for secret in [*authority.secrets, *ring.values.values()]
+        )
+
+
+async def test_fault_39_a_keyring_that_hangs_holds_up_nothing(authority, ring, scratch, monkeypatch):
+    """The event loop goes on, the wait ends, and the fallback is on record and told by `get`."""
+    monkeypatch.setattr("mcpledger.actors.auth.keys.KEYRING_S", 0.5)
+    ring.answers.clear()
+    async with guarded(authority) as host, trio.open_nursery() as nursery:
+        nursery.start_soon(lambda: host.login("s", sign_in=consent))
+        turns = 0
+        while not (scratch.state / "auth/default/key-store").exists():
+            await trio.sleep(0.01)
+            turns += 1
+    assert turns > 3 and state(host) == "closed"
+    assert "token.key, because the keyring did not answer within 0.5 s" in key_store(scratch.state)
+    assert events(host, "token-key-read")[0].summary == f"from {key_store(scratch.state)}"
+    ring.answers.set()
+    assert await standing(authority) == "connected: "
+
+
+async def test_a_keyring_that_fails_later_never_leads_to_a_new_key(authority, ring, scratch):
+    """The tokens would be lost under it."""
+    await sign_in(authority)
+    ring.is_locked = True
+    assert "failed: the key of the stored tokens is in the system keyring, but" in await standing(authority)
+    ring.is_locked, kept, ring.values = False, ring.values, {}
+    assert "is gone from the system keyring" in await standing(authority)
+    assert ring.values == {} and not list(scratch.state.rglob("token.key"))
+    ring.values = kept
+    assert await standing(authority) == "connected: "
+
+
+async def test_with_no_keyring_the_key_is_in_a_file(authority, scratch):
+    assert key_store(scratch.state).startswith("none yet")
+    (source,) = await sign_in(authority)
+    assert source.endswith("token.key, because no keyring is running")
+    (scratch.state / "auth/default/token.key").write_bytes(b"torn")
+    assert "is damaged" in await standing(authority)
+
+
+async def test_a_key_from_the_environment_comes_first_and_a_wrong_one_loses_nothing(
+    authority, ring, monkeypatch
+):
+    monkeypatch.setenv("MCPLEDGER_TOKEN_KEY", "right " * 8)
+    assert await sign_in(authority) == ["from the variable MCPLEDGER_TOKEN_KEY"]
+    monkeypatch.setenv("MCPLEDGER_TOKEN_KEY", "wrong " * 8)
+    assert await standing(authority) == "needs-auth: nobody has signed in"
+    await sign_in(authority)
+    monkeypatch.setenv("MCPLEDGER_TOKEN_KEY", "short")
+    async with guarded(authority, sign_in=consent) as host:
+        assert "at least 32 characters" in host.status()["s"].reason
+    monkeypatch.setenv("MCPLEDGER_TOKEN_KEY", "right " * 8)
+    async with guarded(authority) as host:
+        assert await works(host)
+    assert ring.values == {}
+
+
+async def test_a_damaged_store_is_named(authority, scratch):
+    await sign_in(authority)
+    store = scratch.state / "auth/default/oauth.sqlite3"
+    store.write_bytes(b"not a database" * 100)
+    async with guarded(authority) as host:
+        assert state(host) == "failed" and str(store.parent) in host.status()["s"].reason
