@@ -12,6 +12,7 @@ import trio
 from mcpledger.actors.embedder import callers_loop
 from mcpledger.actors.transports.base import Outgoing, Sink, Transport, Wiring
 
+_CLOSED = "the server closed its channel"
 _LAST_MESSAGES_S = 0.1  # On closing, for the cancellations that are still queued.
 
 
@@ -64,6 +65,8 @@ class ChannelTransport(Transport):
         with scope:
             try:
                 await self._callers.run(use_channel)
+                if not self._carrying.cancel_called:
+                    self.sink.lost(_CLOSED)  # A cancel scope of the channel's own has ended the block.
             except BaseException as error:
                 self._report(error, "it failed" if self._is_open else "it could not be opened")
 
@@ -89,7 +92,7 @@ class ChannelTransport(Transport):
                 deliver(self.sink, message, self.limits.message_bytes_max)
                 await self.sink.room()
                 await trio.lowlevel.checkpoint()  # A channel that always has a message need not yield.
-            self.sink.lost("the server closed its channel")
+            self.sink.lost(_CLOSED)
         except BaseException as error:
             self._report(error, "it failed")
 

@@ -20,7 +20,7 @@ from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import RunView
 
 _POLL_S = 0.02
-_OPENING_S = 3_600  # A marker with no record may be that of a host which is opening right now.
+_DOUBT_S = 24 * 3_600  # How long a marker is kept of which nothing can be told.
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Leftovers(Gating):
 
     async def leftovers(self) -> list[Leftover]:
         """The servers of killed hosts that used this log, as far as they still run."""
+        if self._journal.log.presence.announced() == [self.run]:
+            return []
         return await off_loop(partial(find_leftovers, self.log_path))
 
     async def end_leftovers(self) -> list[Leftover]:
@@ -64,11 +66,11 @@ class Leftovers(Gating):
 
     async def _start(self) -> None:
         self._left_at_start, self._has_looked = [], trio.Event()
-        self._nursery.start_soon(self._look_for_leftovers, self._has_looked)
+        self._spawn(self._look_for_leftovers, self._has_looked)
         await super()._start()
 
     async def _stop(self) -> None:
-        await self._found_at_start()  # Even the shortest run reports them.
+        await self._found_at_start()
         await super()._stop()
 
     async def _found_at_start(self) -> list[Leftover]:
@@ -78,13 +80,15 @@ class Leftovers(Gating):
         return self._left_at_start
 
     async def _look_for_leftovers(self, has_looked: trio.Event) -> None:
-        with suppress(LogUnavailable, OSError):
-            self._left_at_start = await self.leftovers()
-        for leftover in self._left_at_start:
-            self._journal.observe(leftover.server, LeftoverFound(leftover.run, leftover.pids))
-        if self._left_at_start:
-            await self._journal.commit()
-        has_looked.set()
+        # Shielded, so that even the shortest run reports them.
+        with trio.CancelScope(shield=True), suppress(LogUnavailable, OSError):
+            try:
+                self._left_at_start = await self.leftovers()
+                for leftover in self._left_at_start:
+                    self._journal.observe(leftover.server, LeftoverFound(leftover.run, leftover.pids))
+                    await self._journal.commit()
+            finally:
+                has_looked.set()
 
 
 def find_leftovers(path: Path) -> list[Leftover]:
@@ -96,10 +100,12 @@ def find_leftovers(path: Path) -> list[Leftover]:
             has_records = log.segment_start(run) > 0
             if log.presence.is_live(run):
                 continue
-            with suppress(LogUnavailable, OSError):  # One damaged run must not hide the others.
-                left = _left_by(log, run) if has_records else [] if _is_old(log, run) else None
-                found += left or []
-                if left == []:
+            left = None
+            with suppress(LogUnavailable):  # One damaged run must not hide the others.
+                left = _left_by(log, run) if has_records else None
+            found += left or []
+            with suppress(OSError):
+                if left == [] or (left is None and _is_old(log, run)):
                     log.presence.forget(run)
     return sorted(found, key=lambda leftover: leftover.started)
 
@@ -111,10 +117,10 @@ def _left_by(log: SqliteLog, run: str) -> list[Leftover] | None:
         entry = row.entry()
         view.apply(entry.time, entry.server, entry.events)
         last = entry.time / 1000
-    if view.header is None or view.header.hostname != socket.gethostname():
-        return None
+        if view.header is None or view.header.hostname != socket.gethostname():
+            return None
     # A lock can be lost, with its file or on a network drive. A running host's servers are no leftovers.
-    if not view.has_ended and processes.is_running_since(view.header.pid, last):
+    if view.header is None or (not view.has_ended and processes.is_running_since(view.header.pid, last)):
         return None
     return [
         Leftover(name, run, " ".join((one.spec.command, *one.spec.args)), started, tuple(pids), pid, last)
@@ -125,7 +131,7 @@ def _left_by(log: SqliteLog, run: str) -> list[Leftover] | None:
 
 
 def _is_old(log: SqliteLog, run: str) -> bool:
-    return time.time() - log.presence._marker(run).stat().st_mtime > _OPENING_S
+    return time.time() - log.presence._marker(run).stat().st_mtime > _DOUBT_S
 
 
 async def _end(leftover: Leftover, grace_s: float) -> Literal["term", "kill"] | None:

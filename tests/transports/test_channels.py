@@ -10,6 +10,7 @@ import trio
 from mcp.server.mcpserver import MCPServer
 
 import mcpledger
+import mcpledger.aio
 from tests.support import story
 from tests.transports.wires import QUICK, answer_to
 
@@ -24,7 +25,8 @@ class Channel:
     async def connect(self):
         self.outbox, self._inbox = trio.open_memory_channel(math.inf)
         try:
-            yield self
+            with trio.CancelScope() as self.scope:
+                yield self
         finally:
             await self.on_close()
             self.story.append("closed")
@@ -57,6 +59,7 @@ def giving(*messages):
     ("on_call", "reason"),
     [
         (giving(None), "the server closed its channel"),
+        (lambda channel, _request: channel.scope.cancel(), "the server closed its channel"),
         (giving(OSError("unplugged")), "it failed: OSError: unplugged"),
         (giving(asyncio.CancelledError()), "it failed: CancelledError"),
         (giving({"id": object()}), "which JSON cannot carry"),
@@ -137,3 +140,45 @@ async def test_an_in_process_server_has_a_lifespan_for_each_connection():
             await host.reconnect("s")
             assert host.status()["s"].state == "connected"
     assert steps == ["up", "up", "down", "up", "down"]
+
+
+def test_channels_and_the_bridge_run_on_an_asyncio_programs_own_loop():
+    steps = []
+
+    class Queued:
+        def __init__(self):
+            self.queue = asyncio.Queue()
+            self.receive = self.queue.get
+
+        async def send(self, message):
+            if message["method"] == "tools/call" and message["params"]["arguments"]:
+                await self.queue.put(None)
+            elif "id" in message:
+                await self.queue.put(answer_to(message, "custom"))
+
+    @asynccontextmanager
+    async def connect():
+        try:
+            yield Queued()
+        finally:
+            await asyncio.sleep(0.01)
+            steps.append("closed")
+
+    async def write(line):
+        await asyncio.sleep(0)
+        if "id" in (message := line["request"]["message"]):
+            answer = {"mcp_response": answer_to(message, "bridged")}
+            response = {"subtype": "success", "request_id": line["request_id"], "response": answer}
+            bridge.receive({"type": "control_response", "response": response})
+
+    async def main():
+        servers = {"c": {"type": "custom", "connect": connect, "restart": True}, "b": {"type": "sdk"}}
+        options = {"bridge": bridge, "allow": ["mcp__b", "mcp__c"], "limits": {"first_backoff_ms": 1}}
+        async with mcpledger.aio.open_host(servers=servers, **options) as host:
+            with pytest.raises(mcpledger.OutcomeUnknown, match="closed its channel"):
+                await host.call("mcp__c__t", {"leave": True})
+            steps.extend([(await host.call(f"mcp__{name}__t")).text for name in "cb"])
+
+    bridge = mcpledger.Bridge(write)
+    asyncio.run(main())
+    assert steps == ["closed", "custom", "bridged", "closed"]

@@ -14,9 +14,12 @@ from tests.support import events, until
 from tests.transports.rigs import TOKEN, connected
 
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
-BOTH_ERAS = ("stdio", "http", "in-process", "custom", "connector")
+BOTH_ERAS = ("stdio", "http", "in-process", "custom")
 ONE_ERA = ("sse", "sse-ide", "ws", "ws-ide", "sdk")
-CASES = [*((name, MODERN) for name in BOTH_ERAS), *((name, LEGACY) for name in BOTH_ERAS + ONE_ERA)]
+CASES = [
+    *((name, MODERN) for name in (*BOTH_ERAS, "connector")),
+    *((name, LEGACY) for name in BOTH_ERAS + ONE_ERA),
+]
 AWKWARD = 'a "line"\r\n\ndata: \u2028 \0 é 😀 '
 
 

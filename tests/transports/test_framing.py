@@ -91,11 +91,11 @@ def test_exactly_the_events_past_the_limit_are_cut_to_their_ends(stream, sizes, 
 
 def test_input_without_end_takes_bounded_memory_and_is_noticed():
     """Even when it comes as empty lines of one event, which hold almost nothing each."""
-    for chunk in (b"x" * 2_000, b"data:\n" * 500):
-        parser = EventParser(2_500)
+    for chunk in (b"x" * 2_000, b"data:\n" * 50):
+        parser = EventParser(1_000)
         tracemalloc.start()
-        found = [event for _ in range(21) for event in parser.feed(chunk)]
+        found = [event for _ in range(81) for event in parser.feed(chunk)]
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert (found, parser.is_endless) == ([], True)
-        assert peak < 20_000
+        assert peak < 10_000
