@@ -1,7 +1,6 @@
 """What the host's own tools do when a model calls them."""
 
 import re
-from typing import Any
 
 import msgspec
 
@@ -13,7 +12,7 @@ from mcpledger.host.calling import Invocation
 from mcpledger.host.core import suggestion
 from mcpledger.host.outlook import Outlook
 from mcpledger.tools.builtins import RESULTS_MAX
-from mcpledger.tools.content import Resource, ResourceResult
+from mcpledger.tools.content import Resource, blocks_in
 from mcpledger.tools.shelf import shortened
 from mcpledger.tools.values import ToolResult, text_result
 
@@ -106,11 +105,7 @@ async def read_resource(outlook: Outlook, invocation: Invocation, verdict: Verdi
     server, uri = text_argument(invocation, "server"), text_argument(invocation, "uri")
     reading = Invocation(uri, {}, progress=invocation.progress, notes=invocation.notes)
     result = await outlook.host._read(server, reading, outlook.host._bars(server) or verdict)
-    return ToolResult({"content": blocks_of(result)})
-
-
-def blocks_of(result: ResourceResult) -> list[dict[str, Any]]:
-    return [{"type": "resource", "resource": part} for part in result.contents]
+    return ToolResult({"content": blocks_in(result)})
 
 
 def text_argument(invocation: Invocation, name: str) -> str:

@@ -19,6 +19,7 @@ from mcpledger.host.outlook import Outlook
 from mcpledger.host.tasks import Task
 from mcpledger.store.clock import off_loop
 from mcpledger.tools import briefing, builtins, outputs, typed
+from mcpledger.tools.content import blocks_in
 from mcpledger.tools.formats import Format, Json, Use
 from mcpledger.tools.values import Progress, ToolResult, element, text_block, text_result
 
@@ -246,7 +247,7 @@ class Toolbox:
         result = await self._host.get_prompt(name, typed.bind(prompt, words))
         turns = []
         for message in result.messages:
-            if blocks := await self._fit(_as_list(message.get("content")), prompt.server, name):
+            if blocks := await self._fit(blocks_in(message), prompt.server, name):
                 # Model APIs take images only from the user.
                 is_text = all(block["type"] == "text" for block in blocks)
                 turns.append(
@@ -261,17 +262,13 @@ class Toolbox:
         listed = {(one.server, one.uri) for one in host.resources()} if "@" in text else set()
         for server, uri in typed.mentions(text, host._standings, listed):
             try:
-                parts = own_tools.blocks_of(await host.read_resource(server, uri))
+                parts = blocks_in(await host.read_resource(server, uri))
             except errors.HostError as error:
                 parts = [text_block(f"It could not be read: {error}")]
             blocks += _marked(
                 "attachment", {"server": server, "uri": uri}, await self._fit(parts, server, uri)
             )
         return blocks
-
-
-def _as_list(content: Any) -> list[Json]:
-    return [one for one in (content if isinstance(content, list) else [content]) if isinstance(one, dict)]
 
 
 def _marked(tag: str, about: dict[str, str], blocks: list[Json]) -> list[Json]:

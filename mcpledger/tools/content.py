@@ -61,6 +61,13 @@ class PromptResult:
 
     @property
     def text(self) -> str:
-        blocks = [object_at(message, "content") for message in self.messages]
+        blocks = [block for message in self.messages for block in blocks_in(message)]
         texts = (text_at(block, "text") or text_at(object_at(block, "resource"), "text") for block in blocks)
         return "\n".join(filter(None, texts))
+
+
+def blocks_in(source: ResourceResult | dict[str, Any]) -> list[dict[str, Any]]:
+    """A resource's parts, or a prompt's message, as the blocks of a tool's result."""
+    if isinstance(source, ResourceResult):
+        return [{"type": "resource", "resource": part} for part in source.contents]
+    return [source["content"]] if object_at(source, "content") else objects_at(source, "content")

@@ -7,9 +7,11 @@ import msgspec
 import typer
 
 from mcpledger.cli import flags, output
+from mcpledger.cli.blocks import show_blocks
+from mcpledger.cli.forms import terminal
 from mcpledger.cli.hosting import on_host, project_options
-from mcpledger.events.errors import ConfigError
-from mcpledger.tools.values import ToolResult
+from mcpledger.events.errors import ConfigError, ServerError
+from mcpledger.tools.values import ToolResult, text_block
 
 
 def register(app: typer.Typer) -> None:
@@ -32,6 +34,8 @@ def call(
 ) -> None:
     """Call one tool. Typing the command is your consent; deny rules still hold.
 
+    If the server has questions, you answer them here. Images and other binary parts are saved to files.
+
     Example: mcpledger call mcp__memory__search_nodes '{"query": "Ada"}'
     """
     parsed = _parse(sys.stdin.buffer.read() if arguments == "-" else arguments)
@@ -39,7 +43,16 @@ def call(
     options.update(
         {"connect": False, "ask": lambda _request: True, "capture": "full" if capture_full else "facts"}
     )
-    result = on_host(options, lambda host: host.call(tool, parsed, timeout=timeout))
+    try:
+        with terminal() as person:
+            options["elicit"] = person.elicit
+            result = on_host(
+                options, lambda host: host.call(tool, parsed, timeout=timeout, progress=person.progress)
+            )
+    except ServerError as error:
+        if error.code is None and isinstance(error.data, dict):  # It ran, but broke its own outputSchema.
+            _show(ToolResult(error.data), as_json)
+        raise
     _show(result, as_json)
     if result.is_error:
         raise typer.Exit(1)
@@ -55,9 +68,7 @@ def _parse(text: str | bytes) -> dict[str, Any]:
 def _show(result: ToolResult, as_json: bool) -> None:
     if as_json:
         output.print_json(result.raw)
-        return
-    if result.text:
-        output.say(result.text)
-    for block in result.content:
-        if block.get("type") != "text":
-            output.say(f"[{block.get('type')} content; --json shows it]", stderr=True)
+    elif result.structured_content is None or any(block.get("text") for block in result.content):
+        show_blocks(result.content)
+    else:
+        show_blocks([text_block(msgspec.json.encode(result.structured_content).decode()), *result.content])

@@ -1,0 +1,165 @@
+"""`resources`, `read`, `prompts` and `prompt`."""
+
+import re
+import sys
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+import typer
+
+from mcpledger.actors.facts import text_at
+from mcpledger.cli import flags, output
+from mcpledger.cli.blocks import show_blocks
+from mcpledger.cli.forms import terminal
+from mcpledger.cli.hosting import on_host, project_options
+from mcpledger.events.errors import ConfigError, ServerError
+from mcpledger.host.assembly import Host, HostOptions
+from mcpledger.tools import outputs, typed
+from mcpledger.tools.content import PromptResult, ResourceResult, blocks_in
+
+T = TypeVar("T")
+
+
+def register(app: typer.Typer) -> None:
+    for command in (resources, read, prompts, prompt):
+        app.command(rich_help_panel="Use servers")(command)
+
+
+def resources(
+    servers: flags.Servers = None,
+    mcp_config: flags.McpConfig = None,
+    strict: flags.Strict = False,
+    trust_project: flags.TrustProject = False,
+    settings: flags.Settings = None,
+    log: flags.Log = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show the resources that servers list, and their URI templates.
+
+    Example: mcpledger resources --server docs
+    """
+    options = project_options(log, mcp_config, strict, trust_project, settings)
+    plain, templates = _listed(options, servers, lambda host: (host.resources(), host.resource_templates()))
+    found = [(one, one_of is templates) for one_of in (plain, templates) for one in one_of]
+    found = [(one, is_template) for one, is_template in found if not servers or one.server in servers]
+    if as_json:
+        keys = ("server", "uri", "name", "description", "mime_type")
+        output.print_json([{key: getattr(one, key) for key in keys} | {"template": t} for one, t in found])
+    elif found:
+        rows = [(one.server, (one.uri, "bold"), one.mime_type, one.name) for one, _ in found]
+        output.table(("SERVER", "URI", "TYPE", "NAME"), rows)
+    else:
+        output.say("No server lists any resources.", stderr=True)
+
+
+def read(
+    server: Annotated[str, typer.Argument(help="The server, or SERVER:URI as in a mention.")],
+    uri: Annotated[str, typer.Argument(help="Listed or not.", show_default=False)] = "",
+    raw: Annotated[bool, typer.Option("--raw", help="Write the exact bytes, for a file or pipe.")] = False,
+    mcp_config: flags.McpConfig = None,
+    strict: flags.Strict = False,
+    trust_project: flags.TrustProject = False,
+    settings: flags.Settings = None,
+    log: flags.Log = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Read one resource, starting only its server. Binary content is saved to a file.
+
+    Example: mcpledger read docs file:///guide.md
+    """
+
+    async def work(host: Host) -> ResourceResult:
+        return await host.read_resource(*((server, uri) if uri else _split(server, host)))
+
+    if raw and sys.stdout.isatty():
+        raise ConfigError("--raw would send a server's bytes to the terminal; redirect them to a file")
+    with terminal() as person:
+        options = project_options(log, mcp_config, strict, trust_project, settings)
+        result = on_host({**options, "connect": False, "elicit": person.elicit}, work)
+    if as_json:
+        output.print_json(result.raw)
+    elif raw:
+        for part in result.contents:
+            if (data := outputs.decoded(part) if "blob" in part else text_at(part, "text").encode()) is None:
+                raise ServerError("its blob is not valid base64", server=server)
+            sys.stdout.buffer.write(data)
+    else:
+        show_blocks(blocks_in(result))
+
+
+def prompts(
+    servers: flags.Servers = None,
+    mcp_config: flags.McpConfig = None,
+    strict: flags.Strict = False,
+    trust_project: flags.TrustProject = False,
+    settings: flags.Settings = None,
+    log: flags.Log = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show the prompts that servers offer, with their arguments.
+
+    Example: mcpledger prompts --json
+    """
+    options = project_options(log, mcp_config, strict, trust_project, settings)
+    found = [one for one in _listed(options, servers, Host.prompts) if not servers or one.server in servers]
+    if as_json:
+        keys = ("name", "server", "description", "arguments")
+        output.print_json([{key: getattr(one, key) for key in keys} for one in found])
+    elif found:
+        rows = [((one.name, "bold"), typed.usage(one), one.description[:160]) for one in found]
+        output.table(("PROMPT", "ARGUMENTS", "DESCRIPTION"), rows)
+    else:
+        output.say("No server offers any prompts.", stderr=True)
+
+
+def prompt(
+    name: Annotated[str, typer.Argument(help="Its full name, as `mcpledger prompts` shows it.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="Values in order, or NAME=VALUE.")] = None,
+    mcp_config: flags.McpConfig = None,
+    strict: flags.Strict = False,
+    trust_project: flags.TrustProject = False,
+    settings: flags.Settings = None,
+    log: flags.Log = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Fill in one prompt and print its messages, starting only its server.
+
+    Example: mcpledger prompt mcp__github__review 42 tone=kind
+    """
+
+    async def work(host: Host) -> PromptResult:
+        found = await host._find_prompt(name.removeprefix("/"))
+        return await host.get_prompt(found.name, typed.bind(found, arguments or ()))
+
+    with terminal() as person:
+        options = project_options(log, mcp_config, strict, trust_project, settings)
+        result = on_host({**options, "connect": False, "elicit": person.elicit}, work)
+    if as_json:
+        output.print_json(result.raw)
+        return
+    has_turns = any(message.get("role") != "user" for message in result.messages)
+    for message in result.messages:
+        if has_turns:
+            output.say((f"{output.one_line(text_at(message, 'role'))}:", "bold"))
+        show_blocks(blocks_in(message))
+
+
+def _listed(options: HostOptions, only: list[str] | None, view: Callable[[Host], T]) -> T:
+    async def work(host: Host) -> T:
+        names = [host._server_named(name) for name in only or host.status()]
+        await host._bring_up(names)
+        for status in host.status().values():
+            if status.name in names and status.state not in ("connected", "idle", "disabled"):
+                output.warn(f"{status.name} is {status.state}: {status.reason}")
+        return view(host)
+
+    return on_host({**options, "connect": False}, work)
+
+
+def _split(mention: str, host: Host) -> tuple[str, str]:
+    """A server's name may itself hold colons."""
+    text = mention.removeprefix("@")
+    for server in sorted(host.status(), key=len, reverse=True):
+        if re.match(f"{re.escape(server)}:.", text):
+            return server, text[len(server) + 1 :]
+    raise ConfigError("name a server and a URI, as in: mcpledger read docs file:///guide.md")
