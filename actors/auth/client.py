@@ -98,14 +98,14 @@ class Client:
     async def _current(self, auth: oauth.UserAuth) -> Token | None:
         tokens = await auth.get_tokens()
         if tokens is None or tokens.expires_at is None:
-            return tokens and Token(tokens.access_token, None)
+            return None if tokens is None else Token(tokens.access_token, None)
         can_renew = self._is_granted or tokens.refresh_token
         early = min(_EARLY_S, (tokens.expires_at - tokens.issued_at) / 2) if can_renew else 0
         life_s = min(tokens.expires_at - early - time.time(), 1e9)
         return Token(tokens.access_token, max(0, int(life_s * 1000)))
 
     def _challenge(self, header: str, is_step_up: bool) -> oauth.Challenge | None:
-        response = httpx2.Response(401, headers={"WWW-Authenticate": header.encode(errors="replace")})
+        response = httpx2.Response(401, headers={b"WWW-Authenticate": header.encode(errors="replace")})
         found = oauth.Challenge.from_response(response, self._url) if header else None
         if found is None or is_step_up:
             return found

@@ -102,7 +102,7 @@ class Login:
             self._waiting = waiting = trio.CancelScope()
             self._began_as = before
             # The last port again, since a registered client is reused only with the same redirect URI.
-            last = self._port.read()
+            last, problem = self._port.read(), ""
             with Loopback(port, int(last) if last.isdecimal() else 0) as loopback:
                 trip = await start(loopback.redirect_uri)
                 self._port.write(str(loopback.port))

@@ -177,7 +177,7 @@ def _words(error: oauth.OAuthError, redactor: Redactor) -> str:
         text += f": {network.describe(error.__cause__)}"
     if error.description:
         text += f" ({' '.join(redactor.redact(error.description).split())[:200]})"
-    return text.encode(errors="replace").decode() + _ADVICE.get(error.reason, "")
+    return text + _ADVICE.get(error.reason, "")
 
 
 async def _fetch_metadata(url: str) -> oauth.AuthorizationServerMetadata:

@@ -44,17 +44,20 @@ def challenged(m: Machine, link: Link, request: Request | None, rejected: Reject
         credentials.renewals = credentials.step_ups = 0
     if m.spec.auth == "oauth" and _wants_scope(rejected):
         return _step_up(m, link, request, rejected)
-    can_renew = (m.spec.auth == "helper" or _has_token(m)) and not credentials.renewals
-    if request is not None and request.purpose == "listen" and not can_renew:
-        return False  # Some servers guard their stream differently from their calls. That costs only it.
+    # Credentials that got further than those before them were good, so they are renewed in their turn.
+    reached = 2 if link.phase == "discovering" else 1
+    if request is not None and request.purpose == "listen":
+        can_renew = (m.spec.auth == "helper" or _has_token(m)) and not credentials.renewals
+        if not (can_renew and link.stream.has_opened):
+            return False  # Some servers guard their stream differently from their calls. That costs only it.
     if m.spec.auth == "none":
         _fail(m, f"it wants credentials ({reason}); add them to the entry's headers")
     elif m.spec.auth == "static" or _refuses_key_header(m, rejected):
         _fail(m, f"it refused the configured credentials ({reason}); check the entry's headers")
-    elif not credentials.renewals:
+    elif credentials.renewals < reached:
         if _has_token(m):
             m.events.append(Expired("token", f"the server refused it ({reason})"))
-        credentials.renewals += 1
+        credentials.renewals = reached
         _authorize(m, link, "rejected", rejected.challenge.scope if rejected.challenge else "")
         return True
     elif rejected.status == 401 or link.phase != "ready":

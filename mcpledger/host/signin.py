@@ -28,7 +28,7 @@ class _Offer:
 
     def __init__(self) -> None:
         self.url = self.problem = ""
-        self.is_ready = trio.Event()
+        self.is_ready, self.has_ended = trio.Event(), trio.Event()
 
     async def show(self, request: SignInRequest) -> None:
         self.url = request.url
@@ -149,6 +149,14 @@ class SignIn(Accounts):
         finally:
             del self._sign_ins_offered[server]
             offer.is_ready.set()
+            offer.has_ended.set()
+
+    async def _finish_offered_sign_ins(self) -> None:
+        """For a host that is about to close, since a URL that it gave out ends with it."""
+        for server, offer in list(self._sign_ins_offered.items()):
+            await offer.has_ended.wait()
+            if offer.problem:
+                raise ServerUnavailable(offer.problem, server=server)
 
 
 def _full_name(prefix: str) -> str:

@@ -25,6 +25,7 @@ class Authority(ThreadingHTTPServer):
     revokes = True
     token_delay = 0
     is_open = False  # Everything but calls works without a token.
+    capabilities = {"tools": {}}
     public_key = None  # Of a client that signs.
     assertion = "the-workload's-own-jwt"
 
@@ -146,7 +147,7 @@ class Authority(ThreadingHTTPServer):
         sent = message["headers"].get("authorization", "")
         grant = self.access.get(sent.removeprefix("Bearer "))
         where = f'resource_metadata="{self.url}/.well-known/oauth-protected-resource{path}"'
-        if method in ("GET", "DELETE"):
+        if method in ("GET", "DELETE") and path != "/mcp/sse":
             return 405, {}, {}
         if not grant and (method == "tools/call" or not self.is_open):
             return 401, {"echo": sent}, {"WWW-Authenticate": f'Bearer scope="read", {where}'}
@@ -154,7 +155,7 @@ class Authority(ThreadingHTTPServer):
             return 403, {}, {"WWW-Authenticate": f'Bearer error="insufficient_scope", scope="write", {where}'}
         if "id" not in message:
             return 202, {}, {}
-        hello = {"capabilities": {"tools": {}}, "serverInfo": {"name": "guarded", "version": "1"}}
+        hello = {"capabilities": self.capabilities, "serverInfo": {"name": "guarded", "version": "1"}}
         names = ("read", "write") if grant else ("read",)
         results = {
             "initialize": hello | {"protocolVersion": "2025-11-25"},
@@ -183,7 +184,13 @@ class Handler(BaseHTTPRequestHandler):
             server.seen[subject].append(given)
             faults = server.faults[subject]
             status, answer, headers = faults.pop(0) if faults else server.serve(path, given)
+        if (path, status) == ("/mcp/sse", 202) and self.command == "GET":
+            return self.stream()
         body = json.dumps(answer).encode()
+        if (path, status) == ("/mcp/sse", 200):
+            server.stream.write(b"data: " + body + b"\n\n")
+            server.stream.flush()
+            status, body = 202, b""
         self.send_response(status)
         for name, value in (
             {"Content-Type": "application/json", "Content-Length": len(body)} | headers
@@ -191,6 +198,13 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
+
+    def stream(self):
+        self.server.stream = self.wfile
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
+        self.wfile.write(b"event: endpoint\ndata: /mcp/sse\n\n")
+        self.wfile.flush()
+        self.rfile.read()
 
     do_GET = do_POST = do_DELETE = respond
 

@@ -177,15 +177,36 @@ async def test_a_token_never_follows_a_redirect_to_another_origin(authority):
         assert not elsewhere.seen
 
 
-async def test_a_guarded_stream_costs_an_open_server_nothing(authority):
-    authority.is_open = True
+@pytest.mark.parametrize("is_open", [True, False])
+async def test_a_stream_that_refuses_everybody_costs_only_the_stream(authority, is_open):
+    authority.is_open, authority.gives_refresh_tokens = is_open, False
     authority.faults["GET"] = [(401, {}, {"WWW-Authenticate": "Bearer"})] * 9
-    hello = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {"listChanged": True}}}
-    authority.faults["initialize"] = [(200, {"jsonrpc": "2.0", "id": 2, "result": hello}, {})]
+    authority.capabilities = {"tools": {"listChanged": True}}
     async with guarded(authority, sign_in=consent) as host:
-        await until(lambda: authority.seen["GET"])
-        await trio.sleep(0.1)
-        assert story(host) == "connected"
+        await until(lambda: events(host, "stream-ended"))
+        assert story(host) == ("connected" if is_open else "sign-in-started signed-in connected")
+
+
+async def test_a_list_of_prompts_that_wants_more_scope_costs_no_tool(authority):
+    authority.capabilities = {"tools": {}, "prompts": {}}
+    authority.faults["prompts/list"] = [(403, {}, {"WWW-Authenticate": 'Bearer error="insufficient_scope"'})]
+    async with guarded(authority, sign_in=consent) as host:
+        assert await works(host)
+    assert len(authority.seen["/authorize"]) == 1
+
+
+async def test_a_server_that_takes_no_token_for_its_list_asks_a_person_once(authority):
+    authority.is_open, authority.faults["tools/list"] = True, [(401, {}, {"WWW-Authenticate": "Bearer"})] * 9
+    async with guarded(authority, sign_in=consent) as host:
+        assert story(host) == "sign-in-started signed-in needs-auth"
+
+
+async def test_the_older_sse_transport_signs_in_and_refreshes_too(authority):
+    async with guarded(authority, entry={"type": "sse", "url": f"{authority.url}/mcp/sse"}) as host:
+        await host.login("s", sign_in=consent)
+        authority.access.clear()
+        assert await works(host)
+        assert story(host) == f"{SIGNED_IN} expired credentials-renewed"
 
 
 async def test_accounts_do_not_share_cached_listings(authority):
