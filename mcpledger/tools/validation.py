@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-_STEPS_MAX = 50_000  # Checks run on the event loop, and a few nested references can describe billions.
+_STEPS_MAX = 20_000  # Checks run on the event loop, and a few nested references can describe billions.
 _MISMATCHES_MAX = 100
 # One step of these can take for ever: a server's regular expression, or every pair of a long list.
 _UNBOUNDED = ("pattern", "patternProperties", "unevaluatedProperties", "unevaluatedItems", "uniqueItems")
