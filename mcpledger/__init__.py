@@ -19,22 +19,27 @@ from mcpledger.events.errors import (
 )
 from mcpledger.events.version import __version__
 from mcpledger.gates.explaining import Explanation
+from mcpledger.gates.hooks import Hook
 from mcpledger.host.assembly import Host, open_host
 from mcpledger.host.bridging import Bridge
 from mcpledger.host.leftovers import Leftover
+from mcpledger.host.signin import SignInRequest
+from mcpledger.host.toolbox import Toolbox
 from mcpledger.store.history import Event
 from mcpledger.tools.content import Prompt, PromptResult, Resource, ResourceResult
 from mcpledger.tools.questions import ElicitRequest, SampleRequest
-from mcpledger.tools.values import Progress, ServerStatus, Tool, ToolResult
+from mcpledger.tools.values import ChannelMessage, Progress, ServerStatus, Tool, ToolResult
 
 __all__ = [
     "ApprovalRequest",
     "Bridge",
     "CallTimeout",
+    "ChannelMessage",
     "ConfigError",
     "ElicitRequest",
     "Event",
     "Explanation",
+    "Hook",
     "Host",
     "HostError",
     "Leftover",
@@ -53,8 +58,10 @@ __all__ = [
     "ServerError",
     "ServerStatus",
     "ServerUnavailable",
+    "SignInRequest",
     "Tool",
     "ToolResult",
+    "Toolbox",
     "UnknownTool",
     "__version__",
     "open_host",

@@ -11,6 +11,7 @@ from mcpledger.events.inputs import Hello, Lost, Opened, Reply
 from mcpledger.events.kinds.lifecycle import FellBack, ProcessStarted, RevisionLearned, Routed
 
 _MEMORY_MS = 7 * 24 * 3_600_000  # Servers get upgraded, so a remembered answer is asked for again.
+_KILLED = (-9, -15)  # By somebody else, so the probe is not to blame.
 _REVISION = re.compile(r"20\d\d-\d\d-\d\d")
 
 
@@ -94,6 +95,8 @@ def died_of_probe(m: Machine, link: Link, lost: Lost) -> bool:
     """Some servers exit at any first message but the handshake. They get one more start, for free."""
     if link.wire != "stdio" or link.phase != "negotiating" or MODERN[0] not in link.tried or m.fallback:
         return False
+    if lost.exit_code in _KILLED:
+        return False
     links.cut(m, link, lost.cause)
     m.events.append(FellBack(LEGACY[0], f"after the probe, {lost.cause}"))
     m.fallback = "legacy"
@@ -137,12 +140,13 @@ def _handshake_refused(m: Machine, link: Link, ending: Ending) -> None:
     reason, offered = diagnosis.explain(ending), _offered(ending)
     untried = tuple(revision for revision in LEGACY if revision not in link.tried)
     is_about_revision = bool(offered) or "version" in diagnosis.wording_of(ending).lower()
-    if _awaits(link, "probe") and (_first_of(MODERN, offered) or not is_about_revision):
+    is_modern_only = bool(_first_of(MODERN, offered))
+    if _awaits(link, "probe") and (is_modern_only or not is_about_revision):
         link.conclusive = True  # A slow, modern server: the probe's answer is still to come.
-    elif _may_probe(m, link) and not link.probed:
+    elif _may_probe(m, link) and (not link.probed or (m.fallback == "legacy" and is_modern_only)):
         forget_revision(m)
         links.cut(m, link, reason)
-        m.events.append(FellBack(MODERN[0], f"the remembered handshake failed: {reason}"))
+        m.events.append(FellBack(MODERN[0], f"the handshake failed: {reason}"))
         m.fallback = "probe"
         links.queue_attempt(m)
     elif is_about_revision and (revision := _first_of(untried, offered or untried)):

@@ -26,7 +26,12 @@ def moment(text: str) -> float:
         ) from None
 
 
-Log = Annotated[str | None, typer.Option("--log", metavar="PATH", help="The log, if not this project's own.")]
+Log = Annotated[
+    str | None,
+    typer.Option(
+        "--log", metavar="PATH", help="The log, if not this project's. Readers also take a bundle or a URL."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 McpConfig = Annotated[
     list[str] | None, typer.Option("--mcp-config", metavar="FILE", help="More servers: a file or JSON text.")

@@ -3,14 +3,14 @@
 import shlex
 import signal
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import trio
 import typer
 
 from mcpledger.cli import output
 from mcpledger.cli.projects import print_warnings
-from mcpledger.host.assembly import Host, HostOptions, open_host
+from mcpledger.host.assembly import Host, HostOptions, opened
 
 T = TypeVar("T")
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -33,9 +33,13 @@ def project_options(
     )
 
 
-def on_host(options: HostOptions, work: Callable[[Host], Awaitable[T]]) -> T:
+def on_host(
+    options: HostOptions, work: Callable[[Any], Awaitable[T]], make: Callable[[HostOptions], Host] = Host
+) -> T:
+    """`work` is given the host that `make` makes."""
+
     async def hosted() -> T:
-        async with open_host(**options) as host:
+        async with opened(make(options)) as host:
             print_warnings(host._plan.notes)
             if left := await host._found_at_start():
                 names = ", ".join(sorted({one.server for one in left}))

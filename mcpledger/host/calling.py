@@ -151,20 +151,19 @@ class Calling(Core):
         name = invocation.name
         if tool := self._registry.find(name):
             return tool
-        owners = self._registry.owners(name)
-        started = trio.current_time()
-        with trio.move_on_after(math.inf if invocation.timeout is None else max(0, invocation.timeout)):
-            await self._await_listings(owners)
-        if invocation.timeout is not None:
-            invocation.timeout -= trio.current_time() - started
-        if tool := self._registry.find(name):
-            return tool
-        for server in self._registry.owners(name)[:1]:
-            await self._explain_absence(server, invocation)
+        server = "".join(self._registry.owners(name))
+        if server:
+            started = trio.current_time()
+            with trio.move_on_after(math.inf if invocation.timeout is None else max(0, invocation.timeout)):
+                await self._await_listings([server])
+            if invocation.timeout is not None:
+                invocation.timeout -= trio.current_time() - started
+            if tool := self._registry.find(name):
+                return tool
+            if server in self._standings:
+                await self._explain_absence(server, invocation)
         offered = (tool.name for tool in self._registry.offered())
-        raise errors.UnknownTool(
-            f"no tool is named {name!r}{suggestion(name, offered)}", server="".join(owners[:1])
-        )
+        raise errors.UnknownTool(f"no tool is named {name!r}{suggestion(name, offered)}", server=server)
 
     async def _await_listings(self, servers: list[str]) -> None:
         """A name that is not known yet may be on its way: its server may be idle, connecting or listing."""

@@ -281,7 +281,7 @@ class Core:
     async def _open_journal(self) -> None:
         plan, options = self._plan, self._options
         path = Path(options.get("log") or plan.locations.default_log(plan.project)).expanduser().absolute()
-        run, fsync = secrets.token_hex(6), options.get("durability") == "fsync"
+        run, fsync = secrets.token_hex(8), options.get("durability") == "fsync"
         writer, log = await off_loop(lambda: (SqliteWriter(path, run, fsync=fsync), SqliteLog(path)))
         header = RunHeader(
             version=__version__,

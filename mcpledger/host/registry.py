@@ -42,16 +42,19 @@ class Registry:
             self._version, self._by_name = self._view.version, {}
         tool = self._by_name.get(name)
         if tool is None:
-            tool = next(filter(None, (self.known(server).get(name) for server in self.owners(name))), None)
+            servers = self._view.servers.items()
+            known = (
+                self.known(server) for server, standing in servers if name.startswith(standing.spec.prefix)
+            )
+            tool = next((tools[name] for tools in known if name in tools), None)
             if tool is not None:
                 self._by_name[name] = tool
         return tool
 
     def owners(self, name: str) -> list[str]:
-        """The servers that could have a tool of this name, the longest prefix first."""
-        prefixes = {server: standing.spec.prefix for server, standing in self._view.servers.items()}
-        owners = [server for server, prefix in prefixes.items() if name.startswith(prefix)]
-        return sorted(owners, key=lambda server: -len(prefixes[server]))
+        """The server that would have a tool of this name, if any: no prefix begins another."""
+        prefixes = ((server, standing.spec.prefix) for server, standing in self._view.servers.items())
+        return [server for server, prefix in prefixes if prefix and name.startswith(prefix)]
 
     def _make(self, server: str, standing: Standing) -> dict[str, Tool]:
         items = known_items(standing, "tools", self._pages)
