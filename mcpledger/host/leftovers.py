@@ -105,7 +105,7 @@ def find_leftovers(path: Path) -> list[Leftover]:
                 left = _left_by(log, run) if has_records else None
             found += left or []
             with suppress(OSError):
-                if left == [] or (left is None and _is_old(log, run)):
+                if left == [] or (left is None and time.time() - log.presence.announced_at(run) > _DOUBT_S):
                     log.presence.forget(run)
     return sorted(found, key=lambda leftover: leftover.started)
 
@@ -128,10 +128,6 @@ def _left_by(log: SqliteLog, run: str) -> list[Leftover] | None:
         for pid, started in one.processes.items()
         if (pids := processes.survivors(pid, started, last))
     ]
-
-
-def _is_old(log: SqliteLog, run: str) -> bool:
-    return time.time() - log.presence._marker(run).stat().st_mtime > _DOUBT_S
 
 
 async def _end(leftover: Leftover, grace_s: float) -> Literal["term", "kill"] | None:
