@@ -11,7 +11,7 @@ Args = TypeVarTuple("Args")
 
 
 class CallersLoop:
-    """For a Trio program that is the host's own loop. `mcpledger.aio` and `mcpledger.sync` put another here."""
+    """For a Trio program, the host's own loop. `mcpledger.aio` and `mcpledger.sync` put another here."""
 
     async def run(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         """Await an async function there. Cancelling this cancels it."""

@@ -2,52 +2,82 @@
 
 import asyncio
 import functools
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 from mcpledger.faces.asyncio_side import AsyncioLoop, settle, soon_on
-from mcpledger.faces.face import Face, Life, Relay, reroute_progress
+from mcpledger.faces.face import Face, HostFace, Life, Relay, ToolboxFace, faced, reroute_progress
 from mcpledger.faces.thread import HostThread
 from mcpledger.host.assembly import Host as TrioHost
 from mcpledger.host.assembly import HostOptions, check_names
+from mcpledger.host.toolbox import Toolbox as TrioToolbox
 
-__all__ = ["Host", "open_host"]
+__all__ = ["Host", "Toolbox", "open_host"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Inner = TypeVar("Inner")
 
 
 def _awaited(
-    method: Callable[Concatenate[TrioHost, P], Awaitable[T]],
-) -> Callable[Concatenate[Face, P], Coroutine[Any, Any, T]]:
+    method: Callable[Concatenate[Inner, P], Awaitable[T]],
+) -> Callable[Concatenate[Face[Inner], P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
-    async def crossing(face: Face, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    async def crossing(face: Face[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
         reroute_progress(kwargs, functools.partial(soon_on, asyncio.get_running_loop()))
-        return await face._thread.callers_loop.back(functools.partial(method, face._host, *args, **kwargs))
+        return await face._thread.callers_loop.back(functools.partial(method, face._inner, *args, **kwargs))
 
     return crossing
 
 
 def _iterated(
-    method: Callable[Concatenate[TrioHost, P], AsyncIterator[T]],
-) -> Callable[Concatenate[Face, P], AsyncGenerator[T, None]]:
+    method: Callable[Concatenate[TrioHost, P], AsyncIterator[T]], *, consumes: bool = False
+) -> Callable[Concatenate[HostFace, P], AsyncGenerator[T, None]]:
     @functools.wraps(method)
-    async def crossing(face: Face, /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[T, None]:
-        with closing(Relay(face._thread, method(face._host, *args, **kwargs))) as relay:
-            while taken := await face._thread.callers_loop.back(relay.take):
-                yield taken[0]
+    async def crossing(face: HostFace, /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[T, None]:
+        source = method(face._inner, *args, **kwargs)
+        with closing(Relay(face._thread, source, face._unclaimed if consumes else deque())) as relay:
+            while await face._thread.callers_loop.back(relay.fetch):
+                for item in relay.claim():
+                    yield item
 
     return crossing
 
 
-class Host(Face):
+class Toolbox(ToolboxFace):
+    """`mcpledger.Toolbox` for asyncio. `Host.toolbox` makes one."""
+
+    expand = _awaited(TrioToolbox.expand)
+    respond = _awaited(TrioToolbox.respond)
+    call = _awaited(TrioToolbox.call)
+    wait = _awaited(TrioToolbox.wait)
+
+
+class Host(HostFace):
     """`mcpledger.Host` for asyncio. `open_host` makes one, and any task may use it."""
 
     wait_ready = _awaited(TrioHost.wait_ready)
     reconnect = _awaited(TrioHost.reconnect)
     call = _awaited(TrioHost.call)
+    read_resource = _awaited(TrioHost.read_resource)
+    subscribe = _awaited(TrioHost.subscribe)
+    unsubscribe = _awaited(TrioHost.unsubscribe)
+    get_prompt = _awaited(TrioHost.get_prompt)
+    complete = _awaited(TrioHost.complete)
+    approve = _awaited(TrioHost.approve)
+    decline = _awaited(TrioHost.decline)
+    enable = _awaited(TrioHost.enable)
+    disable = _awaited(TrioHost.disable)
+    reload = _awaited(TrioHost.reload)
+    login = _awaited(TrioHost.login)
+    logout = _awaited(TrioHost.logout)
+    leftovers = _awaited(TrioHost.leftovers)
+    end_leftovers = _awaited(TrioHost.end_leftovers)
     events = _iterated(TrioHost.events)
+    channel_messages = _iterated(TrioHost.channel_messages, consumes=True)
+    toolbox = faced(TrioHost.toolbox, Toolbox)
 
 
 def open_host(**options: Unpack[HostOptions]) -> AbstractAsyncContextManager[Host]:

@@ -1,52 +1,82 @@
 """The host for plain code: `with mcpledger.sync.open_host(...) as host`."""
 
 import functools
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Concatenate, ParamSpec, TypeVar, Unpack
 
 from mcpledger.faces.blocking_side import NoLoop, Waiter
-from mcpledger.faces.face import Face, Life, Relay, reroute_progress
+from mcpledger.faces.face import Face, HostFace, Life, Relay, ToolboxFace, faced, reroute_progress
 from mcpledger.faces.thread import HostThread
 from mcpledger.host.assembly import Host as TrioHost
 from mcpledger.host.assembly import HostOptions, check_names
+from mcpledger.host.toolbox import Toolbox as TrioToolbox
 
-__all__ = ["Host", "open_host"]
+__all__ = ["Host", "Toolbox", "open_host"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Inner = TypeVar("Inner")
 
 
-def _blocking(method: Callable[Concatenate[TrioHost, P], Awaitable[T]]) -> Callable[Concatenate[Face, P], T]:
+def _blocking(
+    method: Callable[Concatenate[Inner, P], Awaitable[T]],
+) -> Callable[Concatenate[Face[Inner], P], T]:
     @functools.wraps(method)
-    def crossing(face: Face, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def crossing(face: Face[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
         waiter = Waiter(face._thread)
         reroute_progress(kwargs, waiter.soon)
-        return waiter.run(functools.partial(method, face._host, *args, **kwargs))
+        return waiter.run(functools.partial(method, face._inner, *args, **kwargs))
 
     return crossing
 
 
 def _iterated(
-    method: Callable[Concatenate[TrioHost, P], AsyncIterator[T]],
-) -> Callable[Concatenate[Face, P], Generator[T, None, None]]:
+    method: Callable[Concatenate[TrioHost, P], AsyncIterator[T]], *, consumes: bool = False
+) -> Callable[Concatenate[HostFace, P], Generator[T, None, None]]:
     @functools.wraps(method)
-    def crossing(face: Face, /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
-        with closing(Relay(face._thread, method(face._host, *args, **kwargs))) as relay:
-            while taken := Waiter(face._thread).run(relay.take):
-                yield taken[0]
+    def crossing(face: HostFace, /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
+        source = method(face._inner, *args, **kwargs)
+        with closing(Relay(face._thread, source, face._unclaimed if consumes else deque())) as relay:
+            while Waiter(face._thread).run(relay.fetch):
+                yield from relay.claim()
 
     return crossing
 
 
-class Host(Face):
+class Toolbox(ToolboxFace):
+    """`mcpledger.Toolbox` with methods that block. `Host.toolbox` makes one."""
+
+    expand = _blocking(TrioToolbox.expand)
+    respond = _blocking(TrioToolbox.respond)
+    call = _blocking(TrioToolbox.call)
+    wait = _blocking(TrioToolbox.wait)
+
+
+class Host(HostFace):
     """`mcpledger.Host` with methods that block. `open_host` makes one, and any thread may use it."""
 
     wait_ready = _blocking(TrioHost.wait_ready)
     reconnect = _blocking(TrioHost.reconnect)
     call = _blocking(TrioHost.call)
+    read_resource = _blocking(TrioHost.read_resource)
+    subscribe = _blocking(TrioHost.subscribe)
+    unsubscribe = _blocking(TrioHost.unsubscribe)
+    get_prompt = _blocking(TrioHost.get_prompt)
+    complete = _blocking(TrioHost.complete)
+    approve = _blocking(TrioHost.approve)
+    decline = _blocking(TrioHost.decline)
+    enable = _blocking(TrioHost.enable)
+    disable = _blocking(TrioHost.disable)
+    reload = _blocking(TrioHost.reload)
+    login = _blocking(TrioHost.login)
+    logout = _blocking(TrioHost.logout)
+    leftovers = _blocking(TrioHost.leftovers)
+    end_leftovers = _blocking(TrioHost.end_leftovers)
     events = _iterated(TrioHost.events)
+    channel_messages = _iterated(TrioHost.channel_messages, consumes=True)
+    toolbox = faced(TrioHost.toolbox, Toolbox)
 
 
 def open_host(**options: Unpack[HostOptions]) -> AbstractContextManager[Host]:
@@ -65,17 +95,4 @@ def _opened(options: HostOptions) -> Iterator[Host]:
         yield Host(waiter.wait_for(life.job), thread)
     finally:
         with closing(side):
-            _despite_interruption(life.close())
-
-
-def _despite_interruption(future: "Future[None]") -> None:
-    """Servers must have ended before the block is left, so Ctrl-C takes effect afterwards."""
-    interruption = None
-    while not future.done():
-        try:
-            future.exception()
-        except KeyboardInterrupt as error:
-            interruption = error
-    future.result()
-    if interruption is not None:
-        raise interruption
+            life.close_and_wait()

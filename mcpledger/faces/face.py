@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent import futures
 from contextlib import suppress
@@ -13,9 +14,12 @@ import trio
 from mcpledger.faces.blocking_side import Waiter
 from mcpledger.faces.thread import Delivery, HostThread, Job
 from mcpledger.host.assembly import Host, HostOptions, opened
+from mcpledger.host.toolbox import Toolbox
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Inner = TypeVar("Inner")
+Outer = TypeVar("Outer")
 
 _EXIT_WAIT_S = 30
 
@@ -56,26 +60,48 @@ class Life:
             self._ending.set_result(None)
         return self._ending
 
+    def close_and_wait(self, timeout: float | None = None) -> None:
+        """Ctrl-C takes effect once the servers have ended."""
+        interruption = None
+        while True:
+            try:
+                failure = self.close().exception(timeout)
+                break
+            except KeyboardInterrupt as error:
+                interruption = error
+        if raised := interruption or failure:
+            raise raised
+
     def _close_at_exit(self) -> None:
         """The program ends inside the `with` block: in a daemon thread, or with its loop stopped."""
-        futures.wait([self.close()], _EXIT_WAIT_S)
+        with suppress(KeyboardInterrupt, TimeoutError):
+            self.close_and_wait(_EXIT_WAIT_S)
 
 
 class Relay(Generic[T]):
     """One of the host's iterators, advanced a job at a time. It keeps the thread alive until `close`."""
 
-    def __init__(self, thread: HostThread, source: AsyncIterator[T]) -> None:
-        self._source, self._turn = source, trio.Lock()
+    def __init__(self, thread: HostThread, source: AsyncIterator[T], fetched: deque[T]) -> None:
+        self._source, self._fetched, self._turn = source, fetched, trio.Lock()
         holding = Job(self._hold, lambda _result, _error: None)
         self.close = holding.cancel
         thread.submit(holding)
 
-    async def take(self) -> list[T]:
-        """The next item, or none at the end."""
+    async def fetch(self) -> bool:
+        """False at the end. The item waits in `fetched`, so a reader that is cancelled now loses nothing."""
         async with self._turn:
-            async for item in self._source:
-                return [item]
-        return []
+            if not self._fetched:
+                async for item in self._source:
+                    self._fetched.append(item)
+                    return True
+        return bool(self._fetched)
+
+    def claim(self) -> list[T]:
+        """The item, unless another reader was quicker."""
+        try:
+            return [self._fetched.popleft()]
+        except IndexError:
+            return []
 
     async def _hold(self) -> None:
         try:
@@ -98,33 +124,66 @@ def reroute_progress(options: dict[str, Any], soon: Callable[..., None]) -> None
         options["progress"] = functools.partial(soon, report_quietly)
 
 
-def immediate(method: Callable[Concatenate[Host, P], T]) -> Callable[Concatenate["Face", P], T]:
+class Face(Generic[Inner]):
+    """Stands for an object that lives in the host's thread."""
+
+    def __init__(self, inner: Inner, thread: HostThread) -> None:
+        self._inner, self._thread = inner, thread
+
+
+def immediate(method: Callable[Concatenate[Inner, P], T]) -> Callable[Concatenate[Face[Inner], P], T]:
     """A method that never waits. It still runs on the host's loop, where no state is ever half changed."""
 
     @functools.wraps(method)
-    def crossing(face: "Face", /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def crossing(face: Face[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
         async def work() -> T:
-            return method(face._host, *args, **kwargs)
+            return method(face._inner, *args, **kwargs)
 
         if face._thread.is_current:
-            return method(face._host, *args, **kwargs)
+            return method(face._inner, *args, **kwargs)
         return Waiter(face._thread).run(work)
 
     return crossing
 
 
-class Face:
-    def __init__(self, host: Host, thread: HostThread) -> None:
-        self._host, self._thread = host, thread
+def faced(
+    method: Callable[Concatenate[Inner, P], T], make_face: Callable[[T, HostThread], Outer]
+) -> Callable[Concatenate[Face[Inner], P], Outer]:
+    """As `immediate`, for a method whose result needs a face too."""
+
+    @functools.wraps(method)
+    def crossing(face: Face[Inner], /, *args: P.args, **kwargs: P.kwargs) -> Outer:
+        return make_face(immediate(method)(face, *args, **kwargs), face._thread)
+
+    return crossing
+
+
+class HostFace(Face[Host]):
+    def __init__(self, inner: Host, thread: HostThread) -> None:
+        super().__init__(inner, thread)
+        self._unclaimed: deque[Any] = deque()  # Channel messages whose reader was cancelled as they crossed.
 
     @property
     def run(self) -> str:
         """The name of this opening of the host in the log."""
-        return self._host.run
+        return self._inner.run
 
     @property
     def log_path(self) -> Path:
-        return self._host.log_path
+        return self._inner.log_path
 
     status = immediate(Host.status)
+    why = immediate(Host.why)
     tools = immediate(Host.tools)
+    resources = immediate(Host.resources)
+    resource_templates = immediate(Host.resource_templates)
+    prompts = immediate(Host.prompts)
+
+
+class ToolboxFace(Face[Toolbox]):
+    definitions = immediate(Toolbox.definitions)
+    instructions = immediate(Toolbox.instructions)
+    withheld = immediate(Toolbox.withheld)
+    notices = immediate(Toolbox.notices)
+    tasks = immediate(Toolbox.tasks)
+    cancel = immediate(Toolbox.cancel)

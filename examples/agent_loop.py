@@ -1,0 +1,44 @@
+"""An agent on asyncio, with the MCP servers of the project in the current folder.
+
+pip install anthropic
+ANTHROPIC_API_KEY=... python agent_loop.py "What changed in the orders table today?"
+"""
+
+import asyncio
+import sys
+
+from anthropic import AsyncAnthropic
+
+import mcpledger.aio
+
+MODEL = "claude-sonnet-5-6"
+
+
+async def ask(request: mcpledger.PermissionRequest) -> bool:
+    answer = await asyncio.to_thread(input, f"Allow {request.name} {request.arguments!r}? [y/N] ")
+    return answer.strip().lower() == "y"
+
+
+async def main(question: str) -> None:
+    async with AsyncAnthropic() as client, mcpledger.aio.open_host(project=".", ask=ask) as host:
+        await host.wait_ready(timeout=10)
+        box = host.toolbox()
+        messages = await box.expand(question)
+        while True:
+            reply = await client.messages.create(
+                model=MODEL,
+                max_tokens=4096,
+                system=box.instructions(),
+                tools=box.definitions(),
+                messages=messages,
+            )
+            messages.append({"role": "assistant", "content": reply.content})
+            answers = await box.respond(reply)
+            if not answers:
+                break
+            messages += answers
+    print("\n".join(block.text for block in reply.content if block.type == "text"))
+
+
+if __name__ == "__main__":
+    asyncio.run(main(" ".join(sys.argv[1:]) or "Which tools do you have?"))

@@ -1,0 +1,44 @@
+"""Record a server's crash in plain code, then go through it again with no server.
+
+python replayed_outage.py
+"""
+
+import tempfile
+from pathlib import Path
+
+import trio
+import trio.testing
+
+import mcpledger.sync
+from mcpledger.testing import Fault, FaultyServer, Recording
+
+
+def record(log: Path) -> None:
+    crash = Fault("tools/call", skip=1, stderr="out of memory\n", exit=137)
+    with FaultyServer(crash) as server:
+        servers = {"shop": server.entry | {"restart": True}}
+        with mcpledger.sync.open_host(servers=servers, allow=["mcp__shop"], log=log) as host:
+            for _ in range(3):
+                try:
+                    print("live:", host.call("mcp__shop__count").text)
+                except mcpledger.OutcomeUnknown as error:
+                    print("live:", error)
+
+
+async def relive(recording: Recording) -> None:
+    """The real host meets the recorded server. The clock is virtual, so the backoff takes no time."""
+    async with recording.host() as host:
+        await host.play()
+        async for event in host.events():
+            if event.type in ("connected", "reconnecting", "call-ended"):
+                print("replayed:", event.type, event.summary)
+            if event.type == "call-ended" and event.data["call"] == 3:
+                break
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        record(Path(folder, "outage.db"))
+        recording = Recording(Path(folder, "outage.db"))
+        recording.check()  # Today's host decides every step as the recording has it.
+        trio.run(relive, recording, clock=trio.testing.MockClock(autojump_threshold=0))

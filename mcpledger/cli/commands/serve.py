@@ -1,0 +1,121 @@
+"""`serve`: the host as an MCP server."""
+
+import json
+import logging
+import sys
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mcpledger.cli import flags, output
+from mcpledger.cli.hosting import on_host, project_options
+from mcpledger.events.errors import ConfigError
+from mcpledger.gateway.listening import Listener, listen, take_token
+from mcpledger.gateway.loops import Identity
+
+if TYPE_CHECKING:
+    from mcpledger.gateway.host import GatewayHost
+
+_WRAPPED = "server"  # The name of a server that is given after `--` without `--server`.
+_UNTROUBLED = ("idle", "pending", "connected", "disabled", "closed")
+
+
+def register(app: typer.Typer) -> None:
+    app.command("serve", rich_help_panel="Use servers")(serve)
+
+
+def serve(
+    target: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[-- COMMAND... | URL]", help="Front this server, which needs no entry."),
+    ] = None,
+    server: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Front only this server, under its own tool names.")
+    ] = None,
+    http: Annotated[
+        str | None, typer.Option(metavar="[HOST:]PORT", help="Listen for HTTP, by default on loopback.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A further name that HTTP clients may use.")
+    ] = None,
+    print_token: Annotated[
+        bool, typer.Option("--print-token", help="Print the bearer token that HTTP clients need, and stop.")
+    ] = False,
+    mcp_config: flags.McpConfig = None,
+    strict: flags.Strict = False,
+    trust_project: flags.TrustProject = False,
+    settings: flags.Settings = None,
+    capture_full: flags.Capture = False,
+    log: flags.Log = None,
+) -> None:
+    """Offer all servers' tools, resources and prompts to an MCP client, over stdio or HTTP.
+
+    Example: mcpledger serve --server files -- npx -y @modelcontextprotocol/server-filesystem .
+    """
+    if print_token:
+        print(take_token())
+        return
+    if allow_host and http is None:
+        raise ConfigError("--allow-host needs --http")
+    if target:
+        server = server or _WRAPPED
+        mcp_config = [*(mcp_config or ()), json.dumps({"mcpServers": {server: _entry(target)}})]
+    options = project_options(log, mcp_config, strict, trust_project, settings)
+    options["capture"] = "full" if capture_full else "facts"
+    listener = None if http is None else listen(http, allow_host or ())
+    arguments = sys.argv[sys.argv.index("serve") + 1 :]
+    identity = Identity(arguments, listener.address, listener.names) if listener else Identity(arguments)
+    logging.getLogger().addHandler(_Warnings(logging.WARNING))
+
+    from mcpledger.gateway.host import GatewayHost
+
+    on_host(options, partial(_serve, listener), partial(GatewayHost, identity=identity, fronted=server))
+
+
+def _entry(target: list[str]) -> dict[str, object]:
+    if len(target) == 1 and target[0].startswith(("http://", "https://")):
+        return {"type": "http", "url": target[0]}
+    return {"command": target[0], "args": target[1:]}
+
+
+async def _serve(listener: Listener | None, host: "GatewayHost") -> None:
+    from mcpledger.gateway.server import Gateway
+
+    gateway = Gateway(host)
+    host._spawn(_report_trouble, host)
+    if listener is None:
+        from mcpledger.gateway.stdio import serve_stdio
+
+        if sys.stdin.isatty():
+            output.say(
+                "Waiting for an MCP client on standard input. --http PORT listens instead.", stderr=True
+            )
+        await serve_stdio(gateway)
+    else:
+        from mcpledger.gateway.http import serve_http
+
+        if not listener.is_loopback:
+            output.warn("the token and all calls cross the network unencrypted; put a TLS proxy in front")
+        print(listener.url, flush=True)
+        await serve_http(gateway, listener, host._limits.message_bytes_max)
+
+
+async def _report_trouble(host: "GatewayHost") -> None:
+    """Clients show a server's standard error in their own logs."""
+    said: set[str] = set()
+    while True:
+        troubled = (one for one in host.status().values() if one.state not in _UNTROUBLED)
+        lines = {f"{one.name} is {one.state}: {one.reason}" for one in troubled}
+        for line in sorted(lines - said):
+            output.warn(output.one_line(line))
+        said = lines
+        await host._journal.changed.park()
+
+
+class _Warnings(logging.Handler):
+    """The SDK logs what clients get wrong, with tracebacks."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        cause = f": {record.exc_info[1]!r}" if record.exc_info else ""
+        output.warn(output.one_line(record.getMessage() + cause))

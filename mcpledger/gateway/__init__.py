@@ -1,0 +1,1 @@
+"""The reverse role: a host offered to MCP clients as one server."""

@@ -1,0 +1,138 @@
+"""What a gateway lists, under which names, and which server each name leads to."""
+
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote, unquote
+
+import trio
+from mcp import MCPError, types
+from mcp.shared.uri_template import UriTemplate
+
+from mcpledger.actors.facts import text_at
+from mcpledger.actors.machine.transitions import CONNECTING
+from mcpledger.events import inputs
+from mcpledger.events.specs import REMOTE_WIRES, WIRES, ListKind, Standing
+from mcpledger.gateway.host import GatewayHost
+from mcpledger.store.views import OFFERING_STATES
+from mcpledger.tools.content import Prompt
+from mcpledger.tools.values import Tool
+
+Definition = dict[str, Any]
+
+# From the gateway's start. A slower server's tools follow with a notice that the list has changed.
+_START_WAIT_S, _FRONTED_START_WAIT_S = 10, 25
+_LINKS_MAX = 10_000
+_QUALIFIED = "mcpledger://"
+_URI_KEYS: dict[ListKind, str] = {"resources": "uri", "templates": "uriTemplate"}
+
+
+class Catalogue:
+    def __init__(self, host: GatewayHost) -> None:
+        self._host = host
+        self._patience_ends = trio.current_time() + (_FRONTED_START_WAIT_S if host.fronted else _START_WAIT_S)
+        self._links: dict[str, str] = {}  # URIs that results have named, with their servers.
+        for name, standing in host._standings.items():
+            if standing.state == "idle" and not standing.known.listings:
+                host._post(name, inputs.Start())  # A lazy server must run once, or nobody could name a tool.
+
+    async def settle(self) -> None:
+        """Wait for the servers' first lists, since many clients ask only once."""
+        with trio.move_on_at(self._patience_ends):
+            await self._host._wait_until_settled(self._host._standings)
+        self._patience_ends = 0
+        self._host._refresh_lists()
+
+    def instructions(self) -> str:
+        said = {name: self._host._standings[name].known.instructions for name in self._servers()}
+        if self._host.fronted is not None:
+            return said.get(self._host.fronted, "")
+        own = "If a tool is missing or refused, mcpledger_status and mcpledger_why say why."
+        return "\n\n".join([own, *(f"# {name}\n{text}" for name, text in said.items() if text)])
+
+    def tools(self) -> dict[str, Tool]:
+        host = self._host
+        found = host.tools()
+        for server in self._servers():
+            standing = host._standings[server]
+            if standing.state not in OFFERING_STATES:
+                found += (
+                    one for one in host._registry.known(server).values() if one.name not in standing.hidden
+                )
+        found.sort(key=lambda tool: tool.name)
+        if host.fronted is None:
+            return {tool.name: tool for tool in found}
+        # The gateway's own tools stand in while the fronted server has none, to say why.
+        return {tool.own_name: tool for tool in [one for one in found if one.server == host.fronted] or found}
+
+    def prompts(self) -> dict[str, Prompt]:
+        found = (prompt for server in self._servers() for prompt in self._host._prompts_of(server))
+        return {prompt.own_name if self._host.fronted else prompt.name: prompt for prompt in found}
+
+    def definitions(self, kind: ListKind) -> list[Definition]:
+        if kind == "tools":
+            tools = self.tools().items()
+            return [
+                tool.definition | {"name": name, "inputSchema": tool.input_schema} for name, tool in tools
+            ]
+        if kind == "prompts":
+            return [prompt.definition | {"name": name} for name, prompt in self.prompts().items()]
+        key, found = _URI_KEYS[kind], {}
+        for server, definition in self._listed(kind):
+            uri = definition[key]
+            shown = f"{_QUALIFIED}{quote(server, safe='')}/{uri}" if uri in found else uri
+            found[shown] = {"name": uri} | definition | {key: shown}
+        return list(found.values())
+
+    def version(self, kind: ListKind) -> Hashable:
+        """It changes when `definitions` does."""
+        if kind == "tools":
+            return tuple((name, tool.hash) for name, tool in self.tools().items())
+        listings = ((name, self._host._standings[name].known.listings.get(kind)) for name in self._servers())
+        return tuple((name, listing.pages) for name, listing in listings if listing and listing.count)
+
+    def locate(self, uri: str) -> tuple[str, str]:
+        """The server that has a resource or a template, and its own URI for it."""
+        host = self._host
+        if host.fronted is not None:
+            return host.fronted, uri
+        server, _, own = uri.removeprefix(_QUALIFIED).partition("/")
+        if uri.startswith(_QUALIFIED) and unquote(server) in host._standings:
+            return unquote(server), own
+        for server in self._claimants(uri):
+            return server, uri
+        raise MCPError(types.INVALID_PARAMS, "Resource not found", {"uri": uri})
+
+    def note_links(self, server: str, blocks: Iterable[Definition]) -> None:
+        """A link in a result may lead to a resource that no list has."""
+        for block in blocks:
+            if block.get("type") == "resource_link":
+                self._links[text_at(block, "uri")] = server
+                if len(self._links) > _LINKS_MAX:
+                    del self._links[next(iter(self._links))]
+
+    def _claimants(self, uri: str) -> Iterable[str]:
+        for kind, key in _URI_KEYS.items():
+            yield from (server for server, definition in self._listed(kind) if definition[key] == uri)
+        if self._links.get(uri) in self._host._standings:
+            yield self._links[uri]
+        for server, definition in self._listed("templates"):
+            with suppress(ValueError):
+                if UriTemplate.parse(definition["uriTemplate"]).match(uri) is not None:
+                    yield server
+        able = [name for name in self._servers() if "resources" in self._host._standings[name].known.listings]
+        if len(able) == 1:
+            yield able[0]
+
+    def _listed(self, kind: ListKind) -> Iterable[tuple[str, Definition]]:
+        return ((server, one) for server in self._servers() for one in self._host._listed(server, kind))
+
+    def _servers(self) -> list[str]:
+        listed = (name for name, standing in self._host._standings.items() if _is_listed(standing))
+        return sorted(name for name in listed if not self._host._bars(name))
+
+
+def _is_listed(standing: Standing) -> bool:
+    """A server on its way back keeps its place, and so does one that the next call would try again."""
+    is_retried = standing.state == "failed" and WIRES.get(standing.spec.transport) in REMOTE_WIRES
+    return standing.state in OFFERING_STATES or standing.state in CONNECTING or is_retried

@@ -1,0 +1,62 @@
+"""A gateway on Streamable HTTP."""
+
+import hmac
+import logging
+from typing import Any, cast
+
+from hypercorn.config import Config
+from hypercorn.trio import serve
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from mcpledger.gateway.listening import PATH, Listener, bracketed
+from mcpledger.gateway.server import Gateway
+
+_KEEP_ALIVE_S = 300  # Longer than clients keep an idle connection, so that no call meets one as it closes.
+
+
+class _Door:
+    """Nothing of a request's body is read before its headers have passed."""
+
+    def __init__(self, listener: Listener, sessions: StreamableHTTPSessionManager) -> None:
+        self._sessions, self._token = sessions, listener.token.encode()
+        hosts = [bracketed(name) + port for name in listener.names for port in ("", ":*")]
+        origins = [f"{scheme}://{host}" for host in hosts for scheme in ("http", "https")]
+        settings = TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
+        self._security = TransportSecurityMiddleware(settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            refusal = await self._refusal(Request(scope))
+            await (refusal or self._sessions.handle_request)(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            for phase in ("startup", "shutdown"):
+                await receive()
+                await send({"type": f"lifespan.{phase}.complete"})
+
+    async def _refusal(self, request: Request) -> Response | None:
+        if refusal := await self._security.validate_request(request):
+            return refusal
+        if request.scope["path"].rstrip("/") != PATH:
+            return PlainTextResponse(f"The gateway is at {PATH}", 404)
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode("latin-1"), self._token):
+            return None
+        text = "A bearer token is required; `mcpledger serve --print-token` shows it"
+        return PlainTextResponse(text, 401, {"WWW-Authenticate": 'Bearer realm="mcpledger"'})
+
+
+async def serve_http(gateway: Gateway, listener: Listener, request_bytes_max: int) -> None:
+    """Until it is cancelled."""
+    config = Config()
+    config.bind = [f"fd://{listener.socket.detach()}"]
+    config.errorlog = logging.getLogger("mcpledger.gateway")
+    config.keep_alive_timeout = _KEEP_ALIVE_S
+    sessions = StreamableHTTPSessionManager(gateway, max_request_body_size=request_bytes_max)
+    async with sessions.run():
+        await serve(cast(Any, _Door(listener, sessions)), config, mode="asgi")

@@ -1,0 +1,138 @@
+"""Tells clients of both eras that a list or a resource has changed."""
+
+import math
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+
+import trio
+from mcp import MCPError, types
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler
+from mcp.shared import subscriptions
+from mcp.shared.subscriptions import ResourceUpdated, ServerEvent
+
+from mcpledger.events.errors import HostError
+from mcpledger.events.kinds import traffic
+from mcpledger.events.records import Record
+from mcpledger.events.specs import ListKind
+from mcpledger.gateway.catalogue import Catalogue
+from mcpledger.gateway.exchange import Context, Result, session_of
+from mcpledger.gateway.host import GatewayHost
+
+_GATHER_S = 0.05  # Servers that connect together make one notice.
+_CHANGED: dict[ListKind, ServerEvent] = {
+    "tools": subscriptions.ToolsListChanged(),
+    "prompts": subscriptions.PromptsListChanged(),
+    "resources": subscriptions.ResourcesListChanged(),
+    "templates": subscriptions.ResourcesListChanged(),
+}
+
+
+class Notices:
+    def __init__(self, host: GatewayHost, catalogue: Catalogue) -> None:
+        self._host, self._catalogue = host, catalogue
+        self._bus = InMemorySubscriptionBus()
+        self._listen = ListenHandler(self._bus)
+        self._watchers: Counter[str] = Counter()  # By the URI that clients use.
+        self._watched: dict[str, tuple[str, str]] = {}  # That URI's server, and the server's URI.
+        self._sessions: dict[str, set[str]] = {}
+        self._updated: set[tuple[str, str]] = set()
+        self._has_news = trio.Event()
+        self._seen_version = -1
+
+    async def run(self) -> None:
+        self._host._journal.observers.append(self._notice)
+        await self._catalogue.settle()
+        announced = {kind: self._catalogue.version(kind) for kind in _CHANGED}
+        while True:
+            await self._has_news.wait()
+            await trio.sleep(_GATHER_S)
+            self._has_news, updated, self._updated = trio.Event(), self._updated, set()
+            now = {kind: self._catalogue.version(kind) for kind in _CHANGED}
+            news = [event for kind, event in _CHANGED.items() if now[kind] != announced[kind]]
+            news += (ResourceUpdated(uri) for uri, place in self._watched.items() if place in updated)
+            announced = now
+            for event in dict.fromkeys(news):
+                await self._bus.publish(event)
+
+    async def listen(
+        self, context: Context, params: types.SubscriptionsListenRequestParams
+    ) -> types.SubscriptionsListenResult:
+        async with self._watching() as watched:
+            for uri in params.notifications.resource_subscriptions or ():
+                with suppress(MCPError):  # A resource that does not exist never changes.
+                    await self._watch(uri, watched)
+            return await self._listen(context, params)
+
+    async def attend_session(self, context: Context, _params: object) -> None:
+        """Begins with a session of the handshake era, and is cancelled with it."""
+        session = session_of(context)
+        if session in self._sessions:
+            return
+        unsent: dict[ServerEvent, None] = {}
+        wake, woken = trio.open_memory_channel[ServerEvent](math.inf)
+
+        def offer(event: ServerEvent) -> None:
+            if event not in unsent and (not isinstance(event, ResourceUpdated) or event.uri in watched):
+                unsent[event] = None
+                wake.send_nowait(event)
+
+        async with self._watching() as watched:
+            self._sessions[session] = watched
+            stop = self._bus.subscribe(offer)
+            try:
+                async for event in woken:
+                    del unsent[event]
+                    await context.session.send_notification(subscriptions.event_to_notification(event, {}))
+            finally:
+                stop()
+                del self._sessions[session]
+
+    async def subscribe(self, context: Context, params: types.SubscribeRequestParams) -> Result:
+        await self._watch(params.uri, self._watched_by(context))
+        return {}
+
+    async def unsubscribe(self, context: Context, params: types.UnsubscribeRequestParams) -> Result:
+        await self._release([params.uri], self._watched_by(context))
+        return {}
+
+    def _watched_by(self, context: Context) -> set[str]:
+        if session_of(context) not in self._sessions:
+            raise MCPError(types.INVALID_REQUEST, "notifications/initialized must come first")
+        return self._sessions[session_of(context)]
+
+    @asynccontextmanager
+    async def _watching(self) -> AsyncIterator[set[str]]:
+        watched: set[str] = set()
+        try:
+            yield watched
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._release(list(watched), watched)
+
+    async def _watch(self, uri: str, watched: set[str]) -> None:
+        await self._catalogue.settle()
+        if uri not in watched:
+            place = self._watched.setdefault(uri, self._catalogue.locate(uri))
+            watched.add(uri)
+            self._watchers[uri] += 1
+            with suppress(HostError):
+                await self._host.subscribe(*place)
+
+    async def _release(self, uris: Iterable[str], watched: set[str]) -> None:
+        for uri in watched.intersection(uris):
+            watched.discard(uri)
+            self._watchers[uri] -= 1
+            if not self._watchers[uri]:
+                del self._watchers[uri]
+                if (place := self._watched.pop(uri)) not in self._watched.values():
+                    with suppress(HostError):
+                        await self._host.unsubscribe(*place)
+
+    def _notice(self, record: Record) -> None:
+        for event in record.events:
+            if type(event) is traffic.ResourceUpdated:
+                self._updated.add((record.server, self._host._redactor.restore(event.uri)))
+        if self._updated or self._seen_version != self._host._journal.view.version:
+            self._seen_version = self._host._journal.view.version
+            self._has_news.set()

@@ -1,0 +1,189 @@
+"""The MCP server that stands for a host. The SDK speaks the protocol, in either era."""
+
+import socket
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import trio
+from mcp import MCPError, types
+from mcp.server.context import CallNext, HandlerResult
+from mcp.server.lowlevel import NotificationOptions, Server
+from mcp.server.models import InitializationOptions
+
+from mcpledger.actors.facts import object_at
+from mcpledger.events import errors
+from mcpledger.events.specs import LIST_METHODS, ListKind, Verdict
+from mcpledger.events.version import __version__
+from mcpledger.gateway import wire
+from mcpledger.gateway.catalogue import Catalogue
+from mcpledger.gateway.exchange import Context, Result
+from mcpledger.gateway.host import GatewayHost
+from mcpledger.gateway.notices import Notices
+from mcpledger.host.calling import Invocation
+from mcpledger.host.core import suggestion
+from mcpledger.tools import briefing
+from mcpledger.tools.content import Prompt, Resource
+from mcpledger.tools.values import text_result
+
+_PROBE_WAIT_S = 2  # A client that hears nothing takes the gateway for a server of the handshake era.
+# In `_meta`: the HTTP gateways that a definition or a request has passed, so that it cannot circle.
+_VIA = "mcpledger/via"
+
+
+class Gateway(Server[Any]):
+    def __init__(self, host: GatewayHost) -> None:
+        super().__init__(host.fronted or "mcpledger", version=__version__, get_tool_input_schema=self._schema)
+        self._host, self._catalogue = host, Catalogue(host)
+        self.requests_open = 0
+        address = host.identity.address
+        self._mark = address and host._digester.digest(f"{socket.gethostname()} {address}".encode())
+        self.middleware = [self._around]
+        notices = Notices(host, self._catalogue)
+        host._spawn(notices.run)
+        handlers: dict[str, tuple[Any, Any]] = {
+            "tools/call": (types.CallToolRequestParams, self._call_tool),
+            "prompts/get": (types.GetPromptRequestParams, self._get_prompt),
+            "resources/read": (types.ReadResourceRequestParams, self._read_resource),
+            "completion/complete": (types.CompleteRequestParams, self._complete),
+            "resources/subscribe": (types.SubscribeRequestParams, notices.subscribe),
+            "resources/unsubscribe": (types.UnsubscribeRequestParams, notices.unsubscribe),
+            "subscriptions/listen": (types.SubscriptionsListenRequestParams, notices.listen),
+        }
+        for kind, method in LIST_METHODS.items():
+            handlers[method] = types.PaginatedRequestParams, partial(self._list, kind)
+        for method, (params_type, handler) in handlers.items():
+            self.add_request_handler(method, params_type, handler)
+        self.add_notification_handler(
+            "notifications/initialized", types.NotificationParams, notices.attend_session
+        )
+
+    def create_initialization_options(self, *_args: Any, **_kwargs: Any) -> InitializationOptions:
+        return super().create_initialization_options(NotificationOptions(True, True, True))
+
+    async def _around(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        if ctx.request_id is None or ctx.method == "subscriptions/listen":
+            return await call_next(ctx)
+        self.requests_open += 1
+        try:
+            if ctx.method in ("initialize", "server/discover"):
+                return await self._introduce(ctx, call_next)
+            return await call_next(ctx)
+        except errors.HostError as failure:
+            raise wire.error(ctx, failure) from None
+        finally:
+            self.requests_open -= 1
+
+    async def _introduce(self, context: Context, call_next: CallNext) -> HandlerResult:
+        is_patient = self._host.fronted and context.method == "initialize"
+        with trio.move_on_after(float("inf") if is_patient else _PROBE_WAIT_S):
+            await self._catalogue.settle()
+        result = await call_next(context)
+        assert isinstance(result, dict)
+        instructions = self._catalogue.instructions()
+        return result | {"instructions": instructions} if instructions else result
+
+    async def _list(self, kind: ListKind, context: Context, params: types.PaginatedRequestParams) -> Result:
+        if params.cursor:
+            raise MCPError(types.INVALID_PARAMS, "Invalid cursor: every list has one page")
+        await self._catalogue.settle()
+        definitions = self._catalogue.definitions(kind)
+        if self._mark:
+            fresh = (one for one in definitions if self._mark not in _passed(one))
+            definitions = [one | {"_meta": object_at(one, "_meta") | self._via(one)} for one in fresh]
+        return wire.listing(context, "resourceTemplates" if kind == "templates" else kind, definitions)
+
+    async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> Result:
+        host = self._host
+        if host.fronted:
+            await self._catalogue.settle()
+        name = host.full_name(params.name)
+        server = "".join(host._registry.owners(name)[:1])
+
+        async def call(invocation: Invocation) -> Result:
+            result = await host._call(invocation)
+            self._catalogue.note_links(server, result.content)
+            return result.raw
+
+        try:
+            return await self._relay(context, Invocation(name, params.arguments or {}), server, call)
+        except errors.UnknownTool:
+            near = suggestion(params.name, self._catalogue.tools())
+            raise errors.UnknownTool(f"no tool is named {params.name!r}{near}") from None
+        except errors.HostError as failure:
+            if isinstance(failure, errors.ServerError) and failure.code is not None:
+                raise
+            return wire.result(context, text_result(briefing.explain(failure), is_error=True).raw, server)
+
+    async def _get_prompt(self, context: Context, params: types.GetPromptRequestParams) -> Result:
+        prompt = await self._prompt(params.name)
+
+        async def get(invocation: Invocation) -> Result:
+            return (await self._host._get_prompt(invocation)).raw
+
+        return await self._relay(context, Invocation(prompt.name, params.arguments or {}), prompt.server, get)
+
+    async def _read_resource(self, context: Context, params: types.ReadResourceRequestParams) -> Result:
+        await self._catalogue.settle()
+        server, uri = self._catalogue.locate(params.uri)
+
+        async def read(invocation: Invocation) -> Result:
+            verdict = self._host._bars(server) or Verdict(who="client")
+            found = await self._host._read(server, invocation, verdict)
+            contents = [one | {"uri": params.uri} if one.get("uri") == uri else one for one in found.contents]
+            return found.raw | {"contents": contents}
+
+        return await self._relay(context, Invocation(uri, {}), server, read)
+
+    async def _complete(self, _context: Context, params: types.CompleteRequestParams) -> Result:
+        target: Prompt | Resource
+        if isinstance(params.ref, types.PromptReference):
+            target = await self._prompt(params.ref.name)
+        else:
+            await self._catalogue.settle()
+            target = Resource(*self._catalogue.locate(params.ref.uri), "", "", "", {})
+        if self._host._bars(target.server):
+            return wire.completion([])
+        given = params.context.arguments if params.context else None
+        values = await self._host.complete(target, params.argument.name, params.argument.value, given=given)
+        return wire.completion(values)
+
+    async def _prompt(self, name: str) -> Prompt:
+        await self._catalogue.settle()
+        prompts = self._catalogue.prompts()
+        if name not in prompts:
+            raise errors.UnknownTool(f"no prompt is named {name!r}{suggestion(name, prompts)}")
+        return prompts[name]
+
+    async def _relay(
+        self,
+        context: Context,
+        invocation: Invocation,
+        server: str,
+        work: Callable[[Invocation], Awaitable[Result]],
+    ) -> Result:
+        params = dict(context.params or {})
+        invocation.meta = wire.passable(object_at(params, "_meta"))
+        if self._mark:
+            if self._mark in _passed(params):
+                raise MCPError(
+                    types.INVALID_REQUEST, "This request has come back to a gateway that it passed"
+                )
+            invocation.meta |= self._via(params)
+
+        async def shaped(invocation: Invocation) -> Result:
+            return wire.result(context, await work(invocation), server)
+
+        return await self._host.exchanges.serve(context, invocation, server, shaped)
+
+    def _via(self, message: Result) -> Result:
+        return {_VIA: [*_passed(message), self._mark]}
+
+    def _schema(self, name: str) -> dict[str, Any] | None:
+        tool = self._host._registry.find(self._host.full_name(name))
+        return tool.input_schema if tool else None
+
+
+def _passed(message: Result) -> list[Any]:
+    marks = object_at(message, "_meta").get(_VIA)
+    return marks if isinstance(marks, list) else []

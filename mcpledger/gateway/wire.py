@@ -1,0 +1,93 @@
+"""What a server said, in the form that a client's revision of the protocol allows."""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from mcp import MCPError, types
+from mcp.types.methods import serialize_server_result
+from pydantic import ValidationError
+
+from mcpledger.actors.facts import object_at
+from mcpledger.events.errors import HostError, ServerError, UnknownTool
+from mcpledger.gateway.exchange import Context, Result, is_modern
+
+# Lists change with every server's state, and the host has a cache of its own.
+_UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+# They are about the connection to the server, and a client would take them to be about its own.
+_CONNECTION_ERRORS = range(-32022, -32019)
+_LEGACY_NOT_FOUND = -32002
+_COMPLETIONS_MAX = 100
+_SUBSTANCE = {"tools/call": "content", "resources/read": "contents", "prompts/get": "messages"}
+_logger = logging.getLogger("mcpledger.gateway")
+
+
+def passable(meta: Mapping[str, Any]) -> Result:
+    """The part of `_meta` that is not about one connection."""
+    return {
+        key: value
+        for key, value in meta.items()
+        if key != "progressToken" and not key.startswith("io.modelcontextprotocol/")
+    }
+
+
+def listing(context: Context, key: str, definitions: list[Result]) -> Result:
+    """A client refuses a whole list for one flawed item, so that item is left out."""
+    if not is_modern(context):
+        definitions = list(map(_without_modern_output, definitions))
+    if _flaw(context, {key: definitions} | _UNCACHED):
+        flaws = [(one, _flaw(context, {key: [one]} | _UNCACHED)) for one in definitions]
+        definitions = [one for one, flaw in flaws if not flaw]
+        for one, flaw in flaws:
+            if flaw:
+                _logger.warning("%s is left out of %s: %s", one.get("name"), context.method, flaw)
+    return {key: definitions} | _UNCACHED
+
+
+def result(context: Context, raw: Result, server: str) -> Result:
+    shaped = {key: value for key, value in raw.items() if key != "_meta"} | _UNCACHED
+    if meta := passable(object_at(raw, "_meta")):
+        shaped["_meta"] = meta
+    if context.method == "tools/call":
+        shaped["content"] = shaped.get("content") or []
+        if not is_modern(context) and not isinstance(shaped.get("structuredContent", {}), dict):
+            text = json.dumps(shaped.pop("structuredContent"))
+            shaped["content"] = shaped["content"] or [{"type": "text", "text": text}]
+    if flaw := _flaw(context, shaped):
+        raise ServerError(f"it answered, but not with a valid result: {flaw}", server=server)
+    return shaped
+
+
+def completion(values: list[str]) -> Result:
+    found = {"values": values[:_COMPLETIONS_MAX], "hasMore": len(values) > _COMPLETIONS_MAX}
+    return {"resultType": "complete", "completion": found}
+
+
+def error(context: Context, failure: HostError) -> MCPError:
+    if isinstance(failure, UnknownTool):
+        return MCPError(types.INVALID_PARAMS, str(failure))
+    code = failure.code if isinstance(failure, ServerError) else None
+    if not isinstance(failure, ServerError) or type(code) is not int or code in _CONNECTION_ERRORS:
+        return MCPError(types.INTERNAL_ERROR, str(failure))
+    if code == _LEGACY_NOT_FOUND and is_modern(context):
+        code = types.INVALID_PARAMS
+    return MCPError(code, str(failure), failure.data)
+
+
+def _without_modern_output(definition: Result) -> Result:
+    """Before revision 2026-07-28, structured output is always an object."""
+    if "outputSchema" in definition and object_at(definition, "outputSchema").get("type") != "object":
+        return {key: value for key, value in definition.items() if key != "outputSchema"}
+    return definition
+
+
+def _flaw(context: Context, shaped: Result) -> str:
+    try:
+        sieved = serialize_server_result(context.method, context.protocol_version, shaped)
+    except ValidationError as invalid:
+        first = invalid.errors()[0]
+        return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    # The SDK takes what is no complete result for an `input_required` one, and drops its substance.
+    substance = _SUBSTANCE.get(context.method)
+    return f"{substance}: malformed" if substance and substance not in sieved else ""

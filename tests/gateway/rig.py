@@ -1,0 +1,99 @@
+"""A gateway in this process, the SDK's client in front of it, and a server to put behind it."""
+
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import httpx2
+import pytest
+import trio
+from mcp import Client, types
+from mcp.client.streamable_http import streamable_http_client
+from mcp.server.mcpserver import MCPServer
+from mcp.shared.memory import create_client_server_memory_streams
+
+from mcpledger.gateway.host import GatewayHost
+from mcpledger.gateway.http import serve_http
+from mcpledger.gateway.listening import listen
+from mcpledger.gateway.loops import Identity
+from mcpledger.gateway.server import Gateway
+from mcpledger.host.assembly import opened
+from tests.support import FaultyServer
+
+ERAS = ["legacy", "2026-07-28"]
+either_era = pytest.mark.parametrize("era", ERAS)
+every_way = pytest.mark.parametrize(("era", "http"), [(era, http) for era in ERAS for http in (False, True)])
+
+
+@asynccontextmanager
+async def gateway(servers, *, http=False, listener=None, fronted=None, **options):
+    """Yields the `host`, and `client(era, **options)`, which connects one."""
+    listener = listener or (listen("0", []) if http else None)
+    identity = Identity((), listener.address, listener.names) if listener else Identity()
+    host = GatewayHost({"servers": servers, **options}, identity, fronted)
+    async with opened(host), trio.open_nursery() as nursery:
+        served = Gateway(host)
+        if listener:
+            nursery.start_soon(serve_http, served, listener, 1_000_000)
+
+        @asynccontextmanager
+        async def transport():
+            if listener:
+                headers = {"Authorization": f"Bearer {listener.token}"}
+                async with (
+                    httpx2.AsyncClient(headers=headers, timeout=60, verify=False) as web,
+                    streamable_http_client(listener.url, http_client=web) as streams,
+                ):
+                    yield streams
+            else:
+                async with create_client_server_memory_streams() as (near, far):
+                    nursery.start_soon(served.run, *far, served.create_initialization_options())
+                    yield near
+
+        def client(era="legacy", **given):
+            return Client(transport(), mode="legacy" if era == "legacy" else "auto", **given)
+
+        yield SimpleNamespace(host=host, client=client, listener=listener)
+        nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def through(*faults, era="legacy", server=None, entry=None, client=None, **options):
+    """A client, a gateway and one `FaultyServer` named `s`. Yields the client, the host and the server."""
+    with FaultyServer(*faults, **(server or {})) as behind:
+        async with (
+            gateway({"s": behind.entry | (entry or {})}, **options) as front,
+            front.client(era, **(client or {})) as connected,
+        ):
+            assert (connected.protocol_version == "2026-07-28") == (era != "legacy")
+            yield connected, front.host, behind
+
+
+def answering(action, content=None, *, asked):
+    """A client's options for a user who always gives this answer. `asked` collects the questions."""
+
+    async def answer(_context, params):
+        asked.append(params)
+        return types.ElicitResult(action=action, content=content)
+
+    return {"elicitation_callback": answer}
+
+
+def library(name):
+    server = MCPServer(name, instructions=f"Ask {name} about books.", log_level="WARNING")
+    server.resource("book://index", name="index")(lambda: f"the index of {name}")
+    server.resource(f"{name}://page/{{number}}", name="page")(lambda number: f"page {number} of {name}")
+    server.prompt(name="review")(lambda title: f"Review {title} for {name}.")
+
+    @server.completion()
+    async def complete(_reference, argument, _context):
+        return types.Completion(values=[f"{argument.value}-{name}"])
+
+    return server
+
+
+async def names(client):
+    return [tool.name for tool in (await client.list_tools()).tools]
+
+
+async def text(client, tool, arguments=None, **options):
+    return (await client.call_tool(tool, arguments, **options)).content[0].text

@@ -1,0 +1,81 @@
+"""`mcpledger serve` as a process."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import trio
+
+import mcpledger
+from tests.gateway.test_http import INITIALIZE
+from tests.support import FaultyServer, is_running
+
+SERVE = [sys.executable, "-m", "mcpledger", "serve"]
+
+
+def lines(*messages):
+    return "".join(json.dumps({"jsonrpc": "2.0"} | message) + "\n" for message in messages)
+
+
+def write_config(scratch, **servers):
+    (scratch.claude / ".claude.json").write_text(json.dumps({"mcpServers": servers}))
+
+
+def test_a_wrapped_command_answers_a_pipe(cli, scratch):
+    """One changed line fronts a server, even in the entry of its own name, and stdout holds only messages."""
+    with FaultyServer() as server:
+        arguments = ["--server", "db", "--", server.entry["command"], *server.entry["args"]]
+        write_config(scratch, db={"command": SERVE[0], "args": [*SERVE[1:], *arguments]})
+        call = {"id": 2, "method": "tools/call", "params": {"name": "echo", "arguments": {"text": "piped"}}}
+        typed = lines(INITIALIZE, {"method": "notifications/initialized"}) + "nonsense\n" + lines(call)
+        done = cli("serve", *arguments, stdin=typed)
+        answers = {message.get("id"): message for message in map(json.loads, done.stdout.splitlines())}
+        assert answers[1]["result"]["serverInfo"]["name"] == "db"
+        assert answers[2]["result"]["content"][0]["text"] == "piped"
+        assert not is_running(*server.pids)
+
+
+def test_a_signal_ends_it_while_the_client_is_silent():
+    """SIGTERM does not wait for the next line of input, and the server ends with the gateway."""
+    with FaultyServer() as server:
+        command, pipe = [*SERVE, "--", server.entry["command"], *server.entry["args"]], subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, bufsize=1) as process:
+            process.stdin.write(lines(INITIALIZE))
+            assert "result" in json.loads(process.stdout.readline())
+            process.terminate()
+            assert process.wait(30) == 128 + signal.SIGTERM
+            assert process.stderr.read() == ""
+        assert not is_running(*server.pids)
+
+
+def test_fronting_itself_is_refused(cli, scratch):
+    """An entry that was replaced by `serve --server` of its own name fails at once, with the remedy."""
+    write_config(scratch, db={"command": "mcpledger", "args": ["serve", "--server", "db"]})
+    assert "db: it names the gateway itself; give the real" in cli("serve", "--server", "db", status=2).stderr
+
+
+async def test_a_loop_through_a_script_is_cut(scratch):
+    """However the entry starts the gateway, the second gateway refuses to run."""
+    write_config(
+        scratch, gw={"command": "sh", "args": ["-c", 'exec "$0" -m mcpledger serve', sys.executable]}
+    )
+    async with mcpledger.open_host(project=".", allow=["mcp__gw"]) as host:
+        with trio.fail_after(90):
+            while (inner := await inner_status(host))["state"] == "pending":
+                await trio.sleep(0.2)
+    assert inner["state"] == "failed"
+    assert "it names the gateway itself" in inner["reason"]
+
+
+async def inner_status(host):
+    (status,) = (await host.call("mcp__gw__mcpledger_status")).structured_content["servers"]
+    return status
+
+
+@pytest.mark.parametrize("arguments", [["--allow-host", "tools.example"], ["--http", "nowhere"]])
+def test_wrong_usage_starts_nothing(cli, scratch, arguments):
+    """It is refused before a log is opened."""
+    assert "--http" in cli("serve", *arguments, status=2).stderr
+    assert not (scratch.state / "logs").exists()

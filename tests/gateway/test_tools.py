@@ -1,0 +1,153 @@
+"""Tools through the gateway: names, results, progress, cancellation and recovery."""
+
+import json
+
+import pytest
+import trio
+from mcp import MCPError, types
+
+from tests.gateway.rig import either_era, every_way, gateway, names, text, through
+from tests.support import Fault, FaultyServer, events, reaches, until
+
+OBJECT = {"type": "object"}
+
+
+@every_way
+async def test_calls_pass_with_their_progress(era, http):
+    """A client of either era lists and calls tools over either transport, and each call is on record."""
+    steps = []
+
+    async def note(progress, _total, _message):
+        steps.append(progress)
+
+    async with through(era=era, http=http) as (client, host, _):
+        assert {"mcp__s__echo", "mcpledger_status", "mcpledger_why"} <= set(await names(client))
+        assert await text(client, "mcp__s__echo", {"text": "héllo"}) == "héllo"
+        await client.call_tool("mcp__s__sleep", {"seconds": 0.03, "step": 0.01}, progress_callback=note)
+        await until(lambda: len(steps) == 3)
+        assert steps == [1, 2, 3]
+        assert [event.data["verdict"]["who"] for event in events(host, "call-started")] == ["client"] * 2
+
+
+@every_way
+async def test_cancellation_reaches_the_server(era, http):
+    """A client that gives up a call stops the server's work on it."""
+    async with through(era=era, http=http) as (client, _, server):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(client.call_tool, "mcp__s__sleep", {"seconds": 60})
+            (call,) = await until(lambda: server.received("tools/call"))
+            nursery.cancel_scope.cancel()
+        (notice,) = await until(lambda: server.received("notifications/cancelled"))
+        assert notice["params"]["requestId"] == call["id"]
+
+
+@every_way
+async def test_a_changed_list_is_announced(era, http):
+    """The client hears of a new tool in the way of its own era."""
+    heard = []
+
+    async def hear(message):
+        heard.append(message)
+
+    async with through(era=era, http=http, client={"message_handler": hear}) as (client, _, _):
+        if era == "legacy":
+            await client.call_tool("mcp__s__add_tool", {"name": "new"})
+            await until(lambda: any(isinstance(one, types.ToolListChangedNotification) for one in heard))
+        else:
+            async with client.listen(tools_list_changed=True) as changes:
+                await client.call_tool("mcp__s__add_tool", {"name": "new"})
+                await anext(changes)
+        assert "mcp__s__new" in await names(client)
+
+
+async def test_a_fronted_server_keeps_its_own_names():
+    """With `--server`, the client sees that server alone, as it is, and no other server starts."""
+    tools = [{"name": "files.read", "inputSchema": OBJECT, "annotations": {"readOnlyHint": True}}]
+    with FaultyServer(tools=tools) as chosen, FaultyServer() as other:
+        async with (
+            gateway({"a": chosen.entry, "b": other.entry}, fronted="a") as front,
+            front.client() as client,
+        ):
+            (tool,) = (await client.list_tools()).tools
+            assert (tool.name, tool.annotations.read_only_hint) == ("files.read", True)
+            assert await text(client, "files.read", meta={"example.com/trace": 7}) == "files.read"
+            with pytest.raises(MCPError, match=r"did you mean files\.read") as raised:
+                await client.call_tool("files.reed")
+        assert raised.value.code == -32602
+        assert chosen.received("tools/call")[0]["params"]["_meta"]["example.com/trace"] == 7
+        assert other.pids == []
+
+
+async def test_a_fronted_server_that_cannot_start_is_explained():
+    """In place of an empty list, the model gets the tools that say what is wrong."""
+    async with gateway({"a": {"command": "no-such-program"}}, fronted="a") as front, front.client() as client:
+        assert await names(client) == ["mcpledger_status", "mcpledger_why"]
+        (status,) = json.loads(await text(client, "mcpledger_status"))["servers"]
+        assert (status["name"], status["state"]) == ("a", "failed")
+        assert "command not found" in json.loads(await text(client, "mcpledger_why", {"name": "a"}))["reason"]
+
+
+@either_era
+async def test_a_crash_costs_one_call(era):
+    """The call in flight is not sent twice, the list does not flicker, and the next call waits and works."""
+    async with through(Fault("tools/call:count", run=True, exit=1), era=era) as (client, host, server):
+        before = await names(client)
+        lost = await client.call_tool("mcp__s__count")
+        assert lost.is_error
+        assert "exited with status 1" in lost.content[0].text
+        assert host.status()["s"].state == "reconnecting"
+        assert await names(client) == before
+        assert await text(client, "mcp__s__count") == "2"
+        assert len(server.pids) == 2
+
+
+async def test_an_entry_can_refuse_restarts():
+    """`"restart": false` holds behind a gateway, and the dead server's tools leave the list."""
+    async with through(Fault("tools/call", exit=1), entry={"restart": False}) as (client, host, _):
+        await client.call_tool("mcp__s__count")
+        await reaches(host, "failed")
+        assert await names(client) == ["mcpledger_status", "mcpledger_why"]
+
+
+async def test_a_lazy_server_is_listed():
+    """A server that starts on demand runs once, or no client could ever name its tools."""
+    async with through(entry={"lazy": True}) as (client, _, _):
+        assert "mcp__s__echo" in await names(client)
+
+
+@either_era
+async def test_errors_keep_their_meaning(era):
+    """A server's error keeps its code and data, unless the code is about the server's own connection."""
+    faults = (
+        Fault("tools/call", error={"code": 4711, "message": "no stock", "data": {"sku": 1}}),
+        Fault("tools/call", error={"code": -32021, "message": "capability missing"}),
+        Fault("tools/call", result={"content": [{"type": "text"}]}),
+    )
+    async with through(*faults, era=era) as (client, _, _):
+        for code, message, data in ((4711, "no stock", {"sku": 1}), (-32603, "capability missing", None)):
+            with pytest.raises(MCPError, match=message) as raised:
+                await client.call_tool("mcp__s__echo")
+            assert (raised.value.code, raised.value.data) == (code, data)
+        invalid = await client.call_tool("mcp__s__echo")
+        assert invalid.is_error
+        assert "not with a valid result" in invalid.content[0].text
+
+
+@either_era
+async def test_one_odd_tool_does_not_cost_the_list(era, caplog):
+    """A flawed tool is left out alone, and output that only the newer era allows is adapted for the older."""
+    tools = [
+        {"name": "bare"},
+        {"name": "flawed", "inputSchema": OBJECT, "icons": 7},
+        {"name": "rows", "inputSchema": OBJECT, "outputSchema": {"type": "array"}},
+    ]
+    rows = Fault("tools/call", result={"structuredContent": [1, None], "resultType": "complete"})
+    behind = {"tools": tools, "era": "modern"}
+    async with through(rows, era=era, server=behind, fronted="s") as (client, _, _):
+        assert await names(client) == ["bare", "rows"]
+        assert "flawed is left out" in caplog.text
+        result = await client.call_tool("rows")
+        if era == "legacy":
+            assert json.loads(result.content[0].text) == [1, None]
+        else:
+            assert result.structured_content == [1, None]

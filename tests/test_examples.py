@@ -1,0 +1,96 @@
+"""The programs in examples/ run as their first lines say."""
+
+import json
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+from tests.support import FaultyServer
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, *arguments, stdin=""):
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=90)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def next_block(request):
+    """A model that loads a tool, calls it, and reports the result. It only uses tools that it was given."""
+    offered = [tool["name"] for tool in request["tools"]]
+    if len(request["messages"]) == 1:
+        assert "ToolSearch" in offered and "mcp__notes__echo" not in offered
+        assert "mcp__notes__echo" in request["system"]
+        return {
+            "type": "tool_use",
+            "id": "use_1",
+            "name": "ToolSearch",
+            "input": {"query": "select:mcp__notes__echo"},
+        }
+    called, result = (message["content"][0] for message in request["messages"][-2:])
+    assert result["tool_use_id"] == called["id"]
+    if called["name"] == "ToolSearch":
+        assert "mcp__notes__echo" in offered
+        return {"type": "tool_use", "id": "use_2", "name": "mcp__notes__echo", "input": {"text": "42"}}
+    return {"type": "text", "text": f"The tool said {result['content'][0]['text']}."}
+
+
+@contextmanager
+def model_api():
+    """A stand-in for the Messages API, on loopback. Yields its URL."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            block = next_block(request)
+            reply = {
+                "id": "msg_1",
+                "type": "message",
+                "role": "assistant",
+                "model": request["model"],
+                "content": [block],
+                "stop_reason": "end_turn" if block["type"] == "text" else "tool_use",
+                "usage": {"input_tokens": 1, "output_tokens": 1},
+            }
+            self.send_response(200)
+            self.send_header("content-type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def test_the_agent_loop(scratch, monkeypatch):
+    """Through the `anthropic` client, a model finds a tool, the user allows it, and its result comes back."""
+    with FaultyServer() as server, model_api() as url:
+        (scratch.claude / ".claude.json").write_text(json.dumps({"mcpServers": {"notes": server.entry}}))
+        for name, value in (
+            ("ANTHROPIC_BASE_URL", url),
+            ("ANTHROPIC_API_KEY", "unused"),
+            ("ENABLE_TOOL_SEARCH", "true"),
+        ):
+            monkeypatch.setenv(name, value)
+        said = run("agent_loop.py", "What is the answer?", stdin="y\n")
+        assert server.runs("echo") == 1
+    assert said == "Allow mcp__notes__echo {'text': '42'}? [y/N] The tool said 42.\n"
+
+
+def test_the_replayed_outage():
+    """The crash costs one call, live and replayed alike."""
+    lines = run("replayed_outage.py").splitlines()
+    first, lost, last = (line.removeprefix("live: ") for line in lines[:3])
+    assert (first, last) == ("1", "2")
+    assert "exited with status 137" in lost
+    ends = [line.split()[4] for line in lines if line.startswith("replayed: call-ended")]
+    assert ends == ["answered", "unknown", "answered"]
+    assert any(line.startswith("replayed: reconnecting") and "status 137" in line for line in lines)
