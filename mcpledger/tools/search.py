@@ -2,12 +2,16 @@
 
 import re
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import combinations
 
 from mcpledger.actors.facts import object_at, text_at
 from mcpledger.tools.values import Tool
 
 _TERMS_MAX = 32
+_SCORED_MAX = 500  # Scoring a tool costs ten times as much as matching it.
+_PAIRED_MAX = 5
+_IN_NAMES = "{name server}: "
 _TEXT_CHARS_MAX = 2_048
 _SPACELESS = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese have no spaces, so a character is a word.
 _WORD = re.compile(rf"[{_SPACELESS}]|[^\W_{_SPACELESS}]+")
@@ -16,7 +20,10 @@ _FILLER_WORDS = "a an and any are as at be by can for from i in into is it mcp m
 _FILLER = frozenset([*_FILLER_WORDS.split(), "this", "to", "tool", "tools", "want", "with"])
 _TABLE = """CREATE VIRTUAL TABLE tools USING fts5(
     name, server, description, arguments, tokenize = 'porter unicode61 remove_diacritics 2')"""
-_QUERY = "SELECT rowid FROM tools WHERE tools MATCH ? ORDER BY bm25(tools, 8, 4, 1, 0.5), rowid LIMIT ?"
+_COUNT = f"SELECT count(*) FROM (SELECT 1 FROM tools WHERE tools MATCH ? LIMIT {_SCORED_MAX})"
+_BEST = f"""SELECT rowid FROM (
+    SELECT rowid, bm25(tools, 8, 4, 1, 0.5) AS score FROM tools WHERE tools MATCH ? LIMIT {_SCORED_MAX}
+) ORDER BY score, rowid LIMIT ?"""
 
 
 class ToolIndex:
@@ -33,6 +40,7 @@ class ToolIndex:
     def update(self, tools: Iterable[Tool]) -> None:
         """Only what differs from the last time is indexed."""
         wanted = {(tool.name, tool.hash): tool for tool in tools}
+        last_row = self._last_row
         with self._db:
             for key in self._rows.keys() - wanted.keys():
                 row = self._rows.pop(key)
@@ -44,6 +52,8 @@ class ToolIndex:
                     self._names[row] = tool.name
                     columns = "rowid, name, server, description, arguments"
                     self._db.execute(f"INSERT INTO tools({columns}) VALUES (?,?,?,?,?)", (row, *_texts(tool)))
+            if self._last_row - last_row > _SCORED_MAX:
+                self._db.execute("INSERT INTO tools(tools) VALUES ('optimize')")
         self._by_name = {}
         for tool in wanted.values():
             for name in {tool.name.lower(), tool.own_name.lower()}:
@@ -59,10 +69,32 @@ class ToolIndex:
         found = dict.fromkeys(self.named(query))
         terms = query[:_TEXT_CHARS_MAX].split()[:_TERMS_MAX]
         for as_prefixes in (False, True):
-            if len(found) < limit and (expression := _expression(terms, as_prefixes)):
-                rows = self._db.execute(_QUERY, (expression, limit))
+            required, words = _parse(terms, as_prefixes)
+            for expression in self._groups(required, words) if words and len(found) < limit else ():
+                rows = self._db.execute(_BEST, (" AND ".join([*required, expression]), limit))
                 found |= dict.fromkeys(self._names[row] for (row,) in rows)
+                if len(found) >= limit:
+                    break
         return list(found)[:limit]
+
+    def _groups(self, required: list[str], words: list[str]) -> Iterator[str]:
+        """All matches, or if they are too many to score, groups of them from the likeliest down."""
+
+        def are_few(expression: str) -> bool:
+            (count,) = self._db.execute(_COUNT, (" AND ".join([*required, expression]),)).fetchone()
+            return bool(count < _SCORED_MAX)
+
+        if not are_few(_any(words)):
+            every = f"({' AND '.join(words)})"
+            yield _IN_NAMES + every
+            if rare := _any(filter(are_few, words)):
+                yield f"{rare} AND {_any(words)}"
+            if len(words) > 2:
+                pairs = combinations(words[:_PAIRED_MAX], 2)
+                yield _IN_NAMES + _any(f"({one} AND {other})" for one, other in pairs)
+            yield every
+            yield _IN_NAMES + _any(words)
+        yield _any(words)
 
     def close(self) -> None:
         self._db.close()
@@ -85,8 +117,13 @@ def _texts(tool: Tool) -> list[str]:
     return [" ".join(word for word in _words(part) if word not in _FILLER) for part in parts]
 
 
-def _expression(terms: list[str], as_prefixes: bool) -> str:
-    """Every word is quoted, so nothing in a query is FTS5's own syntax."""
+def _any(expressions: Iterable[str]) -> str:
+    joined = " OR ".join(expressions)
+    return joined and f"({joined})"
+
+
+def _parse(terms: list[str], as_prefixes: bool) -> tuple[list[str], list[str]]:
+    """What must match, and what ranks. Every word is quoted, so nothing in a query is FTS5's syntax."""
 
     def quoted(word: str) -> str:
         return f'"{word}"*' if as_prefixes and len(word) > 2 else f'"{word}"'
@@ -97,5 +134,4 @@ def _expression(terms: list[str], as_prefixes: bool) -> str:
 
     words = dict.fromkeys(word for term in terms for word in _words(term) if word not in _FILLER)
     required = [whole(word) for term in terms if term.startswith("+") for word in _WORD.findall(term)]
-    wanted = " OR ".join(map(quoted, list(words)[:_TERMS_MAX]))
-    return wanted and " AND ".join([*filter(None, required[:_TERMS_MAX]), f"({wanted})"])
+    return list(filter(None, required))[:_TERMS_MAX], list(map(quoted, words))[:_TERMS_MAX]

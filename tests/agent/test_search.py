@@ -159,3 +159,20 @@ async def test_the_openai_limit_of_128_tools_holds():
             wanted = ",".join(f"t{n:03}" for n in range(start, min(start + 50, 130)))
             await searching.call("ToolSearch", {"query": f"select:{wanted}"})
         assert names(searching) == [*OWN, *(f"mcp__s__t{n:03}" for n in range(5, 130))]
+
+
+def test_the_best_match_is_found_among_very_many():
+    """Only some hundreds are scored, and the last tool of the list is still among them."""
+    owns = [f"{verb}_{noun}_{n}" for n in range(400) for verb, noun in (("get", "order"), ("list", "user"))]
+    tools = [Tool(own, "s", "Get or list an order of a user.", {}, own, {}, "1") for own in owns]
+    tools += [Tool(own, "s", "", {}, own, {}, "1") for own in ("get_user_now", "refund")]
+    index = ToolIndex()
+    index.update(tools)
+    for query, best in (
+        ("get user", "get_user_now"),
+        ("get user unheard", "get_user_now"),
+        ("get a refund", "refund"),
+    ):
+        assert best in index.search(query, 5)
+    assert all(name.startswith("list") for name in index.search("list", 5))
+    index.close()

@@ -138,7 +138,7 @@ async def test_only_read_only_neighbours_run_together(autojump_clock):
     ],
 )
 async def test_large_output(scratch, monkeypatch, chars, variable, own_limit, is_logged, is_saved):
-    """Past 10,000 tokens it is noted. Past the limit the model gets a preview, and a private file has it all."""
+    """Past 10,000 tokens it is noted. Past the limit a private file has it, and the model a preview."""
     monkeypatch.setenv("MAX_MCP_OUTPUT_TOKENS", variable)
     whole = "start".ljust(chars, "x")
     async with hosted(mirror(_meta={"anthropic/maxResultSizeChars": own_limit})) as host:
@@ -189,7 +189,7 @@ def slow():
 
 
 async def test_a_long_call_goes_on_in_the_background(autojump_clock):
-    """After two minutes the model gets a handle. The result follows once, and cannot close its own element."""
+    """After two minutes the model gets a handle. The result follows once, and stays inside its element."""
     async with hosted(slow()) as host:
         box, seen, began = host.toolbox(), [], trio.current_time()
         assert "built" in (await box.call("mcp__s__build", {"seconds": 119})).text

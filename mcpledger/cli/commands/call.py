@@ -11,6 +11,7 @@ from mcpledger.cli.blocks import show_blocks
 from mcpledger.cli.forms import terminal
 from mcpledger.cli.hosting import on_host, project_options
 from mcpledger.events.errors import ConfigError, ServerError
+from mcpledger.host.assembly import Host
 from mcpledger.tools.values import ToolResult, text_block
 
 
@@ -38,6 +39,16 @@ def call(
 
     Example: mcpledger call mcp__memory__search_nodes '{"query": "Ada"}'
     """
+
+    async def work(host: Host) -> ToolResult:
+        result = await host.call(tool, parsed, timeout=timeout, progress=person.progress)
+        if host._sign_ins_offered:  # Its URL works only while this host listens.
+            _show(result, as_json)
+            sys.stdout.flush()
+            await host._finish_offered_sign_ins()
+            raise typer.Exit
+        return result
+
     parsed = _parse(sys.stdin.buffer.read() if arguments == "-" else arguments)
     options = project_options(log, mcp_config, strict, trust_project, settings)
     options.update(
@@ -46,9 +57,7 @@ def call(
     try:
         with terminal() as person:
             options["elicit"] = person.elicit
-            result = on_host(
-                options, lambda host: host.call(tool, parsed, timeout=timeout, progress=person.progress)
-            )
+            result = on_host(options, work)
     except ServerError as error:
         if error.code is None and isinstance(error.data, dict):  # It ran, but broke its own outputSchema.
             _show(ToolResult(error.data), as_json)

@@ -1,0 +1,127 @@
+"""Tool search: its speed over 10,000 tools, and the tokens that deferral saves on the reference servers."""
+
+import json
+import os
+import random
+import statistics
+import time
+from itertools import accumulate
+from pathlib import Path
+
+import trio
+
+import mcpledger
+from benchmarks.common import scratch_world
+from mcpledger.events.tokens import estimate_tokens
+from mcpledger.replay.faulty import FaultyServer
+
+TOOLS, QUERIES, FLOOR_MS = 10_000, 500, 10
+VERBS = "get list create update delete search add remove set move export archive"
+NOUNS = (
+    "user file issue project message record order invoice event page comment branch table report task team "
+    "contact ticket channel document payment product image folder review release alert metric job secret"
+)
+# What a model might type, and the tool that it means. Model-labelled, before any search was run.
+NEEDS = {
+    "add two numbers": "mcp__everything__get-sum",
+    "environment variables": "mcp__everything__get-env",
+    "compress a file": "mcp__everything__gzip-file-as-resource",
+    "read file contents": "mcp__files__read_text_file",
+    "save text to a file": "mcp__files__write_file",
+    "rename a file": "mcp__files__move_file",
+    "make a folder": "mcp__files__create_directory",
+    "find files by pattern": "mcp__files__search_files",
+    "file size and modification time": "mcp__files__get_file_info",
+    "remember a fact about a person": "mcp__memory__add_observations",
+    "search knowledge graph": "mcp__memory__search_nodes",
+    "+memory delete relation": "mcp__memory__delete_relations",
+}
+
+
+def catalogue(rng):
+    """Few verbs and nouns, so that a query's words match thousands of tools, as in generated API wrappers."""
+    rare = ["".join(rng.choices("bcdfgklmnprstaeiou", k=7)) for _ in range(5_000)]
+    words = [*NOUNS.split(), *VERBS.split(), *rare]
+    weights = list(accumulate(1 / (rank + 10) for rank in range(len(words))))
+    tools = []
+    for number in range(TOOLS):
+        verb, noun, own = rng.choice(VERBS.split()), rng.choice(NOUNS.split()), rng.choice(rare)
+        name = (
+            f"{verb}_{own}_{noun}_{number}" if number % 2 else f"{verb}{own.title()}{noun.title()}V{number}"
+        )
+        about = f"{verb.title()} a {noun}. {' '.join(rng.choices(words, cum_weights=weights, k=25))}"
+        properties = {
+            f"{word}_id": {"type": "string"} for word in rng.choices(words, cum_weights=weights, k=3)
+        }
+        tools.append({"name": name, "description": about, "inputSchema": {"properties": properties}})
+    return tools, rare
+
+
+async def speed():
+    rng = random.Random(1)
+    tools, rare = catalogue(rng)
+    shapes = ("{verb} {noun}", "{verb} {rare} {noun}", "+{noun} {verb}", "{verb} the {noun} of a {other}")
+    with FaultyServer(tools=tools, page_size=500) as server:
+        async with mcpledger.open_host(servers={"api": server.entry}) as host:
+            await host.wait_ready()
+            box, times = host.toolbox(), []
+            for number in range(QUERIES + 1):
+                noun, other = rng.sample(NOUNS.split(), 2)
+                parts = {"verb": rng.choice(VERBS.split()), "rare": rng.choice(rare)}
+                query = shapes[number % len(shapes)].format(noun=noun, other=other, **parts)
+                began = time.perf_counter()
+                result = await box.call("ToolSearch", {"query": query})
+                times.append(1000 * (time.perf_counter() - began))
+                assert result.text.count("\n- mcp__api__") == 5, result.text
+    first, *rest = times
+    print(f"ToolSearch over {len(tools):,} tools, with its permission check, load and log records:")
+    p95 = statistics.quantiles(rest, n=20)[-1]
+    print(
+        f"  median {statistics.median(rest):.1f} ms, 95th percentile {p95:.1f} ms (floor: under {FLOOR_MS})"
+    )
+    print(f"  the first, which converts and indexes every tool: {first:,.0f} ms")
+
+
+def context_tokens(box):
+    return estimate_tokens(json.dumps(box.definitions(), separators=(",", ":")) + box.instructions())
+
+
+async def savings(programs, project):
+    servers = {
+        "everything": {"command": "mcp-server-everything"},
+        "files": {"command": "mcp-server-filesystem", "args": [str(project)]},
+        "memory": {"command": "mcp-server-memory", "env": {"MEMORY_FILE_PATH": str(project / "graph")}},
+    }
+    os.environ["PATH"] = os.pathsep.join([*map(str, programs), os.environ["PATH"]])
+    async with mcpledger.open_host(servers=servers) as host:
+        await host.wait_ready()
+        if down := [one for one in host.status().values() if one.state != "connected"]:
+            raise SystemExit(
+                f"{down[0].name}: {down[0].reason}\n`make interop` installs the reference servers"
+            )
+        upfront, deferred = context_tokens(host.toolbox(search=False)), context_tokens(host.toolbox())
+        after, misses = [], []
+        for query, meant in NEEDS.items():
+            box = host.toolbox()
+            box.instructions()
+            if f"- {meant}:" not in (found := (await box.call("ToolSearch", {"query": query})).text):
+                misses.append(query)
+            after.append(context_tokens(box) + estimate_tokens(found))
+        print(f"Estimated tokens for the {len(host.tools())} tools of the three reference servers:")
+    searched = round(statistics.mean(after))
+    print(f"  {upfront:,} upfront; {deferred:,} deferred ({1 - deferred / upfront:.0%} saved)")
+    print(f"  {searched:,} after one search ({1 - searched / upfront:.0%} saved)")
+    print(
+        f"  {len(NEEDS) - len(misses)} of {len(NEEDS)} model-labelled queries load their tool; not: {misses}"
+    )
+
+
+def main():
+    interop = Path(os.environ.get("INTEROP_DIR") or Path(__file__).parents[1] / ".interop").absolute()
+    with scratch_world() as project:
+        trio.run(speed)
+        trio.run(savings, [*interop.glob("*/bin"), interop / "node_modules" / ".bin"], project)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""`call`'s form and progress bar, the commands for resources and prompts, and the example."""
+
+import base64
+import json
+import os
+import pty
+import re
+import runpy
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tests.support import Fault, FaultyServer
+
+ROOT = Path(__file__).parents[2]
+
+
+def config_of(server):
+    return "--mcp-config", json.dumps({"mcpServers": {"s": server.entry}})
+
+
+def asking(params):
+    needs = {
+        "resultType": "input_required",
+        "inputRequests": {"q": {"method": "elicitation/create", "params": params}},
+    }
+    return FaultyServer(Fault("tools/call", result=needs), era="modern")
+
+
+def answers(server):
+    return [call["params"]["inputResponses"]["q"] for call in server.received("tools/call")[1:]]
+
+
+@contextmanager
+def on_terminal(*args):
+    """Yields the process, and a function that reads up to some text and then types."""
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "mcpledger", *args]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+
+        def after(wanted, typed=""):
+            shown = b""
+            with suppress(OSError):
+                while wanted.encode() not in shown and (chunk := os.read(ours, 4096)):
+                    shown += chunk
+            assert wanted.encode() in shown, shown
+            os.write(ours, typed.encode())
+            return shown.decode(errors="replace")
+
+        try:
+            yield process, after
+        finally:
+            process.kill()
+            os.close(ours)
+
+
+def test_the_form_checks_each_field_and_lets_the_answers_be_edited(cli):
+    """Defaults need only Enter, choices go by number or name, and the server's text stays text."""
+    fields = {
+        "age": {"type": "integer", "minimum": 18},
+        "news": {"type": "boolean", "default": True},
+        "size": {
+            "type": "string",
+            "oneOf": [{"const": "s", "title": "Small"}, {"const": "l", "title": "Large"}],
+        },
+        "floors": {"type": "array", "items": {"enum": ["2", "1", "roof"]}},
+        "note": {"type": "string"},
+    }
+    form = {"message": "Who?\x1b[2J", "requestedSchema": {"properties": fields, "required": ["age"]}}
+    typed = ["y", "", "ten", "17", "36", "", "large", "1, 3", "", "e", "", "no", "", "", "", "y", ""]
+    with asking(form) as server:
+        done = cli("call", "mcp__s__echo", *config_of(server), stdin="\r\n".join(typed))
+        content = {"age": 36, "news": False, "size": "l", "floors": ["1", "roof"]}
+        assert answers(server) == [{"action": "accept", "content": content}]
+    assert done.stdout == "echo\n" and "s asks: Who?\\x1b[2J" in done.stderr
+    assert re.findall(r"It (.*)\.", done.stderr) == [
+        "is required",
+        "must be of type integer",
+        "must be at least 18",
+    ]
+
+
+def test_with_nobody_there_a_question_is_cancelled(cli):
+    """The end of input is no consent."""
+    with asking({"mode": "url", "message": "Pay.", "url": "http://127.0.0.1/pay"}) as server:
+        cli("call", "mcp__s__echo", *config_of(server))
+        assert answers(server) == [{"action": "cancel"}]
+
+
+def test_a_url_opens_only_after_consent(scratch, monkeypatch):
+    """The whole address and its host are shown first. Ctrl-C at the next prompt ends the program cleanly."""
+    browser, opened = scratch.home / "browser", scratch.home / "opened"
+    browser.write_text(f'#!/bin/sh\necho "$1" > "{opened}"\n')
+    browser.chmod(0o700)
+    monkeypatch.setenv("BROWSER", str(browser))
+    url = "http://bank.test@127.0.0.1/pay?a=1"
+    with (
+        asking({"mode": "url", "message": "Pay.", "url": url}) as server,
+        on_terminal("call", "mcp__s__echo", *config_of(server)) as (process, after),
+    ):
+        shown = re.sub(r"\x1b\[[\d;]*m", "", after("[y/N]"))
+        assert url in shown and "That address is on 127.0.0.1." in shown and not opened.exists()
+        after("", "y\n")
+        after("Press Enter")
+        assert opened.read_text() == url + "\n"
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130 and answers(server) == []
+
+
+def test_progress_shows_as_a_bar(monkeypatch):
+    """With the server's message as plain text."""
+    monkeypatch.setenv("TERM", "xterm")
+    params = '{"progressToken": $ID, "progress": 3, "total": 4, "message": "[bold]packing"}'
+    fault = Fault("tools/call", send=[f'{{"method": "notifications/progress", "params": {params}}}'])
+    with (
+        FaultyServer(fault) as server,
+        on_terminal("call", "mcp__s__echo", *config_of(server)) as (process, after),
+    ):
+        shown = after("echo\r\n")
+        assert "━" in shown and "3/4 [bold]packing" in shown and process.wait() == 0
+
+
+def test_resources_and_prompts(cli):
+    """Each command's main path, and wrong use."""
+    blob = {"uri": "doc://a", "blob": base64.b64encode(b"bytes\x01").decode()}
+    results = {
+        "resources/list": {"resources": [{"uri": "doc://a", "name": "A"}]},
+        "resources/templates/list": {"resourceTemplates": [{"uriTemplate": "doc://{n}"}]},
+        "resources/read": {"contents": [{"uri": "doc://a", "text": "words\n"}, blob]},
+        "prompts/list": {
+            "prompts": [{"name": "p", "arguments": [{"name": "pr", "required": True}, {"name": "t"}]}]
+        },
+        "prompts/get": {"messages": [{"role": "user", "content": {"type": "text", "text": "Review it."}}]},
+    }
+    faults = [Fault(method, times=0, result=result) for method, result in results.items()]
+    with FaultyServer(*faults, capabilities={"resources": {}, "prompts": {}}) as server:
+        config = config_of(server)
+        listed = json.loads(cli("resources", "--json", *config).stdout)
+        assert [(one["uri"], one["template"]) for one in listed] == [("doc://a", False), ("doc://{n}", True)]
+        read = cli("read", "@s:doc://a", *config)
+        assert read.stdout == "words\n"
+        assert Path(re.search(r"saved to (.*)\]", read.stderr)[1]).read_bytes() == b"bytes\x01"
+        assert cli("read", "s", "doc://a", "--raw", *config).stdout == "words\nbytes\x01"
+        assert "mcp__s__p  <pr> [t]" in cli("prompts", *config).stdout
+        assert cli("prompt", "mcp__s__p", "t=a=b", "7", *config).stdout == "Review it.\n"
+        assert server.received("prompts/get")[0]["params"]["arguments"] == {"pr": "7", "t": "a=b"}
+        assert "pr is missing" in cli("prompt", "mcp__s__p", *config, status=2).stderr
+
+
+def test_the_trio_example(capsys):
+    """It searches, calls a server and a function through a hook, and is refused what no rule allows."""
+    runpy.run_path(str(ROOT / "examples" / "trio_host.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "1200 g of flour" in printed and "{'grams': 1200}\n2\n" in printed and "discard denied" in printed
