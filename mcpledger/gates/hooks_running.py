@@ -1,5 +1,6 @@
 """Runs hooks side by side. Whatever one does, it yields an answer and no exception."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import trio
 from mcpledger.actors.capturing import capture
 from mcpledger.actors.embedder import callers_loop
 from mcpledger.actors.processes import describe_exit
+from mcpledger.actors.together import together
 from mcpledger.events.limits import MIB
 from mcpledger.gates.hooks import Handler, Said, failed, interpret
 
@@ -23,18 +25,14 @@ async def run_hooks(
     """The answers are in the order of the handlers. A command that two files name runs once."""
     commands = [one.action for one in handlers]
     distinct = [one for at, one in enumerate(handlers) if one.action not in commands[:at]]
-    encoded, answers = msgspec.json.encode(given), {}
+    encoded = msgspec.json.encode(given)
 
-    async def run(at: int, handler: Handler) -> None:
+    async def run(handler: Handler) -> Said:
         if callable(handler.action):
-            answers[at] = await _run_function(handler, handler.action, encoded)
-        else:
-            answers[at] = await _run_command(handler, handler.action, encoded, cwd, env)
+            return await _run_function(handler, handler.action, encoded)
+        return await _run_command(handler, handler.action, encoded, cwd, env)
 
-    async with trio.open_nursery() as nursery:
-        for at, handler in enumerate(distinct):
-            nursery.start_soon(run, at, handler)
-    return [answers[at] for at in range(len(distinct))]
+    return await together(run, distinct)
 
 
 async def _run_function(handler: Handler, function: Callable[[dict[str, Any]], Any], given: bytes) -> Said:
@@ -44,6 +42,7 @@ async def _run_function(handler: Handler, function: Callable[[dict[str, Any]], A
             output = await callers_loop().consult(function, msgspec.json.decode(given))
             return interpret(handler, msgspec.json.decode(msgspec.json.encode(output)))
         except (Exception, SystemExit) as error:
+            logging.getLogger("mcpledger").exception("the hook %s raised", handler.name)
             # Only its type: the text could hold the call's arguments, which stay out of the log.
             return failed(handler, f"it raised {type(error).__name__}")
     return failed(handler, f"it did not end within {handler.timeout:g} s")

@@ -1,5 +1,6 @@
 """Answers to what servers ask of the host."""
 
+import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, cast
@@ -49,13 +50,13 @@ class Answering(Gating):
         if question.method == "sampling/createMessage":
             request = SampleRequest(question.server, question.params)
             sample: Any = notes.get("sample") or self._options.get("sample")
-            return request._result(await consult(sample, request))
+            return request._result(await _consult_quietly(sample, request))
         with asking(notes):
             return await self._elicit(ElicitRequest._of(question.server, question.params), notes)
 
     async def _elicit(self, request: ElicitRequest, notes: dict[str, Any]) -> dict[str, Any]:
         elicit: Any = notes.get("elicit") or self._options.get("elicit")
-        return request._result(await consult(elicit, request) if elicit else "decline")
+        return request._result(await _consult_quietly(elicit, request) if elicit else "decline")
 
     async def _request(
         self,
@@ -90,3 +91,12 @@ class Answering(Gating):
             if given.actions != ("accept",):
                 return False
         return True
+
+
+async def _consult_quietly(callback: Callable[[Any], Any], request: object) -> Any:
+    """A failure is told to the server and the log, so its text, which could hold an answer, is left out."""
+    try:
+        return await consult(callback, request)
+    except (Exception, SystemExit) as error:
+        logging.getLogger("mcpledger").exception("the callback for a server's question raised")
+        raise RuntimeError(f"it raised {type(error).__name__}") from None

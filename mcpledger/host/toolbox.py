@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 import msgspec
-import trio
 
 from mcpledger.actors.facts import object_at
+from mcpledger.actors.together import together
 from mcpledger.events import errors
 from mcpledger.events.kinds.model import CallBackgrounded, OutputLarge
 from mcpledger.events.specs import Verdict
@@ -86,19 +86,11 @@ class Toolbox:
         if not uses and not self._finished():
             return []
         self._outlook.update()
-        results: dict[int, ToolResult] = {}
-
-        async def run(at: int) -> None:
-            results[at] = await self._use(uses[at], progress)
-
-        for is_read_only, places in itertools.groupby(range(len(uses)), lambda at: self._reads(uses[at])):
-            async with trio.open_nursery() as nursery:
-                for at in places:
-                    if is_read_only:
-                        nursery.start_soon(run, at)
-                    else:
-                        await run(at)
-        return self._form.answers([(use, results[at]) for at, use in enumerate(uses)], self._news())
+        results: list[ToolResult] = []
+        for are_read_only, neighbours in itertools.groupby(uses, self._reads):
+            for batch in [list(neighbours)] if are_read_only else [[use] for use in neighbours]:
+                results += await together(partial(self._use, progress=progress), batch)
+        return self._form.answers(list(zip(uses, results, strict=True)), self._news())
 
     async def call(
         self, name: str, arguments: Mapping[str, Any] | None = None, *, progress: Report = None

@@ -99,8 +99,11 @@ def blocks_for_model(result: ToolResult) -> list[Block]:
     """Structured content stands in for the text, which by the protocol repeats it."""
     if result.structured_content is None or result.is_error:
         return result.content or [text_block(result.text)]
+    structured = result.structured_content
+    if isinstance(structured, dict) and list(structured.values()) == [result.text]:
+        return result.content  # It only wraps the text, which is shorter and keeps its lines.
     others = [block for block in result.content if block.get("type") != "text"]
-    return [text_block(msgspec.json.encode(result.structured_content).decode()), *others]
+    return [text_block(msgspec.json.encode(structured).decode()), *others]
 
 
 def own_limit(definition: dict[str, Any]) -> int | None:

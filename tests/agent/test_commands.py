@@ -1,6 +1,5 @@
-"""`call`'s form and progress bar, the commands for resources and prompts, and the example."""
+"""`call`'s form and progress bar, and the example."""
 
-import base64
 import json
 import os
 import pty
@@ -121,33 +120,6 @@ def test_progress_shows_as_a_bar(monkeypatch):
     ):
         shown = after("echo\r\n")
         assert "━" in shown and "3/4 [bold]packing" in shown and process.wait() == 0
-
-
-def test_resources_and_prompts(cli):
-    """Each command's main path, and wrong use."""
-    blob = {"uri": "doc://a", "blob": base64.b64encode(b"bytes\x01").decode()}
-    results = {
-        "resources/list": {"resources": [{"uri": "doc://a", "name": "A"}]},
-        "resources/templates/list": {"resourceTemplates": [{"uriTemplate": "doc://{n}"}]},
-        "resources/read": {"contents": [{"uri": "doc://a", "text": "words\n"}, blob]},
-        "prompts/list": {
-            "prompts": [{"name": "p", "arguments": [{"name": "pr", "required": True}, {"name": "t"}]}]
-        },
-        "prompts/get": {"messages": [{"role": "user", "content": {"type": "text", "text": "Review it."}}]},
-    }
-    faults = [Fault(method, times=0, result=result) for method, result in results.items()]
-    with FaultyServer(*faults, capabilities={"resources": {}, "prompts": {}}) as server:
-        config = config_of(server)
-        listed = json.loads(cli("resources", "--json", *config).stdout)
-        assert [(one["uri"], one["template"]) for one in listed] == [("doc://a", False), ("doc://{n}", True)]
-        read = cli("read", "@s:doc://a", *config)
-        assert read.stdout == "words\n"
-        assert Path(re.search(r"saved to (.*)\]", read.stderr)[1]).read_bytes() == b"bytes\x01"
-        assert cli("read", "s", "doc://a", "--raw", *config).stdout == "words\nbytes\x01"
-        assert "mcp__s__p  <pr> [t]" in cli("prompts", *config).stdout
-        assert cli("prompt", "mcp__s__p", "t=a=b", "7", *config).stdout == "Review it.\n"
-        assert server.received("prompts/get")[0]["params"]["arguments"] == {"pr": "7", "t": "a=b"}
-        assert "pr is missing" in cli("prompt", "mcp__s__p", *config, status=2).stderr
 
 
 def test_the_trio_example(capsys):

@@ -75,6 +75,7 @@ async def test_functions_share_permissions_and_the_log():
     others = {"functions": Scripted(tool("add"))}
     async with hosted(others=others, functions=functions, allow=["add"], deny=["wipe"]) as host:
         assert [one.name for one in host.tools()] == ["add", "mcp__functions__add", "other"]
+        await host.reload()
         assert (await host.call("add", {"a": 2})).text == "3"
         for name in ("wipe", "other", "mcp__functions__add"):
             with pytest.raises(mcpledger.PermissionDenied):

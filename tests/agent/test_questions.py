@@ -51,7 +51,7 @@ async def test_answers_reach_the_server_with_defaults(asker):
         (lambda _: {"age": 17}, "age must be at least 18; name is required"),
         (lambda _: {"name": "Ada", "when": "private"}, "when must be a valid date-time"),
         (lambda _: 42, "an answer is the form's fields"),
-        (lambda _: 1 / 0, "ZeroDivisionError"),
+        (lambda _: {}["private"], "it raised KeyError"),
     ],
 )
 async def test_a_bad_answer_fails_that_call_only(asker, elicit, message):

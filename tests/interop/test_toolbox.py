@@ -1,4 +1,8 @@
-"""A model's toolbox on the reference servers from npm."""
+"""A model's toolbox, and the commands for resources and prompts, on the reference servers from npm."""
+
+import json
+import re
+from pathlib import Path
 
 from jsonschema import Draft202012Validator
 
@@ -29,7 +33,7 @@ async def test_a_conversation_with_the_reference_servers(scratch):
         assert "Name: Ada" in filled and "Favorite Integer: 42" in filled
         assert "A haiku." in (await box.call("mcp__ev__trigger-sampling-request", {"prompt": "Write."})).text
         large = await box.call("mcp__files__read_text_file", {"path": str(scratch.project / "large.txt")})
-        assert "too large to show" in large.text
+        assert "too large to show" in large.text and "It begins:\nline\nline\n" in large.text
 
         (message,) = await box.expand("Explain @ev:demo://resource/dynamic/text/7.")
         assert "Resource 7" in message["content"][-1]["text"]
@@ -37,3 +41,18 @@ async def test_a_conversation_with_the_reference_servers(scratch):
         assert "New York" in message["content"][-1]["text"]
         prompt = next(one for one in host.prompts() if one.own_name == "completable-prompt")
         assert await host.complete(prompt, "department", "Eng") == ["Engineering"]
+
+
+def test_the_commands_for_resources_and_prompts(cli):
+    """Each one's main path, binary content, and wrong use."""
+    config = "--mcp-config", json.dumps({"mcpServers": {"ev": {"command": "mcp-server-everything"}}})
+    listed = {one["uri"]: one["template"] for one in json.loads(cli("resources", "--json", *config).stdout)}
+    assert listed["demo://resource/static/document/features.md"] is False
+    assert listed["demo://resource/dynamic/text/{resourceId}"] is True
+    assert cli("read", "@ev:demo://resource/dynamic/text/7", *config).stdout.startswith("Resource 7")
+    blob = ("read", "ev", "demo://resource/dynamic/blob/1", *config)
+    assert Path(re.search(r"saved to (.*)\]", cli(*blob).stderr)[1]).read_text().startswith("Resource 1")
+    assert cli(*blob, "--raw").stdout.startswith("Resource 1")
+    assert re.search(r"mcp__ev__args-prompt +<city> \[state\]", cli("prompts", *config).stdout)
+    assert "Paris, TX" in cli("prompt", "mcp__ev__args-prompt", "state=TX", "Paris", *config).stdout
+    assert "city is missing" in cli("prompt", "mcp__ev__args-prompt", *config, status=2).stderr
