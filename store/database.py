@@ -18,10 +18,12 @@ from mcpledger.store.reading import LogDamaged
 
 APPLICATION_ID = 0x4D43504C  # "MCPL"
 LOCK_WAIT_S = 10
+PAGE_BYTES = 4096
 _READERS_WAIT_MS = 50
 
 # Retention adds its own record before it removes any, so the highest `seq` stays and none is used twice.
 _SCHEMA = f"""
+PRAGMA page_size = {PAGE_BYTES};
 PRAGMA auto_vacuum = INCREMENTAL;
 BEGIN;
 CREATE TABLE runs (id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE);
@@ -151,9 +153,12 @@ def explained(error: Exception, path: Path, verb: str) -> LogUnavailable:
     if code == sqlite3.SQLITE_NOTADB:
         return LogUnavailable(f"{path} is not an mcpledger log: it is no SQLite database")
     if code == sqlite3.SQLITE_CORRUPT:
-        advice = "" if verb == "read" else "; move it away, and a new one is started"
-        return LogDamaged(f"the log {path} is damaged, or was not copied to its end{advice}")
+        return damaged(path, "" if verb == "read" else "; move it away, and a new one is started")
     return LogUnavailable(f"cannot {verb} the log {path}: {getattr(error, 'strerror', None) or error}")
+
+
+def damaged(path: Path, advice: str = "") -> LogDamaged:
+    return LogDamaged(f"the log {path} is damaged, or was not copied to its end{advice}")
 
 
 def _wal_of(path: Path) -> Path:

@@ -10,6 +10,8 @@ from mcpledger.store.files import make_private_folder
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
+_TURN_WAIT_S = 1
+
 
 class Presence:
     def __init__(self, log: Path) -> None:
@@ -31,12 +33,18 @@ class Presence:
         """Runs that are live, or that ended without saying so."""
         return sorted(path.stem for path in self._folder.glob("*.run"))
 
+    def announced_at(self, run: str) -> float:
+        return self._marker(run).stat().st_mtime
+
     def is_live(self, run: str) -> bool:
         if not self._marker(run).exists():
             return False
         try:
-            # Another reader may hold the lock for an instant, for this same test.
-            with _lock(self._marker(run)).acquire(timeout=0.005, poll_interval=0.001):
+            # Readers take turns, or one that holds the lock for this same test would pass for its host.
+            with (
+                _lock(self._folder / "testing").acquire(timeout=_TURN_WAIT_S, poll_interval=0.001),
+                _lock(self._marker(run)).acquire(timeout=0),
+            ):
                 return False
         except TimeoutError:
             return True

@@ -83,7 +83,8 @@ class _Pruning:
         self._db, self._settings, self._dry_run = db, settings, dry_run
         self.queue = [_Segment(*found) for found in db.execute(_SEGMENTS)][::-1]
         # Asked second: a run that starts in between is then not in the queue.
-        self._live = {run for run in presence.announced() if presence.is_live(run)}
+        # A killed run stays announced until a later host has found that none of its processes is left.
+        self._announced = set(presence.announced())
         self._cutoff_ms = (time.time() - settings.max_age) * 1000
         is_large = _used_bytes(db) > _room(settings)
         self._target = _room(settings) * _FILL_AFTER if is_large else float("inf")
@@ -120,7 +121,7 @@ class _Pruning:
         db = self._db
         query = "SELECT min(seq) FROM segments WHERE run = ? AND seq > ?"
         following = db.execute(query, (segment.run, segment.seq)).fetchone()[0]
-        if following is None and segment.name in self._live:
+        if following is None and segment.name in self._announced:
             return None
         last, records, size, unshipped = db.execute(
             "SELECT max(seq), count(*), sum(length(body)), sum(seq > ?)"

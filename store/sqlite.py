@@ -5,7 +5,9 @@ import sqlite3
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -16,7 +18,8 @@ from mcpledger.events.specs import Memory
 from mcpledger.store import database
 from mcpledger.store.database import LOCK_WAIT_S, translated
 from mcpledger.store.presence import Presence
-from mcpledger.store.reading import PAGE_MARK, RETENTION, Removals, Row, batch_sizes, digests_in
+from mcpledger.store.reading import PAGE_MARK, RETENTION, LogDamaged, Removals, Row, batch_sizes, digests_in
+from mcpledger.store.salvage import salvage
 
 _RUN_ID = "(SELECT id FROM runs WHERE name = ?)"
 _ROWS = (
@@ -29,7 +32,7 @@ _HOST_RUNS = (
 )
 _INSERT = "INSERT INTO records (run, body, hash) VALUES (?, ?, ?)"
 _USE = "INSERT OR IGNORE INTO uses SELECT ?, digest FROM pages WHERE digest = ?"
-_WAL_BYTES_PER_COMMIT = 3 * 4096
+_WAL_BYTES_PER_COMMIT = 3 * database.PAGE_BYTES
 _WAL_LOOK_BYTES = 256 * 1024
 
 
@@ -60,21 +63,12 @@ class SqliteLog:
 
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
         query = f"{_ROWS} WHERE seq > ? {'' if run is None else f'AND run = {_RUN_ID}'} ORDER BY seq LIMIT ?"
-        is_near_damage = False
         # In batches, since a read that stays open keeps the WAL from being reused.
         for size in batch_sizes():
-            size = 1 if is_near_damage else size
             try:
-                batch = self._db.execute(
-                    query, (after, size) if run is None else (after, run, size)
-                ).fetchall()
-            except sqlite3.Error as error:
-                if is_near_damage:
-                    cause = database.explained(error, self.path, "read")
-                    place = f"nothing after record {after}" if after > 0 else "no record"
-                    raise type(cause)(f"{cause}: {place} can be read") from None
-                is_near_damage = True
-                continue
+                batch = self._batch(query, (after, size) if run is None else (after, run, size))
+            except LogDamaged as damage:
+                yield from self._rows_before(damage, run, after)
             yield from map(Row._make, batch)
             if len(batch) < size:
                 return
@@ -135,6 +129,29 @@ class SqliteLog:
 
     def close(self) -> None:
         self._db.close()
+
+    def _batch(self, query: str, values: Sequence[object]) -> list[Any]:
+        with translated(self.path, "read"):
+            batch = self._db.execute(query, values).fetchall()
+        if None in map(itemgetter(3), batch):  # SQLite reads the missing end of a page as empty rows.
+            raise database.damaged(self.path)
+        return batch
+
+    def _rows_before(self, damage: LogDamaged, run: str | None, after: int) -> Iterator[Row]:
+        """Ends by raising the damage, with its place."""
+        names: dict[int, str] = {}
+        with suppress(sqlite3.Error):
+            names.update(self._db.execute("SELECT id, name FROM runs"))
+        with translated(self.path, "read"):
+            for seq, run_id, body, digest in salvage(self.path, after):
+                if run_id not in names:
+                    break
+                after = seq
+                if run in (None, names[run_id]):
+                    yield Row(seq, names[run_id], body, digest)
+        raise LogDamaged(
+            f"{damage}: {f'nothing after record {after}' if after > 0 else 'no record'} can be read"
+        )
 
     def _read_page(self, digest: str) -> Page:
         content = self.page_content(digest)

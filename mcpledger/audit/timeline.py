@@ -1,4 +1,4 @@
-"""A log as one web page that needs nothing else: a lane for each server, with its states, calls and faults."""
+"""A log as one self-contained web page: a lane for each server, with its states, calls and faults."""
 
 import base64
 import hashlib
@@ -62,10 +62,9 @@ def timeline(walk: Walk) -> Page:
     for run in runs:
         start, end = int(max(run.began, scope.since)), int(min(run.time, scope.until))
         if start <= end and scope.covers("", start):
-            fate = "live" if run.is_live else "ended" if run.view.has_ended else "interrupted"
-            layout.add_span(
-                run, "", start, end, fate, "the host ended without closing" * (fate == "interrupted")
-            )
+            layout.add_span(run, "", start, end, "running", "")
+            if end == run.time and not (run.is_live or run.view.has_ended):
+                layout.add_interruption(run)
     for span in spans:
         layout.add_span(
             span.run, span.server, span.start, span.end, span.standing.state, span.standing.reason
@@ -122,11 +121,15 @@ class _Layout:
         places = self._places(mark.run, tag, mark.event.describe()[:_FIELD_CHARS_MAX], details)
         self._tracks[mark.server, mark.run].add("marks", mark.time, 0, mark.seq, level, *places)
 
+    def add_interruption(self, run: Run) -> None:
+        places = self._places(run, "interrupted", "its records stop here, and it did not close", "{}")
+        self._tracks["", run].add("marks", run.time, 0, 0, 1, *places)
+
     def lanes(self) -> list[dict[str, Any]]:
         """A server's runs on one machine share a lane, unless they overlap."""
         shelves: defaultdict[tuple[str, str], list[_Track]] = defaultdict(list)
         for (server, run), track in sorted(self._tracks.items(), key=lambda pair: pair[1].start):
-            shelf = shelves[server, run.host if run.host else self._any_host()]
+            shelf = shelves[server, run.host or self._any_host()]
             lane = next((lane for lane in shelf if lane.end <= track.start), None)
             if lane is None:
                 shelf.append(track)

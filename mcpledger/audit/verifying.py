@@ -8,7 +8,7 @@ from mcpledger.events import inputs
 from mcpledger.events.kinds import lifecycle, runs
 from mcpledger.events.pages import content_digest
 from mcpledger.events.records import Record, chain, chain_start
-from mcpledger.store.reading import PAGE_MARK, Head, LogDamaged, Row, Store, digests_in
+from mcpledger.store.reading import PAGE_MARK, Head, LogDamaged, Removals, Row, Store, digests_in
 
 
 class Damage(NamedTuple):
@@ -50,7 +50,10 @@ class _Check:
         self._holes = 0
 
     def run(self) -> Damage | None:
-        self._removals = self._log.removals()
+        try:
+            self._removals = self._log.removals()
+        except LogDamaged:
+            self._removals = Removals(set())  # The pass over the records finds the place.
         self._findings.removed = self._removals.total
         return self._records() or self._listings() or self._saved_heads() or self._storage()
 

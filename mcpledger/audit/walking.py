@@ -7,12 +7,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.kinds.lifecycle import ToolsHidden
 from mcpledger.events.kinds.runs import Gap, RunEnded
 from mcpledger.events.records import Entry
 from mcpledger.events.specs import Listing, Standing
 from mcpledger.gates.globs import glob
 from mcpledger.store.reading import Log, Row
 from mcpledger.store.views import RunView
+
+_NO_LISTING = Listing()
+_ONE_STEP_MS = 1_000
 
 
 @dataclass(frozen=True)
@@ -61,9 +65,6 @@ class Span(NamedTuple):
     end: int
 
 
-_NO_LISTING = Listing()
-
-
 class Walk:
     """It stops at damage, and leaves that in `damage`, so that what precedes it can still be reported."""
 
@@ -106,13 +107,18 @@ class Walk:
             run.host = f"{view.header.user}@{view.header.hostname}"
         if view.has_ended:
             run.is_live = False
-        if on_span is not None:
-            # Nothing is known of the time in a gap.
-            end = run.time if type(entry.events[0]) is Gap else entry.time
-            for server in [entry.server] if entry.server else list(run.spans | view.servers):
-                self._end_span(run, server, end, on_span)
-                if server in view.servers and not view.has_ended:
-                    run.spans[server] = view.servers[server], entry.time
+        if on_span is None:
+            return
+        kind, opened = type(entry.events[0]), run.spans.get(entry.server)
+        if kind is ToolsHidden and opened and opened[1] == run.time > entry.time - _ONE_STEP_MS:
+            # The gates judge a listing in the record after it, and nobody can use it in between.
+            run.spans[entry.server] = view.servers[entry.server], opened[1]
+            return
+        end = run.time if kind is Gap else entry.time  # Nothing is known of the time in a gap.
+        for server in [entry.server] if entry.server else list(run.spans | view.servers):
+            self._end_span(run, server, end, on_span)
+            if server in view.servers and not view.has_ended:
+                run.spans[server] = view.servers[server], entry.time
 
     def _end_span(self, run: Run, server: str, end: int, on_span: Callable[[Span], None] | None) -> None:
         if server in run.spans and on_span is not None:

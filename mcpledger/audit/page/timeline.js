@@ -4,7 +4,7 @@
 const TONES = {
   connected: "up", pending: "starting", reconnecting: "warning", "needs-auth": "person",
   "needs-approval": "person", failed: "fault", invalid: "fault", "policy-rejected": "fault",
-  live: "host", ended: "host", interrupted: "warning",
+  running: "host",
 };
 const LEVELS = { warning: 1, person: 1, fault: 2 };
 const CALL_TONES = { answered: "call", open: "starting", error: "warning", denied: "warning" };
@@ -37,7 +37,7 @@ const byStart = (a, b) => a.start - b.start || a.seq - b.seq;
 const lanes = data.lanes.map(laneOf);
 const everything = lanes.flatMap((lane) => lane.items).sort(byStart);
 const axis = new Axis(everything);
-let listed = [], chosen = null, isDrawDue = false, listTimer = 0;
+let listed = [], chosen = null, chosenInList = null, isDrawDue = false, listTimer = 0;
 
 function laneOf(source) {
   const lane = { name: printable(source.server) || "host", canvas: element("canvas", "") };
@@ -118,7 +118,7 @@ function viewChanged() {
 
 function showList() {
   const inView = listed.filter((item) => item.to >= axis.from && item.from <= axis.from + axis.width);
-  const first = Math.max(0, Math.min(inView.indexOf(chosen) - ROWS_MAX / 2, inView.length - ROWS_MAX));
+  const first = Math.max(0, Math.min(inView.indexOf(chosenInList) - ROWS_MAX / 2, inView.length - ROWS_MAX));
   const rows = inView.slice(first, first + ROWS_MAX).map((item) => rowOf(item, true));
   const part = rows.length < inView.length ? ` (${ROWS_MAX} listed; zoom in or filter for the rest)` : "";
   byId("count").replaceChildren(`${inView.length.toLocaleString("en")} in view`, element("span", "faint", part));
@@ -129,13 +129,13 @@ function showList() {
 
 function markChosenRow() {
   const rows = [...byId("list").children];
-  for (const row of rows) row.ariaCurrent = row.item === chosen ? "true" : null;
-  return rows.find((row) => row.item === chosen);
+  for (const row of rows) row.ariaCurrent = row.item === chosenInList ? "true" : null;
+  return rows.find((row) => row.item === chosenInList);
 }
 
 function choose(item) {
   const isListed = byId("list").contains(document.activeElement) && document.activeElement.item === item;
-  chosen = item;
+  [chosen, chosenInList] = [item, eventOf(item) ?? item];
   if (item.to < axis.from || item.from > axis.from + axis.width) axis.show(item.from - axis.width / 2, axis.width);
   item.lane.row.scrollIntoView({ block: "nearest" });
   showDetail(item);
@@ -144,10 +144,14 @@ function choose(item) {
   else showList();
 }
 
-function showDetail(item) {
-  // A state is explained by the event that began it, which holds the exit code and stderr.
+// A state is explained by the event that began it, which holds the exit code and stderr.
+function eventOf(item) {
   const isCause = (other) => other.kind === "mark" && other.start === item.start && other.title === item.title;
-  const event = item.kind === "span" ? item.lane.items.findLast(isCause) : item.kind === "mark" ? item : null;
+  return item.kind === "span" ? item.lane.items.findLast(isCause) : item.kind === "mark" ? item : null;
+}
+
+function showDetail(item) {
+  const event = eventOf(item);
   const facts = {
     time: `${dayOf(item.start)} ${clockOf(item.start)}`,
     [item.kind === "call" ? "took" : "lasted"]: item.kind === "mark" ? "" : lengthOf(item.end - item.start),
@@ -162,18 +166,18 @@ function showDetail(item) {
   const before = item.lane.items
     .filter((other) => isNotable(other) && other.run === item.run && other !== item && other !== event)
     .filter((other) => other.start < until || (other.start === until && other.seq <= (event?.seq ?? Infinity)))
-    .slice(-5);
+    .slice(-5).reverse();
   byId("detail").replaceChildren(
     element("h2", "", element("i", `dot ${item.tone}`), `${item.lane.name}: ${item.title}`),
     ...(item.text ? [element("p", "cause", item.text.trim())] : []),
     element("dl", "", ...terms),
-    ...(before.length ? [element("h3", "", "Leading up to it")] : []),
+    ...(before.length ? [element("h3", "", "Before it, latest first")] : []),
     element("div", "", ...before.map((other) => rowOf(other, false))));
 }
 
 function stepToProblem(direction) {
   const problems = listed.filter((item) => item.level);
-  const at = problems.indexOf(chosen), time = chosen?.start ?? -direction * Infinity;
+  const at = problems.indexOf(chosenInList), time = chosen?.start ?? -direction * Infinity;
   const near = direction > 0 ? problems.find((one) => one.start >= time) : problems.findLast((one) => one.start <= time);
   const found = (at < 0 ? near : problems[at + direction]) ?? problems.at(direction > 0 ? 0 : -1);
   if (found) choose(found);

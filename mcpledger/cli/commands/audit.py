@@ -148,7 +148,7 @@ def _show_health(question: _Question) -> None:
     """
 
     def cells(one: Health) -> Sequence[Styled]:
-        recovered = (f"{one.reconnects}/{one.outages}", str(one.expiries), duration(one.recover_ms_p50))
+        recovered = (*map(str, (one.outages, one.reconnects, one.expiries)), duration(one.recover_ms_p50))
         called = (
             str(one.calls),
             _percent(one.error_rate),
@@ -156,7 +156,7 @@ def _show_health(question: _Question) -> None:
         )
         return (one.server, "bold"), _percent(one.uptime), *recovered, *called
 
-    headings = "SERVER,UPTIME,RECONNECTS,EXPIRIES,RECOVERY,CALLS,ERRORS,P50,P95,P99"
+    headings = "SERVER,UPTIME,OUTAGES,RECONNECTS,EXPIRIES,RECOVERY,CALLS,ERRORS,P50,P95,P99"
     question.answer(health(question.walk), Health, headings, cells)
 
 

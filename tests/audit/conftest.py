@@ -1,0 +1,3 @@
+from tests.store.logs import command, path
+
+__all__ = ["command", "path"]

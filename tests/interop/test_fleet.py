@@ -1,0 +1,203 @@
+"""The fleet's log on a real PostgreSQL: the contract of all stores, outages, and many hosts."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from types import SimpleNamespace
+
+import psycopg
+import pytest
+
+from mcpledger.audit.verifying import verify
+from mcpledger.store import retention
+from mcpledger.store.postgres import PostgresLog
+from mcpledger.store.shipping import Shipper
+from mcpledger.store.sqlite import SqliteLog
+from tests.interop import postgres
+from tests.interop.postgres import query
+from tests.store.contract import *  # noqa: F403
+from tests.store.logs import Scribe, command, path, sql
+from tests.support import events, hosting, until
+
+__all__ = ["command", "path"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with postgres.cluster() as running:
+        yield running
+
+
+@pytest.fixture
+def url(cluster):
+    return cluster.new_database()
+
+
+@pytest.fixture
+def store(url):
+    names = {name: f"mcpledger_{name}" for name in ("records", "runs", "pages")} | {"origin": "origin,"}
+    with ExitStack() as stack:
+        yield SimpleNamespace(
+            publish=lambda path: ship(path, url),
+            address=url,
+            open=lambda: stack.enter_context(closing(PostgresLog(url))),
+            execute=lambda statement: query(url, statement.format(**names)),
+        )
+
+
+def ship(path, url):
+    with closing(Shipper(path, url)) as shipper:
+        return sum(shipper.ship())
+
+
+def assert_same(url, *paths):
+    """Each run has the same bytes in the same order on both sides, and the fleet has nothing else."""
+    local = sorted((row for path in paths for row in SqliteLog(path).rows()), key=lambda row: row.run)
+    with closing(PostgresLog(url)) as fleet:
+        assert [row[1:] for row in sorted(fleet.rows(), key=lambda row: row.run)] == [
+            row[1:] for row in local
+        ]
+        assert verify(fleet).damage is None
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_crash_in_mid_shipment_loses_and_repeats_nothing(path, url, cluster):
+    scribe = Scribe(path, "a").connect("db")
+    ship(path, url)
+    scribe.fill(25, records=1_000, size=10).close()
+    # The second batch has sent its records, and is held up before it can commit.
+    query(
+        url,
+        "CREATE RULE stall AS ON INSERT TO mcpledger_segments WHERE NEW.seq > 15000"
+        " DO ALSO SELECT pg_advisory_xact_lock(7)",
+    )
+    command = [sys.executable, "-m", "mcpledger", "ship", url, "--follow", "--json", "--log", path]
+    with psycopg.connect(url, autocommit=True) as holder:
+        holder.execute("SELECT pg_advisory_lock(7)")
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as shipper:
+            try:
+                wait_until(lambda: query(url, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+                assert query(url, "SELECT count(*) FROM mcpledger_records") == [(10_004,)]
+                cluster.crash()
+                assert "trying again" in shipper.stderr.readline()
+                cluster.start()
+                next(line for line in shipper.stderr if "Shipping again" in line)
+            finally:
+                shipper.send_signal(signal.SIGINT)
+            assert json.loads(shipper.stdout.read()) == {"shipped": 25_026}
+    assert_same(url, path)
+
+
+def test_shippers_that_race_make_no_duplicates(scratch, url):
+    paths = [scratch.project / f"{host}.db" for host in "abc"]
+    for one in paths:
+        Scribe(one, one.stem, hostname=one.stem).connect("db").call("db").fill(3, records=500).close()
+    with ThreadPoolExecutor(6) as pool:
+        assert sum(pool.map(lambda one: ship(one, url), paths * 2)) == 3 * 1_510
+    assert_same(url, *paths)
+
+
+def test_a_database_that_was_restored_gets_the_rest_again(path, url):
+    Scribe(path, "a").connect("db").close()
+    Scribe(path, "b").close()
+    assert (ship(path, url), ship(path, url)) == (7, 0)
+    forget = "DELETE FROM mcpledger_{} WHERE seq > 5;"
+    query(
+        url,
+        forget.format("records")
+        + forget.format("segments")
+        + "DELETE FROM mcpledger_runs WHERE name = 'b'; UPDATE mcpledger_log SET last_seq = 5",
+    )
+    assert ship(path, url) == 2
+    assert_same(url, path)
+
+
+def test_copies_of_one_log_each_ship_their_own_runs(path, url, scratch):
+    """As on machines that were started from one image."""
+    Scribe(path, "shared").close()
+    clone = shutil.copy(path, scratch.project / "clone.db")
+    Scribe(path, "a").close()
+    Scribe(clone, "b").close()
+    assert (ship(path, url), ship(clone, url)) == (4, 2)
+
+
+def test_retention_tells_of_unshipped_records_and_the_fleet_still_verifies(path, url, command):
+    scribe = Scribe(path, "a").connect("db").fill(1)
+    ship(path, url)
+    scribe.fill(2).call("db")
+    assert (
+        "21 records of those removed had not been shipped"
+        in command("prune", "--log", path, "--max-age=0s").err
+    )
+    ship(path, url)
+    assert "In 1 place, retention took records before" in command("verify", "--log", url).out
+    assert "21 of them were never shipped" in command("audit", "decisions", "--log", url).out
+    command("verify", "--log", path, "--against", url)
+    scribe.close()
+
+
+def test_the_fleet_shows_a_cut_or_replaced_log(path, url, command, scratch):
+    Scribe(scratch.project / "other.db", "other").close()
+    ship(scratch.project / "other.db", url)
+    Scribe(path, "a").connect("db").call("db").close()
+    assert "nothing of this log" in command("verify", "--log", path, "--against", url, status=2).err
+    ship(path, url)
+    assert "1 saved head found" in command("verify", "--log", path, "--against", url).out
+    sql(path, "DELETE FROM records WHERE seq > 4")
+    assert "run a was cut short" in command("verify", "--log", path, "--against", url, status=1).out
+    path.unlink()
+    Scribe(path, "forged").close()
+    assert "run a is gone" in command("verify", "--log", path, "--against", url, status=1).out
+
+
+def test_an_empty_or_newer_database_is_named_and_left_alone(path, url, command):
+    assert "nothing has been shipped" in command("log", "--log", url, status=2).err
+    Scribe(path, "a").close()
+    ship(path, url)
+    query(url, "UPDATE mcpledger_log SET format = 2")
+    Scribe(path, "b").close()
+    assert "has log format 2" in command("ship", url, "--log", path, status=2).err
+    assert query(url, "SELECT count(*) FROM mcpledger_records") == [(2,)]
+
+
+async def test_a_host_ships_through_an_outage_and_to_its_very_end(url, cluster, cli, monkeypatch):
+    monkeypatch.setattr("mcpledger.host.upkeep._SHIP_RETRY_S", 0.1)
+    async with hosting(host={"ship": url, "limits": {"segment_bytes": 1}}) as (host, _):
+        await until(lambda: SqliteLog(host.log_path).settings().shipped)
+        cluster.crash()
+        try:
+            for _ in range(50):
+                await host.call("mcp__s__count")
+            await until(lambda: events(host, "upkeep-failed"))
+        finally:
+            cluster.start()
+        await until(lambda: events(host, "upkeep-resumed"))
+        assert json.loads(cli("status", "--log", url, "--json").stdout)[0]["state"] == "connected"
+    assert_same(url, host.log_path)
+    assert json.loads(cli("replay", "--log", url, "--json").stdout) | {"records": 0} == {
+        "records": 0,
+        "diverged": 0,
+        "skipped": 0,
+    }
+    assert len(cli("audit", "calls", "--log", url, "--json").stdout.splitlines()) == 50
+
+
+async def test_a_run_with_a_hole_in_the_fleet_replays(url, cli):
+    async with hosting(host={"limits": {"segment_bytes": 1}}) as (host, _):
+        ship(host.log_path, url)
+        for _ in range(60):
+            await host.call("mcp__s__count")
+        assert any(step.unshipped for step in retention.prune(host.log_path, "ada", max_age=0))
+    ship(host.log_path, url)
+    assert json.loads(cli("replay", "--log", url, "--json").stdout)["diverged"] == 0
