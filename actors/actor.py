@@ -10,7 +10,7 @@ from trio.lowlevel import ParkingLot
 from mcpledger.actors import machine
 from mcpledger.actors.edge import Received
 from mcpledger.actors.machine import discovery
-from mcpledger.actors.performer import Performer, StartSlots
+from mcpledger.actors.performer import Performer, StartSlots, Work
 from mcpledger.actors.services import Caller, Services
 from mcpledger.events import effects, inputs
 from mcpledger.events.kinds import Event
@@ -18,8 +18,6 @@ from mcpledger.events.records import NO_EFFECTS, Record, encode
 
 _MAILBOX_MAX = 1_024  # Past this, the server's traffic waits. Commands and timers never do.
 _STARTS_SOMETHING = (effects.Admit, effects.Open, effects.Send, effects.Listen, effects.Authorize)
-
-Work = list[tuple[list[effects.Effect], Any]]
 
 
 class Actor:
@@ -73,7 +71,7 @@ class Actor:
     def resume(self) -> None:
         """The log can be written again."""
         held, self._held = self._held, []
-        self.performer.perform([(held, None)])
+        self.performer.perform([(inputs.Observed(), held, None)])
 
     async def run(self) -> None:
         async with trio.open_nursery() as self.performer.nursery:
@@ -101,7 +99,7 @@ class Actor:
             given, payload = mailbox.popleft()
             kind = type(given)
             if kind is inputs.Observed:
-                journal.append(Record(time, mono, self.name, inputs.Observed(), payload))
+                self._append(Record(time, mono, self.name, inputs.Observed(), payload))
                 continue
             if isinstance(given, inputs.Begin):
                 given = machine.opening(m, given.attempt)
@@ -110,32 +108,38 @@ class Actor:
             events, decided = machine.step(m, given, time, mono)
             stored = msgspec.Raw(encode(decided)) if decided else NO_EFFECTS
             body = self._captured(payload) if self._services.captures_bodies else None
-            journal.append(Record(time, mono, self.name, given, tuple(events), stored, body))  # type: ignore[arg-type]
-            if decided:
-                work.append((decided, payload))
+            work.append((given, decided, payload))
+            self._append(Record(time, mono, self.name, given, tuple(events), stored, body))  # type: ignore[arg-type]
         return work
+
+    def _append(self, record: Record) -> None:
+        try:
+            self._journal.append(record)
+        except Exception as bug:
+            if not isinstance(record.input, inputs.Fault):
+                self.performer.report(bug)
 
     def _only_endings(self, work: Work) -> Work:
         """Nothing begins off the record. A call fails; the rest waits for the log."""
-        for decided, _ in work:
+        unlogged: dict[int, None] = {}
+        endings: Work = []
+        for given, decided, payload in work:
+            if isinstance(given, inputs.Call):
+                unlogged[given.call] = None
             for effect in decided:
                 if isinstance(effect, effects.Send) and effect.call is not None:
-                    self.post(inputs.Cancel(effect.call, unlogged=True))
+                    unlogged[effect.call] = None
                 elif isinstance(effect, _STARTS_SOMETHING):
                     self._held.append(effect)
-        return [
-            ([e for e in decided if not isinstance(e, _STARTS_SOMETHING)], payload)
-            for decided, payload in work
-        ]
+            endings.append((given, [e for e in decided if not isinstance(e, _STARTS_SOMETHING)], payload))
+        # Ahead of all else, which could have them sent.
+        self._mailbox.extendleft((inputs.Cancel(call, unlogged=True), None) for call in reversed(unlogged))
+        return endings
 
     def _captured(self, payload: Any) -> str | None:
-        data = (
-            payload.data
-            if isinstance(payload, Received)
-            else payload.params
-            if isinstance(payload, Caller)
-            else None
-        )
-        if data is None or len(data) > self._services.limits.captured_bytes_max:
+        if not isinstance(payload, Received | Caller):
+            return None
+        data = payload.data if isinstance(payload, Received) else payload.params
+        if len(data) > self._services.limits.captured_bytes_max:
             return None
         return self._services.redactor.redact(data.decode(errors="replace"))

@@ -43,7 +43,9 @@ def _item(method: str, entry: Any, redact: Callable[[str], str]) -> Item:
         return Item(name if key == "name" else redact(name), digest, msgspec.Raw(definition))
     schema = entry.get("inputSchema")
     header_flaw = _header_flaw(schema) if KEYWORD in text else ""
-    return Item(name, digest, msgspec.Raw(definition), _schema_flaw(schema), redact(header_flaw))
+    return Item(
+        name, digest, msgspec.Raw(definition), redact(_schema_flaw(schema))[:200], redact(header_flaw)
+    )
 
 
 def _map_text(value: T, change: Callable[[str], str]) -> T:
@@ -71,7 +73,7 @@ def _schema_flaw(schema: Any) -> str:
         return "the `properties` of its inputSchema is not an object"
     for name, child in (properties or {}).items():
         if not isinstance(child, dict | bool):
-            return f"the property `{name[:40]}` of its inputSchema is no schema"
+            return f"the property `{name}` of its inputSchema is no schema"
     return ""
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import trio
 
@@ -60,6 +61,11 @@ class Ration:
             return False
         self._left -= size + _EVENT_BYTES
         return True
+
+
+class Rations(NamedTuple):
+    text: Ration
+    messages: Ration  # Those that nobody asked for.
 
 
 class ChatterBox:

@@ -54,7 +54,8 @@ class Connection:
         expects_reply = not send.method.startswith("notifications/")
         if expects_reply:
             self.edge.awaited[send.request] = (send.method, caller)
-        self._put(Outgoing(body, headers, send.request, expects_reply, send.method == "initialize"))
+        opens_session = send.method == "initialize"
+        self._put(Outgoing(body, headers, send.request, expects_reply, opens_session, caller is not None))
 
     def listen(self, listen: effects.Listen) -> None:
         assert self.transport is not None

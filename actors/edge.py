@@ -1,5 +1,7 @@
 """Where one attempt meets its transport: bytes become facts and handles, and effects become bytes."""
 
+import re
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
@@ -8,15 +10,19 @@ import msgspec
 import trio
 
 from mcpledger.actors import catalogue, decoding, encoding, facts
-from mcpledger.actors.chatter import ChatterBox, Coalescer, Ration
+from mcpledger.actors.chatter import ChatterBox, Coalescer, Rations
 from mcpledger.actors.facts import object_at, request_number, text_at
+from mcpledger.actors.machine.calls import INPUT_CAPABILITIES
 from mcpledger.actors.services import Caller, Services
 from mcpledger.events import inputs
 from mcpledger.events.kinds import Event
 from mcpledger.events.kinds.lifecycle import ProcessEnded
 from mcpledger.events.specs import Handle
 
+_UNASKED_BYTES = 128
 _KEYS_MAX = 1_000  # Distinct notifications within one window.
+_ANSWER = re.compile(rb'\A\{[^{]{0,80}"(result|error)"')
+_ENVELOPE = {"jsonrpc", "id", "error"}
 _CHANGES = {f"notifications/{topic}/list_changed" for topic in ("tools", "prompts", "resources")}
 
 
@@ -39,7 +45,7 @@ class Edge:
     """The `Sink` of one attempt's transport."""
 
     def __init__(
-        self, attempt: int, mailbox: Mailbox, services: Services, ration: Ration, nursery: trio.Nursery
+        self, attempt: int, mailbox: Mailbox, services: Services, rations: Rations, nursery: trio.Nursery
     ) -> None:
         self.attempt = attempt
         self.awaited: dict[int, tuple[str, Caller | None]] = {}  # By request: its method and caller.
@@ -51,9 +57,13 @@ class Edge:
         self._post, self._observe = mailbox.post, mailbox.observe
         self._services, self._limits = services, services.limits
         self._session = ""
+        self._unasked = rations.messages
         self._questions = 0
+        self._their_ids: deque[int | None] = deque(maxlen=self._limits.questions_max)
         self._coalescer = Coalescer(nursery)
-        self._chatter = ChatterBox(mailbox.observe, self._coalescer, ration, services.redactor, self._limits)
+        self._chatter = ChatterBox(
+            mailbox.observe, self._coalescer, rations.text, services.redactor, self._limits
+        )
         self.stderr = self._chatter.stderr
 
     def scrub(self, text: str) -> str:
@@ -120,6 +130,9 @@ class Edge:
         self._unreadable(exchange or decoding.request_of(head, tail), cause)
 
     def message(self, data: bytes, exchange: int | None = None) -> bool:
+        if b"{" not in data:
+            self._noise(data)
+            return False
         try:
             value = decoding.decode(data, self._limits.nesting_max)
         except decoding.TooDeep:
@@ -139,24 +152,32 @@ class Edge:
         elif isinstance(method := message.get("method"), str) and "result" not in message:
             if message.get("id") is None:
                 self._notified(method, Received(message, data))
+            elif not self._may_ask(method):
+                self._noise(data)
             else:
                 self._questions += 1
+                self._their_ids.append(request_number(message["id"]))
                 self.question_ids[self._questions] = message["id"]
                 asked = inputs.Asked(self.attempt, self._questions, self.scrub(method)[:128], exchange)
                 self._post(asked, Received(message, data))
-        elif ("id" in message and ("result" in message or "error" in message or "jsonrpc" in message)) or (
-            "jsonrpc" in message and "error" in message
-        ):
+        elif ("result" in message and "id" in message) or len(_ENVELOPE & message.keys()) > 1:
             return self._replied(message, data, exchange)
         else:
             self._noise(data)
         return False
+
+    def _may_ask(self, method: str) -> bool:
+        is_for_a_call = method in INPUT_CAPABILITIES and any(caller for _, caller in self.awaited.values())
+        return is_for_a_call or self._unasked.take(_UNASKED_BYTES)
 
     def _replied(self, message: dict[str, Any], data: bytes, exchange: int | None) -> bool:
         request, error = request_number(message.get("id")), message.get("error")
         if request is None and error is not None:
             request = exchange
         method, caller = self.awaited.pop(request or 0, ("", None))
+        if not method and not self._unasked.take(_UNASKED_BYTES):
+            self._noise(data)
+            return False
         body, result = self._services.digester.handle(data), message.get("result")
         if error is not None:
             reply = inputs.Reply(self.attempt, request, body, facts.rpc_error(error, self.scrub))
@@ -244,15 +265,18 @@ class Edge:
             )
 
     def _salvage(self, data: bytes, exchange: int | None) -> bool:
-        """Text printed without a newline lands in front of the next message."""
-        start = data.find(b'{"')
-        if start > 0 and b'"jsonrpc"' in data:
-            self._noise(data[:start])
-            return self.message(data[start:], exchange)
-        request = decoding.request_of(data, data) if b'"jsonrpc"' in data else None
-        if request is None or request not in self.awaited:
+        """Text printed without a newline lands in front of the next answer."""
+        start = max(data.find(b'{"'), 0)
+        text = data[start:]
+        request = decoding.request_of(text, text) if b'"jsonrpc"' in text else None
+        # A server that prints what it receives shows our own requests and responses, which are no answers.
+        is_echo = bool(start) and (request in self._their_ids or not _ANSWER.search(text))
+        if request is None or request not in self.awaited or is_echo:
             self._noise(data)
             return False
+        if start:
+            self._noise(data[:start])
+            return self.message(text, exchange)
         self._unreadable(request, "its answer is not valid JSON")
         return request == exchange
 

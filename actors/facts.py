@@ -11,7 +11,7 @@ from mcpledger.events.specs import Handle
 Scrub = Callable[[str], str]
 
 _NAMES_MAX = 64
-_CHALLENGE_PARAMETER = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|([^\s,]*))')
+_CHALLENGE_PARAMETER = re.compile(r'\b(\w{1,32})\s*=\s*(?:"([^"]*)"|([^\s,]*))')
 
 
 def object_at(value: Any, key: str) -> dict[str, Any]:
@@ -82,7 +82,9 @@ def ttl_ms(result: dict[str, Any]) -> int:
 def challenge(header: str, scrub: Scrub) -> Challenge | None:
     if not header:
         return None
-    found = {name.lower(): quoted or bare for name, quoted, bare in _CHALLENGE_PARAMETER.findall(header)}
+    found = {
+        name.lower(): quoted or bare for name, quoted, bare in _CHALLENGE_PARAMETER.findall(header[:8192])
+    }
     return Challenge(scrub(found.get("error", "")), scrub(found.get("scope", "")))
 
 

@@ -1,12 +1,12 @@
 """Carries out a machine's effects. Whatever takes time is a child task that posts an input when done."""
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
 import msgspec
 import trio
 
-from mcpledger.actors.chatter import Ration
+from mcpledger.actors.chatter import Ration, Rations
 from mcpledger.actors.connection import Connection
 from mcpledger.actors.decoding import decode
 from mcpledger.actors.edge import Edge, Mailbox, Received
@@ -20,6 +20,8 @@ from mcpledger.events.limits import Limits
 from mcpledger.events.specs import ServerSpec
 
 _TURN_MAX_S = 2  # A server that hangs on start must not keep the others waiting.
+
+Work = list[tuple[inputs.Input, list[effects.Effect], Any]]  # Each step's input, effects and payload.
 
 
 class StartSlots:
@@ -42,7 +44,7 @@ class Performer:
         self._name, self._mailbox, self._machine = name, mailbox, machine
         self._services, self._slots = services, slots
         self._endpoint = Endpoint()
-        self._ration = Ration(services.limits.chatter_bytes_per_minute)
+        self._rations = Rations(*(Ration(services.limits.chatter_bytes_per_minute) for _ in Rations._fields))
         self._kept: dict[str, bytes] = {}
         self._tasks: dict[Hashable, trio.CancelScope] = {}
         self._challenge = ""
@@ -53,13 +55,13 @@ class Performer:
             self._endpoint = endpoint
             self.credentials = self._services.credentials(self._name, spec, endpoint)
 
-    def perform(self, work: Iterable[tuple[list[effects.Effect], Any]]) -> None:
-        for decided, payload in work:
+    def perform(self, work: Work) -> None:
+        for _given, decided, payload in work:
             for effect in decided:
                 try:
                     _ACTIONS[type(effect)](self, effect, payload)
                 except Exception as bug:
-                    self._report(bug)
+                    self.report(bug)
         for connection in self.connections.values():
             if connection.transport is not None:
                 connection.transport.flush()
@@ -85,7 +87,7 @@ class Performer:
     def _open(self, effect: effects.Open, _payload: Any) -> None:
         # A later input of the same batch may have ended the attempt, or changed the entry.
         if self._machine.link_of(effect.attempt) is not None:
-            edge = Edge(effect.attempt, self._mailbox, self._services, self._ration, self.nursery)
+            edge = Edge(effect.attempt, self._mailbox, self._services, self._rations, self.nursery)
             connection = Connection(edge, self._machine, self._services, effect.wire == "http")
             wiring = Wiring(
                 self._name, self._machine.spec, self._endpoint, self.credentials, edge, self._services.limits
@@ -97,7 +99,7 @@ class Performer:
         try:
             await connection.run(effect.wire, wiring)
         except Exception as bug:
-            self._report(bug)
+            self.report(bug)
         finally:
             del self.connections[effect.attempt]
             connection.closed.set()
@@ -173,7 +175,7 @@ class Performer:
         try:
             answer = await (ask(message) if effect.question is not None else _continuation(message, ask))
             encoded = msgspec.json.encode(answer)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failure = self._services.redactor.redact(f"the host's callback failed: {_describe(error)}")
             self._mailbox.post(
                 inputs.Consulted(effect.attempt, effect.question, effect.call, failure=failure)
@@ -208,7 +210,7 @@ class Performer:
                 with scope:
                     await work(*args)
             except Exception as bug:
-                self._report(bug)
+                self.report(bug)
             finally:
                 if self._tasks.get(key) is scope:
                     del self._tasks[key]
@@ -221,7 +223,7 @@ class Performer:
         if scope := self._tasks.pop(key, None):
             scope.cancel()
 
-    def _report(self, bug: BaseException) -> None:
+    def report(self, bug: BaseException) -> None:
         self._mailbox.post(inputs.Fault(self._services.redactor.redact(_describe(bug))))
 
 

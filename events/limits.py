@@ -13,6 +13,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     pages_max: int = 1_000
     items_max: int = 20_000  # Tools, prompts or resources of one server.
     calls_max: int = 10_000  # In flight or waiting, on one server.
+    posts_max: int = 512  # Calls on the wire to one HTTP server; more wait their turn.
     questions_max: int = 64  # Open requests from one server.
     input_rounds_max: int = 32
     redirects_max: int = 5
@@ -44,6 +45,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     restart_window_ms: int = 300_000
     resumes_max: int = 8  # In a row, with no message between them.
     liveness_ms: int = 15_000
+    busy_ms: int = 120_000  # Then a silent process gets this long, in case it is only working.
     clock_jump_ms: int = 30_000
     stop_grace_ms: int = 1_000  # For each step of ending a process, and for DELETE.
 

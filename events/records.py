@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import operator
 from typing import Any
 
@@ -58,9 +59,18 @@ def _decoder(base: type[Struct]) -> "msgspec.json.Decoder[Any]":
     )
 
 
-encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder().encode
 _decode_record = _decoder(Record).decode
 _decode_entry = _decoder(Entry).decode
+
+
+def encode(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        # A lone surrogate, as in a file's name, must not cost the record.
+        plain = msgspec.to_builtins(value, builtin_types=(Raw,), str_keys=True)
+        return json.dumps(plain, ensure_ascii=False, default=msgspec.json.decode).encode(errors="replace")
 
 
 def decode_record(body: bytes) -> Record:

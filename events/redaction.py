@@ -10,6 +10,11 @@ from blake3 import blake3
 from mcpledger.events.specs import Handle
 
 SECRET_CHARS_MIN = 8  # Shorter values would match ordinary text.
+_REVISION = re.compile(r"20\d\d-\d\d-\d\d")
+_PROTOCOL_WORDS = (
+    "resources.listChanged resources.subscribe completions extensions experimental.claude/channel "
+    "elicitation/create sampling/createMessage roots/list insufficient_scope"
+)
 _FINGERPRINT = re.compile(r"\[secret:[0-9a-f]{12}\]")
 
 
@@ -42,7 +47,7 @@ class Redactor:
     def learn(self, secrets: Iterable[str]) -> None:
         for secret in secrets:
             for form in _forms(secret):
-                if len(form) >= SECRET_CHARS_MIN and form not in self._fingerprints:
+                if form not in self._fingerprints and not _is_protocol(form):
                     fingerprint = self._fingerprints[form] = self._digester.fingerprint(form)
                     self._secrets[fingerprint] = form
                     self._pattern = None
@@ -78,9 +83,15 @@ class Redactor:
         return self._pattern
 
 
+def _is_protocol(text: str) -> bool:
+    """A header may name a revision, and a folder may be called "resources". The machine needs those."""
+    return text in _PROTOCOL_WORDS or bool(_REVISION.fullmatch(text))
+
+
 def _forms(secret: str) -> set[str]:
     """A secret as servers echo it: bare, inside JSON or a URL, without its scheme, or line by line."""
     parts = {secret, *secret.splitlines(), re.sub(r"(?i)^(bearer|basic|token) +", "", secret)}
+    parts.update(re.findall(r"=([^;,\s]+)", secret))  # Of a cookie or a connection string.
     return {
         form
         for part in parts
@@ -88,6 +99,7 @@ def _forms(secret: str) -> set[str]:
         for form in (
             part,
             json.dumps(part)[1:-1],
+            json.dumps(part)[1:-1].replace("/", "\\/"),
             json.dumps(part, ensure_ascii=False)[1:-1],
             quote(part, safe="", errors="replace"),
         )

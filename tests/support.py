@@ -23,6 +23,7 @@ __all__ = [
     "until",
 ]
 
+NO_STREAM = Fault("GET", times=0, status=405)
 LIFECYCLE = ("pending", "connected", "expired", "reconnecting", "needs-auth", "failed", "idle", "closed")
 
 
@@ -35,6 +36,10 @@ async def hosting(*faults, entry=None, host=None, ready=True, **server_options):
             if ready:
                 assert await opened.wait_ready(60) == []
             yield opened, server
+
+
+def remote(*faults, **options):
+    return hosting(*faults, transport="http", **options)
 
 
 def events(host, *types):

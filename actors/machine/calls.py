@@ -14,6 +14,7 @@ INPUT_CAPABILITIES = {
     "sampling/createMessage": "sampling",
 }
 _FORBIDDEN = ("policy-rejected", "needs-approval", "declined")
+_UNREACHABLE_RESUMES_MAX = 3  # A server that is gone has most likely taken its streams with it.
 _LASTING_STREAM_MS = 5_000
 
 
@@ -108,14 +109,14 @@ def ended_badly(m: Machine, link: Link, request: Request, ending: Ending) -> Non
     elif isinstance(ending, Broken):
         requests.defer(m, call, "unknown", reason)
         liveness.check(m, "a call's stream broke")
-    elif error is not None and error.code == diagnosis.HEADER_MISMATCH and link.is_modern and not call.resent:
+    elif diagnosis.is_refused_for_headers(link, ending) and not call.resent:
         requests.defer(m, call, "refused", reason)
         if link is m.link:
             discovery.refetch_tools(m, link)
     elif error is not None and not (request.resumed and isinstance(ending, Rejected)):
         link.proven, link.used_at = True, m.now
         requests.fail_call(m, call, "answered", "error", reason, error.code)
-    elif 300 <= diagnosis.status_of(ending) < 500 and not request.resumed:
+    elif diagnosis.is_turned_away(ending) and not request.resumed:
         turned_away(m, call, reason)
     else:
         requests.defer(m, call, "unknown", reason)
@@ -131,7 +132,8 @@ def resume_later(m: Machine, link: Link, number: int, request: Request, broken: 
     """A stream with an event id can be asked for its rest. That does not run the call again."""
     if broken.messages or m.now - request.sent_at >= _LASTING_STREAM_MS:
         request.barren_resumes = 0
-    if link.is_modern or request.barren_resumes >= m.limits.resumes_max:
+    tries_max = m.limits.resumes_max if broken.sent else _UNREACHABLE_RESUMES_MAX
+    if link.is_modern or request.barren_resumes >= tries_max:
         return False
     delay = m.limits.first_backoff_ms << request.barren_resumes
     if broken.retry_ms is not None:
@@ -159,6 +161,9 @@ def forget_reads(m: Machine, link: Link, uri: str | None = None) -> None:
 
 def _send(m: Machine, link: Link, call: OpenCall) -> None:
     asked = call.asked
+    if call.deadline <= m.now:
+        requests.give_up(m, call, "its time was up before it could be sent", "timeout")
+        return
     if asked.method == "tools/call":
         tool = m.tools.get(asked.name)
         if tool is None or tool.hash != asked.definition:

@@ -7,7 +7,6 @@ from mcpledger.events.inputs import Broken, Rejected, Reply, RpcError, Unreadabl
 
 METHOD_NOT_FOUND = -32601
 HEADER_MISMATCH = -32020
-MISSING_CAPABILITY = -32021
 UNSUPPORTED_REVISION = -32022
 
 Ending = Reply | Rejected | Broken | Unreadable  # The ways in which a request ends.
@@ -16,6 +15,8 @@ _DEAD_SESSION = re.compile(
     r"(?i)\bsession(\W?id)?\b.{0,80}\b(not found|expired|invalid|unknown|terminated|does not exist)"
     r"|\b(no valid|no such|invalid|unknown|expired|missing)\W+(mcp\W)?session"
 )
+_NAMES_SESSION = re.compile(r"(?i)session|not initiali[sz]ed")
+_FROM_A_HANDLER = (METHOD_NOT_FOUND, -32602, -32603, -32002)  # The request got past the session's check.
 _ERA_CHANGE = re.compile(r"(?i)session|protocol.version")
 
 
@@ -50,9 +51,14 @@ def explain(ending: Ending) -> str:
 def is_refused_for_session(link: Link, ending: Ending) -> bool:
     """The request was turned away, unrun, because its session is gone."""
     status = status_of(ending)
-    if not link.has_session or code_of(ending) == METHOD_NOT_FOUND:
+    if not link.has_session or code_of(ending) in _FROM_A_HANDLER:
         return False
-    return status in (404, 410) or (status == 400 and "session" in wording_of(ending).lower())
+    return status in (404, 410) or (status == 400 and bool(_NAMES_SESSION.search(wording_of(ending))))
+
+
+def is_turned_away(ending: Ending) -> bool:
+    """The status says that the request was not acted on. A timeout or a "see other" says no such thing."""
+    return 300 <= status_of(ending) < 500 and status_of(ending) not in (302, 303, 408, 409, 424, 499)
 
 
 def hints_at_dead_session(link: Link, ending: Ending) -> bool:
@@ -60,17 +66,22 @@ def hints_at_dead_session(link: Link, ending: Ending) -> bool:
     error = error_of(ending)
     if not link.has_session or error is None:
         return False
-    return (error.code == -32600 or -32019 <= error.code <= -32000) and bool(
-        _DEAD_SESSION.search(error.message)
-    )
+    is_plausible = status_of(ending) >= 400 or error.code == -32600 or -32019 <= error.code <= -32000
+    return is_plausible and bool(_DEAD_SESSION.search(error.message))
 
 
 def is_refused_for_revision(link: Link, ending: Ending) -> bool:
     """The server behind the URL no longer speaks what was negotiated."""
-    if code_of(ending) == UNSUPPORTED_REVISION:
-        return True
+    error = error_of(ending)
+    if error is not None and error.code == UNSUPPORTED_REVISION:
+        # Before the modern era this code was free, and a tool that has run may use it for anything.
+        return status_of(ending) == 400 or (bool(error.supported) and link.revision not in error.supported)
     is_plain_400 = status_of(ending) == 400 and code_of(ending) in (None, -32000, -32600)
     return link.is_modern and is_plain_400 and bool(_ERA_CHANGE.search(wording_of(ending)))
+
+
+def is_refused_for_headers(link: Link, ending: Ending) -> bool:
+    return link.is_modern and status_of(ending) == 400 and code_of(ending) == HEADER_MISMATCH
 
 
 def is_unreachable(ending: Ending) -> bool:

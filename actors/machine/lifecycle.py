@@ -222,3 +222,4 @@ def _adopt(m: Machine, given: inputs.Begin) -> None:
         m.calls[call.asked.call] = OpenCall(call.asked, call.began, call.deadline, call.outcome, call.resent)
         m.waiting.append(call.asked.call)
         m.wake_by(call.deadline)
+    m.calls = dict(sorted(m.calls.items()))

@@ -66,10 +66,11 @@ def reopen_later(m: Machine, link: Link, ending: Ending, reason: str) -> None:
     if stream.opened_at is not None and m.now - stream.opened_at >= m.limits.stable_ms:
         stream.failures = 0
     delay = m.backoff(m.limits.backoff_ms, stream.failures) if stream.failures else _FIRST_REOPEN_MS
-    if broken.retry_ms is not None:
-        delay = max(broken.retry_ms, 0 if broken.messages else delay)
-    if not (broken.messages and broken.retry_ms):
+    if broken.resumable and broken.messages and broken.retry_ms is not None:
+        delay = _FIRST_REOPEN_MS  # The server polls on purpose, and has news each time.
+    else:
         stream.failures += 1
+    delay = max(delay, broken.retry_ms or 0)
     stream.resumable = broken.resumable and not link.is_modern
     m.events.append(StreamEnded(reason, delay))
     m.set_timer(link, "listen", delay)

@@ -7,6 +7,7 @@ from mcpledger.events.inputs import Lost
 from mcpledger.events.kinds.lifecycle import Probed
 from mcpledger.events.specs import LIST_METHODS
 
+_LAST_STAGE = 3
 _WAKING_SPREAD_MS = 2_000  # So that a laptop's servers are not all asked in the same instant.
 
 
@@ -40,10 +41,16 @@ def unanswered(m: Machine, link: Link, reason: str = "no answer") -> None:
     known_to_work = next((LIST_METHODS[kind] for kind, fetch in link.lists.items() if fetch.fetched), None)
     if link.check_stage == 1 and known_to_work:
         _ask(m, link, known_to_work, f"the first check got {reason}")
+    elif not m.is_remote and link.check_stage < _LAST_STAGE:
+        # A process with one thread is deaf while it works, even on a call that has timed out.
+        link.check_stage = _LAST_STAGE
+        m.set_timer(link, "check", m.limits.busy_ms)
     elif not m.is_remote and any(request.purpose == "call" for request in link.requests.values()):
-        heard(m, link)  # A process with one thread is deaf while it works. Its calls have deadlines.
+        heard(m, link)  # Those calls have deadlines of their own.
     else:
-        lifecycle.lose(m, link, Lost(link.attempt, f"it has stopped answering (last check: {reason})"))
+        # A server with one worker may yet answer the POSTs that it has. TCP keepalive ends dead ones.
+        lost = Lost(link.attempt, f"it has stopped answering (last check: {reason})")
+        lifecycle.lose(m, link, lost, drain=True)
 
 
 def _ask(m: Machine, link: Link, method: str, reason: str) -> None:

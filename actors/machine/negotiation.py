@@ -61,6 +61,9 @@ def probe_ended(m: Machine, link: Link, _request: Request, ending: Ending) -> No
 
 
 def probe_timed_out(m: Machine, link: Link) -> None:
+    if link.refusal:
+        lifecycle.fail(m, f"the handshake failed: {link.refusal}", "negotiation")
+        return
     link.conclusive = False
     m.events.append(FellBack(LEGACY[0], "the probe got no answer in time"))
     _initialize(m, link, LEGACY[0])
@@ -142,7 +145,10 @@ def _handshake_refused(m: Machine, link: Link, ending: Ending) -> None:
     is_about_revision = bool(offered) or "version" in diagnosis.wording_of(ending).lower()
     is_modern_only = bool(_first_of(MODERN, offered))
     if _awaits(link, "probe") and (is_modern_only or not is_about_revision):
-        link.conclusive = True  # A slow, modern server: the probe's answer is still to come.
+        # Perhaps a slow, modern server, whose answer to the probe is still to come.
+        link.conclusive, link.refusal = True, reason
+        if not is_modern_only:
+            m.set_timer(link, "probe", m.limits.probe_ms)
     elif _may_probe(m, link) and (not link.probed or (m.fallback == "legacy" and is_modern_only)):
         forget_revision(m)
         links.cut(m, link, reason)

@@ -1,14 +1,14 @@
 """What a server asks of the host. Deadlines stand still while a person answers."""
 
-from mcpledger.actors.machine import requests
-from mcpledger.actors.machine.calls import INPUT_CAPABILITIES
+from mcpledger.actors.machine import calls, requests
 from mcpledger.actors.machine.diagnosis import METHOD_NOT_FOUND
 from mcpledger.actors.machine.state import Link, Machine, OpenCall
 from mcpledger.events.effects import Consult, Dismiss, Respond
-from mcpledger.events.inputs import Asked, Consulted, Withdrawn
+from mcpledger.events.inputs import Asked, Cancel, Consulted, Withdrawn
 from mcpledger.events.kinds.traffic import Ignored, InputGiven, InputRequested
 
 _INTERNAL_ERROR = -32603
+_CANCELLED = "the call was cancelled"
 
 
 def asked(m: Machine, link: Link, given: Asked) -> None:
@@ -17,20 +17,28 @@ def asked(m: Machine, link: Link, given: Asked) -> None:
 
     if given.method == "ping":
         respond()
-    elif INPUT_CAPABILITIES.get(given.method) not in m.spec.offers:
+    elif calls.INPUT_CAPABILITIES.get(given.method) not in m.spec.offers:
         m.events.append(Ignored(f"it asked for {given.method}, which this host was not set up to answer"))
         respond(METHOD_NOT_FOUND, "Method not found")
     elif len(link.questions) >= m.limits.questions_max:
         respond(_INTERNAL_ERROR, f"More than the limit of {m.limits.questions_max} open requests")
     else:
-        calls = _calls_on(m, link)
+        in_flight = _calls_on(m, link)
         carrier = link.requests.get(given.request or 0)
         # On a shared stream, nothing says which call a question belongs to unless there is only one.
-        owner = carrier.call if carrier and carrier.call else calls[0].asked.call if len(calls) == 1 else None
-        link.questions.append(given.question)
-        for call in calls:
-            if owner in (None, call.asked.call):
-                requests.pause(m, call)
+        owner = (
+            carrier.call
+            if carrier and carrier.call
+            else in_flight[0].asked.call
+            if len(in_flight) == 1
+            else None
+        )
+        held = [
+            call for call in in_flight if owner in (None, call.asked.call) and given.method != "roots/list"
+        ]
+        link.questions[given.question] = tuple(call.asked.call for call in held)
+        for call in held:
+            requests.pause(m, call)
         m.events.append(InputRequested((given.method,), owner))
         m.effects.append(Consult(link.attempt, given.question, owner))
 
@@ -40,6 +48,19 @@ def withdrawn(m: Machine, link: Link, given: Withdrawn) -> None:
         m.events.append(InputGiven(reason="the server withdrew its request"))
         m.effects.append(Dismiss(link.attempt, given.question))
         _close(m, link, given.question)
+
+
+def cancel(m: Machine, given: Cancel) -> None:
+    """A cancelled call takes its questions with it, or a form would stay open for nothing."""
+    call = m.calls.get(given.call)
+    link = m.link_of(call.attempt) if call else None
+    calls.cancel(m, given)
+    if link is not None:
+        for question in [question for question, held in link.questions.items() if held == (given.call,)]:
+            m.events.append(InputGiven(given.call, reason=_CANCELLED))
+            m.effects.append(Respond(link.attempt, question, link.revision, _INTERNAL_ERROR, _CANCELLED))
+            m.effects.append(Dismiss(link.attempt, question))
+            _close(m, link, question)
 
 
 def consulted(m: Machine, given: Consulted) -> None:
@@ -67,9 +88,9 @@ def _continue_call(m: Machine, given: Consulted) -> None:
 
 
 def _close(m: Machine, link: Link, question: int) -> None:
-    link.questions.remove(question)
-    if not link.questions:
-        for call in _calls_on(m, link):
+    released = set(link.questions.pop(question)).difference(*link.questions.values())
+    for call in _calls_on(m, link):
+        if call.asked.call in released:
             requests.unpause(m, call)
 
 

@@ -29,6 +29,7 @@ _HANDLERS: dict[Purpose, Callable[[Machine, Link, Request, Ending], None]] = {
     "subscribe": listening.subscription_ended,
     "check": liveness.check_ended,
 }
+_UNREADABLE_REQUEST = (-32700, -32600)
 _HANDSHAKE = ("probe", "initialize", "initialized")
 
 
@@ -122,7 +123,14 @@ def _stream_opened(m: Machine, link: Link) -> None:
 
 def _unmatched(m: Machine, link: Link, ending: Ending) -> None:
     reason = diagnosis.explain(ending)
-    if isinstance(ending, Reply):
+    in_flight = [number for number, request in link.requests.items() if request.purpose == "call"]
+    is_anonymous = isinstance(ending, Reply) and ending.request is None
+    if is_anonymous and diagnosis.code_of(ending) in _UNREADABLE_REQUEST and len(in_flight) == 1:
+        # The server could not read something, and cannot say what. Most likely it was this call.
+        requests.give_up(
+            m, m.calls[link.requests[in_flight[0]].call], f"it could not read a request: {reason}"
+        )
+    elif isinstance(ending, Reply):
         is_ours = ending.request is not None and 0 < ending.request <= link.last_id
         what = f"a late reply to request {ending.request}" if is_ours else "a reply to no request"
         m.events.append(Ignored(f"{what}: {reason}" if reason else what))
@@ -176,6 +184,8 @@ def _concerns_connection(m: Machine, link: Link, request: Request, ending: Endin
         if call is not None:
             requests.defer(m, call, "unknown" if request.resumed else "refused", reason)
     elif diagnosis.hints_at_dead_session(link, ending):
+        # A tool whose backend keeps saying this must not use up a healthy server's attempts.
+        link.proven = link.proven or call is not None
         lifecycle.expire(m, link, reason)
         if call is not None and requests.is_repeatable(m, call) and not call.resent:
             requests.defer(m, call, "unknown", reason)

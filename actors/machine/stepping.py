@@ -88,7 +88,7 @@ _ON_COMMAND: dict[type, Callable[[Machine, Any], None]] = {
     inputs.Stop: lifecycle.stop,
     inputs.Begin: lifecycle.begin,
     inputs.Call: calls.start,
-    inputs.Cancel: calls.cancel,
+    inputs.Cancel: questions.cancel,
     inputs.Refresh: _refresh,
     inputs.Subscribe: listening.subscribe,
     inputs.Tick: timers.tick,

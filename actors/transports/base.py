@@ -18,6 +18,7 @@ class Outgoing(NamedTuple):
     exchange: int | None = None  # What to report its fate under. Without one, nobody asks.
     expects_reply: bool = False
     opens_session: bool = False
+    is_call: bool = False
 
 
 class Unusable(Exception):

@@ -10,7 +10,6 @@ import trio
 from mcpledger.actors.transports import network
 from mcpledger.actors.transports.base import Unusable, Wiring
 
-_LANES_MAX = 512
 _IDLE_LANES_MAX = 64
 _KEEP_ALIVE_S = 4  # Under the 5 s of uvicorn and Node: a POST that meets their close has an unknown outcome.
 _ERROR_BYTES_MAX = 64 * 1024
@@ -40,7 +39,8 @@ class HttpClient:
         self._proxy = network.proxy_for(wiring.endpoint.url)
         self._tls = network.tls_context() if self.url.scheme == "https" else _PLAIN
         self._idle: list[httpx.AsyncHTTPTransport] = []
-        self._lanes = trio.Semaphore(_LANES_MAX)
+        self._cookies = httpx.Cookies()  # A load balancer may keep a session on its node by one.
+        self._has_cookies = False
         self.route = network.without_secrets(self._proxy) if self._proxy else ""
         self._idle.append(self._new_lane())
 
@@ -49,10 +49,6 @@ class HttpClient:
         self, method: str, headers: Mapping[str, str], body: bytes = b"", url: httpx.URL | None = None
     ) -> AsyncIterator[httpx.Response]:
         """Follows a 307 or 308 within the origin. Raises `Failed`, also while the body is read."""
-        if self._lanes.value:
-            self._lanes.acquire_nowait()
-        else:
-            await self._lanes.acquire()
         lane = self._idle.pop() if self._idle else self._new_lane()
         response = None
         try:
@@ -68,7 +64,6 @@ class HttpClient:
                     self._idle.append(lane)
                 else:
                     await lane.aclose()
-            self._lanes.release()
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
@@ -77,6 +72,9 @@ class HttpClient:
 
     async def read(self, response: httpx.Response, take: Callable[[bytes], bool]) -> None:
         """Give `take` each chunk until it returns False. A `break` would leave httpx's generators open."""
+        # httpx inflates a chunk whole. Once is bounded; twice over, a few bytes would fill the memory.
+        if response.headers.get("content-encoding", "").lower() not in ("", "identity", "gzip", "deflate"):
+            raise httpx.DecodingError("its answer is compressed in a way that was not asked for")
         with trio.CancelScope() as scope:
             async for chunk in response.aiter_bytes():
                 if not scope.cancel_called and not take(chunk):
@@ -112,13 +110,18 @@ class HttpClient:
         headers: Mapping[str, str],
         body: bytes,
     ) -> httpx.Response:
-        merged = network.request_headers(self._wiring)
+        merged = {"accept-encoding": "identity"} | network.request_headers(self._wiring)
         merged.update((name.lower(), value) for name, value in headers.items())
         encoded = [(name.encode(), value.strip().encode()) for name, value in merged.items()]
         for redirects_left in range(self._wiring.limits.redirects_max, -1, -1):
             request = httpx.Request(method, url, headers=encoded, content=body, extensions=_EXTENSIONS)
+            if self._has_cookies:
+                self._cookies.set_cookie_header(request)
             response = await lane.handle_async_request(request)
             response.request = request
+            if "set-cookie" in response.headers:
+                self._cookies.extract_cookies(response)
+                self._has_cookies = True
             target = _redirect_target(response) if response.status_code in (307, 308) else None
             if target is None or not self.is_same_origin(target) or not redirects_left:
                 break

@@ -1,7 +1,7 @@
 """Streamable HTTP: each message is a POST, answered with JSON or with a stream of events."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 
 import httpx
 import trio
@@ -37,6 +37,7 @@ class StreamableHttpTransport(Transport):
         super().__init__(wiring)
         self._client = HttpClient(wiring)
         self._exchanges: dict[int | None, _Exchange] = {}
+        self._posts = trio.Semaphore(wiring.limits.posts_max)
         self._session: dict[str, str] = {}
         self._last_headers: Mapping[str, str] = {}
 
@@ -76,7 +77,10 @@ class StreamableHttpTransport(Transport):
         failure = None
         with exchange.scope:
             try:
-                async with self._client.exchange(method, headers | self._session, body) as response:
+                async with (
+                    self._turn(outgoing),
+                    self._client.exchange(method, headers | self._session, body) as response,
+                ):
                     if not await self._receive(exchange, outgoing, response):
                         failure = Failed(
                             "the stream ended" + (" without an answer" if outgoing else ""), sent=True
@@ -97,6 +101,10 @@ class StreamableHttpTransport(Transport):
                 retry_ms=exchange.retry_ms,
                 messages=exchange.messages,
             )
+
+    def _turn(self, outgoing: Outgoing | None) -> AbstractAsyncContextManager[object]:
+        """Only calls queue: a ping, a cancellation or a form's answer must get past them."""
+        return self._posts if outgoing is not None and outgoing.is_call else nullcontext()
 
     async def _receive(
         self, exchange: _Exchange, outgoing: Outgoing | None, response: httpx.Response

@@ -7,20 +7,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
 import trio
 
 from mcpledger.actors.facts import object_at
 from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.actors.services import Caller
 from mcpledger.events import errors, inputs
+from mcpledger.events.records import encode
 from mcpledger.events.specs import Listing, Verdict
 from mcpledger.host.core import Core, CoreOptions, suggestion
 from mcpledger.tools.values import Progress, Tool, ToolResult
 
 _DEFINITION_TRIES = 3
 _LISTING_WAIT_S = 5
-_encode = msgspec.json.Encoder().encode
 
 
 class DefinitionChanged(errors.PermissionDenied):
@@ -90,6 +89,7 @@ class Calling(Core):
     async def _permit(self, tool: Tool, invocation: Invocation) -> Verdict:
         raise NotImplementedError
 
+    @trio.lowlevel.enable_ki_protection
     async def _request(
         self,
         server: str,
@@ -109,8 +109,9 @@ class Calling(Core):
             except errors.LogUnavailable as error:
                 raise errors.LogUnavailable(error.cause, server=server) from None
             self._require_open(server)
-        encoded, timeout, report = _encode(params), invocation.timeout, invocation.progress
+        encoded, timeout, report = encode(params), invocation.timeout, invocation.progress
         timeout_ms = None if timeout is None or timeout > 1e9 else max(0, math.ceil(timeout * 1000))
+        name = name.encode(errors="replace").decode()
         logged_name = name if method == "tools/call" else self._redactor.redact(name)
         number = next(self._call_numbers)
         asked = inputs.Call(
@@ -179,7 +180,7 @@ class Calling(Core):
     async def _explain_absence(self, server: str, invocation: Invocation) -> None:
         """Raises if it is the server's doing that a tool is missing."""
         standing = self._standings[server]
-        name = invocation.name.removeprefix(standing.spec.prefix).encode(errors="replace").decode()[:256]
+        name = invocation.name.removeprefix(standing.spec.prefix)[:256]
         if standing.state in CONNECTING:
             raise errors.ServerUnavailable(
                 f"{name}: still {standing.state} when the time was up", server=server

@@ -36,6 +36,7 @@ from mcpledger.events.redaction import Digester, Redactor
 from mcpledger.events.specs import Listing, ServerSpec, Standing, Verdict, Wire
 from mcpledger.events.version import __version__
 from mcpledger.gates.planning import Plan, PlannedServer, make_plan
+from mcpledger.host.interrupts import protect_descendants
 from mcpledger.host.registry import Registry
 from mcpledger.store.clock import RunClock, off_loop
 from mcpledger.store.decisions import current_user
@@ -73,6 +74,7 @@ class Core:
         self._reviewed: dict[str, tuple[Listing | None, ServerSpec]] = {}
         self._background: set[trio.CancelScope] = set()
         self._is_open = False
+        self._stopping = trio.CancelScope(shield=True)
         self._has_ended = trio.Event()
 
     @property
@@ -210,7 +212,7 @@ class Core:
             try:
                 with scope:
                     await work(*args)
-            except Exception as bug:
+            except (Exception, SystemExit) as bug:
                 await self._record("", Faulted(self._redactor.redact(f"{type(bug).__name__}: {bug}")))
             finally:
                 self._background.discard(scope)
@@ -299,6 +301,7 @@ class Core:
         self._registry = Registry(self._journal.view, self._journal.page, self._redactor.restore)
 
     async def _serve(self, is_running: trio.Event) -> None:
+        protect_descendants()
         keeps_bodies = self._options.get("capture") == "full"
         shared = (self._journal, self._limits, self._digester, self._redactor, keeps_bodies)
         services = Services(*shared, self._answer, self._deliver, self._credentials, self._transport)
@@ -310,20 +313,22 @@ class Core:
                 await trio.sleep_forever()
         finally:
             self._is_open = False
+            self._stopping.cancel()  # If the actors are gone, nobody may wait for them.
             with trio.CancelScope(shield=True):
                 await self._journal.close()
             self._has_ended.set()
             self._journal.committed.unpark_all()
 
     async def _close(self) -> None:
-        with trio.CancelScope(shield=True):
-            try:
-                self._is_open = False
-                for scope in self._background:
-                    scope.cancel()
+        self._is_open = False
+        for scope in self._background:
+            scope.cancel()
+        try:
+            with self._stopping:
                 await self._stop()
-            finally:
-                self._nursery.cancel_scope.cancel()
+        finally:
+            self._nursery.cancel_scope.cancel()
+            with trio.CancelScope(shield=True):
                 await self._has_ended.wait()
 
     def _review_if_listed(self, record: Record) -> None:

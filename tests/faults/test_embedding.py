@@ -1,5 +1,6 @@
 """Faults that a host brings into the program around it."""
 
+import signal
 import socket
 
 import pytest
@@ -103,3 +104,21 @@ async def test_a_progress_callback_that_raises_does_not_cost_the_call():
     async with hosting() as (host, _):
         result = await host.call("mcp__s__sleep", {"seconds": 0.01, "step": 0.01}, progress=lambda _: 1 / 0)
         assert result.text == "sleep"
+
+
+async def test_half_a_character_in_the_arguments_is_replaced():
+    async with hosting() as (host, _):
+        assert (await host.call("mcp__s__echo", {"text": "a\ud83d"})).text == "a?"
+
+
+def test_ctrl_c_in_one_of_the_hosts_own_tasks_reaches_the_embedder():
+    async def main():
+        async with hosting() as (host, server):
+            pids.extend(server.pids)
+            interrupt = lambda _: signal.raise_signal(signal.SIGINT)  # noqa: E731
+            await host.call("mcp__s__sleep", {"seconds": 20, "step": 0.5}, progress=interrupt)
+
+    pids = []
+    with pytest.raises(KeyboardInterrupt):
+        trio.run(main)
+    assert not is_running(pids[0])

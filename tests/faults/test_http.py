@@ -1,4 +1,4 @@
-"""Faults of HTTP sessions and streams."""
+"""Faults of HTTP connections and streams."""
 
 import time
 
@@ -8,83 +8,19 @@ import trio
 import mcpledger
 from mcpledger.host.assembly import Host, opened
 from mcpledger.store.clock import RunClock
-from tests.support import Fault, FaultyServer, events, hosting, reaches, skip_time, story, until
-
-NO_STREAM = Fault("GET", times=0, status=405)
-RESULT = '{"jsonrpc":"2.0","id":%s,"result":{"content":[{"type":"text","text":"resumed"}]}}'
-
-
-def remote(*faults, **options):
-    return hosting(*faults, transport="http", **options)
-
-
-async def test_fault_10_an_expired_session_is_renewed_once_for_all_waiters():
-    async with remote(Fault("tools/call:echo", expire=True), NO_STREAM) as (host, server):
-        await host.call("mcp__s__echo")  # Meets the first expiry.
-        server.add(Fault("tools/call", expire=True, delay=0.05))
-        async with trio.open_nursery() as nursery:
-            for _ in range(10):
-                nursery.start_soon(host.call, "mcp__s__count")
-        server.add(Fault("tools/call", expire=True))
-        async with trio.open_nursery() as nursery:
-            for _ in range(10):
-                nursery.start_soon(host.call, "mcp__s__count")
-        assert server.runs("count") == 20
-        assert len(server.received("initialize")) == len(server.received("tools/list")) == 4
-        assert story(host) == ["pending", "connected", *["expired", "reconnecting", "connected"] * 3]
-
-
-async def test_fault_10_a_404_without_a_session_is_a_wrong_url():
-    lost = [
-        Fault(method, times=0, status=404, body="Cannot POST /mcp")
-        for method in ("server/discover", "initialize", "GET")
-    ]
-    async with remote(*lost) as (host, _):
-        assert "no MCP endpoint at this URL" in host.status()["s"].reason
-        assert story(host) == ["pending", "failed"]
-
-
-@pytest.mark.parametrize(
-    "refusal",
-    [
-        {"status": 400, "error": {"code": -32000, "message": "Bad Request: No valid session ID provided"}},
-        {"status": 400, "body": "Invalid or missing session ID"},
-        {"status": 410},
-    ],
+from tests.support import (
+    NO_STREAM,
+    Fault,
+    FaultyServer,
+    events,
+    reaches,
+    remote,
+    skip_time,
+    story,
+    until,
 )
-async def test_fault_11_expiry_as_400_or_410(refusal):
-    async with remote(Fault("tools/call", **refusal)) as (host, _):
-        assert (await host.call("mcp__s__count")).text == "1"
-        assert [(event.outcome) for event in events(host, "call-deferred", "call-ended")] == [
-            "refused",
-            "answered",
-        ]
 
-
-async def test_fault_11_another_400_fails_only_its_call():
-    async with remote(Fault("tools/call", status=400, body="Bad Request: too many keys")) as (host, server):
-        with pytest.raises(mcpledger.ServerUnavailable, match="HTTP 400: Bad Request: too many keys"):
-            await host.call("mcp__s__count")
-        assert (len(server.received("tools/call")), story(host)) == (1, ["pending", "connected"])
-
-
-@pytest.mark.parametrize("status", [0, 500])
-@pytest.mark.parametrize("code", [-32600, -32005])
-async def test_fault_12_expiry_as_an_error_reconnects_but_resends_nothing_unsafe(code, status):
-    dead = Fault("tools/call", run=True, status=status, error={"code": code, "message": "Session not found"})
-    async with remote(dead) as (host, _):
-        with pytest.raises(mcpledger.ServerError, match="Session not found"):
-            await host.call("mcp__s__count")
-        assert (await host.call("mcp__s__count")).text == "2"
-        assert story(host)[2:] == ["expired", "reconnecting", "connected"]
-
-
-async def test_a_session_that_always_expires_costs_a_call_one_resend():
-    async with remote(Fault("tools/call", times=0, status=404)) as (host, server):
-        with pytest.raises(mcpledger.ServerUnavailable, match="HTTP 404"):
-            await host.call("mcp__s__count")
-        assert len(server.received("tools/call")) == 2
-        assert events(host, "call-ended")[0].outcome == "refused"
+RESULT = '{"jsonrpc":"2.0","id":%s,"result":{"content":[{"type":"text","text":"resumed"}]}}'
 
 
 async def test_fault_14_after_sleep_a_half_open_connection_is_found_and_replaced(clock):
@@ -137,10 +73,9 @@ async def test_a_call_that_could_not_leave_waits_for_the_reconnect():
         ]
 
 
-async def test_fault_15_a_stream_that_closes_at_once_is_reopened_ever_more_slowly(clock):
-    closes = Fault(
-        "GET", times=0, status=200, headers={"content-type": "text/event-stream"}, body="id: 1\n\n"
-    )
+@pytest.mark.parametrize("body", ["id: 1\n\n", 'retry: 1\ndata: {"jsonrpc":"2.0","method":"hello"}\n\n'])
+async def test_fault_15_a_stream_that_closes_at_once_is_reopened_ever_more_slowly(clock, body):
+    closes = Fault("GET", times=0, status=200, headers={"content-type": "text/event-stream"}, body=body)
     async with remote(closes) as (host, server):
         started = trio.current_time()
         await until(lambda: trio.current_time() - started > 600, skipping=10)
@@ -289,10 +224,12 @@ async def test_a_first_connect_outlasts_a_few_5xx():
         ({"status": 200, "body": ""}, "no answer"),
         ({"status": 200, "body": RESULT % 999}, "no answer"),
         ({"status": 202}, "no answer"),
+        ({"status": 408}, "HTTP 408"),
+        ({"status": 200, "headers": {"content-encoding": "gzip, gzip"}, "body": "x"}, "compressed"),
         ({"status": 502, "body": '{"error":{"code":502,"message":"upstream"}}'}, "HTTP 502"),
         ({"send": ['data: {"jsonrpc":"2.0","id":$ID,"res\\c'], "drop": True}, "broke"),
     ],
-    ids=["captive portal", "empty", "another's id", "202", "gateway", "cut"],
+    ids=["captive portal", "empty", "another's id", "202", "408", "gzip twice", "gateway", "cut"],
 )
 async def test_an_http_answer_that_is_no_answer_is_an_unknown_outcome(answer, cause):
     async with remote(NO_STREAM, Fault("tools/call", **answer)) as (host, _):
@@ -343,3 +280,31 @@ async def test_a_server_redeployed_in_another_era_is_negotiated_again():
         server.add(Fault("tools/call", **no_session), Fault("server/discover", times=0, **no_session))
         assert (await host.call("mcp__s__count")).text == "1"
         assert [event.revision for event in events(host, "connected")] == ["2026-07-28", "2025-11-25"]
+
+
+async def test_fault_16_a_server_that_dies_in_a_resumable_stream_is_not_waited_for(clock):
+    async def call():
+        with pytest.raises(mcpledger.OutcomeUnknown, match="refused"):
+            await host.call("mcp__s__echo", progress=lambda _: server.stop())
+
+    working = '{"jsonrpc":"2.0","method":"notifications/progress","params":{"progressToken":$ID}}'
+    primed = Fault("tools/call", send=["id: 1\n\n\\c", working], silent=True)
+    async with remote(NO_STREAM, primed) as (host, server), trio.open_nursery() as nursery:
+        nursery.start_soon(call)
+        await until(lambda: events(host, "call-ended"), skipping=0.1)
+    assert len(events(host, "call-resumed")) == 3
+
+
+async def test_calls_that_wait_their_turn_do_not_hold_up_a_cancellation():
+    async with remote(Fault("tools/call", times=0, silent=True), host={"limits": {"posts_max": 1}}) as (
+        host,
+        server,
+    ):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(host.call, "mcp__s__echo")
+            await until(lambda: server.received("tools/call"))
+            with pytest.raises(mcpledger.CallTimeout):
+                await host.call("mcp__s__count", timeout=0.05)
+            await until(lambda: server.received("ping") and server.received("notifications/cancelled"))
+            nursery.cancel_scope.cancel()
+        assert len(server.received("tools/call")) == 1

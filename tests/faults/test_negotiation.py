@@ -256,3 +256,40 @@ async def test_input_that_the_host_cannot_give_fails_the_call_by_name():
         with pytest.raises(mcpledger.ServerError, match="asked for elicitation/create"):
             await host.call("mcp__s__count")
         await reaches(host, "connected")
+
+
+@pytest.mark.parametrize("code", [-32020, -32022])
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+async def test_a_tools_own_use_of_a_reserved_code_does_not_run_it_twice(transport, code):
+    declined = Fault("tools/call", run=True, error={"code": code, "message": "card declined"})
+    async with hosting(declined, transport=transport, era="both") as (host, server):
+        with pytest.raises(mcpledger.ServerError, match="card declined"):
+            await host.call("mcp__s__count")
+        assert (server.runs("count"), story(host)) == (1, ["pending", "connected"])
+
+
+async def test_a_value_in_the_entry_that_is_a_word_of_the_protocol_is_no_secret():
+    entry = {"env": {"API_VERSION": "2025-11-25", "FOLDER": "resources"}}
+    async with hosting(entry=entry, capabilities={"resources": {}}) as (host, _):
+        [connected] = events(host, "connected")
+        assert (connected.revision, connected.capabilities) == ("2025-11-25", ("resources",))
+
+
+async def test_a_refused_handshake_is_reported_though_the_probe_is_still_unanswered():
+    refusal = Fault("initialize", error={"code": -32603, "message": "DATABASE_URL is not set"})
+    async with hosting(Fault("server/discover", silent=True), refusal, host=IMPATIENT) as (host, _):
+        assert "DATABASE_URL is not set" in host.status()["s"].reason
+
+
+async def test_a_flood_of_pings_and_stray_replies_is_rationed():
+    unasked = ['{"jsonrpc":"2.0","id":"p","method":"ping"}', '{"jsonrpc":"2.0","id":9999,"result":{}}']
+    async with hosting(Fault("tools/call", send=unasked, repeat=3_000)) as (host, _):
+        assert (await host.call("mcp__s__count")).text == "1"
+    assert events(host)[-1].seq < 600
+
+
+async def test_a_parse_error_with_no_id_ends_the_only_call_in_flight():
+    unread = '{"jsonrpc":"2.0","id":null,"error":{"code":-32700,"message":"Parse error"}}'
+    async with hosting(Fault("tools/call", send=[unread], silent=True)) as (host, _):
+        with pytest.raises(mcpledger.OutcomeUnknown, match="could not read a request: Parse error"):
+            await host.call("mcp__s__echo", timeout=20)

@@ -299,3 +299,14 @@ async def test_calls_past_the_limit_are_refused_at_once():
                 await host.call("mcp__s__echo")
             nursery.cancel_scope.cancel()
         assert (await host.call("mcp__s__count")).text == "1"
+
+
+async def test_fault_01_a_server_that_prints_what_it_receives_is_not_answered_by_its_own_echo():
+    ping = '{"jsonrpc":"2.0","id":$ID,"method":"ping"}'
+    echoes = [
+        'received: {"jsonrpc":"2.0","id":$ID,"method":"tools/call","params":{"result":1}}',
+        ping,
+        'received: {"jsonrpc":"2.0","id":$ID,"result":{}}',
+    ]
+    async with hosting(Fault("tools/call", send=echoes)) as (host, _):
+        assert (await host.call("mcp__s__count")).text == "1"

@@ -48,11 +48,19 @@ def test_a_stream_is_redacted_the_same_however_it_is_cut(parts, size):
 
 
 @pytest.mark.parametrize(
-    "echo", ['p@ss \\"word\\"/1', "p%40ss%20%22word%22%2F1", "tok-12345678", "second-line"]
+    "echo",
+    [
+        'p@ss \\"word\\"/1',
+        "p%40ss%20%22word%22%2F1",
+        "tok-12345678",
+        "second-line",
+        r"p@ss \"word\"\/1",
+        "cookie-value",
+    ],
 )
 def test_a_secret_is_found_in_the_forms_in_which_servers_echo_it(echo):
     redactor = Redactor(Digester(b"key"))
-    redactor.learn([*SECRETS, "Bearer tok-12345678", "first-line\nsecond-line"])
+    redactor.learn([*SECRETS, "Bearer tok-12345678", "sid=cookie-value; a=1", "first-line\nsecond-line"])
     assert re.fullmatch(r"got \[secret:\w+\]", redactor.redact(f"got {echo}"))
 
 
