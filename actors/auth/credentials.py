@@ -94,7 +94,7 @@ class OAuthCredentials(Credentials):
         except AuthFailure as failure:
             detail = str(failure)
             if request.purpose == "step-up":
-                detail = f"it needs a wider scope ({request.scope or 'unnamed'}): {detail}"
+                detail = f"it needs a wider scope ({request.scope or 'unnamed'}); {detail}"
             is_futile = failure.outcome == "needs-login" and not self.settings.needs_person
             return Authorized(request.round, "refused" if is_futile else failure.outcome, detail)
 
@@ -162,20 +162,9 @@ class OAuthCredentials(Credentials):
         return self._client
 
 
-class Misconfigured(Credentials):
-    def __init__(self, problem: str) -> None:
-        self.problem = problem
-
-    async def prepare(self) -> int | None:
-        raise Unusable(self.problem, permanent=True)
-
-
 def describe_sign_in(state: Path, server: str, endpoint: Endpoint) -> str:
     """How an entry stands, for a person. This contacts nobody and needs no key."""
-    try:
-        settings = read_settings(endpoint.oauth)
-    except ValueError as error:
-        return str(error)
+    settings = read_settings(endpoint.oauth)
     if not settings.needs_person:
         return f"by {_GRANTS[settings.grant]}"
     login = Login(Vault(state), login_name(server, endpoint.url, settings))

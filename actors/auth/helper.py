@@ -17,7 +17,7 @@ from mcpledger.events.redaction import Redactor
 HELPER_S = 10.0
 _OUTPUT_BYTES_MAX = 64 * 1024
 _NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_VALUE = re.compile(r"[\t -~]*")
 
 
 class HelperCredentials(Credentials):
@@ -57,8 +57,10 @@ class HelperCredentials(Credentials):
             raise AuthFailure(f"{cause}; stderr: {said[:300]}" if said else cause, "unreachable")
         if headers is None:
             raise AuthFailure("its headersHelper must print one JSON object of strings, in UTF-8", "refused")
-        if not all(_NAME.fullmatch(name) and not _CONTROL.search(v.strip()) for name, v in headers.items()):
-            raise AuthFailure("its headersHelper printed a header that HTTP forbids", "refused")
+        if not all(_NAME.fullmatch(name) and _VALUE.fullmatch(v.strip()) for name, v in headers.items()):
+            raise AuthFailure(
+                "its headersHelper printed a header that HTTP forbids, or that is not ASCII", "refused"
+            )
         return headers
 
 

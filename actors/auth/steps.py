@@ -173,6 +173,8 @@ def _words(error: oauth.OAuthError, redactor: Redactor) -> str:
         )
     text = _CAUSES.get(error.reason) or _SDK_ADVICE.sub("", str(error))
     text = text[:1].lower() + text[1:] if text[1:2].islower() or text[1:2] == " " else text
+    if isinstance(error, oauth.AuthorizationRequiredError) and error.error_code == "invalid_grant":
+        text = "its sign-in has ended or was revoked: invalid_grant"
     if error.reason in ("network_error", "store_failed") and error.__cause__:
         text += f": {network.describe(error.__cause__)}"
     if error.description:

@@ -185,7 +185,8 @@ def _authorize(
 
 
 def _give_up(m: Machine, reason: str) -> None:
-    if m.spec.auth != "oauth":
+    # A token that belongs to no account came from a grant, and no person could get a better one.
+    if m.spec.auth != "oauth" or (m.credentials.generation and not m.spec.account):
         _fail(m, reason)
         return
     # Other calls in flight will be answered or refused, which is better known than left unknown.

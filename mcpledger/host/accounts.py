@@ -1,11 +1,10 @@
 """Signing in and out on request, and keeping in step with the sign-ins of other processes."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import Literal, TypedDict, cast
 
-from mcpledger.actors.auth.credentials import Keeper, Misconfigured, OAuthCredentials
+from mcpledger.actors.auth.credentials import Keeper, OAuthCredentials
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.helper import HelperCredentials
 from mcpledger.actors.auth.login import SIGN_IN_S, Login, Show, SignInRequest, login_name, open_browser
@@ -85,8 +84,8 @@ class Accounts(Gating):
         standing = self._standings[self._server_named(server)]
         if server in self._oauth:
             return self._oauth[server]
-        if standing.state == "invalid" or standing.spec.auth == "oauth":
-            raise ConfigError(standing.reason or "its oauth settings cannot be used", server=server)
+        if standing.state == "invalid":
+            raise ConfigError(standing.reason, server=server)
         cause = {
             "static": "its entry has credentials of its own",
             "helper": "its headersHelper gives its credentials",
@@ -121,20 +120,15 @@ class Accounts(Gating):
             return HelperCredentials(endpoint.headers_helper, self._redactor)
         if spec.auth != "oauth":
             return super()._credentials(server, spec, endpoint)
-        try:
-            settings = read_settings(endpoint.oauth)
-        except ValueError as error:
-            return Misconfigured(str(error))
-        self._oauth[server] = OAuthCredentials(server, endpoint.url, settings, self._keeper)
+        self._oauth[server] = OAuthCredentials(
+            server, endpoint.url, read_settings(endpoint.oauth), self._keeper
+        )
         return self._oauth[server]
 
     def _account(self, server: str, planned: PlannedServer) -> str:
-        if planned.spec.auth == "oauth":
-            with suppress(ValueError):
-                settings = read_settings(planned.endpoint.oauth)
-                if settings.needs_person:
-                    name = login_name(server, planned.endpoint.url, settings)
-                    return Login(Vault(self._plan.locations.state), name).account()
+        if planned.spec.auth == "oauth" and (settings := read_settings(planned.endpoint.oauth)).needs_person:
+            name = login_name(server, planned.endpoint.url, settings)
+            return Login(Vault(self._plan.locations.state), name).account()
         return super()._account(server, planned)
 
     def _glance(self) -> object:

@@ -26,6 +26,7 @@ class Authority(ThreadingHTTPServer):
     token_delay = 0
     is_open = False  # Everything but calls works without a token.
     capabilities = {"tools": {}}
+    says = ""  # More text in a tool's result.
     public_key = None  # Of a client that signs.
     assertion = "the-workload's-own-jwt"
 
@@ -83,6 +84,9 @@ class Authority(ThreadingHTTPServer):
             return 302, {}, {"Location": f"{given['redirect_uri']}?{query}"}
         if path == "/token":
             return self._token(given)
+        if path == "/end-access-tokens":
+            self.access.clear()
+            return 200, {}, {}
         if path == "/revoke":
             self.end((self.access | self.refresh).get(given["token"], {}).get("family"))
             return 200, {}, {}
@@ -160,7 +164,7 @@ class Authority(ThreadingHTTPServer):
         results = {
             "initialize": hello | {"protocolVersion": "2025-11-25"},
             "tools/list": {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in names]},
-            "tools/call": {"content": [{"type": "text", "text": f"did {tool}"}]},
+            "tools/call": {"content": [{"type": "text", "text": f"did {tool}{self.says}"}]},
         }
         end = (
             {"result": results[method]} if method in results else {"error": {"code": -32601, "message": "no"}}

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from contextlib import suppress
 from urllib.parse import quote
 
 import pytest
@@ -71,10 +70,8 @@ async def test_fault_45_no_secret_reaches_a_log_a_bundle_a_message_or_a_repr(
         async with mcpledger.open_host(servers=servers, **options) as host:
             await host.wait_ready()
             await host.login("s", sign_in=sign_in)
-            said = {"content": [{"type": "text", "text": " ".join(authority.secrets)}]}
-            authority.faults["tools/call"] = [(200, {"jsonrpc": "2.0", "id": 5, "result": said}, {})]
-            with suppress(mcpledger.HostError):
-                await host.call("mcp__s__read", timeout=5)
+            authority.says = " ".join(authority.secrets)
+            assert authority.says in (await host.call("mcp__s__read")).text
             authority.access.clear()
             authority.refresh.clear()
             for name in servers:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 import trio
 
-from tests.auth.people import guarded, story, works
+from tests.auth.people import guarded, story, visit, works
 from tests.support import reaches
 
 
@@ -50,6 +50,13 @@ def test_no_browser_takes_the_pasted_redirect(scratch):
         elsewhere.close()
     assert (login.returncode, printed) == (0, "s: signed in and connected, with 2 tools\n")
     assert not (scratch.project / "browsed").exists()
+
+
+def test_call_keeps_the_url_of_the_authenticate_tool_alive():
+    command = [sys.executable, "-m", "mcpledger", "call", "mcp__s__authenticate"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as call:
+        assert visit(next(line for line in call.stdout if line.startswith("http")).strip())[0] == 200
+        assert call.wait(60) == 0
 
 
 def test_a_server_that_has_no_sign_in_is_wrong_usage(cli):

@@ -7,9 +7,10 @@ import pytest
 import trio
 
 import mcpledger
+import mcpledger.sync
 from mcpledger.actors.auth.vault import store_client_secret
 from tests.auth.authority import Authority
-from tests.auth.people import browse, consent, guarded, names, state, story, works
+from tests.auth.people import browse, consent, guarded, names, state, story, visit, works
 from tests.support import events, reaches
 
 
@@ -191,6 +192,18 @@ async def test_a_wider_scope_is_asked_for_at_the_next_sign_in(authority):
     assert sorted(authority.seen["/authorize"][-1]["scope"].split()) == ["offline_access", "read", "write"]
 
 
+async def test_a_callback_widens_the_scope_while_the_call_waits(authority):
+    """A refusal costs only that call."""
+    async with guarded(authority, sign_in=consent) as host:
+        authority.answer = {"code": "", "error": "access_denied"}
+        with pytest.raises(mcpledger.ServerUnavailable, match=r"wider scope \(write\); consent was denied"):
+            await host.call("mcp__s__write")
+        assert await works(host)
+        authority.answer = {}
+        assert await works(host, "write")
+        assert story(host).endswith("step-up-needed sign-in-started signed-in connected")
+
+
 async def test_pinned_scopes_never_widen(authority):
     async with guarded(authority, oauth={"scopes": "read"}, sign_in=consent) as host:
         with pytest.raises(mcpledger.ServerUnavailable, match=r"add it to oauth\.scopes"):
@@ -238,3 +251,11 @@ async def test_login_is_refused_where_it_makes_no_sense(authority):
         with pytest.raises(mcpledger.PermissionDenied, match="disabled"):
             await host.login("s", sign_in=consent)
     assert not authority.seen["/register"]
+
+
+def test_plain_code_signs_in_too(authority):
+    """Its callback may block until the browser has its last page."""
+    with mcpledger.sync.open_host(servers={"s": authority.entry}, allow=["mcp__s"]) as host:
+        host.login("s", sign_in=lambda request: visit(request.url))
+        assert host.call("mcp__s__read").text == "did read"
+        assert host.logout("s") == "revoked"

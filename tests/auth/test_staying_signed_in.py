@@ -1,6 +1,5 @@
 """Tokens end, are refused and are refreshed, and statuses are told apart."""
 
-import subprocess
 import sys
 
 import pytest
@@ -76,43 +75,33 @@ async def test_a_server_that_moves_to_another_issuer_needs_a_new_sign_in(authori
         assert len(successor.seen["/register"]) == 1 and not successor.grants("refresh_token")
 
 
-REFRESHER = """
-import sys, trio, mcpledger
+# It forks, so that the SDK is imported once and not five times.
+REFRESHERS = """
+import multiprocessing, sys, urllib.request, trio, mcpledger, mcp.client.oauth
 
 async def main():
-    servers = {"s": {"type": "http", "url": sys.argv[1]}}
+    servers = {"s": {"type": "http", "url": sys.argv[1] + "/mcp"}}
     async with mcpledger.open_host(servers=servers, allow=["mcp__s"]) as host:
         await host.wait_ready()
-        print(host.status()["s"].state, flush=True)
-        while await trio.to_thread.run_sync(sys.stdin.readline):
-            print((await host.call("mcp__s__read")).text, flush=True)
+        for _ in range(2):
+            await trio.to_thread.run_sync(together.wait)
+            assert (await host.call("mcp__s__read")).text == "did read"
 
-trio.run(main)
+forking = multiprocessing.get_context("fork")
+together = forking.Barrier(5, lambda: urllib.request.urlopen(sys.argv[1] + "/end-access-tokens"), timeout=60)
+hosts = [forking.Process(target=trio.run, args=(main,)) for _ in range(5)]
+[host.start() for host in hosts]
+print([host.join() or host.exitcode for host in hosts])
 """
 
 
-def test_fault_36_five_processes_that_refresh_together_stay_signed_in(authority):
+async def test_fault_36_five_processes_that_refresh_together_stay_signed_in(authority):
     """A refresh token works once, and its second use would end the sign-in for all of them."""
-
-    async def sign_in():
-        async with guarded(authority, signed_in=True):
-            pass
-
-    trio.run(sign_in)
-    authority.token_delay = 0.2
-    command, pipe = [sys.executable, "-c", REFRESHER, authority.entry["url"]], subprocess.PIPE
-    hosts = [subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1) for _ in range(5)]
-    try:
-        assert [host.stdout.readline() for host in hosts] == ["connected\n"] * 5
-        for refreshes in (1, 2):
-            authority.access.clear()
-            for host in hosts:
-                host.stdin.write("call\n")
-            assert [host.stdout.readline() for host in hosts] == ["did read\n"] * 5
-            assert len(authority.grants("refresh_token")) == refreshes
-    finally:
-        for host in hosts:
-            host.communicate(timeout=30)
+    async with guarded(authority, signed_in=True):
+        authority.token_delay = 0.2
+    done = await trio.run_process([sys.executable, "-c", REFRESHERS, authority.url], capture_stdout=True)
+    assert done.stdout == b"[0, 0, 0, 0, 0]\n"
+    assert (len(authority.seen["tools/call"]), len(authority.grants("refresh_token"))) == (20, 2)
 
 
 @pytest.mark.parametrize("status", [408, 429, 503])

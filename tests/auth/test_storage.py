@@ -5,7 +5,6 @@ import threading
 
 import keyring
 import pytest
-import trio
 from keyring.backend import KeyringBackend
 
 from mcpledger.actors.auth.vault import key_store
@@ -17,12 +16,14 @@ class Keyring(KeyringBackend):
     """Like Windows's, it refuses long values."""
 
     priority = 0
+    asker = None
 
     def __init__(self):
         self.values, self.is_locked, self.answers = {}, False, threading.Event()
         self.answers.set()
 
     def get_password(self, service, name):
+        self.asker = threading.current_thread()
         self.answers.wait(30)
         if self.is_locked:
             raise keyring.errors.KeyringLocked
@@ -72,15 +73,10 @@ async def test_fault_39_a_keyring_that_hangs_holds_up_nothing(authority, ring, s
     """The event loop goes on, the wait ends, and the fallback is on record and told by `get`."""
     monkeypatch.setattr("mcpledger.actors.auth.keys.KEYRING_S", 0.5)
     ring.answers.clear()
-    async with guarded(authority) as host, trio.open_nursery() as nursery:
-        nursery.start_soon(lambda: host.login("s", sign_in=consent))
-        turns = 0
-        while not (scratch.state / "auth/default/key-store").exists():
-            await trio.sleep(0.01)
-            turns += 1
-    assert turns > 3 and state(host) == "closed"
+    (source,) = await sign_in(authority)
+    assert ring.asker not in (None, threading.current_thread())
     assert "token.key, because the keyring did not answer within 0.5 s" in key_store(scratch.state)
-    assert events(host, "token-key-read")[0].summary == f"from {key_store(scratch.state)}"
+    assert source == f"from {key_store(scratch.state)}"
     ring.answers.set()
     assert await standing(authority) == "connected: "
 

@@ -32,6 +32,10 @@ async def test_client_credentials_need_no_person_no_401_and_no_key(authority, sc
         with pytest.raises(mcpledger.ServerUnavailable, match=r"wider scope \(write\).*oauth\.scopes"):
             await host.call("mcp__s__write")
         assert state(host) == "connected"
+        authority.faults["tools/call"] = [(401, {}, {})] * 2
+        with pytest.raises(mcpledger.ServerUnavailable, match="401"):
+            await host.call("mcp__s__read")
+        assert state(host) == "failed"
     assert [path.suffix for path in (scratch.state / "auth").rglob("*.*")] == [".issuer"]
 
 

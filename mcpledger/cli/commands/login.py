@@ -48,10 +48,8 @@ def login(
     """
 
     async def work(host: Host) -> bool:
-        key = Key(host._plan.locations.state)
-        was_in_file = key.is_in_file()
         await host.login(name, sign_in=partial(_ask, not no_browser), timeout=timeout)
-        if key.is_in_file() and not was_in_file:
+        if (key := Key(host._plan.locations.state)).is_in_file():
             output.warn(f"the key that encrypts the tokens is in {key.source()}")
         status = host.status()[name]
         if status.state == "connected":
