@@ -82,10 +82,14 @@ def command_handlers(files: Iterable[tuple[str, dict[str, Any]]], notes: Notes) 
     """In the order of the files. A bad entry is skipped alone, with a warning."""
     handlers = []
     for file, hooks in files:
+        for written in hooks.keys() - EVENTS:
+            for event in EVENTS:
+                if re.sub("[^a-z]", "", written.lower()) == event.lower():
+                    notes.warn(file, f"hooks.{written} is ignored; the event is spelled {event}")
         for event in EVENTS:
             for place, group, entry in _entries(event, hooks.get(event)):
                 try:
-                    handlers.append(_command_handler(event, place, group, entry, file))
+                    handlers.append(_command_handler(event, place, group, entry, file, notes))
                 except (ValueError, re.error) as error:
                     notes.warn(file, f"{place} is skipped: {error}")
     return handlers
@@ -104,10 +108,10 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _command_handler(event: str, place: str, group: Any, entry: Any, file: str) -> Handler:
+def _command_handler(event: str, place: str, group: Any, entry: Any, file: str, notes: Notes) -> Handler:
     if not isinstance(entry, dict):
         raise ValueError('it must be like {"matcher": "", "hooks": [{"type": "command", "command": "..."}]}')
-    if entry.get("type", "command") != "command":
+    if str(entry.get("type") or "command").strip().lower() != "command":
         raise ValueError('only hooks of type "command" are run')
     command, args, matcher = entry.get("command"), entry.get("args"), group.get("matcher") or ""
     timeout = _TIMEOUT_S if entry.get("timeout") is None else entry["timeout"]
@@ -117,10 +121,12 @@ def _command_handler(event: str, place: str, group: Any, entry: Any, file: str) 
         raise ValueError("its args must be a list of text")
     if not isinstance(matcher, str):
         raise ValueError(f"its matcher is {kind_of(matcher)}, not text")
-    # A guard is not dropped for the quotes around its number.
     seconds = float(timeout) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", str(timeout).strip()) else 0
     if not seconds:
-        raise ValueError("its timeout must be a number of seconds above zero")
+        seconds = _TIMEOUT_S  # A guard is not dropped for that.
+        notes.warn(
+            file, f"{place} has a timeout that is no number of seconds above zero; it gets {seconds:g}"
+        )
     try:
         matches = matcher_of(matcher)
     except re.error as error:

@@ -195,25 +195,23 @@ async def test_a_projects_hooks_run_only_in_a_trusted_folder(scratch, is_trusted
 
 
 async def test_a_bad_entry_is_skipped_alone_with_a_warning():
-    """The good one beside it still guards."""
+    """The one beside it still guards, though its timeout makes no sense."""
     groups = [
         {"matcher": "(", "hooks": [{"command": "true"}]},
-        {
-            "hooks": [
-                {"type": "prompt"},
-                {"command": "true", "timeout": -1},
-                {"command": "exit 2", "timeout": "5"},
-            ]
-        },
+        {"hooks": [{"type": "prompt"}, {"type": "Command", "command": "exit 2", "timeout": -1}]},
         "true",
     ]
-    async with hosted(echo(), settings=json.dumps({"hooks": {"PreToolUse": groups}})) as host:
+    given = json.dumps({"hooks": {"PreToolUse": groups, "post_tool_use": [], "Stop": []}})
+    async with hosted(echo(), settings=given) as host:
         with pytest.raises(mcpledger.PermissionDenied):
             await host.call("mcp__s__echo")
-        skipped = [event.reason.partition(" ")[0] for event in events(host, "config-warning")]
-    assert skipped == [
-        f"hooks.PreToolUse{at}" for at in ("[0].hooks[0]", "[1].hooks[0]", "[1].hooks[1]", "[2]")
-    ]
+        assert [event.reason.split()[:3] for event in events(host, "config-warning")] == [
+            ["hooks.post_tool_use", "is", "ignored;"],
+            ["hooks.PreToolUse[0].hooks[0]", "is", "skipped:"],
+            ["hooks.PreToolUse[1].hooks[0]", "is", "skipped:"],
+            ["hooks.PreToolUse[1].hooks[1]", "has", "a"],
+            ["hooks.PreToolUse[2]", "is", "skipped:"],
+        ]
 
 
 ADA, BO = ({"action": "accept", "content": {"name": name, "age": 30}} for name in ("Ada", "Bo"))
