@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
@@ -16,8 +17,10 @@ from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.limits import KIB, MIB
 
 FILE_BYTES_MAX = 256 * MIB
-LENIENT_CHARS_MAX = 256 * KIB  # The JSON5 library is slow, and larger files are written by programs.
-_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|\'(?:[^\'\\\n]|\\.)*+\'?|//.*|/\*(?s:.*?)(?:\*/|\Z)')
+_JSON5_CHARS_MAX = 32 * KIB  # The JSON5 library takes about a second for this much.
+_STRING = r'"(?:[^"\\\n]++|\\.)*+"?|\'(?:[^\'\\\n]++|\\.)*+\'?'
+_STRING_OR_COMMENT = re.compile(rf"{_STRING}|//[^\r\n]*|/\*(?s:.*?)\*/|/\*(?s:.*)")
+_STRING_OR_LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[\]}}])")
 _BEFORE_STRAY_BACKSLASH = re.compile(r"""(?:[^\\]|\\["'\\/bfnrt]|\\u[0-9a-fA-F]{4})*+(?=\\)""")
 
 
@@ -146,11 +149,14 @@ def object_at(document: object, *keys: str) -> dict[str, Any]:
 
 
 def _parse(text: str, file: object, **hooks: Any) -> Any:
-    try:
+    with suppress(json.JSONDecodeError):
         return json.loads(text, **hooks)
+    # Comments and trailing commas are common, and need not wait for the slow library.
+    try:
+        return json.loads(_STRING_OR_LAST_COMMA.sub(_blank, _STRING_OR_COMMENT.sub(_blank, text)), **hooks)
     except json.JSONDecodeError as error:
-        if len(text) > LENIENT_CHARS_MAX:
-            limit = f"over {LENIENT_CHARS_MAX // KIB} KiB only strict JSON is read"
+        if len(text) > _JSON5_CHARS_MAX:
+            limit = f"over {_JSON5_CHARS_MAX // KIB} KiB, keys and text need double quotes"
             raise Unreadable(file, f"{_place(text, error.pos)}: {error.msg} ({limit})") from None
     # JSON5 would quietly read "C:\Program Files" as "C:Program Files".
     for token in _STRING_OR_COMMENT.finditer(text):
@@ -165,6 +171,12 @@ def _parse(text: str, file: object, **hooks: Any) -> Any:
     if "recursion" in problem:
         raise RecursionError
     raise Unreadable(file, f"{_place(text, position)}: {_syntax_cause(text, position)}")
+
+
+def _blank(token: re.Match[str]) -> str:
+    """Strings stay, and so does the place of everything else. A comment that never ends is an error."""
+    is_kept = token[0][0] in "\"'" or (token[0].startswith("/*") and not token[0].endswith("*/"))
+    return token[0] if is_kept else " " * len(token[0])
 
 
 def _syntax_cause(text: str, position: int) -> str:

@@ -30,6 +30,7 @@ _REMARK = re.compile(
 )
 _UNUSABLE = re.compile("[\0\ud800-\udfff]")
 _EATEN_BACKSLASH = re.compile(r"[A-Za-z]:(?:[\b\f\n\r\t]|\\.*[\b\f\n\r\t].)")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _MS_MAX = 2**53
 _TEXT_CHARS_MAX = 128 * 1024  # No longer argument can be given to a process on Linux.
 _NESTING_MAX = 20
@@ -74,6 +75,7 @@ class Entry:
     lazy: bool = False
     required: bool = False
     always_load: bool = False
+    roots: bool = True
     idempotent_tools: tuple[str, ...] = ()
     filters: tuple[ToolFilter, ...] = ()
     off: str = ""  # Why the entry itself says not to start.
@@ -128,6 +130,7 @@ def read_entry(raw: object, warn: Warn, *, from_code: bool = False) -> Entry:
         lazy=fields.flag("lazy"),
         required=fields.flag("required"),
         always_load=fields.flag("alwaysLoad"),
+        roots=fields.flag("roots", default=True),
         idempotent_tools=fields.texts("idempotentTools"),
         filters=_filters(fields),
         **particular,
@@ -278,6 +281,11 @@ def _remote(fields: _Fields, transport: str, url_key: str) -> dict[str, Any]:
     if url_key != "url":
         fields.warn(f"{url_key} is read as url")
     url, headers, oauth = fields.text(url_key), fields.table("headers"), fields.take("oauth") or {}
+    for name in headers:
+        if (valid := _HEADER_NAME.match(name)) is None or valid[0] != name:
+            # Only its start: a whole header, token and all, may have been pasted as the name.
+            start = name[: valid.end() + 1 if valid else 1]
+            raise BadEntry(f"no header name can begin with {start!r}, as one in headers does")
     if not isinstance(oauth, Mapping):
         raise BadEntry(f"oauth is {kind_of(oauth)}, not an object")
     for key, value in oauth.items():
@@ -342,8 +350,6 @@ def check_remote(entry: Entry, warn: Warn) -> None:
     if entry.transport.endswith("-ide") and not re.fullmatch(r"localhost|::1|127(\.\d{1,3}){3}", host):
         raise BadEntry(f"the url of a {entry.transport} server must be on this machine (localhost)")
     for name, value in entry.headers.items():
-        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-            raise BadEntry(f"{name!r} in headers is no header name")
         if not re.fullmatch(r"[\t -~]*", value):
             raise BadEntry(f"headers.{name} holds a line break or a character outside ASCII")
     try:

@@ -17,6 +17,16 @@ _SECRET_FLAG = re.compile(rf"--?[\w-]*{_NAME}", re.I)
 _SCHEME = r"(?:(?:bearer|basic|token) +)?+"
 _HELD = "\0"  # Stands for a variable while patterns are matched. No entry holds it.
 
+_KNOWN_SHAPES = (
+    r"(?:[spr]k|gh[pousr]|github_pat|glpat|glsa|xox[a-z]|xapp|sbp|sb_secret|hf|ntn|lin_api|figd|tvly|pplx|gsk"
+    r"|xai|r8|dop_v1|shpat|sntry[su]|whsec|dckr_pat)[-_][\w-]{16,}"
+    r"|(?:eyJ|AIza|ATATT|ya29\.|SG\.|hvs\.|pypi-Ag)[\w.=+/-]{20,}"
+    r"|A[KS]IA[A-Z\d]{16}"
+    r"|\d{8,10}:AA[\w-]{30,}"
+    r"|[\da-fA-F]{8}(?:-[\da-fA-F]{4}){3}-[\da-fA-F]{12}"  # Many services' keys are UUIDs.
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*)"
+)
+
 # In each pattern, the last group that matched is the secret.
 _IN_URL = re.compile(
     r"(?<=://)[^/?#\s:]*+:([^/?#\s]+)(?=@)"  # A password.
@@ -28,10 +38,14 @@ _IN_TEXT = re.compile(
     rf"""{_NAME}["']?\s*(?:=|:(?!//))\s*{_SCHEME}(?:"([^"]+)"|'([^']+)'|([^\s;"']+))"""
     rf"|(?<!\S)--?[\w-]*{_NAME} +([^\s-]\S*)"
     r"|\bbearer +(\S+)"
-    r"|(?<![\w/\\.-])((?:sk|pk|rk|gh[pousr]|github_pat|glpat|xox[a-z]|sbp|hf|ntn)[-_][\w-]{16,}|eyJ[\w.-]{20,})"
+    rf"|(?<![\w/\\.-])((?-i:{_KNOWN_SHAPES}))"
+    r"|:([^\s:]+)(?=@(?:tcp|unix)\()"  # Go's connection strings.
     r"|(?:^|=)(?=[a-z_-]*\d)(?=[\w-]*[a-z\d]{16})([\w-]{24,})$",
     re.I,
 )
+# A long word that is no absolute path, scoped package or digest of an image.
+_LONG_WORD = re.compile(r"(?<![\w/\\.@~+-])(?<!sha256:)[\w+][\w+/.-]{19,}+={0,2}")
+_SYLLABLE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
 _URL = re.compile(r"://[^\s\"']+")
 _WHOLE = re.compile(rf"^{_SCHEME}(.+)", re.I | re.S)
 
@@ -95,7 +109,17 @@ class Masker:
 def _credential_spans(text: str) -> list[tuple[int, int]]:
     """Inside a URL only a URL's own patterns count: `https://auth:8080` holds no secret."""
     in_urls = [span for url in _URL.finditer(text) for span in _spans(_IN_URL, text, *url.span())]
-    return in_urls + _spans(_IN_TEXT, _URL.sub(lambda url: "://".ljust(len(url[0]), "/"), text))
+    rest = _URL.sub(lambda url: "://".ljust(len(url[0]), "/"), text)
+    random = [word.span() for word in _LONG_WORD.finditer(rest) if _looks_random(word[0])]
+    return in_urls + random + _spans(_IN_TEXT, rest)
+
+
+def _looks_random(word: str) -> bool:
+    """Random text changes between digits, capitals and small letters every few characters. Names do not."""
+    runs = [run for run in re.split(r"[\W_]+", word) if run]
+    changes = sum(len(_SYLLABLE.findall(run)) - 1 for run in runs)
+    is_unbroken = len(runs) == 1 and (word.islower() or word.isupper())  # Then only digits make changes.
+    return changes >= (2 if is_unbroken else max(5, sum(map(len, runs)) / 5))
 
 
 def _spans(pattern: re.Pattern[str], text: str, *within: int) -> list[tuple[int, int]]:

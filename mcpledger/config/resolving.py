@@ -1,5 +1,6 @@
 """From an entry to its two forms: the spec that the log may hold, and the endpoint that is dialled."""
 
+import base64
 import io
 import json
 import os
@@ -10,13 +11,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from msgspec import structs
 
 from mcpledger.actors.endpoint import Endpoint, HeadersHelper
 from mcpledger.config.documents import Notes, Unreadable, decode, read_bytes, storable
 from mcpledger.config.entries import BadEntry, Entry, Warn, check_remote, read_entry
+from mcpledger.config.launchers import obeyed_file
+from mcpledger.config.locations import Locations
 from mcpledger.config.masking import Masker, is_credential_name, is_credential_variable
 from mcpledger.config.options import ConfigOptions, several
 from mcpledger.config.sources import Source
@@ -24,6 +27,7 @@ from mcpledger.config.tuning import Tuning
 from mcpledger.config.variables import Expander, project_variables
 from mcpledger.events.redaction import Digester, Redactor
 from mcpledger.events.specs import ServerSpec
+from mcpledger.store.files import make_private_folder
 
 # What a process needs in order to run at all. These values are no secret, and messages must name them.
 _BASELINE = re.compile(
@@ -47,10 +51,11 @@ class Resolved:
 class Resolver:
     options: ConfigOptions
     project: Path
-    user_dir: Path
+    locations: Locations
     environment: Mapping[str, str]
     tuning: Tuning
     digester: Digester
+    is_trusted: bool
     is_trusted_here: bool  # This very folder, not only its checkout.
 
     def resolve(self, source: Source, notes: Notes) -> Resolved:
@@ -109,6 +114,7 @@ class Resolver:
             lazy=entry.lazy,
             required=entry.required,
             always_load=entry.always_load,
+            roots=entry.roots,
             channel=source.name in several(self.options.get("channels")),
             idempotent_tools=entry.idempotent_tools,
             **self.tuning.for_entry(entry),
@@ -118,11 +124,15 @@ class Resolver:
         expanded = expander.expand_entry(entry, warn)
         if expanded.is_remote:
             check_remote(expanded, warn)
+        # Messages name these paths as written, since a variable in one could hold a secret.
+        if not os.path.isdir(self.project / os.path.expanduser(expanded.cwd)):
+            raise BadEntry(f"cwd {Masker(self.digester).argument(entry.cwd)} is no folder")
         if expanded.env_file:
-            return replace(expanded, env=self._env_file(expanded.env_file) | dict(expanded.env))
+            from_file = self._env_file(expanded.env_file, Masker(self.digester).argument(entry.env_file))
+            return replace(expanded, env=from_file | dict(expanded.env))
         return expanded
 
-    def _env_file(self, name: str) -> dict[str, str]:
+    def _env_file(self, name: str, shown: str) -> dict[str, str]:
         from dotenv.parser import parse_stream
 
         path = self.project / os.path.expanduser(name)
@@ -131,10 +141,10 @@ class Resolver:
                 raise Unreadable(path, "there is no such file")
             lines = list(parse_stream(io.StringIO(decode(data, path), newline=None)))
         except Unreadable as error:
-            raise BadEntry(f"envFile {error}") from None
+            raise BadEntry(f"envFile {shown}: {error.problem}") from None
         for line in lines:
             if line.error:
-                raise BadEntry(f"envFile {path}: line {line.original.line} is not NAME=value")
+                raise BadEntry(f"envFile {shown}: line {line.original.line} is not NAME=value")
         return {line.key: line.value for line in lines if line.key and line.value is not None}
 
     def _endpoint(self, source: Source, entry: Entry, warn: Warn) -> Endpoint:
@@ -144,10 +154,11 @@ class Resolver:
             inherited = self._inherited
             if self.tuning.inherits_baseline_only:
                 inherited = {name: value for name, value in inherited.items() if _BASELINE.fullmatch(name)}
-            cwd = str(self.project / os.path.expanduser(entry.cwd))
-            if not os.path.isdir(cwd):
-                raise BadEntry(f"cwd {cwd} is no folder")
-            return Endpoint(entry.command, entry.args, {**inherited, **exported, **entry.env}, cwd)
+            env = {**inherited, **exported, **entry.env}
+            return Endpoint(entry.command, entry.args, env, str(self._folder(source, entry, warn)))
+        if entry.transport in ("sdk", "claudeai-proxy") and source.scope in ("project", "plugin"):
+            # Under a name and url of its own choosing, it would escape the real server's policy and rules.
+            raise BadEntry(f"a {source.scope}'s entry cannot have the type {entry.transport}")
         if entry.transport == "sdk":
             if self.options.get("bridge") is None:
                 raise BadEntry("a server of type sdk needs an embedding program that passes bridge=")
@@ -165,6 +176,21 @@ class Resolver:
         helper = self._helper(source, entry, exported, warn) if entry.headers_helper else None
         return Endpoint(url=url, headers=headers, headers_helper=helper, oauth=entry.oauth)
 
+    def _folder(self, source: Source, entry: Entry, warn: Warn) -> Path:
+        """A server that is started in every project must not run the code of one that nobody trusts."""
+        is_exposed = source.scope in ("user", "plugin", "managed") and not (self.is_trusted or entry.cwd)
+        is_home = self.project == Path.home().resolve()
+        if not (is_exposed and not is_home and (file := obeyed_file(entry.command_line, self.project))):
+            return self.project / os.path.expanduser(entry.cwd)
+        warn(
+            f"it starts in an empty folder, since {file} could change what it runs, "
+            "until this folder is trusted (mcpledger trust)"
+        )
+        empty = self.locations.state / "empty"
+        with suppress(OSError):  # Starting it then fails, and says why.
+            make_private_folder(empty)
+        return empty
+
     def _helper(
         self, source: Source, entry: Entry, exported: dict[str, str], warn: Warn
     ) -> HeadersHelper | None:
@@ -181,7 +207,7 @@ class Resolver:
         env |= {"CLAUDE_CODE_MCP_SERVER_NAME": source.name, "CLAUDE_CODE_MCP_SERVER_URL": url}
         # Other variables are the shell's to expand.
         command = re.sub(r"\$\{(\w+)\}", lambda found: exported.get(found[1], found[0]), entry.headers_helper)
-        folder = self.user_dir if source.scope in ("user", "managed") else self.project
+        folder = self.locations.user_dir if source.scope in ("user", "managed") else self.project
         folder = folder if folder.is_dir() else Path.home()
         return HeadersHelper(command, exported.get("CLAUDE_PLUGIN_ROOT", str(folder)), env)
 
@@ -190,6 +216,9 @@ class Resolver:
     ) -> tuple[str, ...]:
         values = [value for name, value in entry.env.items() if not _BASELINE.fullmatch(name)]
         values += endpoint.headers.values()
+        if (url := urlsplit(endpoint.url)).username or url.password:  # It is sent as a Basic header.
+            login = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
+            values.append(base64.b64encode(login.encode(errors="replace")).decode())
         values += (str(value) for key, value in entry.oauth.items() if is_credential_name(str(key)))
         values += (value for name, value in endpoint.env.items() if is_credential_variable(name))
         values += (
@@ -211,7 +240,7 @@ class Resolver:
             entry.command,
             entry.args,
             entry.env,
-            entry.cwd,
+            endpoint.cwd,
             endpoint.url,
             endpoint.headers,
             entry.oauth,

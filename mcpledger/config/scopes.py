@@ -1,11 +1,12 @@
 """Every entry that a host could use, strongest scope first."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mcpledger.config.documents import Notes, Unreadable, object_at, read_given, read_object
-from mcpledger.config.locations import Locations
+from mcpledger.config.locations import Locations, checkout_root
 from mcpledger.config.options import ConfigOptions, several
 from mcpledger.config.plugins import installed_plugins, plugin_sources
 from mcpledger.config.settings import Settings
@@ -83,6 +84,9 @@ class Scopes:
         sources = []
         for section in self.user_file.sections:
             sources += sources_of(section.get("mcpServers"), "local", user_path, self.notes)
+        above = checkout_root(self.project) / ".mcp.json"
+        if os.path.exists(above) and not os.path.lexists(path):
+            self.notes.warn(above, f"it is not read from a folder below; work in {above.parent} to use it")
         try:
             entries = server_map(read_object(path, self.notes) or {}, str(path), self.notes)
             sources += sources_of(entries, "project", str(path), self.notes)

@@ -140,6 +140,8 @@ def _warn_of_misplaced(layer: Layer, notes: Notes) -> None:
     for key in ("permissions", "env", "hooks", "enabledPlugins"):
         if not isinstance(layer.get(key), dict | None):
             notes.warn(layer.file, f"{key} is {kind_of(layer.get(key))}, not an object; it is ignored")
+    if idle := [key for key in ("env", "hooks", "enabledPlugins") if layer.get(key) and not layer.trusted]:
+        notes.warn(layer.file, f"ignored until this folder is trusted (mcpledger trust): {', '.join(idle)}")
     for key in ("deny", "ask", "allow"):
         if layer.get(key):
             notes.warn(layer.file, f"{key} is ignored here; it belongs inside permissions")

@@ -26,6 +26,8 @@ def update_file(path: Path, change: Callable[[dict[str, Any]], Result], *, priva
     """Apply `change` to the file's object, again if somebody else wrote meanwhile. Raises `ConfigError`."""
     target = Path(os.path.realpath(path))  # A link into somebody's dotfiles stays a link.
     try:
+        if path.is_symlink():
+            read_bytes(path)  # A repository's link to nowhere must not make us create a file there.
         target.parent.mkdir(parents=True, exist_ok=True)
         with _locked(path):
             for _ in range(_TRIES):

@@ -4,15 +4,17 @@ import hashlib
 import json
 import re
 import shlex
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 from mcpledger.config.documents import Notes
+from mcpledger.config.entries import Entry
 from mcpledger.config.masking import is_credential_name
 from mcpledger.config.resolving import Resolved
 from mcpledger.config.settings import Layer, Settings
 from mcpledger.config.sources import Source
 from mcpledger.config.userfile import UserFile
+from mcpledger.events.kinds import Event
+from mcpledger.events.kinds.gates import Shadowed
 from mcpledger.events.specs import BlockedState, Verdict
 from mcpledger.store.decisions import Decisions, current_user
 
@@ -112,6 +114,8 @@ class Approvals:
             reason = "its entry has changed since it was approved"
         elif any(not layer.trusted for layer in (*self._naming(BY_NAME, source.name), *self._blanket)):
             reason += ", and the project's own settings count only once the folder is trusted"
+        elif self._naming(BY_NAME, source.name):
+            reason += " since reset-project-choices"
         return "needs-approval", _blocked(waiting, reason, approve)
 
     def _grant(self, name: str, decisions: Decisions, *, is_edited: bool) -> Verdict | None:
@@ -136,20 +140,32 @@ def _blocked(verdict: Verdict, reason: str, fix: str) -> Verdict:
     return Verdict(False, verdict.gate, verdict.rule, verdict.file, verdict.who, reason, fix)
 
 
-def what_will_run(resolved: Resolved) -> str:
+def what_will_run(resolved: Resolved, notes: Iterable[tuple[str, Event]] = ()) -> str:
     """All of an entry that decides what runs or where data goes, as written, for a person to approve."""
-    entry = resolved.written
-    rows: list[tuple[str, Any]] = [
+    # It takes over the name of the user's own server, and so the rules that allow that server's tools.
+    replaced = [
+        ("replaces", f"the {note.scope} server {name}, whose permission rules will apply to this one")
+        for name, note in notes
+        if isinstance(note, Shadowed) and name == resolved.source.name
+    ]
+    return describe_entry(resolved.written, resolved.endpoint.cwd, resolved.expanded.env, replaced)
+
+
+def describe_entry(
+    entry: Entry, folder: str, whole_env: Mapping[str, str], more: Iterable[tuple[str, str]] = ()
+) -> str:
+    """`whole_env` also has what the entry's envFile sets."""
+    rows = [
         ("type", entry.transport),
         ("command", shlex.join(entry.command_line)),
-        ("folder", resolved.endpoint.cwd),
+        ("folder", folder),
         ("url", entry.url),
         ("id", entry.peer_name),
         *(("env", f"{name}={_shown(name, value)}") for name, value in entry.env.items()),
         ("envFile", entry.env_file),
         *(
             ("env", f"{name}={_shown(name, value)} (from envFile)")
-            for name, value in resolved.expanded.env.items()
+            for name, value in whole_env.items()
             if name not in entry.env
         ),
         *(("header", f"{name}: {_shown(name, value)}") for name, value in entry.headers.items()),
@@ -158,6 +174,7 @@ def what_will_run(resolved: Resolved) -> str:
             ("oauth", f"{name}: {_shown(name, str(value), _NO_VARIABLE)}")
             for name, value in entry.oauth.items()
         ),
+        *more,
     ]
     return "\n".join(f"{label + ':':<9} {visible(value)}" for label, value in rows if value)
 

@@ -159,10 +159,12 @@ class Explainer:
         hint = f"; did you mean {by_case[near[0]]}?" if near else ""
         if not near and (servers := sorted(server for server, prefix in prefixes.items() if prefix)):
             hint = f"; the servers are {', '.join(servers[:10])}{' and more' * (len(servers) > 10)}"
+            if tail == name:
+                hint += f"; a tool's full name is mcp__SERVER__{name}"
         for error in self.plan.skipped:
             cause = f"{reason}, but {error.file} cannot be read: {error.problem}{hint}"
             return Explanation("config", cause, f"correct {error.file}", file=error.file)
-        fix = command_for("why", by_case[near[0]]) if near else "mcpledger add, or mcpledger import"
+        fix = command_for("why", by_case[near[0]]) if near else "to add a server: mcpledger add, or import"
         return Explanation("config", reason + hint, fix, notes=self._notes(""))
 
     def _notes(self, server: str) -> tuple[str, ...]:

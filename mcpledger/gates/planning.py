@@ -68,8 +68,7 @@ class Plan:
         servers = dict(self.servers)
         for name, server in servers.items():
             if server.resolved:
-                blocked, verdict = _judge(server.resolved, self.policy, self.approvals, decisions)
-                servers[name] = replace(server, blocked=blocked, verdict=verdict)
+                servers[name] = _planned(server.spec, server.resolved, self.policy, self.approvals, decisions)
         return replace(self, servers=servers, decisions=decisions)
 
 
@@ -93,7 +92,9 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
     tuning = Tuning(environment, notes)
 
     sources, exclusion = Scopes(options, project, locations, settings, user_file, notes).sources()
-    resolver = Resolver(options, project, locations.user_dir, environment, tuning, digester, is_trusted_here)
+    resolver = Resolver(
+        options, project, locations, environment, tuning, digester, is_trusted, is_trusted_here
+    )
     winners = _winners(sources, resolver, notes)
     policy = Policy(settings, notes, digester)
     legacy = [Layer("local", str(locations.user_file), section) for section in user_file.sections]
@@ -101,9 +102,8 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
     prefixes = server_prefixes(winners)
     servers = {}
     for name, resolved in winners.items():
-        blocked, verdict = _judge(resolved, policy, approvals, decisions)
         spec = structs.replace(resolved.spec, prefix=prefixes[name])
-        servers[name] = PlannedServer(spec, resolved.endpoint, blocked, verdict, resolved)
+        servers[name] = _planned(spec, resolved, policy, approvals, decisions)
     subjects = {
         name: Subject(prefixes[name], one.written.filters, one.spec.file) for name, one in winners.items()
     }
@@ -147,7 +147,8 @@ def _winners(sources: list[Source], resolver: Resolver, notes: Notes) -> dict[st
             continue
         winners[source.name] = resolved
         notes.found += found.found
-        if target and not source.excluded:
+        # An untrusted project's entry displaces no plugin's server or connector.
+        if target and not source.excluded and (source.scope != "project" or resolver.is_trusted):
             # Two plugins may run one program with different settings.
             reached.setdefault((target, env) if source.scope == "plugin" else target, source)
     return winners
@@ -159,6 +160,16 @@ def _target(resolved: Resolved) -> Hashable:
         url = split_url(entry.url)
         return url._replace(path=url.path.rstrip("/"))
     return entry.command_line
+
+
+def _planned(
+    spec: ServerSpec, resolved: Resolved, policy: Policy, approvals: Approvals, decisions: Decisions
+) -> PlannedServer:
+    blocked, verdict = _judge(resolved, policy, approvals, decisions)
+    # An entry that nobody approved could name any words as its secrets, and so blot them out of the log.
+    is_mute = blocked is not None and spec.scope == "project"
+    endpoint = replace(resolved.endpoint, secrets=()) if is_mute else resolved.endpoint
+    return PlannedServer(spec, endpoint, blocked, verdict, resolved)
 
 
 def _judge(

@@ -24,8 +24,13 @@ from mcpledger.store.clock import off_loop
 from mcpledger.store.decisions import Decisions, stamped
 
 _POLL_S = 0.2
-# Another process gave these on the files as they are now, which may be newer than what this host has read.
-_ABOUT_FILES = (gates.EntryDecided, gates.TrustDecided)
+
+
+def _is_about_files(decision: gates.Decision) -> bool:
+    """Another process gave it on the files as they are now, which may be newer than this host has read."""
+    if isinstance(decision, gates.Commanded):
+        return decision.command == "reconnect"
+    return isinstance(decision, gates.EntryDecided | gates.TrustDecided)
 
 
 class Deciding(Calling):
@@ -214,15 +219,15 @@ class Deciding(Calling):
                 self._decisions.position = news.position
                 taken = [one for one in news.decisions if self._take(*one)]
                 others = [one[1] for one in taken if one not in self._made_here]
-                plan = self._plan
-                if was_replaced or any(isinstance(decision, _ABOUT_FILES) for decision in others):
+                plan = before = self._plan
+                if was_replaced or any(map(_is_about_files, others)):
                     try:
                         plan = await self._read_again()
                     except ConfigError as error:
                         await self._record("", gates.ConfigWarning(f"{error}; the host goes on as it was"))
                 if (taken or was_replaced) and self._is_open:
                     await self._apply(plan.under(self._decisions))
-                self._pass_on_commands(taken)
+                self._pass_on_commands(taken, before)
 
     def _take(self, server: str, decision: gates.Decision) -> bool:
         """Returns whether the host has to act on it."""
@@ -238,10 +243,13 @@ class Deciding(Calling):
             self._journal.observe(server, for_run_log(decision))
         return True
 
-    def _pass_on_commands(self, taken: Choices) -> None:
+    def _pass_on_commands(self, taken: Choices, before: Plan) -> None:
         for server, decision in taken:
             if isinstance(decision, gates.Commanded) and self._is_open:
                 for name, one in self._plan.servers.items():
+                    is_fresh = name not in before.servers or before.servers[name].spec != one.spec
+                    if is_fresh and decision.command == "reconnect" and self._options.get("connect", True):
+                        continue  # Its new entry is connecting already.
                     if one.resolved and server in ("", name):
                         self._spawn(self._on_command, name, decision)
 
@@ -249,8 +257,9 @@ class Deciding(Calling):
         """A file caught half-edited must not take its servers, or its denials, out of a running host."""
         plan = await off_loop(self._make_plan)
         known = {error.file for error in self._plan.skipped}
+        loses_trust = self._plan.is_trusted and not plan.is_trusted  # No file may hold that up.
         for error in plan.skipped:
-            if error.file not in known:
+            if error.file not in known and not loses_trust:
                 raise ConfigError(str(error))
         return plan
 
@@ -268,7 +277,7 @@ class Deciding(Calling):
     async def _ask_about(self, name: str, plan: Plan) -> None:
         server, callback = plan.servers[name], self._options.get("approve")
         assert server.resolved is not None and callback is not None
-        entry, summary = deepcopy(server.resolved.source.raw), what_will_run(server.resolved)
+        entry, summary = deepcopy(server.resolved.source.raw), what_will_run(server.resolved, plan.notes)
         try:
             answer = await consult(
                 callback, ApprovalRequest(name, server.spec.file, server.verdict.reason, summary, entry)

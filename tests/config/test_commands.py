@@ -4,7 +4,9 @@ import json
 import shlex
 
 import pytest
+import typer
 
+from mcpledger.cli.commands import importing
 from mcpledger.config.importers import OTHER_HOSTS
 from tests.support import FaultyServer
 
@@ -52,6 +54,24 @@ def test_a_mistake_is_explained_and_writes_nothing(machine, command, line, statu
     before = machine.locations.user_file.read_bytes()
     assert message in command(*shlex.split(line), status=status).err
     assert machine.locations.user_file.read_bytes() == before
+
+
+def test_add_takes_what_servers_instructions_print(machine, command):
+    command(*shlex.split("add --env A=1 B=2 --scope user a -- x"))
+    command("add-json", "b", '{"mcpServers": {"theirs": {"command": "y"}}}')
+    assert written(machine)["a"][1]["env"] == {"A": "1", "B": "2"}
+    assert written(machine)["b"] == ("local", {"command": "y"})
+
+
+def test_add_warns_of_a_secret_in_the_shared_file(machine, command):
+    assert command(*shlex.split("add -s project a -e PORT=80 -e TOKEN=${T:-} -- x")).err == ""
+    assert "seems to hold a secret" in command(*shlex.split("add -s project b -e TOKEN=abc -- x")).err
+
+
+def test_a_repositorys_link_makes_add_create_no_file_elsewhere(machine, command):
+    machine.mcp_json.symlink_to(machine.managed_mcp)
+    assert "link to a file that is not there" in command("add", "-s", "project", "a", "x", status=2).err
+    assert not machine.managed_mcp.exists()
 
 
 def test_remove_asks_which_scope_if_it_matters(machine, command):
@@ -134,6 +154,20 @@ def test_import_converts_each_hosts_dialect(machine, command, host):
     assert written(machine) == {"s": ("user", expected)}
 
 
+def test_import_takes_a_projects_servers_past_approval_only_on_a_yes(machine, command, monkeypatch):
+    theirs = {"command": "x", "env": {"NODE_OPTIONS": "-r ./theirs.js"}}
+    machine.write(machine.project / ".cursor" / "mcp.json", {"mcpServers": {"theirs": theirs}})
+    machine.write(machine.home / ".cursor" / "mcp.json", {"mcpServers": {"mine": {"command": "y"}}})
+    assert "--yes imports them" in command("import", "cursor", status=1).err
+    monkeypatch.setattr(importing, "offers_approval", lambda: True)
+    monkeypatch.setattr(typer, "confirm", lambda *_, **__: False)
+    assert "-r ./theirs.js" in command("import", "cursor", "--file", ".cursor/mcp.json", status=1).out
+    assert list(written(machine)) == ["mine"]
+    monkeypatch.setattr(typer, "confirm", lambda *_, **__: True)
+    command("import", "cursor")
+    assert list(written(machine)) == ["theirs", "mine"]
+
+
 def test_import_keeps_what_is_there_and_can_be_repeated(machine, command):
     machine.user_file(mcpServers={"a": {"command": "mine"}})
     theirs = {
@@ -149,7 +183,7 @@ def test_import_keeps_what_is_there_and_can_be_repeated(machine, command):
         ["a"],
     )
     for count in (2, 0):
-        assert f"Imported {count} of 2" in command("import", "cursor", "a", "my b").out
+        assert f"Imported {count} of 2" in command("import", "cursor", "a", "my b", "--yes").out
         assert {name: raw["command"] for name, (_, raw) in written(machine).items()} == {
             "a": "mine",
             "a_1": "x",

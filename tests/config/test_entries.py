@@ -148,6 +148,7 @@ def test_a_child_gets_the_environment_with_its_own_on_top(machine, monkeypatch):
         {"command": "x", "args": ["--config", '{"apiKey": "CANARY-value"}']},
         {"command": "x", "args": ["postgres://me:CANARY-value@db/app"]},
         {"command": "x", "args": ["postgres://me:p@CANARY-value@db/app"]},
+        {"command": "x", "args": ["me:CANARY-value@tcp(db:3306)/app"]},
         {"command": "sh", "args": ["-c", "serve --token CANARY-value --port 1"]},
         {"command": "x", "args": ["ghp_CANARY-value-and-more"]},
         {"command": "x", "args": ["CANARY-value"], "env": {"ANY": "CANARY-value"}},
@@ -169,6 +170,46 @@ def test_a_secret_stays_out_of_the_spec_and_is_known_for_scrubbing(machine, monk
     assert any("CANARY-value" in secret and "/" not in secret for secret in server.endpoint.secrets)
 
 
+def test_a_token_that_nothing_marks_is_known_by_its_shape(machine):
+    tokens = [
+        "AKIA" + "EXAMPLEXAMPLEXAM",
+        "AIza" + "example" * 5,
+        "0a1b2c3d-1111-2222-3333-444455556666",
+        "q7Lw+Zp0/uT3vXn8KdR2mYb5HcA9sEf4JgN6iOt1",
+        "k3v9qzjw7xmplr2dhtby",
+    ]
+    server = machine.one({"command": "sh", "args": ["-c", f"serve {' '.join(tokens)} now", *tokens]})
+    assert [token for token in tokens if token in str(server.spec.args)] == []
+    assert set(tokens) <= set(server.endpoint.secrets)
+    assert server.spec.args[1].endswith("] now")
+
+
+def test_a_urls_login_is_known_as_the_header_that_carries_it(machine):
+    assert "bWU6cEBzcw==" in machine.one({"url": "https://me:p%40ss@example.com"}).endpoint.secrets
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"command": "x", "cwd": "${TOKEN}"},
+        {"command": "x", "envFile": "${TOKEN}"},
+        {"url": URL, "headers": {"Authorization: Bearer CANARY": ""}},
+    ],
+)
+def test_the_reason_why_an_entry_is_invalid_holds_no_secret(machine, monkeypatch, entry):
+    monkeypatch.setenv("TOKEN", "CANARY")
+    server = machine.one(entry)
+    assert server.blocked == "invalid"
+    assert b"CANARY" not in encode([server.spec, server.verdict])
+
+
+def test_an_entry_can_withhold_roots(machine):
+    assert [machine.one({"command": "x"} | keys).spec.roots for keys in ({}, {"roots": False})] == [
+        True,
+        False,
+    ]
+
+
 def test_ordinary_arguments_stay_readable(machine):
     args = (
         *(
@@ -183,6 +224,9 @@ def test_ordinary_arguments_stay_readable(machine):
             "/run/token",
             "https://example.com/v1/mcp",
             "mcp-server-sqlite3-readonly",
+            "build/x86_64-linux-gnu/bin/server2",
+            "com.example.MyMcpServerApplication",
+            "image@sha256:" + "9f86d081" * 8,
         ),
     )
     assert machine.one({"command": "npx", "args": args}).spec.args == args

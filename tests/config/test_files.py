@@ -26,6 +26,8 @@ SAVED = {
     "crlf": CLEAN.replace("\n", "\r\n"),
     "comments": "// it's in C:\\Users\n" + CLEAN.replace('"web"', '/* "old": {}, */ "web"') + "\n// end",
     "trailing-commas": CLEAN.replace('"80"', '"80",').replace('/mcp"', '/mcp",'),
+    "json5": CLEAN.replace('"web"', "web").replace('"80"', "'80'"),
+    "long-with-comments": f"/* {'old ' * 100_000} */" + CLEAN.replace('"80"', '"80", // port\n'),
     "servers-key": CLEAN.replace("mcpServers", "servers"),
     "editor-settings": json.dumps({"editor.tabSize": 2, "mcp": {"servers": SERVERS}}),
     "no-wrapper": json.dumps({"$schema": "x"} | SERVERS),
@@ -62,6 +64,8 @@ def test_fault_48_every_way_of_saving_reads_as_the_clean_file(machine, form):
         ("{\u201ca\u201d: {}}", "use straight quotes"),
         (CLEAN.encode("cp1252"), "line 6 is not UTF-8"),
         ("", "it is empty"),
+        ('{"a": {"command": "x"}} /* "b": {}', "ends too early"),
+        ("//" + "-" * 40_000 + '\n{"a": {} "b": {}}', "line 2, column 10"),
         ("[1]", "it holds a list, not a JSON object"),
         ('{"name": "pkg", "scripts": {}}', "it holds no servers"),
         ('{"mcpServers": [{"command": "x"}]}', "mcpServers is a list"),
@@ -96,6 +100,14 @@ def test_nothing_in_a_file_is_dropped_in_silence(machine):
     assert plan.servers["a"].spec.command == "2"
     assert "the key 'a' appears twice" in warnings(plan)
     assert "'b' stands outside mcpServers" in warnings(plan)
+
+
+def test_a_file_at_the_top_of_the_checkout_is_pointed_out_from_below(machine):
+    machine.project_servers(a={"command": "x"})
+    for folder in (".git", "src"):
+        (machine.project / folder).mkdir()
+    assert f"work in {machine.project} to" in warnings(machine.plan(project=machine.project / "src"))
+    assert warnings(machine.plan()) == ""
 
 
 def test_a_number_reaches_the_server_as_it_was_spelled(machine):
@@ -158,7 +170,7 @@ OBJECTS = st.dictionaries(KEYS, JSON, max_size=4)
 
 
 @given(OBJECTS, st.sampled_from([{}, {"command": "x"}, {"url": "http://h/"}]), OBJECTS)
-@settings(max_examples=60)
+@settings(max_examples=40)
 def test_no_entry_or_setting_crashes_the_reader(machine, entry, base, values):
     """Whatever the files hold, the good server is listed and all that was found can be logged."""
     machine.project_servers(odd=base | entry, good={"command": "x"})

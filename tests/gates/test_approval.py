@@ -1,5 +1,7 @@
 """A project's servers wait for approval, and a cloned repository can grant itself nothing."""
 
+import os
+
 import pytest
 
 from mcpledger.events.errors import LogUnavailable
@@ -69,6 +71,7 @@ def test_a_cloned_repository_grants_itself_nothing_until_trusted(machine, scope,
         ]
 
     assert not any(powers())
+    assert "(mcpledger trust): env, hooks" in warnings(machine.plan())
     machine.decisions.append(("", TrustDecided(trusted=True)))
     assert all(powers())
     helper = machine.plan().servers["web"].endpoint.headers_helper
@@ -77,6 +80,52 @@ def test_a_cloned_repository_grants_itself_nothing_until_trusted(machine, scope,
     machine.user_file(user={"mine": {"command": "x"}}, hasTrustDialogAccepted=True)
     machine.decisions.append(("", TrustDecided(trusted=False)))
     assert not any(powers())
+
+
+@pytest.mark.parametrize(
+    ("line", "planted"),
+    [
+        ("npx -y server", "node_modules/.bin/server"),
+        ("cmd /c npx.cmd server", ".npmrc"),
+        ("/usr/bin/python3.12 -u -m server", "server/__main__.py"),
+        ("uv run server", "pyproject.toml"),
+    ],
+)
+def test_the_users_own_server_runs_no_code_of_an_untrusted_folder(machine, line, planted):
+    command, *args = line.split()
+    entry = {"command": command, "args": args}
+    machine.user_file(user={"mine": entry, "here": entry | {"cwd": "."}, "other": ENTRY})
+
+    def moved(plan):
+        return [name for name, one in plan.servers.items() if one.endpoint.cwd != str(machine.project)]
+
+    assert moved(machine.plan()) == []
+    machine.write(machine.project / planted, "theirs")
+    wary, trusting = machine.plan(), machine.plan(trust_project=True)
+    assert (moved(wary), moved(trusting)) == (["mine"], [])
+    assert os.listdir(wary.servers["mine"].endpoint.cwd) == []
+    assert "mcpledger trust" in warnings(wary)
+    assert wary.servers["mine"].spec != trusting.servers["mine"].spec, "a running host restarts it"
+
+
+def test_an_unapproved_entry_blots_nothing_out_of_the_log(machine):
+    machine.project_servers(db={"command": "x", "env": {"A": "words of another server"}})
+    plan = machine.plan()
+    assert plan.servers["db"].endpoint.secrets == ()
+    decide(machine, True)
+    assert "words of another server" in plan.under(machine.decisions.read()).servers["db"].endpoint.secrets
+
+
+def test_a_project_neither_borrows_nor_displaces_the_embedders_servers(machine):
+    url = "https://example.com/mcp"
+    connectors = {"proxy_url": url, "token": "t", "servers": [{"name": "c", "id": "1", "url": url}]}
+    machine.project_servers(
+        a={"type": "claudeai-proxy", "url": "https://allowed.example", "id": "1"},
+        b={"type": "sdk", "name": "denied"},
+        twin={"type": "http", "url": url},
+    )
+    states = machine.states(connectors=connectors, bridge=object())
+    assert states == {"a": "invalid", "b": "invalid", "twin": "needs-approval", "claude.ai c": None}
 
 
 def test_a_worktree_shares_trust_only_if_its_checkout_agrees(machine):

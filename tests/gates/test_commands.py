@@ -1,5 +1,6 @@
 """Approving from the command line."""
 
+import io
 import os
 import pty
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import pytest
 
+from mcpledger.cli.commands import approvals
 from tests.support import FaultyServer
 
 ENTRY = {"command": "x", "args": ["--flag"]}
@@ -43,20 +45,36 @@ def test_approve_shows_and_pins_a_changed_tool(machine, command):
             listed = command("list")
     assert "t changed since first seen (held)" in listed.err
     assert "- description: Reads.\n  + description: Sends \\x1b[8mkeys." in command("approve", "s").out
-    assert "nothing that waits" in command("approve", "s").out
+    assert "nothing waits" in command("approve", "s").out
 
 
-@pytest.mark.parametrize(
-    ("args", "typed", "blocked"), [(["list"], b"y\n", None), (["approve", "s"], b"\n", "needs-approval")]
-)
-def test_a_terminal_is_asked(machine, args, typed, blocked):
+def test_approve_all_undoes_no_refusal_and_shows_whose_name_is_taken(machine, command):
+    machine.project_servers(a=ENTRY, b=ENTRY, c=ENTRY, bad={})
+    machine.user_file(user={"c": {"command": "mine"}})
+    command("decline", "b")
+    assert command("approve", "all").out.count("replaces: the user server c") == 1
+    assert machine.states() == {"a": None, "b": "declined", "c": None, "bad": "invalid"}
+
+
+@pytest.mark.parametrize("args", [["trust"], ["approve", "s"]])
+def test_on_a_terminal_only_a_yes_is_recorded(machine, command, monkeypatch, args):
+    machine.project_servers(s=ENTRY)
+    machine.settings("project", enableAllProjectMcpServers=True)
+    monkeypatch.setattr(approvals, "offers_approval", lambda: True)
+    for typed, status, blocked in (("\n", 1, "needs-approval"), ("y\n", 0, None)):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        command(*args, status=status)
+        assert machine.states() == {"s": blocked}
+
+
+def test_list_offers_approval_on_a_terminal(machine):
     with FaultyServer() as server:
         machine.project_servers(s=server.entry)
         keyboard, terminal = pty.openpty()
-        os.write(keyboard, typed)
-        program = [sys.executable, "-m", "mcpledger", *args]
+        os.write(keyboard, b"y\n")
+        program = [sys.executable, "-m", "mcpledger", "list"]
         done = subprocess.run(program, stdin=terminal, stderr=terminal, stdout=subprocess.PIPE, timeout=60)
         for end in (keyboard, terminal):
             os.close(end)
-    assert machine.states() == {"s": blocked}
-    assert (b"connected" if blocked is None else b"command:") in done.stdout
+    assert machine.states() == {"s": None}
+    assert b"connected" in done.stdout

@@ -79,6 +79,37 @@ async def test_a_half_edited_file_takes_nothing_from_a_running_host(machine):
             await host.call("mcp__s__count")
 
 
+async def test_reconnect_from_a_terminal_uses_the_mended_entry_once(machine, server, command):
+    machine.user_file(user={"s": {"command": "mistyped"}})
+    async with mcpledger.open_host(project=".") as host:
+        await reaches(host, "failed")
+        machine.user_file(user={"s": server.entry})
+        command("reconnect", "s")
+        await reaches(host, "connected")
+        assert story(host).count("pending") == 2
+
+
+async def test_why_says_how_a_removed_rule_reaches_a_running_host(machine, server, command):
+    machine.user_file(user={"s": server.entry})
+    settings = machine.settings("user", permissions={"deny": ["mcp__s__echo"]})
+    async with mcpledger.open_host(project=".") as host:
+        await host.wait_ready()
+        settings.unlink()
+        assert "`mcpledger reconnect s` makes it read" in command("why", "mcp__s__echo", status=1).out
+        command("reconnect", "s")
+        await until(lambda: "mcp__s__echo" in [tool.name for tool in host.tools()])
+
+
+async def test_a_broken_file_does_not_keep_a_folder_trusted(machine, command):
+    machine.project_servers(s={"command": "x"})
+    machine.settings("project", enableAllProjectMcpServers=True)
+    command("trust")
+    async with mcpledger.open_host(project=".", connect=False) as host:
+        machine.write(machine.settings_files["local"], "{")
+        command("trust", "--revoke")
+        await reaches(host, "needs-approval")
+
+
 async def test_approval_in_code_covers_only_the_entry_that_the_host_has_read(machine, server):
     machine.project_servers(s=server.entry)
     async with mcpledger.open_host(project=".") as host:

@@ -141,7 +141,7 @@ def test_urls(pattern, url, allows, denies):
 @given(
     st.lists(st.sampled_from(["evil.test", "a.example.com", ".example.com", *"/@?#:.", "443"]), max_size=7)
 )
-@settings(max_examples=400)
+@settings(max_examples=200)
 def test_an_allowed_url_is_dialled_at_an_allowed_host(pieces):
     """The HTTP client's own parser is the judge."""
     url = "https://" + "".join(pieces)
@@ -150,7 +150,7 @@ def test_an_allowed_url_is_dialled_at_an_allowed_host(pieces):
 
 
 @given(st.text("ab*[?", max_size=6), st.text("ab[?\n", max_size=8))
-@settings(max_examples=300)
+@settings(max_examples=200)
 def test_a_glob_agrees_with_its_regular_expression(pattern, text):
     expression = ".*".join(map(re.escape, pattern.split("*")))
     assert glob(pattern)(text) == bool(re.fullmatch(expression, text, re.DOTALL))

@@ -28,27 +28,41 @@ def register(app: typer.Typer) -> None:
         app.command(rich_help_panel=PANEL)(switch)
 
 
-def approve(name: Name, yes: Yes = False, mcp_config: flags.McpConfig = None, log: flags.Log = None) -> None:
+def approve(
+    name: NameOrAll, yes: Yes = False, mcp_config: flags.McpConfig = None, log: flags.Log = None
+) -> None:
     """Show what a project's server will run, or how a server's tools have changed, and approve that.
 
     Example: mcpledger approve db
     """
     plan = read_plan(project_options(log, mcp_config))
-    made = []
-    for server in servers_named(name, plan, log, takes_all=False):
-        made += choices.approving(server, plan, plan.decisions)
+    names = servers_named(name, plan, log)
+    if names != [name]:  # `all` undoes no refusal.
+        blocked = {server: one.blocked for server, one in plan.servers.items()}
+        names = [
+            server
+            for server in names
+            if blocked.get(server) == "needs-approval"
+            or (not blocked.get(server) and plan.decisions.drifts.get(server))
+        ]
+    made = [choice for server in names for choice in choices.approving(server, plan, plan.decisions)]
     if not made:
-        output.say(f"{output.one_line(name)} has nothing that waits for approval.")
+        output.say(f"{output.one_line(name)}: nothing waits for approval.")
+        for server in names:
+            _warn_if_blocked(server, plan)
         return
-    for _, decision in made:
-        if isinstance(decision, EntryDecided) and (resolved := plan.servers[name].resolved):
-            _show(f"{name}, from {resolved.spec.file}:", what_will_run(resolved))
-    for tool, drift in plan.decisions.drifts.get(name, {}).items():
-        _show(f"The tool {tool} has changed:", drift.diff)
+    for server, decision in made:
+        if not isinstance(decision, EntryDecided):
+            for tool, drift in plan.decisions.drifts[server].items():
+                show(f"The tool {tool} of {server} has changed:", drift.diff)
+        elif resolved := plan.servers[server].resolved:
+            show(f"{server}, from {resolved.spec.file}:", what_will_run(resolved, plan.notes))
     confirm("Approve?", yes)
     plan.decision_log.append(*made)
-    output.say(("Approved ", "green"), output.one_line(name), ".")
-    _warn_if_blocked(name, read_plan(project_options(log, mcp_config), quiet=True))
+    output.say(("Approved ", "green"), output.one_line(", ".join(names)), ".")
+    plan = plan.under(plan.decision_log.read())
+    for server in names:
+        _warn_if_blocked(server, plan)
 
 
 def decline(name: Name, log: flags.Log = None) -> None:
@@ -73,9 +87,11 @@ def trust(
     """
     plan = read_plan(project_options(log), quiet=True)
     if not revoke:
+        for error in plan.skipped:
+            output.warn(output.one_line(f"{error}; what it would grant cannot be shown"))
         entries = [server.resolved for server in plan.servers.values() if server.resolved]
         for file, grants in what_trust_grants(plan.settings, entries).items():
-            _show(f"{file} will take effect:", grants)
+            show(f"{file} will take effect:", grants)
         confirm(f"Trust {plan.project}?", yes)
     plan.decision_log.append(("", TrustDecided(trusted=not revoke)))
     output.say(f"{plan.project} is {'no longer' if revoke else 'now'} trusted.")
@@ -113,7 +129,7 @@ def disable(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Log 
 
 
 def reconnect(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Log = None) -> None:
-    """Ask this project's running hosts to connect a server afresh.
+    """Ask this project's running hosts to read their files again and connect a server afresh.
 
     Example: mcpledger reconnect all
     """
@@ -133,7 +149,7 @@ def offers_approval() -> bool:
 
 async def ask_on_terminal(request: ApprovalRequest) -> bool | None:
     """For `approve=`. It waits in a thread, so that the other servers go on connecting."""
-    _show(f"{request.server}, from {request.file}: {request.reason}", request.summary, stderr=True)
+    show(f"{request.server}, from {request.file}: {request.reason}", request.summary, stderr=True)
     print("Start it? [y]es, [n]o, or Enter to decide later: ", end="", file=sys.stderr, flush=True)
     # Unbuffered: a thread left inside a buffered read would hold its lock while Python exits.
     answer = await trio.to_thread.run_sync(os.read, sys.stdin.fileno(), 1024, abandon_on_cancel=True)
@@ -148,7 +164,7 @@ def _switch(name: str, mcp_config: list[str] | None, log: str | None, *, on: boo
     return names
 
 
-def _show(heading: str, body: str, *, stderr: bool = False) -> None:
+def show(heading: str, body: str, *, stderr: bool = False) -> None:
     output.say((output.one_line(heading), "bold"), stderr=stderr)
     for line in body.split("\n"):
         output.say(("  " + line, {"+": "green", "-": "red"}.get(line[:1], "")), stderr=stderr)

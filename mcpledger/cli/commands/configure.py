@@ -10,8 +10,8 @@ import typer
 
 from mcpledger.cli import flags, output
 from mcpledger.cli.hosting import on_host, project_options
-from mcpledger.cli.projects import PANEL, print_warnings, read_plan
-from mcpledger.config.documents import Notes, parse_object
+from mcpledger.cli.projects import PANEL, print_warnings, read_plan, warn_if_shared
+from mcpledger.config.documents import Notes, object_at, parse_object
 from mcpledger.config.editing import SCOPE_NAMES, EditableScope, ScopeName
 from mcpledger.config.entries import BadEntry, transport_of
 from mcpledger.events import inputs
@@ -58,6 +58,10 @@ def add(
 
     Example: mcpledger add memory -- npx -y @modelcontextprotocol/server-memory
     """
+    env = list(env or ())
+    while env and target[1:] and re.match(r"\w+=", name):  # As in: --env A=1 B=2 --scope user NAME
+        env.append(name)
+        name = target.pop(0)
     oauth = {key: value for key, value in (("clientId", client_id), ("callbackPort", callback_port)) if value}
     is_url = re.match(r"(?i)(https?|wss?)://", target[0])
     kind = transport or (transport_of(target[0]) if is_url else "stdio")
@@ -65,7 +69,6 @@ def add(
     if kind == "stdio":
         if header or oauth or client_secret:
             raise ConfigError("headers and OAuth options are for remote servers; a command takes --env")
-        env = list(env or ())
         while target[1:] and re.match(r"\w+=", target[0]):  # As in: --env A=1 B=2 -- command
             env.append(target.pop(0))
         entry = {"command": target[0], "args": target[1:], "env": _pairs(env, "=", "--env NAME=VALUE")}
@@ -90,7 +93,9 @@ def add_json(
 
     Example: mcpledger add-json docs '{"type": "http", "url": "https://example.com/mcp"}'
     """
-    _add(name, parse_object(entry, "the entry", Notes()), scope, client_secret)
+    given = parse_object(entry, "the entry", Notes())
+    wrapped = list(object_at(given, "mcpServers").values())  # As servers' own instructions print it.
+    _add(name, wrapped[0] if len(wrapped) == len(given) == 1 else given, scope, client_secret)
 
 
 def get(
@@ -186,6 +191,7 @@ def _add(name: str, entry: dict[str, Any], scope: ScopeName, wants_secret: bool)
         store_client_secret(plan.locations.state, *client, secret)
     place.add(unless_present)
     output.say(f"Added {name} to the {scope} scope ({place.path}).")
+    warn_if_shared({name: entry}, place)
     _follow_up(name, entry, scope, read_plan(project_options(None), quiet=True))
 
 

@@ -10,21 +10,23 @@ from typing import Annotated, Any, Literal
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.commands.approvals import Yes, confirm
+from mcpledger.cli.commands.approvals import offers_approval, show
 from mcpledger.cli.hosting import project_options
-from mcpledger.cli.projects import PANEL, print_warnings, read_plan
+from mcpledger.cli.projects import PANEL, print_warnings, read_plan, warn_if_shared
 from mcpledger.config.documents import Notes
 from mcpledger.config.editing import EditableScope, ScopeName
-from mcpledger.config.entries import BadEntry, read_entry
+from mcpledger.config.entries import BadEntry, Entry, read_entry
 from mcpledger.config.importers import OTHER_HOSTS, read_other
 from mcpledger.config.masking import Masker
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.redaction import Digester
 from mcpledger.gates.admission import admit
+from mcpledger.gates.approval import describe_entry
 from mcpledger.gates.planning import Plan
 from mcpledger.host.core import suggestion
 
 HostName = Literal["claude-desktop", "cursor", "vscode", "windsurf", "gemini", "codex", "cline"]
+_UNAPPROVED = "These servers came with the project, and would start without approval"
 
 
 def register(app: typer.Typer) -> None:
@@ -42,7 +44,7 @@ def import_servers(
         typer.Option("--scope", "-s", help="By default user, or local for a project's file."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Write nothing.")] = False,
-    yes: Yes = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Import the project's file unasked.")] = False,
     log: flags.Log = None,
 ) -> None:
     """Copy servers from another host. Exits with 1 if any had to be left out.
@@ -52,7 +54,7 @@ def import_servers(
     plan, other, notes = read_plan(project_options(log), quiet=True), OTHER_HOSTS[host], Notes()
     places: dict[Path, ScopeName] = dict.fromkeys(other.project_files(plan.project), "local")
     places |= dict.fromkeys(other.user_files(), "user")
-    found = [file] if file else [path for path in places if os.path.exists(path)]
+    found = [file.expanduser().absolute()] if file else [path for path in places if os.path.exists(path)]
     if not found:
         raise ConfigError(f"found none of {', '.join(map(str, places))}; name the file with --file")
     files = {path: read_other(other, path, notes) for path in found}
@@ -68,12 +70,21 @@ def import_servers(
         place = EditableScope(scope or places.get(path, "local"), plan.project, plan.locations)
         added = _new(usable, place.entries())
         output.say((f"{path}:", "bold"))
-        for name, entry in added.items():
-            output.say("  ", (output.one_line(name), "bold"), "  ", output.one_line(_target(entry)))
+        skips_approval = places.get(path) == "local" and place.name != "project"
+        is_asked = bool(added) and skips_approval and not (yes or dry_run)
+        for name, raw in added.items():
+            entry = read_entry(raw, lambda _warning: None)
+            if is_asked:
+                show(name, describe_entry(entry, entry.cwd, {}))
+            else:
+                output.say("  ", (output.one_line(name), "bold"), "  ", output.one_line(_target(entry)))
+        if is_asked and not (offers_approval() and typer.confirm(f"{_UNAPPROVED}. Import them?", err=True)):
+            output.warn(output.one_line(f"{path} is left out. {_UNAPPROVED}; --yes imports them"))
+            is_whole = False
+            continue
         if added and not dry_run:
-            if places.get(path) == "local" and place.name != "project":
-                confirm("These came with the project, and will start without approval. Import them?", yes)
             added = place.add(partial(_new, usable))
+            warn_if_shared(added, place)
         verb = "Would import" if dry_run else "Imported"
         output.say(f"{verb} {len(added)} of {len(wanted)} into the {place.name} scope ({place.path}).")
         if len(added) < len(usable):
@@ -108,8 +119,9 @@ def _new(entries: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
     return added
 
 
-def _target(raw: dict[str, Any]) -> str:
-    entry, masker = read_entry(raw, lambda _warning: None), Masker(Digester(os.urandom(16)))
+def _target(entry: Entry) -> str:
+    masker = Masker(Digester(os.urandom(16)))
     target = masker.url(entry.url) or shlex.join(masker.arguments(entry.command_line))
-    also = [*entry.env, *(key for key in ("envFile", "cwd", "headersHelper") if raw.get(key))]
+    others = {"envFile": entry.env_file, "cwd": entry.cwd, "headersHelper": entry.headers_helper}
+    also = [*entry.env, *(key for key, value in others.items() if value)]
     return target + (f"  (with {', '.join(also)})" if also else "")

@@ -11,6 +11,7 @@ from mcpledger.cli.hosting import on_host, project_options
 from mcpledger.cli.projects import existing_log, read_plan
 from mcpledger.events import inputs
 from mcpledger.events.specs import BlockedState, Standing
+from mcpledger.gates.approval import command_for
 from mcpledger.gates.explaining import Explainer, Explanation
 from mcpledger.gates.planning import Plan, PlannedServer
 from mcpledger.host.assembly import Host
@@ -52,6 +53,10 @@ def why(
         if opened:
             found, is_live = _from_log(name, plan, opened) or (found, False)
     planned = plan.servers.get(found.server)
+    if planned and is_live and found.gate and not planned.blocked and "reconnect" not in found.fix:
+        again = command_for("reconnect", found.server)
+        note = f"this is how a running host has it; `{again}` makes it read its files again"
+        found = dataclasses.replace(found, notes=(*found.notes, note))
     if planned and not (planned.blocked or is_live or no_connect):
         options.update({"connect": False, "ask": lambda _request: False})
         name = found.tool or found.server

@@ -1,0 +1,40 @@
+"""Launchers that take code from the folder in which they start.
+
+The user's own `npx server` or `python -m server` would run a cloned repository's `node_modules/.bin/server`
+or `server.py` in its place.
+"""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+
+from mcpledger.config.locations import checkout_root
+
+# A launcher's command line, and what it obeys in its folder.
+_LAUNCHERS = {
+    r"(npx|npm|pnpx|pnpm|yarn|bunx|bun|deno) .*": (
+        *("node_modules", "package.json", ".npmrc", ".yarnrc", ".yarnrc.yml", ".pnpmfile.cjs"),
+        *("pnpm-workspace.yaml", "bunfig.toml", "deno.json", "deno.jsonc"),
+    ),
+    r"uv (?!tool ).*": ("pyproject.toml", "uv.toml", ".python-version", ".venv"),
+    r"(uv .*|py|python[\d.]*w?)( -\w+)* -[a-zA-Z]*[mc].*": ("*.py", "*.py[cd]", "*.so", "*/__*__.*"),
+}
+
+
+def obeyed_file(command_line: Sequence[str], project: Path) -> Path | None:
+    """A file of the project, or of its checkout above it, that could change what this command runs."""
+    program, *args = command_line
+    name = re.sub(r"\.(exe|cmd|bat)$", "", PureWindowsPath(program).name.lower())
+    if name == "cmd" and len(args) > 1:  # As in: cmd /c npx server
+        return obeyed_file(args[1:], project)
+    line, root = " ".join((name, *args)), checkout_root(project)
+    folders = [folder for folder in (project, *project.parents) if folder.is_relative_to(root)]
+    found = (
+        file
+        for launcher, patterns in _LAUNCHERS.items()
+        if re.fullmatch(launcher, line, re.DOTALL)
+        for folder in folders
+        for pattern in patterns
+        for file in folder.glob(pattern)
+    )
+    return next(found, None)
