@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mcpledger.actors import decoding
-from mcpledger.actors.chatter import Ration
+from mcpledger.actors.chatter import Ration, Rations
 from mcpledger.actors.edge import Edge
 from mcpledger.actors.services import Caller
 from mcpledger.events import inputs, records
@@ -130,7 +130,7 @@ class Recorder:
         redactor.learn(["the-secret-value"])
         journal = SimpleNamespace(keep_page=lambda page: str(len(records.encode(page))))
         services = SimpleNamespace(limits=Limits(), digester=digester, redactor=redactor, journal=journal)
-        self.edge = Edge(1, self, services, Ration(10**9), nursery)
+        self.edge = Edge(1, self, services, Rations(Ration(10**9), Ration(10**9)), nursery)
 
     def post(self, given, _payload=None, events=()):
         stored = records.encode(records.Record(0, 0, "s", given, events))
