@@ -94,3 +94,11 @@ def test_the_replayed_outage():
     ends = [line.split()[4] for line in lines if line.startswith("replayed: call-ended")]
     assert ends == ["answered", "unknown", "answered"]
     assert any(line.startswith("replayed: reconnecting") and "status 137" in line for line in lines)
+
+
+def test_the_trio_host():
+    """A hook rewrites a call, a function shares the list with a server's tools, and no rule means no."""
+    said = run("trio_host.py")
+    assert "1200 g of flour" in said
+    assert "> loaves {'grams': 1200}\n2\n" in said
+    assert "the flour is gone" not in said

@@ -56,7 +56,7 @@ class Exchange:
         self._answers: dict[str, Result] = {}
         self._news = ParkingLot()
         invocation.progress = self._report
-        invocation.notes |= {"exchange": self, "elicit": self.elicit}
+        invocation.notes |= {"confirm": self.confirm, "elicit": self.elicit}
 
     @property
     def has_ended(self) -> bool:

@@ -1,7 +1,10 @@
-"""The host behind a gateway: which servers it runs, who confirms calls, and its own two tools."""
+"""The host behind a gateway: which servers it runs, who confirms calls, and its own two tools.
+
+It does not import the SDK, so that its servers can start while that loads.
+"""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, cast
 
 from msgspec import structs
@@ -10,11 +13,11 @@ from mcpledger.events.errors import ConfigError, HostError
 from mcpledger.events.specs import Verdict
 from mcpledger.gates.permissions import Ruling
 from mcpledger.gates.planning import Plan, PlannedServer
-from mcpledger.gateway.exchange import Exchange, Exchanges
 from mcpledger.gateway.loops import Identity, with_chain
 from mcpledger.host.assembly import Host, HostOptions
 from mcpledger.host.calling import Invocation
 from mcpledger.host.core import suggestion
+from mcpledger.tools.questions import ElicitAnswer, ElicitRequest
 from mcpledger.tools.values import Tool
 
 _ITSELF = Verdict(
@@ -31,7 +34,7 @@ _CLIENT_CONFIRMS = Verdict(
 class GatewayHost(Host):
     def __init__(self, options: HostOptions, identity: Identity, fronted: str | None = None) -> None:
         self.fronted, self.identity = fronted, identity
-        self.exchanges = Exchanges(self._spawn)
+        self.ask_any_client: Callable[[ElicitRequest], Awaitable[ElicitAnswer] | None] = lambda _request: None
 
         async def mcpledger_status() -> dict[str, Any]:
             """Show each MCP server behind this gateway: its state, the reason, and how many tools it has."""
@@ -44,7 +47,7 @@ class GatewayHost(Host):
 
         own: Mapping[str, Any] = {
             "functions": [mcpledger_status, mcpledger_why],
-            "elicit": self.exchanges.ask_any,
+            "elicit": lambda request: self.ask_any_client(request),
             "ask": lambda _request: False,  # Never called. It tells `why` that there is somebody to ask.
         }
         super().__init__(cast(HostOptions, {**options, **own}))
@@ -92,9 +95,8 @@ class GatewayHost(Host):
         asking = ruling.verdict
         if not asking.rule:
             return _CLIENT_CONFIRMS
-        exchange: Exchange = invocation.notes["exchange"]
         try:
-            is_allowed = await exchange.confirm(tool.name, invocation.arguments, asking.reason)
+            is_allowed = await invocation.notes["confirm"](tool.name, invocation.arguments, asking.reason)
         except HostError as error:
             return structs.replace(asking, reason=f"{asking.reason}, and {error.cause}")
         reason = "asked, and allowed" if is_allowed else "the client's user was asked, and refused it"

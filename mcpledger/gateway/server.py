@@ -17,7 +17,7 @@ from mcpledger.events.specs import LIST_METHODS, ListKind, Verdict
 from mcpledger.events.version import __version__
 from mcpledger.gateway import wire
 from mcpledger.gateway.catalogue import Catalogue
-from mcpledger.gateway.exchange import Context, Result
+from mcpledger.gateway.exchange import Context, Exchanges, Result
 from mcpledger.gateway.host import GatewayHost
 from mcpledger.gateway.notices import Notices
 from mcpledger.host.calling import Invocation
@@ -35,6 +35,8 @@ class Gateway(Server[Any]):
     def __init__(self, host: GatewayHost) -> None:
         super().__init__(host.fronted or "mcpledger", version=__version__, get_tool_input_schema=self._schema)
         self._host, self._catalogue = host, Catalogue(host)
+        self._exchanges = Exchanges(host._spawn)
+        host.ask_any_client = self._exchanges.ask_any
         self.requests_open = 0
         address = host.identity.address
         self._mark = address and host._digester.digest(f"{socket.gethostname()} {address}".encode())
@@ -174,7 +176,7 @@ class Gateway(Server[Any]):
         async def shaped(invocation: Invocation) -> Result:
             return wire.result(context, await work(invocation), server)
 
-        return await self._host.exchanges.serve(context, invocation, server, shaped)
+        return await self._exchanges.serve(context, invocation, server, shaped)
 
     def _via(self, message: Result) -> Result:
         return {_VIA: [*_passed(message), self._mark]}

@@ -63,9 +63,9 @@ async def test_a_loop_through_a_script_is_cut(scratch):
     )
     async with mcpledger.open_host(project=".", allow=["mcp__gw"]) as host:
         with trio.fail_after(90):
-            while (inner := await inner_status(host))["state"] == "pending":
+            while not (inner := await inner_status(host))["reason"]:
                 await trio.sleep(0.2)
-    assert inner["state"] == "failed"
+    assert "exited with status 2" in inner["reason"]
     assert "it names the gateway itself" in inner["reason"]
 
 

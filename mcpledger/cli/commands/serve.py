@@ -1,21 +1,21 @@
 """`serve`: the host as an MCP server."""
 
+import importlib
 import json
 import logging
 import sys
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from mcpledger.cli import flags, output
 from mcpledger.cli.hosting import on_host, project_options
 from mcpledger.events.errors import ConfigError
+from mcpledger.gateway.host import GatewayHost
 from mcpledger.gateway.listening import Listener, listen, take_token
 from mcpledger.gateway.loops import Identity
-
-if TYPE_CHECKING:
-    from mcpledger.gateway.host import GatewayHost
+from mcpledger.store.clock import off_loop
 
 _WRAPPED = "server"  # The name of a server that is given after `--` without `--server`.
 _UNTROUBLED = ("idle", "pending", "connected", "disabled", "closed")
@@ -67,9 +67,6 @@ def serve(
     arguments = sys.argv[sys.argv.index("serve") + 1 :]
     identity = Identity(arguments, listener.address, listener.names) if listener else Identity(arguments)
     logging.getLogger().addHandler(_Warnings(logging.WARNING))
-
-    from mcpledger.gateway.host import GatewayHost
-
     on_host(options, partial(_serve, listener), partial(GatewayHost, identity=identity, fronted=server))
 
 
@@ -79,11 +76,12 @@ def _entry(target: list[str]) -> dict[str, object]:
     return {"command": target[0], "args": target[1:]}
 
 
-async def _serve(listener: Listener | None, host: "GatewayHost") -> None:
+async def _serve(listener: Listener | None, host: GatewayHost) -> None:
+    host._spawn(_report_trouble, host)
+    await off_loop(partial(importlib.import_module, "mcp"))  # The servers start meanwhile.
     from mcpledger.gateway.server import Gateway
 
     gateway = Gateway(host)
-    host._spawn(_report_trouble, host)
     if listener is None:
         from mcpledger.gateway.stdio import serve_stdio
 
@@ -101,7 +99,7 @@ async def _serve(listener: Listener | None, host: "GatewayHost") -> None:
         await serve_http(gateway, listener, host._limits.message_bytes_max)
 
 
-async def _report_trouble(host: "GatewayHost") -> None:
+async def _report_trouble(host: GatewayHost) -> None:
     """Clients show a server's standard error in their own logs."""
     said: set[str] = set()
     while True:

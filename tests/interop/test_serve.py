@@ -1,0 +1,152 @@
+"""The official clients use server-everything through `mcpledger serve`, while that server restarts."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import httpx2
+import pytest
+from anyio.from_thread import start_blocking_portal
+from mcp import Client, StdioServerParameters, types
+from mcp.client.streamable_http import streamable_http_client
+
+from mcpledger.store.history import events_of
+from mcpledger.store.sqlite import SqliteLog
+from tests.faces.rig import wait_until
+
+SERVE = [sys.executable, "-m", "mcpledger", "serve", "--log", "gateway.db", "--server", "everything"]
+PYTHON_NAMES = {
+    "listTools": "list_tools",
+    "callTool": "call_tool",
+    "listResources": "list_resources",
+    "readResource": "read_resource",
+    "getPrompt": "get_prompt",
+}
+
+
+def logged(kind):
+    with closing(SqliteLog(Path("gateway.db"))) as log:
+        return [event for event in events_of(log.rows()) if event.type == kind]
+
+
+@contextmanager
+def python_client(mode, entry):
+    """Yields `use(method, **params)`, which returns the result as JSON, with its `progress`."""
+
+    async def answer(_context, _params):
+        return types.ElicitResult(action="accept", content={"name": "Ada"})
+
+    def use(method, **params):
+        progress = []
+
+        async def note(done, _total, _message):
+            progress.append(done)
+
+        if method == "callTool":
+            params["progress_callback"] = note
+        result = portal.call(partial(getattr(client, PYTHON_NAMES[method]), **params))
+        return result.model_dump(by_alias=True, mode="json") | {"progress": progress}
+
+    with start_blocking_portal() as portal, ExitStack() as stack:
+        if "url" in entry:
+            web = portal.wrap_async_context_manager(httpx2.AsyncClient(headers=entry["headers"], timeout=60))
+            target = streamable_http_client(entry["url"], http_client=stack.enter_context(web))
+        else:
+            target = StdioServerParameters(**entry, env=dict(os.environ))
+        connecting = Client(target, mode=mode, elicitation_callback=answer)
+        client = stack.enter_context(portal.wrap_async_context_manager(connecting))
+        yield use
+
+
+@contextmanager
+def typescript_client(entry):
+    def use(method, **params):
+        print(json.dumps([method, params]), file=node.stdin, flush=True)
+        return json.loads(node.stdout.readline())
+
+    command, pipe = ["node", Path(__file__).with_name("serve_client.cjs"), json.dumps(entry)], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as node:
+        yield use
+    assert node.returncode == 0
+
+
+@pytest.fixture
+def over_stdio():
+    """Client to gateway to server, all on stdio. Yields the gateway's entry, and what kills the server."""
+
+    def kill():
+        os.kill(logged("process-started")[-1].data["pid"], signal.SIGKILL)
+        wait_until(lambda: logged("reconnecting"))
+
+    return {"command": SERVE[0], "args": [*SERVE[1:], "--", "mcp-server-everything"]}, kill
+
+
+@pytest.fixture
+def over_http(cli):
+    """The same on HTTP. The server comes back on its port, with its sessions forgotten."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def start(*command, **options):
+        process = stack.enter_context(subprocess.Popen(command, text=True, **options))
+        stack.callback(process.terminate)
+        return process
+
+    def restart():
+        for old in servers:
+            old.kill()
+            old.wait()
+        pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        environment = os.environ | {"PORT": str(port)}
+        servers.append(start("mcp-server-everything", "streamableHttp", env=environment, **pipes))
+        assert any("listening" in line for line in servers[-1].stderr)
+
+    with ExitStack() as stack:
+        servers = []
+        restart()
+        gateway = start(*SERVE, "--http", "0", "--", f"http://127.0.0.1:{port}/mcp", stdout=subprocess.PIPE)
+        headers = {"Authorization": "Bearer " + cli("serve", "--print-token").stdout.strip()}
+        yield {"url": gateway.stdout.readline().strip(), "headers": headers}, restart
+        gateway.terminate()
+        assert gateway.wait(30) == 128 + signal.SIGTERM
+
+
+CLIENTS = {
+    "python-legacy": partial(python_client, "legacy"),
+    "python-2026": partial(python_client, "2026-07-28"),
+    "typescript": typescript_client,
+}
+
+
+@pytest.mark.parametrize("way", ["over_stdio", "over_http"])
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_client_keeps_working_while_the_server_restarts(request, monkeypatch, interop_dir, client, way):
+    """Tools, progress, a form, resources and prompts work alike before and after, on one connection."""
+    monkeypatch.setenv("NODE_PATH", str(interop_dir / "node_modules"))
+    entry, restart = request.getfixturevalue(way)
+
+    def call(name, **arguments):
+        return use("callTool", name=name, arguments=arguments)
+
+    def use_everything():
+        assert call("echo", message="hello")["content"][0]["text"] == "Echo: hello"
+        assert {"echo", "get-sum"} <= {tool["name"] for tool in use("listTools")["tools"]}
+        assert "temperature" in call("get-structured-content", location="Chicago")["structuredContent"]
+        assert call("trigger-long-running-operation", duration=0.6, steps=3)["progress"][:2] == [1, 2]
+        assert "Ada" in json.dumps(call("trigger-elicitation-request")["content"])
+        assert use("readResource", uri=use("listResources")["resources"][0]["uri"])["contents"][0]["text"]
+        filled = use("getPrompt", name="args-prompt", arguments={"city": "Oslo"})
+        assert "Oslo" in filled["messages"][0]["content"]["text"]
+
+    with CLIENTS[client](entry) as use:
+        use_everything()
+        restart()
+        use_everything()
+    assert len(logged("connected")) == 2
+    assert {event.data["outcome"] for event in logged("call-ended")} == {"answered"}
