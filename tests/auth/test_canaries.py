@@ -54,7 +54,8 @@ async def test_fault_45_no_secret_reaches_a_log_a_bundle_a_message_or_a_repr(
 
     def echo_the_request(form):
         status, body, headers = refuse(form)
-        return status, body | ({"error_description": json.dumps(form)} if status != 200 else {}), headers
+        sent = [form["headers"].get("authorization"), form.get("refresh_token"), form.get("assertion")]
+        return status, body | ({"error_description": str(sent)} if status != 200 else {}), headers
 
     monkeypatch.setattr(authority, "_token", echo_the_request)
     seen = []
@@ -63,7 +64,7 @@ async def test_fault_45_no_secret_reaches_a_log_a_bundle_a_message_or_a_repr(
         seen.append(request)
         await consent(request)
 
-    refusal = Fault("initialize", times=0, status=400, body=f"unknown token {CANARY['query']}")
+    refusal = Fault("initialize", times=0, status=403, body=f"unknown token {CANARY['query']}")
     with FaultyServer(refusal, transport="http") as noisy:
         servers = _servers(authority, scratch, noisy)
         options = {"allow": ["mcp__s"], "capture": "full", "limits": {"first_retries": 0}}
@@ -82,7 +83,7 @@ async def test_fault_45_no_secret_reaches_a_log_a_bundle_a_message_or_a_repr(
                 "s": "needs-auth"
             }
             # Each echo did arrive, and was caught.
-            assert all("[secret:" in status.reason for status in host.status().values()), host.status()
+            assert [one.reason for one in host.status().values() if "[secret:" not in one.reason] == []
             credentials = [actor.performer.credentials for actor in host._supervisor.actors.values()]
             seen += [host, host.status(), host.tools(), host._plan.servers, credentials, events(host)]
             seen += [host._keeper, host._oauth["robot"].settings]
