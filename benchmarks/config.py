@@ -6,11 +6,11 @@ Run: python -m benchmarks.config
 import json
 import statistics
 import sys
-import tempfile
 import time
 import timeit
 from pathlib import Path
 
+from benchmarks.common import scratch_world
 from mcpledger.config.locations import Locations
 from mcpledger.config.options import ConfigOptions
 from mcpledger.events.redaction import Digester
@@ -69,8 +69,8 @@ def check_microseconds(folder: Path) -> dict[str, float]:
 
 def main() -> int:
     is_met = True
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch).resolve()
+    with scratch_world() as scratch:
+        folder = scratch.resolve()
         for label, ending in {"well-formed": "", "with cut emoji": "\ud83d"}.items():
             megabytes, seconds = load_seconds(folder, ending)
             print(f"plan with a {megabytes:.1f} MB user's file, {label}: {seconds * 1000:.0f} ms")

@@ -152,7 +152,7 @@ def what_will_run(resolved: Resolved, notes: Iterable[tuple[str, Event]] = ()) -
 
 
 def describe_entry(
-    entry: Entry, folder: str, whole_env: Mapping[str, str], more: Iterable[tuple[str, str]] = ()
+    entry: Entry, folder: str | None, whole_env: Mapping[str, str], more: Iterable[tuple[str, str]] = ()
 ) -> str:
     """`whole_env` also has what the entry's envFile sets."""
     rows = [
