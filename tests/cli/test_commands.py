@@ -131,3 +131,9 @@ def test_the_demo_tells_its_story_and_touches_nothing_of_the_users(cli, scratch)
     assert all(word in said for word in ("expired", "reconnecting", "OutcomeUnknown", " 0 diverged"))
     assert said.count("as the server counts them: 1") == 3
     assert [*scratch.state.iterdir(), *scratch.home.iterdir()] == []
+
+
+def test_a_file_that_does_not_parse_is_not_reported_as_no_servers(cli, scratch):
+    (scratch.project / ".mcp.json").write_text('{"mcpServers": {')
+    said = cli("list", status=1).stderr
+    assert (".mcp.json" in said, "No servers" in said) == (True, False)

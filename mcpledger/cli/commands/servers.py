@@ -35,20 +35,26 @@ def list_servers(
 ) -> None:
     """Connect every server, and show its state and how many tools it has.
 
-    Exits with 1 if a server is failed or invalid. Example: mcpledger list --mcp-config .mcp.json
+    Exits with 1 if a server is failed or invalid, or a file could not be read.
+
+    Example: mcpledger list --mcp-config .mcp.json
     """
 
-    async def work(host: Host) -> list[ServerStatus]:
+    async def work(host: Host) -> bool:
         await host._wait_until_settled(host.status())
-        return list(host.status().values())
+        statuses.extend(host.status().values())
+        return bool(host._plan.skipped)
+
+    statuses: list[ServerStatus] = []
 
     options = project_options(log, mcp_config, strict, trust_project, settings)
     options["connect"] = not no_connect
     if offers_approval() and not (as_json or no_connect):
         options["approve"] = ask_on_terminal
-    statuses = on_host(options, work)
-    print_statuses(statuses, as_json)
-    if any(status.state in ("failed", "invalid") for status in statuses):
+    has_unread_file = on_host(options, work)
+    if statuses or as_json or not has_unread_file:
+        print_statuses(statuses, as_json)
+    if has_unread_file or any(status.state in ("failed", "invalid") for status in statuses):
         raise typer.Exit(1)
 
 
