@@ -62,9 +62,10 @@ def test_no_connect_starts_nothing_and_tools_shows_the_schemas(cli, scratch):
         "description": "Offer a new tool called `name`.",
         "input_schema": {"type": "object"},
     }
-    at = json.loads(cli("log", "--json", "--type", "connected").stdout)["seq"]
-    assert json.loads(cli("tools", "--json", "--at", at).stdout)[0] == tool
-    assert json.loads(cli("tools", "--json", "--at", at + 1).stdout) == []
+    lines = cli("log", "--json", "--run", "last", "--type", "connected,closed").stdout.splitlines()
+    connected, closed = (json.loads(line)["seq"] for line in lines)
+    assert json.loads(cli("tools", "--json", "--at", connected).stdout)[0] == tool
+    assert json.loads(cli("tools", "--json", "--at", closed).stdout) == []
 
 
 def test_a_servers_text_cannot_drive_the_terminal(cli, scratch):
