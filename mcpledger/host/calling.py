@@ -198,6 +198,6 @@ def _reporter(report: Callable[[Progress], object]) -> Callable[[dict[str, Any]]
     def on_progress(params: dict[str, Any]) -> None:
         # It runs in the server's reader, and a broken progress bar is no reason to lose the call.
         with suppress(Exception):
-            report(Progress.of(params))
+            report(Progress._of(params))
 
     return on_progress

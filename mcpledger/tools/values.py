@@ -53,7 +53,7 @@ class Progress:
     message: str = ""
 
     @classmethod
-    def of(cls, params: dict[str, Any]) -> Self:
+    def _of(cls, params: dict[str, Any]) -> Self:
         done, total = (params.get(key) for key in ("progress", "total"))
         return cls(
             done if isinstance(done, int | float) else 0,
