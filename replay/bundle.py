@@ -1,18 +1,19 @@
 """A piece of a log as one text file, which reads like any other log.
 
-Each line is a JSON object: a header, then listings and records, then an end. Each ends in a `sum` that
-covers the line and the sum before it, so that the first line that was changed or lost can be named.
+Each line is a JSON object: a header, then listings and records, then an end. Each ends in a `sum`, the
+CRC-32 of all lines so far, so that the first line that was changed or lost can be named. It is no signature.
 """
 
 import bisect
 import codecs
-import functools
-import hashlib
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO
+from zlib import crc32
 
 import msgspec
 from msgspec import Raw, Struct
@@ -27,9 +28,10 @@ from mcpledger.store.sqlite import SqliteLog
 BUNDLE_FORMAT = 1
 LINE_BYTES_MAX = 128 * 1024 * 1024
 
-_SUM_CHARS = 16
-_SUM_OPENS, _SUM_CLOSES = b',"sum":"', b'"}'
-_TAIL = len(_SUM_OPENS) + _SUM_CHARS + len(_SUM_CLOSES)
+_SQLITE = b"SQLite format"
+_SUM = b',"sum":"%08x"}'
+_TAIL = len(_SUM % 0)
+_HEAD = 256  # A checkpoint says what it is within so many bytes.
 _CHECKPOINT = b'"input":{"type":"checkpoint"'  # Inside a string, its quotes would be escaped.
 _PAGE_FIELD = re.compile(rb'"pages?":(\[[^\]]*\]|"\w+")')
 _DIGEST = re.compile(rb"[0-9a-f]{32}")
@@ -52,6 +54,7 @@ class _Line(Struct, omit_defaults=True, gc=False):
 
 
 _decode_line = msgspec.json.Decoder(_Line).decode
+_row = partial(tuple.__new__, Row)  # Much quicker than its constructor.
 
 
 def is_checkpoint(row: Row) -> bool:
@@ -65,13 +68,13 @@ def pages_named(body: bytes) -> list[str]:
 
 def write_bundle(out: BinaryIO, rows: Iterable[Row], pages: PageSource, about: str = "") -> int:
     """Returns how many records it holds."""
-    last_sum, count, written = b"", 0, set()
+    last_sum, count, written = 0, 0, set()
 
     def put(line: Struct) -> None:
         nonlocal last_sum
         content = encode(line)[:-1]
-        last_sum = _sum(last_sum, content)
-        out.write(b"".join((content, _SUM_OPENS, last_sum, _SUM_CLOSES, b"\n")))
+        last_sum = crc32(content, last_sum)
+        out.write(content + _SUM % last_sum + b"\n")
 
     put(Header(BUNDLE_FORMAT, FORMAT, __version__, about))
     for row in rows:
@@ -87,13 +90,29 @@ def write_bundle(out: BinaryIO, rows: Iterable[Row], pages: PageSource, about: s
     return count
 
 
+def save_bundle(path: Path, rows: Iterable[Row], pages: PageSource, about: str = "") -> int:
+    """For its owner only, and in one step: a failure leaves what was at `path` as it was."""
+    try:
+        if path.exists() and not (path.is_file() and (is_bundle(path) or not path.stat().st_size)):
+            raise LogUnavailable(f"{path} exists and is no bundle, so it is left alone")
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".bundle-") as folder:
+            draft = Path(folder, "draft")
+            draft.touch(mode=0o600)
+            with draft.open("wb") as out:
+                count = write_bundle(out, rows, pages, about)
+            draft.replace(path)
+    except OSError as error:
+        raise LogUnavailable(f"cannot write {path}: {error.strerror}") from None
+    return count
+
+
 class Bundle:
     """A `Log`. Opening it checks every line. Nothing in it is ever run or connected to."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.records = 0
-        self.page = functools.lru_cache(maxsize=256)(self._read_page)
+        self.page = lru_cache(maxsize=256)(self._read_page)
         self._page_offsets: dict[str, int] = {}
         self._segments: dict[str, list[int]] = {}  # By run.
         self._places = [(0, 0)]  # The `seq` and offset of the first line and of each checkpoint.
@@ -107,7 +126,7 @@ class Bundle:
         return []
 
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
-        """A row's `hash` is its line's sum: records may have been left out, so the log's chain is gone."""
+        """They have no `hash`: records may have been left out, so the log's chain is gone."""
         if run is not None:
             after = max(after, self._segments.get(run, [0])[0] - 1)
         place = bisect.bisect_right(self._places, max(0, after + 1), key=lambda place: place[0]) - 1
@@ -117,7 +136,7 @@ class Bundle:
                 if not text.isspace():
                     line = _decode_line(text)
                     if line.seq > after and line.record and (run is None or line.run == run):
-                        yield Row(line.seq, line.run, bytes(line.record), text.rstrip()[-18:-2])
+                        yield _row((line.seq, line.run, bytes(line.record), b""))
 
     def segment_start(self, run: str, at: int | None = None) -> int:
         return max((seq for seq in self._segments.get(run, ()) if at is None or seq <= at), default=0)
@@ -145,40 +164,42 @@ class Bundle:
             raise LogUnavailable(f"the bundle {self.path} is damaged: {error}") from None
 
     def _check(self, file: BinaryIO) -> Header:
-        header, last_sum, last_seq, number, has_ended = None, b"", 0, 0, False
+        header, last_sum, number, end = None, 0, 0, None
         offset = file.seek(3 if file.read(3) == codecs.BOM_UTF8 else 0)
         self._places[0] = (0, offset)
-        while read := file.readline(LINE_BYTES_MAX):
-            number, start, offset = number + 1, offset, offset + len(read)
+        for number, read in enumerate(iter(partial(file.readline, LINE_BYTES_MAX), b""), 1):
+            offset += len(read)
             text = read.strip()
             if not text:
                 continue
             if header is None:
                 header = self._header_of(text, number)
-            if has_ended:
+            if end is not None:
                 raise self._flaw(number, "there is more after the bundle's end")
-            last_sum = _sum(last_sum, text[:-_TAIL])
-            if not text.endswith(_SUM_OPENS + last_sum + _SUM_CLOSES):
+            last_sum = crc32(text[:-_TAIL], last_sum)
+            if text[-_TAIL:] != _SUM % last_sum:
                 raise self._flaw(number, _why_no_match(read))
-            try:
-                line = _decode_line(text)
-            except (ValueError, RecursionError) as error:
-                raise self._flaw(number, f"it is no line of a bundle: {error}") from None
-            if line.record:
-                if line.seq <= last_seq:
-                    raise self._flaw(number, f"record {line.seq} is out of order")
-                self.records, last_seq = self.records + 1, line.seq
-                if _CHECKPOINT in text:
-                    self._segments.setdefault(line.run, []).append(line.seq)
-                    self._places.append((line.seq, start))
-            elif line.listing:
-                self._page_offsets[line.listing] = start
-            has_ended = line.end is not None
+            if not text.startswith(b'{"seq":') or text.find(_CHECKPOINT, 0, _HEAD) >= 0:
+                end = self._index(text, number, offset - len(read))
         if header is None:
             raise LogUnavailable(f"{self.path} is not an mcpledger bundle: it is empty")
-        if not has_ended:
+        if end is None:
             raise self._flaw(number, "the bundle is cut short: its end is missing")
+        self.records = end
         return header
+
+    def _index(self, text: bytes, number: int, offset: int) -> int | None:
+        """Notes where a checkpoint or a listing is. Returns the count of records, if this is the end."""
+        try:
+            line = _decode_line(text)
+        except (ValueError, RecursionError) as error:
+            raise self._flaw(number, f"it is no line of a bundle: {error}") from None
+        if line.record:
+            self._segments.setdefault(line.run, []).append(line.seq)
+            self._places.append((line.seq, offset))
+        elif line.listing:
+            self._page_offsets[line.listing] = offset
+        return line.end
 
     def _header_of(self, text: bytes, number: int) -> Header:
         try:
@@ -199,31 +220,33 @@ class Bundle:
 
 
 def is_bundle(path: Path) -> bool:
-    """Whether a file is to be read as a bundle: it is text, or is named like one."""
-    try:
-        # An SQLite file is never opened by hand in a process that may hold locks on it.
-        if not path.is_file() or path.with_name(f"{path.name}-live").exists():
-            return path.suffix == ".jsonl"
-        with path.open("rb") as file:
-            head = file.read(64)
-    except OSError:
-        return False
-    return b"mcpledger_bundle" in head or (path.suffix == ".jsonl" and not head.startswith(b"SQLite"))
+    return b"mcpledger_bundle" in _head(path)
 
 
 def open_recording(path: Path) -> Log:
-    """A bundle, or a log in SQLite."""
-    return Bundle(path) if is_bundle(path) else SqliteLog(path)
+    """A bundle, or a log in SQLite. What is neither gets the complaint that fits its name."""
+    head = _head(path)
+    is_named_so = path.suffix in (".jsonl", ".json", ".txt") and not head.startswith(_SQLITE)
+    return Bundle(path) if is_named_so or head.startswith(b"{") or is_bundle(path) else SqliteLog(path)
 
 
-def _sum(previous: bytes, content: bytes) -> bytes:
-    return hashlib.sha256(previous + content).hexdigest()[:_SUM_CHARS].encode()
+def _head(path: Path) -> bytes:
+    try:
+        if not path.is_file():
+            return b""
+        # Closing a log that was opened by hand would drop the locks that this process holds on it.
+        if Path(f"{path.resolve()}-live").exists():
+            return _SQLITE
+        with path.open("rb") as file:
+            return file.read(64)
+    except OSError:
+        return b""
 
 
 def _why_no_match(read: bytes) -> str:
     if len(read) >= LINE_BYTES_MAX:
         return f"it is longer than the limit of {LINE_BYTES_MAX} bytes"
-    if not read.endswith((b"\n", _SUM_CLOSES)):
+    if not read.endswith((b"\n", b'"}')):
         return "the bundle is cut short in the middle of this line"
     return "its checksum is wrong: this line was edited, or one before it was removed"
 

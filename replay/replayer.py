@@ -1,6 +1,6 @@
 """Gives recorded inputs to today's machine, performs nothing, and compares the decisions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -9,6 +9,7 @@ import msgspec
 from mcpledger.actors import machine
 from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.events import inputs
+from mcpledger.events.effects import Effect
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds import Event, runs
 from mcpledger.events.kinds.traffic import CallDeferred, CallEnded, CallResumed, InputGiven
@@ -77,7 +78,11 @@ class RunReplayer:
             return None
         if self._joined and record.server in self._joined:
             return self._feed_joined(row, record, m)
-        events, effects = machine.step(m, given, record.time, record.mono)
+        return self.judge(row, record, *machine.step(m, given, record.time, record.mono))
+
+    def judge(
+        self, row: Row, record: Record, events: list[Event], effects: list[Effect]
+    ) -> Divergence | None:
         encoded = encode(effects) if self.has_same_rules else None
         if tuple(events) == record.events and (encoded is None or encoded == bytes(record.effects)):
             return None
@@ -93,8 +98,6 @@ class RunReplayer:
             return None
         if isinstance(given, inputs.Call):
             joined.calls.add(given.call)
-        elif isinstance(given, inputs.Authorized) and record.events:
-            given = msgspec.structs.replace(given, round=m.credentials.round)
         events = tuple(machine.step(m, given, record.time, record.mono)[0])
         if any(_is_of_other_call(event, joined) for event in record.events):
             self.report.skipped += 1
@@ -161,6 +164,19 @@ class LogReplayer:
         self._pages = pages
         self._runs: dict[str, RunReplayer] = {}
 
+    def machine_of(self, run: str, server: str) -> machine.Machine | None:
+        return self._runs[run].machines.get(server) if run in self._runs else None
+
+    def exact_machines(self, run: str) -> Mapping[str, machine.Machine | None]:
+        """Those that follow a run under its own rules."""
+        found = self._runs.get(run)
+        return found.machines if found is not None and found.has_same_rules else {}
+
+    def judge(self, row: Row, events: list[Event], effects: list[Effect]) -> None:
+        """For a record that one of `exact_machines` has been given directly."""
+        self.report.records += 1
+        self._runs[row.run].judge(row, row.record(), events, effects)
+
     def feed(self, row: Row, record: Record) -> Divergence | None:
         run = self._runs.get(row.run)
         if run is None:
@@ -171,9 +187,37 @@ class LogReplayer:
         return divergence
 
 
+class _Undecoded(msgspec.Struct, gc=False):
+    time: int
+    mono: int
+    server: str
+    input: inputs.AnyInput
+    events: msgspec.Raw = NO_EFFECTS
+    effects: msgspec.Raw = NO_EFFECTS
+
+
 def replay_rows(rows: Iterable[Row], pages: PageSource) -> Report:
+    """Most records are decided as they were, and comparing bytes shows that without decoding their events."""
     replayer = LogReplayer(pages)
-    feed = replayer.feed
+    decode, step, raw = msgspec.json.Decoder(_Undecoded).decode, machine.step, msgspec.Raw
+    machines: Mapping[str, machine.Machine | None] = {}
+    run, agreed = None, 0
     for row in rows:
-        feed(row, row.record())
+        if row.run != run:
+            run, machines = row.run, replayer.exact_machines(row.run)
+        try:
+            seen = decode(row.body)
+            m = machines.get(seen.server) if type(seen.input) is not inputs.Observed else None
+        except (ValueError, RecursionError):
+            m = None
+        if m is None:
+            replayer.feed(row, row.record())
+            run = None
+            continue
+        events, effects = step(m, seen.input, seen.time, seen.mono)
+        if raw(encode(events)) == seen.events and raw(encode(effects)) == seen.effects:
+            agreed += 1
+        else:
+            replayer.judge(row, events, effects)
+    replayer.report.records += agreed
     return replayer.report

@@ -1,0 +1,81 @@
+"""`diff`: where two runs part."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mcpledger.cli import flags, output
+from mcpledger.cli.logs import find_run, open_log
+from mcpledger.events.errors import LogUnavailable
+from mcpledger.replay.comparing import Comparison, Life, compare, lives_in
+from mcpledger.store.history import Event, as_json
+
+_SHARED_SHOWN = 5
+_HELP = "A bundle or a log, whose last run is taken, or the name of a run in this project's log."
+
+
+def register(app: typer.Typer) -> None:
+    app.command("diff", rich_help_panel="Debug")(diff)
+
+
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help=_HELP)],
+    b: Annotated[str, typer.Argument(metavar="B", help="Likewise.")],
+    servers: flags.Servers = None,
+    log: flags.Log = None,
+    wants_json: flags.Json = False,
+) -> None:
+    """Show where each server's life parts between two runs. Exits with 1 if any does.
+
+    Example: mcpledger diff theirs.jsonl last --server db
+    """
+    found = [one for one in compare(_lives(a, log), _lives(b, log)) if not servers or one.server in servers]
+    for missing in set(servers or ()) - {one.server for one in found}:
+        raise LogUnavailable(f"neither run has a server named {missing!r}")
+    if wants_json:
+        output.print_json([_as_json(one) for one in found])
+    else:
+        for one in found:
+            _show(one)
+    if any(one.parts for one in found):
+        raise typer.Exit(1)
+
+
+def _lives(given: str, log: str | None) -> dict[str, Life]:
+    is_file = Path(given).expanduser().exists() or not given.isalnum()
+    with open_log(given if is_file else log) as opened:
+        return lives_in(opened, find_run(opened, "last" if is_file else given))
+
+
+def _show(found: Comparison) -> None:
+    name, shared = (output.one_line(found.server), "bold"), [event.type for event in found.shared]
+    path = " > ".join(["..."] * (len(shared) > _SHARED_SHOWN) + shared[-_SHARED_SHOWN:])
+    if not found.parts:
+        output.say(name, f": the same in both ({path or 'nothing happened'})")
+    else:
+        output.say(name, f": they part after {path}" if path else ": they part at the start")
+        for side, event in (("A", found.a), ("B", found.b)):
+            output.say((f"  {side}  ", "bold"), *_told(event))
+    for fact, (in_a, in_b) in found.differences.items():
+        if isinstance(in_a, list) and fact == "tools":
+            in_a, in_b = sorted(set(in_a) - set(in_b)), sorted(set(in_b) - set(in_a))
+            fact = "tools that the other lacks"
+        output.say((f"  {fact}: ", "dim"), output.one_line(f"A has {in_a!r}, B has {in_b!r}"))
+
+
+def _told(event: Event | None) -> list[output.Styled]:
+    if event is None:
+        return ["nothing more"]
+    summary = output.one_line(event.summary)
+    return [output.coloured(event.type), summary and f": {summary}", (f" (record {event.seq})", "dim")]
+
+
+def _as_json(found: Comparison) -> dict[str, Any]:
+    return {
+        "server": found.server,
+        "same": not found.parts,
+        "a": found.a and as_json(found.a),
+        "b": found.b and as_json(found.b),
+        "differences": found.differences,
+    }

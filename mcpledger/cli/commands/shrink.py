@@ -1,0 +1,122 @@
+"""`shrink`: from a long recording to the few inputs that matter, and to a test."""
+
+import runpy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mcpledger.cli import flags, output
+from mcpledger.cli.commands.replay import Bundle, source, tell
+from mcpledger.cli.logs import find_run, open_log
+from mcpledger.events.errors import ConfigError
+from mcpledger.replay.bundle import save_bundle
+from mcpledger.replay.cutting import Cut, last_failure
+from mcpledger.replay.memory import MemoryLog
+from mcpledger.store.reading import Log
+
+Server = Annotated[str | None, typer.Option("--server", metavar="NAME", help="This server.")]
+
+
+def register(app: typer.Typer) -> None:
+    app.command("shrink", rich_help_panel="Debug")(shrink)
+
+
+def shrink(
+    bundle: Bundle = None,
+    path: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="BUNDLE", help="Write the result here.")
+    ] = None,
+    test: Annotated[
+        str | None, typer.Option("--pytest", metavar="FILE", help="Write it as a test, in a new file.")
+    ] = None,
+    at: Annotated[int | None, typer.Option("--at", metavar="SEQ", help="The failure in this record.")] = None,
+    predicate: Annotated[
+        str | None,
+        typer.Option(
+            "--predicate", metavar="FILE:FUNCTION", help="Keep what makes this true of the list of steps."
+        ),
+    ] = None,
+    server: Server = None,
+    run: flags.Run = None,
+    log: flags.Log = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Cut a recording to the few inputs that still give its gravest failure, and tell their story.
+
+    Example: mcpledger shrink bug.jsonl --pytest test_bug.py
+    """
+    from mcpledger.replay import regression, shrinking
+
+    if test is not None and Path(test).exists():
+        raise ConfigError(f"{test} exists already, so it is left alone")
+    with open_log(source(bundle, log)) as opened, refusing():
+        chosen = run_of_interest(opened, run, server, at)
+        aim = shrinking.aim_at(opened, chosen, server, _load(predicate) if predicate else None, at)
+    try:
+        script = shrinking.shrunk(aim)
+    except ValueError as error:
+        output.complain(output.one_line(str(error)))
+        raise typer.Exit(1) from None
+    small = MemoryLog(script.rows(chosen), script.pages)
+    counts = {"before": len(aim.script.moves), "after": sum(1 for _ in script.play())}
+    notes = [
+        "{before} inputs shrank to {after}".format(**counts)
+        + f" that still give {output.one_line(aim.description)}"
+    ]
+    if path is not None:
+        save_bundle(Path(path), small.rows(), small.page, aim.description)
+        notes.append(f"wrote {path}")
+    if test is not None:
+        text, fails = regression.regression_test(script, aim.goal, aim.check)
+        try:
+            Path(test).write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise ConfigError(f"cannot write {test}: {error.strerror}") from None
+        notes.append(
+            f"wrote {test}, which " + ("fails until the host is mended" if fails else "pins today's decision")
+        )
+    if as_json:
+        output.print_json(counts | {"server": script.server, "failure": aim.description})
+        return
+    tell(small, small.rows())
+    for note in notes:
+        output.say((note, "bold"))
+
+
+def run_of_interest(log: Log, run: str | None, server: str | None, seq: int | None = None) -> str:
+    """The one named, the one with that record, the last with a failure, or the last."""
+    if run:
+        return find_run(log, run)
+    if seq is not None and (row := next(log.rows(after=seq - 1), None)):
+        return row.run
+    failure = last_failure(log, Cut([server] if server else ()))
+    return failure.run if failure else find_run(log, "last")
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """For the `ValueError` of a server or a failure that is not there."""
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(output.one_line(str(error))) from None
+
+
+def _load(given: str) -> Callable[[Any], object]:
+    """This runs the user's own file, never anything that a bundle names."""
+    file, _, name = given.rpartition(":")
+    try:
+        function = runpy.run_path(file)[name]
+    except Exception as error:
+        raise ConfigError(f"--predicate takes FILE:FUNCTION, and {given!r} gives {error!r}") from None
+
+    def predicate(steps: Any) -> object:
+        try:
+            return function(steps)
+        except Exception as error:
+            raise ConfigError(f"the predicate raised {error!r} on {len(steps)} steps") from None
+
+    return predicate

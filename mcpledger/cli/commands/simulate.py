@@ -1,0 +1,103 @@
+"""`simulate`: the real machine against model servers, under seeded faults."""
+
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mcpledger.cli import flags, output
+from mcpledger.replay.bundle import save_bundle
+
+_RUNS, _HOST_RUNS, _RUNS_FOR_A_BUG = 200, 20, 2_000
+
+
+def register(app: typer.Typer) -> None:
+    app.command("simulate", rich_help_panel="Debug")(simulate)
+
+
+def simulate(
+    seed: Annotated[
+        int, typer.Option("--seed", min=0, help="Of the first run; each later one has the next.")
+    ] = 0,
+    runs: Annotated[
+        int | None, typer.Option("--runs", min=1, help=f"By default {_RUNS}, or {_HOST_RUNS} with --hosts.")
+    ] = None,
+    hosts: Annotated[
+        bool, typer.Option("--hosts", help="Whole hosts on a virtual clock, with log failures.")
+    ] = False,
+    plant: Annotated[
+        str | None, typer.Option("--plant", metavar="BUG", help="With one of the known bugs.")
+    ] = None,
+    self_test: Annotated[
+        bool, typer.Option("--self-test", help="Plant each known bug in turn. Exits with 1 if one is missed.")
+    ] = False,
+    path: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="BUNDLE", help="Where a failure goes.")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Check the host's promises under seeded faults. A failure is shrunk, saved, and exits with 1.
+
+    Example: mcpledger simulate --seed 7 --runs 1000
+    """
+    from mcpledger.replay.simulation import bugs, runner
+
+    if self_test:
+        _self_test(range(seed, seed + (runs or _RUNS_FOR_A_BUG)), as_json)
+        return
+    if plant is not None and plant not in bugs.BUGS:
+        raise typer.BadParameter(f"the known bugs are {', '.join(bugs.BUGS)}", param_hint="--plant")
+    live: runner.Live = runner.live_as_machine
+    if hosts:
+        from mcpledger.testing.simulated import live_as_host
+
+        live = live_as_host
+    began, seeds = time.perf_counter(), range(seed, seed + (runs or (_HOST_RUNS if hosts else _RUNS)))
+    with bugs.planted(plant) if plant else nullcontext():
+        tally = runner.simulate(seeds, live)
+        failure = None
+        if tally.violation is not None and tally.failed_seed is not None:
+            again = f"mcpledger simulate --seed {tally.failed_seed} --runs 1" + " --hosts" * hosts
+            again += f" --plant {plant}" if plant else ""
+            output.say(
+                (f"seed {tally.failed_seed} fails: ", "bold red"), str(tally.violation), stderr=as_json
+            )
+            output.say(f"to see it again: {again}", stderr=as_json)
+            small = runner.shrunk_failure(tally.failed_seed, tally.violation.check, live)
+            path = path or f"simulation-{tally.failed_seed}.jsonl"
+            count = save_bundle(Path(path), small.rows(), small.page, f"{again}: {tally.violation}")
+            output.say(f"shrunk to {count} records in {path}", stderr=as_json)
+            failure = {"seed": tally.failed_seed, "check": tally.violation.check, "bundle": path}
+    if as_json:
+        output.print_json({"runs": tally.runs, "inputs": tally.inputs, "failure": failure})
+    elif failure is None:
+        took = f"{tally.runs} runs, {tally.inputs:,} inputs, {time.perf_counter() - began:.1f} s"
+        output.say((f"{took}: every check held", "bold green"))
+    if failure is not None:
+        raise typer.Exit(1)
+
+
+def _self_test(seeds: range, as_json: bool) -> None:
+    from mcpledger.replay.simulation import bugs, runner
+
+    results = []
+    for name in bugs.BUGS:
+        with bugs.planted(name):
+            tally = runner.simulate(seeds)
+        # A seed that fails without the bug too shows nothing.
+        is_found = tally.failed_seed is not None and runner.simulate([tally.failed_seed]).violation is None
+        check = tally.violation.check if tally.violation and is_found else None
+        results.append({"bug": name, "found": is_found, "seed": tally.failed_seed, "check": check})
+        if not as_json:
+            verdict = (
+                (f"found by seed {tally.failed_seed} ({check})", "green")
+                if is_found
+                else ("MISSED", "bold red")
+            )
+            output.say((f"{name:<23}", "bold"), f"{bugs.BUGS[name].description} ", verdict)
+    if as_json:
+        output.print_json(results)
+    if not all(result["found"] for result in results):
+        raise typer.Exit(1)

@@ -1,0 +1,95 @@
+"""`stand-in`: the recorded server, for any MCP client to meet."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mcpledger.cli import flags, output
+from mcpledger.cli.commands.replay import Bundle, source
+from mcpledger.cli.commands.shrink import Server, refusing, run_of_interest
+from mcpledger.cli.logs import open_log
+from mcpledger.events import inputs
+from mcpledger.events.errors import ConfigError
+from mcpledger.events.specs import REMOTE_WIRES, WIRES
+from mcpledger.replay import wording
+from mcpledger.replay.script import script_of, sole_server
+
+if TYPE_CHECKING:
+    from mcpledger.replay.peers.part import Part
+
+
+def register(app: typer.Typer) -> None:
+    app.command("stand-in", rich_help_panel="Debug")(stand_in)
+
+
+def stand_in(
+    bundle: Bundle = None,
+    server: Server = None,
+    over_http: Annotated[
+        bool | None,
+        typer.Option("--http/--stdio", help="By default, as the server was recorded.", show_default=False),
+    ] = None,
+    port: Annotated[
+        int, typer.Option("--port", min=0, max=65_535, help="On 127.0.0.1; 0 is any that is free.")
+    ] = 0,
+    attempt: Annotated[
+        int, typer.Option("--attempt", metavar="N", min=1, help="Begin at this connection.")
+    ] = 1,
+    speed: Annotated[
+        float, typer.Option("--speed", min=0.001, help="Divide the recorded delays by this.")
+    ] = 1,
+    cues: Annotated[bool, typer.Option("--cues", help="List what each request will meet, and exit.")] = False,
+    run: flags.Run = None,
+    log: flags.Log = None,
+) -> None:
+    """Play a recorded server, faults included, over stdio or loopback HTTP. Over HTTP it prints its URL.
+
+    Example: mcpledger stand-in bug.jsonl --server db
+    """
+    import trio
+
+    from mcpledger.replay.peers.part import part_of
+    from mcpledger.replay.peers.player import Player
+    from mcpledger.replay.peers.standin_http import HttpStandIn
+    from mcpledger.replay.peers.standin_stdio import StdioStandIn
+
+    with open_log(source(bundle, log)) as opened, refusing():
+        chosen = run_of_interest(opened, run, server)
+        name = sole_server(opened, chosen, server)
+        part = part_of(script_of(opened, chosen, name))
+    if not any(exchange.attempt >= attempt for exchange in part.exchanges):
+        problem = (
+            f"has no attempt {attempt}"
+            if part.exchanges
+            else "was never connected to, so it has no part to play"
+        )
+        raise ConfigError(f"{output.one_line(name)} {problem}")
+    if cues:
+        _print_cues(part, attempt)
+        return
+    player, wire = Player(part, speed=speed, attempt=attempt), WIRES.get(part.spec.transport)
+    if not (bool(port) or wire in REMOTE_WIRES if over_http is None else over_http):
+        trio.run(StdioStandIn(player, output.printable).serve)
+    try:
+        trio.run(HttpStandIn(player, wire == "http").serve, port, lambda url: print(url, flush=True))
+    except OSError as error:
+        raise ConfigError(f"cannot listen on port {port}: {error.strerror}") from None
+    except BaseExceptionGroup as group:
+        if group.split(KeyboardInterrupt)[1] is not None:
+            raise
+
+
+def _print_cues(part: "Part", attempt: int) -> None:
+    def told(said: object) -> str:
+        return wording.describe_input(said, "it") if isinstance(said, inputs.Input) else "output"
+
+    rows = (
+        (
+            str(exchange.attempt),
+            " ".join(exchange.key),
+            "; ".join(f"{told(cue.said)} (+{cue.delay_ms} ms)" for cue in exchange.cues) or "silence",
+        )
+        for exchange in part.exchanges
+        if exchange.attempt >= attempt and not exchange.key[0].startswith("notifications/")
+    )
+    output.table(("attempt", "request", "what follows"), rows)

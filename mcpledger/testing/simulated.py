@@ -1,0 +1,201 @@
+"""The simulator's smaller sibling: whole hosts on a virtual clock, with a log that fails now and then."""
+
+import itertools
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import trio
+import trio.testing
+from msgspec.structs import replace
+
+from mcpledger.events import inputs
+from mcpledger.events.errors import HostError, LogUnavailable
+from mcpledger.events.kinds.lifecycle import Faulted
+from mcpledger.events.kinds.runs import Gap
+from mcpledger.events.kinds.traffic import CallEnded, CallStarted
+from mcpledger.host.assembly import HostOptions
+from mcpledger.replay.memory import MemoryLog, copy_pages
+from mcpledger.replay.replayer import replay_rows
+from mcpledger.replay.simulation.referee import Violation
+from mcpledger.replay.simulation.runner import Outcome
+from mcpledger.replay.simulation.server import TOOLS, ModelServer
+from mcpledger.replay.simulation.world import (
+    CALM_MS,
+    EPOCH_MS,
+    PAUSES_MS,
+    TROUBLES,
+    random_spec,
+    server_troubles,
+)
+from mcpledger.store.reading import Log
+from mcpledger.store.sqlite import SqliteLog
+from mcpledger.store.views import fold_run
+from mcpledger.testing.played import PlayedHost, in_scratch
+
+_SERVERS = ("a", "b")
+
+
+class _SimulatedHost(PlayedHost):
+    def __init__(self, options: HostOptions, seed: int) -> None:
+        self._seed = seed
+        self._dice = dice = Random(seed)
+        specs = {name: replace(random_spec(dice), prefix=f"mcp__{name}__") for name in _SERVERS}
+        self._models = {name: ModelServer(dice, spec) for name, spec in specs.items()}
+        entries = {name: inputs.Configure(spec, seed=seed) for name, spec in specs.items()}
+        super().__init__(options, self._models, entries, EPOCH_MS)
+        self._labels = itertools.count(1)
+        self._log_fails = False
+        self._users = 0  # Calls and commands that have not returned.
+        self._escaped: list[BaseException] = []
+
+    async def live(self, turns: Iterable[int]) -> None:
+        dice, write = self._dice, self._journal._writer.write
+
+        def write_unless_failing(*records: Any, **options: Any) -> None:
+            if self._log_fails:
+                raise LogUnavailable("the disk is full")
+            write(*records, **options)
+
+        self._journal._writer.write = write_unless_failing  # type: ignore[method-assign]
+        async with trio.open_nursery() as users:
+            troubles: list[Callable[[], object]] = [
+                *(
+                    one
+                    for model in self._models.values()
+                    for one in server_troubles(model, self._agenda, dice)
+                ),
+                *[self._fail_log] * 3,
+                *[lambda: users.start_soon(self._use, self._call_one)] * 12,
+                *[lambda: users.start_soon(self._use, self._command)] * 3,
+            ]
+            for turn in turns:
+                dice.seed(self._seed * TROUBLES + turn)
+                pause_ms, trouble = dice.choice(PAUSES_MS), dice.choice(troubles)
+                await trio.sleep(pause_ms / 1000)
+                trouble()
+            self._log_fails = False
+            for model in self._models.values():
+                model.calm_down()
+            await trio.sleep(CALM_MS / 1000)
+            stuck = self._users
+            users.cancel_scope.cancel()
+        if self._escaped:
+            raise Violation("no-fault", f"a caller got {self._escaped[0]!r}")
+        if stuck:
+            raise Violation("recovers", f"{stuck} calls or commands never return")
+        for name in _SERVERS:
+            await self._check_recovery(name)
+
+    def _fail_log(self) -> None:
+        self._log_fails = True
+        self._agenda.later(self._dice.choice((5, 700, 20_000)), setattr, self, "_log_fails", False)
+
+    async def _use(self, use: Callable[[], Any]) -> None:
+        self._users += 1
+        try:
+            with suppress(HostError):
+                await use()
+        except Exception as error:
+            self._escaped.append(error)
+        self._users -= 1
+
+    async def _call_one(self) -> None:
+        dice = self._dice
+        name, label = f"mcp__{dice.choice(_SERVERS)}__{dice.choice(TOOLS)}", str(next(self._labels))
+        with trio.move_on_after(dice.choice((0.01, 3, 1e6, 1e6))):
+            await self.call(name, {"call": f"{name} {label}"}, timeout=dice.choice((None, 2)))
+
+    async def _command(self) -> None:
+        await self._dice.choice((self.reconnect, self.disable, self.enable))(self._dice.choice(_SERVERS))
+
+    async def _answer(self, _question: Any) -> dict[str, Any]:
+        await trio.sleep(self._dice.choice((0, 0.5, 100)))
+        return {"action": "decline"}
+
+    async def _check_recovery(self, name: str) -> None:
+        try:
+            with trio.fail_after(CALM_MS / 1000):
+                await self.enable(name)
+                if self.status()[name].state in ("failed", "needs-auth"):
+                    await self.reconnect(name)
+                with suppress(HostError):  # A session that died unnoticed shows at the first call.
+                    await self.call(f"mcp__{name}__read", {"call": "read"})
+                await self.call(f"mcp__{name}__read", {"call": "read"})
+        except (HostError, trio.TooSlowError) as error:
+            raise Violation(
+                "recovers", f"{name} is {self.status()[name].state}, and a call gets {error!r}"
+            ) from None
+
+    def check_log(self, log: Log) -> None:
+        for name, model in self._models.items():
+            for label, count in model.runs.items():
+                if count > 1 and "read" not in label:
+                    raise Violation("runs-once", f"{name} ran {label} {count} times")
+        for divergence in replay_rows(log.rows(), log.page).divergences[:1]:
+            raise Violation("checkpoint", f"record {divergence.seq} replays differently")
+        if fold_run(log, self.run).servers != self._standings:
+            raise Violation("registry", "the live view and the one folded from the log differ")
+        self._check_calls(log)
+
+    def _check_calls(self, log: Log) -> None:
+        """Nothing runs off the record. A gap may hold a call's start, but then also its end without a run."""
+        started, ended, has_gap = {}, set(), False
+        for event in (event for row in log.rows() for event in row.entry().events):
+            has_gap |= isinstance(event, Gap)
+            if isinstance(event, Faulted):
+                raise Violation("no-fault", f"the host raised {event.reason}")
+            if isinstance(event, CallStarted):
+                started[event.call] = event.params.digest
+            elif isinstance(event, CallEnded):
+                if event.call in ended:
+                    raise Violation("ends-once", f"call {event.call} ended again")
+                ended.add(event.call)
+        if not has_gap and started.keys() != ended:
+            raise Violation("ends-once", f"calls {sorted(started.keys() ^ ended)} lack a start or an end")
+        on_record = set(started.values())
+        for label in (label for model in self._models.values() for label in model.runs if " " in label):
+            tool = label.split()[0].rpartition("__")[2]
+            params = f'{{"name":"{tool}","arguments":{{"call":"{label}"}}}}'
+            if self._digester.digest(params.encode()) not in on_record:
+                raise Violation("on-record", f"{label} ran, and the log does not have it")
+
+
+def live_as_host(seed: int, turns: Iterable[int]) -> Outcome:
+    with _seeded_scheduler(seed):
+        return trio.run(_live, seed, turns, clock=trio.testing.MockClock(autojump_threshold=0))
+
+
+async def _live(seed: int, turns: Iterable[int]) -> Outcome:
+    violation = None
+    with tempfile.TemporaryDirectory(prefix="mcpledger-simulated-") as folder:
+        options: HostOptions = {"log": Path(folder, "log.db"), "limits": {"segment_bytes": 8_000}}
+        async with in_scratch(lambda given: _SimulatedHost(given, seed), options) as host:
+            try:
+                await host.live(turns)
+            except Violation as found:
+                violation = found
+        with closing(SqliteLog(host.log_path)) as log:
+            kept = MemoryLog(log.rows(), copy_pages(log.page_digests(), log.page))
+    try:
+        host.check_log(kept)
+    except Violation as found:
+        violation = violation or found
+    return Outcome(violation, sum(1 for _ in kept.rows()), lambda: kept)
+
+
+@contextmanager
+def _seeded_scheduler(seed: int) -> Iterator[None]:
+    """Trio shuffles its tasks. These are the switches that it keeps for test tools."""
+    scheduler: Any = trio._core._run
+    state, was_allowed = scheduler._r.getstate(), scheduler._ALLOW_DETERMINISTIC_SCHEDULING
+    scheduler._r.seed(seed)
+    scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
+    try:
+        yield
+    finally:
+        scheduler._r.setstate(state)
+        scheduler._ALLOW_DETERMINISTIC_SCHEDULING = was_allowed

@@ -1,0 +1,63 @@
+"""What counts as a failure, which one matters most, and when two are the same."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from mcpledger.events import inputs
+from mcpledger.events.kinds import Event, auth, lifecycle, tag_of, traffic
+from mcpledger.store.reading import Row
+
+Mark = tuple[str, ...]
+
+# What somebody asked for is no failure, though it may end calls and connections.
+_ASKED_FOR = (inputs.Stop, inputs.Cancel, inputs.Reconnect, inputs.Configure, inputs.AccountChanged)
+_GRAVITY: dict[type, int] = {
+    lifecycle.Faulted: 5,
+    lifecycle.Failed: 4,
+    auth.NeedsAuth: 4,
+    traffic.CallEnded: 3,
+    lifecycle.ListFailed: 2,
+    lifecycle.Expired: 1,
+    lifecycle.Reconnecting: 1,
+}
+
+
+class Failure(NamedTuple):
+    seq: int
+    run: str
+    time: int
+    server: str
+    events: tuple[Event, ...]  # The gravest first.
+
+    @property
+    def gravity(self) -> int:
+        return _GRAVITY[type(self.events[0])]
+
+    def describe(self) -> str:
+        return f"{tag_of(self.events[0])}: {self.events[0].describe()}"
+
+
+def failing(given: inputs.Input, events: Sequence[Event]) -> list[Event]:
+    found = [event for event in events if type(event) in _GRAVITY and _is_bad(given, event)]
+    return sorted(found, key=lambda event: -_GRAVITY[type(event)]) if found else found
+
+
+def marks_of(events: Iterable[Event]) -> set[Mark]:
+    """Failures without what depends on their history: times, counts and the numbers of calls."""
+    fields = ("name", "outcome", "gate", "kind", "reason")
+    return {(tag_of(event), *(getattr(event, field, "") for field in fields)) for event in events}
+
+
+def failures_in(rows: Iterable[Row]) -> Iterable[Failure]:
+    for row in rows:
+        record = row.record()
+        if record.server and (events := failing(record.input, record.events)):
+            yield Failure(row.seq, row.run, record.time, record.server, tuple(events))
+
+
+def _is_bad(given: inputs.Input, event: Event) -> bool:
+    if isinstance(event, lifecycle.Faulted):
+        return True
+    if isinstance(event, traffic.CallEnded) and (event.outcome == "denied" or not event.reason):
+        return False
+    return not isinstance(given, _ASKED_FOR)

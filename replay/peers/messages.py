@@ -1,0 +1,179 @@
+"""Between JSON-RPC and a played server: requests are heard, and recorded facts become messages again."""
+
+from typing import Any
+
+import msgspec
+
+from mcpledger.actors.catalogue import SHAPES
+from mcpledger.actors.encoding import META
+from mcpledger.actors.facts import object_at, text_at
+from mcpledger.actors.machine.state import LEGACY, MODERN
+from mcpledger.events import inputs
+from mcpledger.events.kinds.traffic import ServerLogged
+from mcpledger.events.pages import PageSource
+from mcpledger.replay.peers.line import Request
+
+Message = dict[str, Any]
+PLACEHOLDER = "[mcpledger placeholder: this was not recorded]"
+_QUESTIONS: dict[str, Message] = {
+    "elicitation/create": {"message": PLACEHOLDER, "requestedSchema": {"type": "object", "properties": {}}},
+    "sampling/createMessage": {
+        "messages": [{"role": "user", "content": {"type": "text", "text": PLACEHOLDER}}],
+        "maxTokens": 1,
+    },
+}
+_ASKED = "asked-"
+
+
+def parse(data: bytes | str | None) -> Message | None:
+    try:
+        return msgspec.json.decode(data, type=dict[str, Any]) if data else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def question_answered(message: Message) -> int | None:
+    number = str(message.get("id")).removeprefix(_ASKED)
+    return int(number) if "method" not in message and number.isdecimal() and len(number) < 16 else None
+
+
+def error_message(their_id: Any, error: inputs.RpcError) -> Message:
+    data = {"data": {"supported": error.supported, "requested": ""}} if error.supported else {}
+    return {"jsonrpc": "2.0", "id": their_id, "error": {"code": error.code, "message": error.message} | data}
+
+
+def logged(event: ServerLogged) -> bytes:
+    params = {"level": event.level, "data": event.text}
+    return msgspec.json.encode({"jsonrpc": "2.0", "method": "notifications/message", "params": params})
+
+
+def refusal(rejected: inputs.Rejected, their_id: Any) -> tuple[bytes, str]:
+    """The body, and the `WWW-Authenticate` header."""
+    error, challenge = rejected.error, rejected.challenge
+    body = msgspec.json.encode(error_message(their_id, error)) if error else rejected.text.encode()
+    if challenge is None:
+        return body, ""
+    stated = {name: "".join(filter(_fits_a_header, getattr(challenge, name))) for name in ("error", "scope")}
+    return (
+        body,
+        f"""Bearer {", ".join(f'{name}="{value}"' for name, value in stated.items() if value)}""".strip(),
+    )
+
+
+class Conversation:
+    """Keeps of each request what its answer must repeat."""
+
+    def __init__(self, pages: PageSource) -> None:
+        self._pages = pages
+        self._heard: dict[int, tuple[Message, Request]] = {}
+
+    def hear(self, number: int, message: Message) -> Request:
+        params = object_at(message, "params")
+        revision = text_at(object_at(params, "_meta"), f"{META}protocolVersion")
+        request = Request(
+            number,
+            text_at(message, "method"),
+            revision or text_at(params, "protocolVersion"),
+            text_at(params, "name") or text_at(params, "uri"),
+            text_at(params, "cursor"),
+            text_at(object_at(params, "arguments"), "call"),
+        )
+        self._heard[number] = message, request
+        return request
+
+    def their_id(self, number: int | None) -> Any:
+        return self._heard[number][0].get("id") if number in self._heard else None
+
+    def render(self, said: inputs.AttemptInput, payload: str | None) -> bytes | None:
+        """None for what is no message."""
+        message: Message
+        if isinstance(said, inputs.Reply):
+            message = (parse(payload) or self._reply(said)) | {"id": self.their_id(said.request)}
+        elif isinstance(said, inputs.Notified):
+            message = parse(payload) or {"method": said.method, "params": self._news(said)}
+        elif isinstance(said, inputs.Asked):
+            message = parse(payload) or {"method": said.method, "params": _QUESTIONS.get(said.method, {})}
+            message["id"] = f"{_ASKED}{said.question}"
+        elif isinstance(said, inputs.Withdrawn):
+            message = {
+                "method": "notifications/cancelled",
+                "params": {"requestId": f"{_ASKED}{said.question}"},
+            }
+        elif isinstance(said, inputs.Unreadable):
+            return b'{"jsonrpc":"2.0","id":%b,"result":{"cut short' % msgspec.json.encode(
+                self.their_id(said.request)
+            )
+        else:
+            return None
+        return msgspec.json.encode({"jsonrpc": "2.0"} | message)
+
+    def _reply(self, reply: inputs.Reply) -> Message:
+        if reply.error is not None:
+            return error_message(None, reply.error)
+        if reply.flaw or reply.request not in self._heard:
+            return {"result": PLACEHOLDER}
+        request = self._heard[reply.request][1]
+        if reply.needs is not None:
+            asked = {
+                f"q{n}": {"method": m, "params": _QUESTIONS.get(m, {})} for n, m in enumerate(reply.needs)
+            }
+            return {
+                "result": {"resultType": "input_required", "inputRequests": asked, "requestState": "played"}
+            }
+        result = self._result(reply, request)
+        if request.revision in MODERN and request.method != "initialize":
+            result["resultType"] = "complete"
+            if request.method in (*SHAPES, "resources/read", "server/discover"):
+                result |= {"ttlMs": reply.ttl_ms, "cacheScope": "public" if reply.public else "private"}
+        return {"result": result}
+
+    def _result(self, reply: inputs.Reply, request: Request) -> Message:
+        text = {"type": "text", "text": PLACEHOLDER}
+        if reply.hello is not None:
+            return _greeting(reply.hello, request)
+        if request.method in SHAPES:
+            items = [item.definition for item in self._pages(reply.page)] if reply.page else []
+            return {SHAPES[request.method][0]: items} | (
+                {"nextCursor": reply.cursor.digest} if reply.cursor else {}
+            )
+        results: dict[str, Message] = {
+            "tools/call": {"content": [text], "isError": reply.is_error},
+            "prompts/get": {"messages": [{"role": "user", "content": text}]},
+            "resources/read": {"contents": [{"uri": request.name, "text": PLACEHOLDER}]},
+            "completion/complete": {"completion": {"values": []}},
+        }
+        return results.get(request.method, {})
+
+    def _news(self, said: inputs.Notified) -> Message:
+        message, request = self._heard.get(said.request or 0, ({}, None))
+        params = object_at(message, "params")
+        if said.method == "notifications/progress":
+            return {"progressToken": object_at(params, "_meta").get("progressToken", "none"), "progress": 0}
+        if said.method == "notifications/cancelled":
+            return {"requestId": message.get("id")}
+        news: Message = {"uri": said.uri} if said.uri else {}
+        if request is not None and request.method == "subscriptions/listen":
+            news["_meta"] = {f"{META}subscriptionId": message.get("id")}
+            if said.method.endswith("/acknowledged"):
+                news["notifications"] = params.get("notifications", {})
+        return news
+
+
+def _greeting(hello: inputs.Hello, request: Request) -> Message:
+    capabilities: dict[str, Message] = {}
+    for flat in hello.capabilities:
+        name, _, inner = flat.partition(".")
+        capabilities.setdefault(name, {})
+        if inner:
+            capabilities[name][inner] = True if name in ("tools", "prompts", "resources") else {}
+    about = {"name": hello.name or "stand-in", "version": hello.version}
+    result: Message = {"capabilities": capabilities} | (
+        {"instructions": hello.instructions} if hello.instructions else {}
+    )
+    if request.method == "server/discover":
+        return result | {"supportedVersions": hello.revisions, "_meta": {f"{META}serverInfo": about}}
+    return result | {"protocolVersion": next(iter(hello.revisions), LEGACY[0]), "serverInfo": about}
+
+
+def _fits_a_header(character: str) -> bool:
+    return " " <= character <= "~" and character not in '"\\'

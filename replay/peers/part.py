@@ -1,0 +1,148 @@
+"""The server's side of a recording: each request that it got, and what it did next."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mcpledger.events import effects, inputs
+from mcpledger.events.kinds import traffic
+from mcpledger.events.pages import PageSource
+from mcpledger.events.specs import ServerSpec
+from mcpledger.replay.peers.line import CALLS, RESUME, STREAM, Said
+from mcpledger.replay.script import Decided, Script
+
+OPEN = "open"  # In place of a method: the connection itself.
+ENDINGS = (inputs.Reply, inputs.Rejected, inputs.Broken, inputs.Unreadable)
+_HANDSHAKE = ("server/discover", "initialize")
+_TELLING = (*CALLS, *_HANDSHAKE, "tools/list")  # What every client sends.
+Key = tuple[str, str]  # A method, and the tool's name or the page's cursor.
+
+
+class Cue(NamedTuple):
+    delay_ms: int
+    said: Said  # `Consulted` marks the point at which the server had the answer to its question.
+    payload: str | None
+
+
+@dataclass(eq=False)
+class Exchange:
+    key: Key
+    at: int
+    attempt: int
+    cues: list[Cue] = field(default_factory=list)
+    has_ended: bool = False
+
+    @property
+    def ending(self) -> Cue | None:
+        return next((cue for cue in self.cues if isinstance(cue.said, ENDINGS)), None)
+
+    @property
+    def is_down(self) -> bool:
+        """The server was not there to take it."""
+        said = self.cues[0].said if self.cues else None
+        return (
+            (isinstance(said, inputs.Broken) and not said.sent)
+            or (isinstance(said, inputs.Rejected) and said.status in (502, 503, 504))
+            or (isinstance(said, inputs.Lost) and self.key[0] == OPEN and said.exit_code is None)
+        )
+
+
+@dataclass
+class Part:
+    spec: ServerSpec
+    pages: PageSource
+    exchanges: list[Exchange] = field(default_factory=list)
+    renewals: list[tuple[int, inputs.Authorized]] = field(default_factory=list)  # Each with its delay.
+    answers: list[tuple[int, inputs.Consulted]] = field(default_factory=list)
+    began: int = 0
+
+
+def part_of(script: Script, *, by_clock: bool = False) -> Part:
+    """What the server did unasked follows the last call before it, or `by_clock`, the opening."""
+    reader = _Reader(Part(ServerSpec(""), script.pages), by_clock)
+    for _, step in script.play():
+        reader.read(step)
+    return reader.part
+
+
+class _Reader:
+    def __init__(self, part: Part, by_clock: bool) -> None:
+        self.part, self._by_clock = part, by_clock
+        self._sent: dict[
+            tuple[int, int | None], Exchange
+        ] = {}  # By attempt and request; None for its opening.
+        self._on: dict[int, list[Exchange]] = {}  # By attempt.
+        self._names: dict[int, str] = {}
+        self._questions: dict[tuple[int, int], Exchange] = {}
+        self._asked_at = self._consulted_at = self._queued_at = 0
+
+    def read(self, step: Decided) -> None:
+        given = step.input
+        if isinstance(given, inputs.Configure):
+            self.part.began = self.part.began if self.part.spec.transport else step.mono
+            self.part.spec = given.spec
+        elif isinstance(given, inputs.Call):
+            self._names[given.call] = given.name
+        elif isinstance(given, inputs.Authorized):
+            self.part.renewals.append((step.mono - self._asked_at, given))
+        elif isinstance(given, inputs.Consulted):
+            self.part.answers.append((step.mono - self._consulted_at, given))
+        elif isinstance(given, inputs.Observed):
+            for event in step.events:
+                if isinstance(event, traffic.Chatter) and self._on:
+                    self._cue(self._anchor(max(self._on)), step, event)
+        elif isinstance(given, inputs.AttemptInput) and type(given) is not inputs.Begin:
+            self._heard(step, given)
+        for effect in step.effects:
+            self._did(step.mono, effect)
+
+    def _heard(self, step: Decided, given: inputs.AttemptInput) -> None:
+        if given.attempt not in self._on:
+            return
+        number: Any = getattr(given, "request", None)
+        exchange = self._sent.get((given.attempt, number)) if number or type(given) is inputs.Opened else None
+        if exchange is None:
+            self._cue(self._anchor(given.attempt), step, given)
+        else:
+            self._cue(exchange, step, given)
+            exchange.has_ended |= isinstance(given, ENDINGS)
+
+    def _anchor(self, attempt: int) -> Exchange:
+        """What led to something unasked. Clients differ in what else they send, so a call is best."""
+        earlier = self._on[attempt]
+        unanswered = [one for one in earlier[-64:] if not one.has_ended and one.key[0] in _TELLING]
+        if unanswered:
+            return unanswered[-1]
+        if self._by_clock:
+            return earlier[0]
+        return next((one for one in reversed(earlier) if one.key[0] in (*CALLS, *_HANDSHAKE)), earlier[0])
+
+    def _cue(self, exchange: Exchange, step: Decided, said: Said) -> None:
+        exchange.cues.append(Cue(step.mono - exchange.at, said, step.payload))
+        if isinstance(said, inputs.Asked):
+            self._questions[said.attempt, said.question] = exchange
+
+    def _did(self, at: int, effect: effects.Effect) -> None:
+        match effect:
+            case effects.Admit():
+                self._queued_at = at
+            case effects.Open(attempt):
+                # The wait for a turn counts as a slow opening, so that all that follows is on time.
+                self._begin(Exchange((OPEN, ""), self._queued_at, attempt), None)
+            case effects.Respond(attempt, question) if (attempt, question) in self._questions:
+                exchange = self._questions.pop((attempt, question))
+                exchange.cues.append(Cue(at - exchange.at, inputs.Consulted(attempt, question), None))
+            case effects.Send(attempt, request, method, _, call, cursor):
+                self._begin(Exchange((method, self._names.get(call or 0, cursor)), at, attempt), request)
+            case effects.Listen(attempt, request, _, resume):
+                self._begin(Exchange((RESUME if resume else STREAM, ""), at, attempt), request)
+            case effects.Abandon(attempt, request) if (attempt, request) in self._sent:
+                self._sent[attempt, request].has_ended = True
+            case effects.Authorize():
+                self._asked_at = at
+            case effects.Consult():
+                self._consulted_at = at
+
+    def _begin(self, exchange: Exchange, request: int | None) -> None:
+        self.part.exchanges.append(exchange)
+        self._sent[exchange.attempt, request] = exchange
+        self._on.setdefault(exchange.attempt, []).append(exchange)

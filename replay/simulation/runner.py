@@ -1,0 +1,67 @@
+"""Runs seed after seed, and cuts the first failure down to size."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mcpledger.actors import machine
+from mcpledger.replay.memory import MemoryLog
+from mcpledger.replay.script import Script, moves_of, rows_of
+from mcpledger.replay.shrinking import SIMULATED, minimize, same_violation, shrink
+from mcpledger.replay.simulation.referee import Violation
+from mcpledger.replay.simulation.world import SERVER, TROUBLES, World
+from mcpledger.store.reading import Log
+
+
+class Outcome(NamedTuple):
+    violation: Violation | None
+    inputs: int
+    evidence: Callable[[], Log]
+
+
+Live = Callable[[int, Iterable[int]], Outcome]  # From a seed, and the turns of trouble to keep.
+
+
+@dataclass
+class Tally:
+    runs: int = 0
+    inputs: int = 0
+    failed_seed: int | None = None
+    violation: Violation | None = None
+
+
+def live_as_machine(seed: int, turns: Iterable[int]) -> Outcome:
+    world, violation = World(seed), None
+    try:
+        world.run(turns)
+    except Violation as found:
+        violation = found
+
+    def evidence() -> Log:
+        """With fewer inputs, if the check can be made without the model server."""
+        limits, pages, run = world.limits, world.server.page, f"{SIMULATED}{seed}"
+        moves = list(moves_of(world.history, machine.Machine(limits=limits, pages=pages)))
+        small = violation and shrink(Script(SERVER, limits, pages, moves), same_violation(violation.check))
+        return MemoryLog(small.rows(run) if small else rows_of(world.history, run, SERVER, limits), pages)
+
+    return Outcome(violation, len(world.history), evidence)
+
+
+def simulate(seeds: Iterable[int], live: Live = live_as_machine) -> Tally:
+    """Stops at the first seed that breaks a check."""
+    tally = Tally()
+    for seed in seeds:
+        outcome = live(seed, range(TROUBLES))
+        tally.runs, tally.inputs = tally.runs + 1, tally.inputs + outcome.inputs
+        if outcome.violation is not None:
+            tally.failed_seed, tally.violation = seed, outcome.violation
+            break
+    return tally
+
+
+def shrunk_failure(seed: int, check: str, live: Live = live_as_machine) -> Log:
+    def attempt(turns: Sequence[int]) -> Sequence[int] | None:
+        violation = live(seed, turns).violation
+        return turns if violation is not None and violation.check == check else None
+
+    return live(seed, minimize(range(TROUBLES), attempt, windows=False)).evidence()

@@ -1,0 +1,335 @@
+"""A model server of either era, which misbehaves by the dice until it is told to stop."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+from random import Random
+from typing import Any, Literal
+
+from msgspec import Raw
+
+from mcpledger.actors.machine.diagnosis import HEADER_MISMATCH, METHOD_NOT_FOUND, UNSUPPORTED_REVISION
+from mcpledger.actors.machine.state import LEGACY, MODERN
+from mcpledger.events import effects, inputs
+from mcpledger.events.inputs import RpcError
+from mcpledger.events.pages import Item, Page, content_digest, encode_page
+from mcpledger.events.records import encode
+from mcpledger.events.specs import Handle, ServerSpec
+from mcpledger.replay.peers.line import CALLS, RESUME, STREAM, Line, Request
+
+Era = Literal["legacy", "modern", "both"]
+BODY = Handle(2, "0" * 16)
+TOOLS = ("read", "write", "extra")  # `extra` comes and goes.
+
+# What can befall one request: before it runs, or after.
+TURNED_AWAY = ("unreachable", "busy", "scope", "mismatch")
+MISHAPS = ("loss", "delay", "late", "duplicate", "exit", "error", "garble", "question", "change")
+HTTP_MISHAPS = ("drop", "pause", "gateway", "accepted", "session-error")
+FAULTS = (*TURNED_AWAY, *MISHAPS, *HTTP_MISHAPS)
+# What a server does every time, with or without faults.
+_QUIRKS = ("", "", "", "exits at a probe", "ignores a probe", "speaks an old revision", "wants SSE")
+_CHANGED = "notifications/tools/list_changed"
+
+
+@dataclass
+class _Session:
+    line: Line
+    era: Era
+    is_alive: bool = True
+    stream: int = 0
+    has_missed: bool = False
+    questions: int = 0
+    held: dict[int, inputs.Reply] = field(default_factory=dict)  # By question: the answer that waits for it.
+    paused: dict[int, inputs.Reply] = field(default_factory=dict)  # By request: the rest of its stream.
+
+
+class ModelServer:
+    def __init__(self, dice: Random, spec: ServerSpec) -> None:
+        self.runs: Counter[str] = Counter()  # How often each call has really run.
+        self.faults = dice.sample(FAULTS, dice.randint(1, len(FAULTS)))
+        self.fault_rate = dice.choice((0.03, 0.15, 0.3))
+        self.is_down = False
+        self.accepts_token = True
+        self._dice, self._spec = dice, spec
+        may_be_modern = spec.probe and spec.transport in ("stdio", "http")
+        self._eras: tuple[Era, ...] = ("legacy", "modern", "both") if may_be_modern else ("legacy",)
+        self._era = dice.choice(self._eras)
+        others = dice.choice(
+            ((), ("prompts",), ("resources", "resources.listChanged", "resources.subscribe"))
+        )
+        self._capabilities = (*others, "tools", "tools.listChanged")
+        self._quirk = dice.choice(_QUIRKS) if self._era == "legacy" else ""
+        self._eras = ("legacy",) if self._quirk else self._eras
+        self._sore_spot = dice.choice(("", "tools/list", "tools/call", "initialize", "server/discover"))
+        self._page_size = dice.choice((1, 3, 3))
+        self._sessions: dict[int, _Session] = {}
+        self._pages: dict[str, Page] = {}
+        self._edition = 0
+
+    @property
+    def tools(self) -> list[Item]:
+        """Each edition rewords `write`, and every other one has `extra`."""
+        editions = {"read": 0, "write": self._edition} | ({"extra": 0} if self._edition % 2 else {})
+        definitions = {
+            name: encode({"description": f"edition {n}", "inputSchema": {"type": "object"}, "name": name})
+            for name, n in editions.items()
+        }
+        return [Item(name, content_digest(text), Raw(text)) for name, text in definitions.items()]
+
+    def page(self, digest: str) -> Page:
+        return self._pages[digest]
+
+    def announces_changes(self, attempt: int) -> bool:
+        session = self._sessions.get(attempt)
+        return session is not None and session.is_alive and session.stream != 0
+
+    # What befalls the server as a whole.
+
+    def calm_down(self) -> None:
+        self.fault_rate, self.is_down, self.accepts_token = 0.0, False, True
+
+    def change_tools(self) -> None:
+        self._edition += 1
+        for session in self._live_sessions():
+            session.has_missed = not session.stream
+            if session.stream:
+                stream = session.stream if session.stream > 0 else None
+                for _ in range(self._dice.choice((1, 1, 3))):
+                    session.line.tell(inputs.Notified(session.line.attempt, _CHANGED, stream), self._lag())
+
+    def restart(self) -> None:
+        """A process exits, and a remote server forgets its sessions. It may come back upgraded."""
+        for session in self._live_sessions():
+            self._end(session)
+        if self._dice.random() < 0.2:
+            self._era = self._dice.choice(self._eras)
+
+    def break_streams(self) -> None:
+        for session in self._live_sessions():
+            self._break_stream(session, resumable=self._dice.random() < 0.5)
+
+    def speak_unasked(self) -> None:
+        for session in self._live_sessions():
+            attempt = session.line.attempt
+            session.questions += 1
+            said = (
+                inputs.Asked(attempt, session.questions, self._dice.choice(("ping", "roots/list"))),
+                inputs.Notified(attempt, "notifications/resources/updated", uri="note://a"),
+                inputs.Notified(attempt, "notifications/progress", self._dice.randint(1, 9)),
+                inputs.Reply(attempt, None, BODY, RpcError(-32700, "Parse error")),
+            )
+            if session.stream:
+                session.line.tell(self._dice.choice(said), self._lag())
+
+    # The `Peer`.
+
+    def open(self, line: Line) -> None:
+        if line.wire != "http" and (self.is_down or self._fault(("exit",))):
+            line.tell(self._lost(line), self._lag())
+        elif line.wire in ("sse", "ws") and not self._is_authorized():
+            line.tell(inputs.Rejected(line.attempt, None, 401), self._lag())
+        else:
+            self._sessions[line.attempt] = _Session(line, self._era)
+            lives = (
+                (None, 45_000, 0 if self.fault_rate else 45_000) if self._spec.auth == "oauth" else (None,)
+            )
+            token_ms = self._dice.choice(lives)
+            line.tell(inputs.Opened(line.attempt, token_ms=token_ms))
+
+    def request(self, line: Line, request: Request) -> None:
+        session = self._sessions[line.attempt]
+        if line.wire == "http":
+            session.era = self._era
+            refusal = self._refusal(session, request)
+            if refusal is not None:
+                line.tell(refusal, self._lag())
+                return
+        elif not session.is_alive:
+            return
+        if request.method == "server/discover" and self._quirk.endswith("a probe") and line.wire == "stdio":
+            if self._quirk == "exits at a probe":
+                self._end(session)
+        elif request.method in (STREAM, RESUME, "subscriptions/listen"):
+            self._stream(session, request)
+        elif request.method.startswith("notifications/"):
+            if line.wire in ("http", "sse"):
+                line.tell(inputs.Accepted(line.attempt, request.id), self._lag())
+        else:
+            self._deliver(session, request, self._reply(session, request))
+
+    def answered(self, line: Line, question: int) -> None:
+        session = self._sessions[line.attempt]
+        if (reply := session.held.pop(question, None)) and session.is_alive:
+            line.tell(reply, self._lag())
+
+    def renew(self, asked: effects.Authorize) -> tuple[int, inputs.Authorized]:
+        ended = partial(inputs.Authorized, asked.round)
+        delay_ms = self._dice.choice((5, 300, 20_000 if self.fault_rate else 5))
+        if self._dice.random() < self.fault_rate * 2:
+            outcome = self._dice.choice(("needs-login", "unreachable", "refused"))
+            return delay_ms, ended(outcome, f"the sign-in ended: {outcome}")  # type: ignore[arg-type]
+        # Some servers refuse every token, however new.
+        self.accepts_token = self._dice.random() >= self.fault_rate * 2
+        account = self._dice.choice(("ada", "bo")) if asked.purpose == "step-up" else None
+        return delay_ms, ended("renewed", token_ms=self._dice.choice((None, 45_000)), account=account)
+
+    # One request.
+
+    def _refusal(self, session: _Session, request: Request) -> inputs.AttemptInput | None:
+        attempt, is_modern = session.line.attempt, request.revision in MODERN
+        rejected, fault = partial(inputs.Rejected, attempt, request.id), self._fault(TURNED_AWAY)
+        if self.is_down or fault == "unreachable":
+            return inputs.Broken(attempt, request.id, "connection refused", sent=False)
+        if fault == "busy":
+            return rejected(self._dice.choice((429, 503)), "busy")
+        if not self._is_authorized():
+            return rejected(401, challenge=inputs.Challenge("invalid_token"))
+        if self._quirk == "wants SSE":
+            return rejected(405, "Method Not Allowed")
+        if fault == "scope" and self._spec.auth == "oauth":
+            return rejected(403, challenge=inputs.Challenge("insufficient_scope", "write"))
+        if fault == "mismatch" and is_modern and request.method == "tools/call":
+            return rejected(400, error=RpcError(HEADER_MISMATCH, "Header mismatch"))
+        if is_modern and session.era == "legacy":
+            return rejected(400, error=RpcError(-32000, "Bad Request: No valid session ID provided"))
+        if not is_modern and session.era == "modern":
+            return rejected(400, error=RpcError(UNSUPPORTED_REVISION, "Unsupported version", MODERN))
+        if is_modern or request.method == "initialize":
+            session.is_alive = True
+        return None if session.is_alive else rejected(404, error=RpcError(-32001, "Session not found"))
+
+    def _reply(self, session: _Session, request: Request) -> inputs.Reply:
+        line, method = session.line, request.method
+        reply = partial(inputs.Reply, line.attempt, request.id, BODY)
+        if method == "server/discover":
+            if session.era == "legacy":
+                return reply(RpcError(METHOD_NOT_FOUND, "Method not found"))
+            return reply(hello=inputs.Hello(MODERN, self._capabilities, "model"))
+        if method == "initialize":
+            if session.era == "modern":
+                return reply(RpcError(UNSUPPORTED_REVISION, "Unsupported version", MODERN))
+            revision = LEGACY[2] if self._quirk == "speaks an old revision" else request.revision
+            if revision != request.revision:
+                return reply(RpcError(-32602, "Unsupported protocol version", (revision,)))
+            session.stream = 0 if line.wire == "http" else -1  # The connection itself is the stream.
+            handle = BODY if line.wire == "http" else None
+            return reply(hello=inputs.Hello((revision,), self._capabilities, "model", session=handle))
+        if method.endswith("/list"):
+            items = self.tools if method == "tools/list" else []
+            start = int(request.cursor or 0)
+            end = start + self._page_size
+            cursor = Handle(1, str(end)) if end < len(items) else None
+            return reply(page=self._keep(tuple(items[start:end])), cursor=cursor)
+        if method in CALLS and request.revision in MODERN and self._fault(("question",)):
+            return reply(needs=self._dice.choice((("elicitation/create",), ("roots/list",), ())))
+        if method == "tools/call":
+            self.runs[request.call] += 1
+        return reply(ttl_ms=self._dice.choice((0, 10_000)) if method == "resources/read" else 0)
+
+    def _deliver(self, session: _Session, request: Request, reply: inputs.Reply) -> None:
+        line, attempt, lag = session.line, reply.attempt, self._lag()
+        is_legacy_call = request.method in CALLS and request.revision not in MODERN
+        possible = MISHAPS + HTTP_MISHAPS if line.wire == "http" else MISHAPS
+        fault = self._fault(possible, 3 if request.method == self._sore_spot else 1)
+        if fault == "change":
+            self.change_tools()
+        instead = self._spoiled(request, attempt, fault)
+        if instead is not None:
+            line.tell(instead, lag)
+        elif fault == "exit":
+            line.agenda.later(lag, self._end, session)
+            if line.wire == "http":
+                line.tell(inputs.Broken(attempt, request.id, "connection reset"), lag)
+        elif fault == "pause":
+            session.paused[request.id] = reply
+            paused = inputs.Broken(attempt, request.id, "the stream ended", resumable=True, messages=lag % 2)
+            line.tell(paused, lag)
+        elif fault == "question" and is_legacy_call:
+            self._ask(session, request, reply)
+        elif fault != "loss":
+            slow = {"delay": self._dice.randint(50, 4_000), "late": self._dice.randint(4_000, 90_000)}
+            if fault in slow and request.method in CALLS:
+                line.tell(inputs.Notified(attempt, "notifications/progress", request.id), slow[fault] // 2)
+            line.tell(reply, slow.get(fault, lag))
+            if fault == "duplicate":
+                line.tell(reply, lag + self._dice.choice((0, 10, 3_000)))
+
+    def _spoiled(self, request: Request, attempt: int, fault: str) -> inputs.AttemptInput | None:
+        about: tuple[int, Any] = (attempt, request.id)
+        if fault in ("error", "session-error"):
+            error = (
+                RpcError(-32603, "Internal error")
+                if fault == "error"
+                else RpcError(-32000, "No such session")
+            )
+            return inputs.Reply(*about, BODY, error)
+        if fault == "garble":
+            return inputs.Unreadable(attempt, self._dice.choice((request.id, None)), "it is not valid JSON")
+        if fault == "drop":
+            return inputs.Broken(*about, "connection reset")
+        if fault == "gateway":
+            return inputs.Rejected(*about, 502, "Bad Gateway")
+        return inputs.Accepted(*about) if fault == "accepted" else None
+
+    def _ask(self, session: _Session, request: Request, reply: inputs.Reply) -> None:
+        line = session.line
+        session.questions += 1
+        session.held[session.questions] = reply
+        carrier = request.id if line.wire == "http" else None
+        line.tell(inputs.Asked(line.attempt, session.questions, "elicitation/create", carrier))
+        if self._dice.random() < 0.3:
+            line.tell(inputs.Withdrawn(line.attempt, session.questions), 1_000)
+            line.agenda.later(1_000, self.answered, line, session.questions)
+
+    def _stream(self, session: _Session, request: Request) -> None:
+        line, attempt = session.line, session.line.attempt
+        if request.id in session.paused:
+            line.tell(inputs.Accepted(attempt, request.id))
+            self._deliver(session, request, session.paused.pop(request.id))
+            return
+        if request.method == "subscriptions/listen":
+            line.tell(inputs.Notified(attempt, "notifications/subscriptions/acknowledged", request.id))
+        else:
+            line.tell(inputs.Accepted(attempt, request.id))
+        if request.method == RESUME and session.has_missed:
+            line.tell(inputs.Notified(attempt, _CHANGED))
+        session.stream, session.has_missed = request.id, False
+
+    def _end(self, session: _Session) -> None:
+        if session.is_alive:
+            self._break_stream(session, resumable=False)
+            session.is_alive = False
+            if session.line.wire != "http":
+                session.line.tell(self._lost(session.line))
+
+    def _break_stream(self, session: _Session, *, resumable: bool) -> None:
+        if session.stream and session.line.wire == "http":
+            broken = inputs.Broken(
+                session.line.attempt, session.stream, "the stream ended", resumable=resumable
+            )
+            session.line.tell(broken)
+            session.stream = 0
+
+    def _lost(self, line: Line) -> inputs.Lost:
+        if line.wire == "stdio":
+            return inputs.Lost(line.attempt, "the process exited with status 1", False, 1, "panic\n")
+        return inputs.Lost(line.attempt, "the connection closed")
+
+    def _live_sessions(self) -> list[_Session]:
+        return [session for session in self._sessions.values() if session.is_alive and session.line.is_open]
+
+    def _is_authorized(self) -> bool:
+        return self.accepts_token or self._spec.auth == "none"
+
+    def _keep(self, page: Page) -> str:
+        digest = content_digest(encode_page(page))
+        self._pages[digest] = page
+        return digest
+
+    def _fault(self, possible: tuple[str, ...], weight: int = 1) -> str:
+        fault = self._dice.choice(self.faults) if self._dice.random() < self.fault_rate * weight else ""
+        return fault if fault in possible else ""
+
+    def _lag(self) -> int:
+        """Uneven, so that answers overtake one another."""
+        return self._dice.randrange(40)

@@ -1,0 +1,263 @@
+"""One simulated life of a server: what its actor, its users and the clock would do, all from one seed."""
+
+from collections.abc import Callable, Iterable
+from random import Random
+
+from msgspec.structs import replace
+
+from mcpledger.actors import machine
+from mcpledger.actors.machine.transitions import BLOCKED
+from mcpledger.events import effects, inputs
+from mcpledger.events.kinds import Event
+from mcpledger.events.kinds.traffic import CallEnded
+from mcpledger.events.limits import Limits
+from mcpledger.events.specs import Handle, Memory, ServerSpec, Verdict
+from mcpledger.replay.peers.line import RESUME, STREAM, Agenda, Line, Request, Said
+from mcpledger.replay.script import Decided
+from mcpledger.replay.simulation.referee import Referee, Violation
+from mcpledger.replay.simulation.server import BODY, TOOLS, ModelServer
+
+SERVER = "model"
+EPOCH_MS = 1_800_000_000_000
+CALM_MS = 1_800_000  # Longer than any deadline, backoff or person.
+TROUBLES = 60
+_INPUTS_MAX = 20_000
+PAUSES_MS = (0, 0, 1, 5, 20, 60, 300, 1_500, 6_000, 40_000)
+
+
+def random_spec(dice: Random) -> ServerSpec:
+    transport = dice.choice(("stdio", "stdio", "http", "http", "http", "http", "sse", "ws"))
+    is_local = transport == "stdio"
+    return ServerSpec(
+        transport,
+        prefix=f"mcp__{SERVER}__",
+        identity="a",
+        command="model" if is_local else "",
+        url="" if is_local else "http://model.invalid/mcp",
+        auth="none" if is_local else dice.choice(("none", "static", "helper", "oauth", "oauth")),
+        account=dice.choice(("", "ada")),
+        probe=dice.random() < 0.8,
+        call_ms=60_000,
+        silence_ms=dice.choice((0, 10_000)),
+        restart=is_local and dice.random() < 0.7,
+        lazy=dice.random() < 0.2,
+        idle_stop_ms=dice.choice((0, 0, 0, 20_000)),
+        idempotent_tools=("read",),
+        offers=dice.choice(((), ("roots", "elicitation"), ("roots", "elicitation"))),
+    )
+
+
+def server_troubles(server: ModelServer, agenda: Agenda, dice: Random) -> list[Callable[[], object]]:
+    def go_down() -> None:
+        server.is_down = True
+        server.restart()
+        agenda.later(dice.choice((500, 8_000, 120_000)), setattr, server, "is_down", False)
+
+    def revoke_token() -> None:
+        server.accepts_token = False
+
+    return [
+        server.restart,
+        server.change_tools,
+        server.break_streams,
+        server.speak_unasked,
+        go_down,
+        revoke_token,
+    ]
+
+
+class World:
+    def __init__(self, seed: int) -> None:
+        self.history: list[Decided] = []
+        self.limits = Limits()
+        self._seed = seed
+        self._dice = dice = Random(seed)
+        self._spec = random_spec(dice)
+        self.server = ModelServer(dice, self._spec)
+        self._machine = machine.Machine(limits=self.limits, pages=self.server.page)
+        self._referee = Referee(self.limits, self.server.page)
+        self._agenda = Agenda()
+        self._lines: dict[int, Line] = {}
+        self._asked: dict[int, inputs.Call] = {}
+        self._ends: dict[int, CallEnded] = {}
+        self._timer = 0  # Each replaces the one before.
+        self._clock_offset = EPOCH_MS
+
+    def run(self, turns: Iterable[int] = range(TROUBLES)) -> None:
+        """Raises `Violation`. Each turn has its own dice, so that one can be left out and the rest stay."""
+        dice = self._dice
+        rare = [
+            *server_troubles(self.server, self._agenda, dice),
+            *(self._cancel, self._reconfigure, self._command, self._jump_clock, self._change_account),
+        ]
+        # Each life has few kinds of trouble, so that each kind gets the chance to pile up.
+        troubles = [*dice.sample(rare, dice.randint(1, len(rare))), *[self._call] * dice.randint(1, 8)]
+        self._configure(start=dice.random() < 0.9)
+        for turn in turns:
+            dice.seed(self._seed * TROUBLES + turn)
+            pause_ms, trouble = dice.choice(PAUSES_MS), dice.choice(troubles)
+            self._wait(pause_ms)
+            trouble()
+        self._recover()
+        self._post(inputs.Stop())
+
+    def _recover(self) -> None:
+        """Only what a user would have to do is done for it: approve, sign in, or restart a process."""
+        m = self._machine
+        self.server.calm_down()
+        self._wait(CALM_MS)
+        inputs_before = len(self.history)
+        self._wait(CALM_MS)
+        if any(type(step.input) is not inputs.Tick for step in self.history[inputs_before:]):
+            raise Violation("recovers", f"it is {m.state}, and never comes to rest")
+        if sum(line.is_open for line in self._lines.values()) > (m.state == "connected"):
+            raise Violation("recovers", "a connection that is of no more use stays open")
+        if self._referee.calls:
+            raise Violation("recovers", f"call {min(self._referee.calls)} never ends")
+        if m.state in (*BLOCKED, "closed"):
+            self._configure()
+        elif m.state == "needs-auth":
+            self._post(inputs.AccountChanged("again"))
+        elif m.state == "failed" and not m.is_remote:
+            self._post(inputs.Reconnect())
+        self._post(inputs.Start())
+        self._wait(10_000)
+        # A session that died unnoticed shows at the first call, and a list that failed is read again.
+        for method, name in (("prompts/get", "greet"), ("tools/call", "read")):
+            self._post(inputs.Refresh())
+            self._wait(1_000)
+            number = self._ask(method, name)
+            self._wait(10_000)
+        end = self._ends.get(number)
+        if end is None or end.outcome != "answered" or end.reason:
+            raise Violation(
+                "recovers", f"it is {m.state}, and a call gets {end.describe() if end else 'no end'}"
+            )
+        if m.state == "connected" and self.server.announces_changes(m.attempt):
+            self._wait(0 if m.spec.idle_stop_ms else 120_000)
+            if [tool.hash for tool in m.tools.values()] != [tool.hash for tool in self.server.tools]:
+                raise Violation("recovers", "the registry has missed a change of the tools")
+
+    # What users and the system do.
+
+    def _call(self) -> None:
+        dice = self._dice
+        method, name = dice.choice(
+            [*(("tools/call", name) for name in (*TOOLS, "write")), ("resources/read", "note://a")]
+        )
+        verdict = Verdict(dice.random() > 0.05, "permission")
+        for _ in range(dice.choice((1, 1, 1, 4))):
+            self._ask(method, name, verdict, dice.choice((None, None, 30, 2_000)))
+
+    def _ask(
+        self, method: str, name: str, verdict: Verdict | None = None, timeout_ms: int | None = None
+    ) -> int:
+        number, tool = len(self._asked) + 1, self._machine.tools.get(name)
+        about = (Handle(2, name), verdict or Verdict(), tool.hash if tool else "", method, timeout_ms)
+        self._asked[number] = inputs.Call(number, name, *about)
+        self._post(self._asked[number])
+        return number
+
+    def _cancel(self) -> None:
+        self._post(inputs.Cancel(self._dice.choice([*self._referee.calls, len(self._asked)])))
+
+    def _reconfigure(self) -> None:
+        dice = self._dice
+        change = dice.choice(("block", "edit", "remove", "same"))
+        if change == "remove":
+            self._post(inputs.Stop(removed=True))
+        elif change == "edit":
+            self._spec = replace(self._spec, identity=f"{dice.getrandbits(16):x}")
+        if change == "block":
+            verdict = Verdict(False, "policy", reason="a gate says no")
+            self._post(inputs.Configure(self._spec, verdict, dice.choice(BLOCKED)))  # type: ignore[arg-type]
+        self._agenda.later(dice.choice(PAUSES_MS) * (change in ("block", "remove")), self._configure)
+
+    def _configure(self, start: bool = True) -> None:
+        """With what an earlier run would have left in the log, or with nothing."""
+        memory = self._machine.known if self._dice.random() < 0.7 else Memory()
+        self._post(inputs.Configure(self._spec, memory=memory, seed=self._dice.getrandbits(16), start=start))
+
+    def _command(self) -> None:
+        commands = (inputs.Reconnect(), inputs.Start(), inputs.Refresh(), inputs.Tick())
+        subscribe = inputs.Subscribe("note://a", self._dice.random() < 0.6)
+        fault = inputs.Fault("RuntimeError: a transport broke")
+        self._post(self._dice.choice((*commands, *commands, subscribe, subscribe, fault)))
+
+    def _jump_clock(self) -> None:
+        self._clock_offset += self._dice.choice((-3_600_000, 45_000, 9 * 86_400_000))
+        self._post(inputs.Tick())
+
+    def _change_account(self) -> None:
+        if self._spec.auth == "oauth":
+            self.server.accepts_token = True
+            self._post(inputs.AccountChanged(self._dice.choice(("", "ada", "bo"))))
+
+    # What the actor does.
+
+    def _wait(self, delay_ms: int) -> None:
+        self._agenda.run_until(self._agenda.now + delay_ms)
+
+    def _post(self, given: inputs.Input) -> None:
+        m, now = self._machine, self._agenda.now
+        events, decided = machine.step(m, given, now + self._clock_offset, now)
+        self.history.append(Decided(m.wall, now, given, events, decided, m.state))
+        self._referee.watch(m, given, events, decided)
+        if len(self.history) > _INPUTS_MAX:
+            raise Violation("retries", f"one life takes more than {_INPUTS_MAX} inputs")
+        self._note_ends(events)
+        for effect in decided:
+            self._perform(effect)
+
+    def _note_ends(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, CallEnded):
+                self._ends[event.call] = event
+
+    def _perform(self, effect: effects.Effect) -> None:
+        later, dice = self._agenda.later, self._dice
+        match effect:
+            case effects.Send():
+                self._send(effect)
+            case effects.Wake(at):
+                self._timer += 1
+                later(max(0, at - self._agenda.now), self._ring, self._timer)
+            case effects.Admit(attempt):
+                later(dice.choice((0, 0, 30)), lambda: self._post(machine.opening(self._machine, attempt)))
+            case effects.Open(attempt, wire):
+                self._lines[attempt] = Line(attempt, wire, self._agenda, self._hear)
+                self.server.open(self._lines[attempt])
+            case effects.Close(attempt) if attempt in self._lines:
+                self._lines[attempt].is_open = False
+            case effects.Listen(attempt, request, revision, resume):
+                self.server.request(
+                    self._lines[attempt], Request(request, RESUME if resume else STREAM, revision)
+                )
+            case effects.Respond(attempt, question):
+                self.server.answered(self._lines[attempt], question)
+            case effects.Consult(attempt, question, call):
+                failure = "the host's callback failed" if dice.random() < 0.1 else ""
+                answer = inputs.Consulted(attempt, question, call, BODY, ("accept",), failure)
+                later(dice.choice((1, 500, 100_000)), self._post, answer)
+            case effects.Authorize():
+                delay_ms, outcome = self.server.renew(effect)
+                later(delay_ms, self._post, outcome)
+
+    def _send(self, send: effects.Send) -> None:
+        name = self._asked[send.call].name if send.call else ""
+        request = Request(send.request, send.method, send.revision, name, send.cursor, str(send.call))
+        self.server.request(self._lines[send.attempt], request)
+        if name != "read" and self.server.runs[request.call] > 1:
+            raise Violation("runs-once", f"the server ran call {send.call} twice")
+
+    def _ring(self, timer: int) -> None:
+        if timer == self._timer:
+            self._post(inputs.Tick())
+
+    def _hear(self, said: Said, _payload: str | None) -> None:
+        assert isinstance(said, inputs.AttemptInput)
+        # What a closed connection had already put in the mailbox still arrives, and may be slow to.
+        if self._lines[said.attempt].is_open:
+            self._post(said)
+        else:
+            self._agenda.later(self._dice.choice((0, 40, 100, 1_000)), self._post, said)

@@ -1,0 +1,102 @@
+"""A replay, one record at a time."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.kinds import Event as Stored
+from mcpledger.events.kinds import tag_of
+from mcpledger.events.records import Record, encode
+from mcpledger.replay import wording
+from mcpledger.replay.replayer import Divergence, LogReplayer
+from mcpledger.replay.script import Script, purpose_of
+from mcpledger.store.history import Event, events_of
+from mcpledger.store.reading import Row
+from mcpledger.store.views import RunView
+
+_YEAR_9999_MS = 253_370_764_800_000
+
+
+@dataclass(frozen=True)
+class Step:
+    """One input, and what the host made of it."""
+
+    seq: int
+    run: str
+    server: str  # Empty for the host itself.
+    state: str  # The server's, afterwards.
+    diverged: bool  # Today's machine decides otherwise than is recorded here.
+    _record: Record = field(repr=False)
+    _about: str = field(repr=False)
+
+    @property
+    def time(self) -> float:
+        """Seconds since 1970."""
+        return self._record.time / 1000
+
+    @property
+    def type(self) -> str:
+        """Of the input."""
+        return tag_of(self._record.input)
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        """The fields of the input."""
+        fields: dict[str, Any] = msgspec.json.decode(encode(msgspec.structs.asdict(self._record.input)))
+        return fields
+
+    @cached_property
+    def events(self) -> list[Event]:
+        return list(events_of([Row(self.seq, self.run, encode(self._record), b"")]))
+
+    @property
+    def summary(self) -> str:
+        """The input, for a person. Its wording may change."""
+        return wording.describe_input(self._record.input, self._about)
+
+    @property
+    def actions(self) -> list[str]:
+        """What the host then did, for a person. Their wording may change."""
+        try:
+            return wording.describe_effects(
+                msgspec.json.decode(self._record.effects, type=list[dict[str, Any]])
+            )
+        except msgspec.ValidationError:
+            return []
+
+
+def steps_of(
+    rows: Iterable[Row], replayer: LogReplayer, servers: Collection[str] = ()
+) -> Iterator[tuple[Step, Divergence | None]]:
+    views: dict[str, RunView] = {}
+    for row in rows:
+        record = row.record()
+        given, server = record.input, record.server
+        if not 0 <= record.time < _YEAR_9999_MS:
+            raise LogUnavailable(f"record {row.seq} is damaged: its time is no date")
+        if servers and server and server not in servers:
+            continue
+        m = replayer.machine_of(row.run, server)
+        about = purpose_of(m, getattr(given, "attempt", 0), getattr(given, "request", None)) if m else ""
+        divergence = replayer.feed(row, record)
+        view = views.setdefault(row.run, RunView())
+        view.apply(record.time, server, record.events)
+        if view.has_ended:
+            del views[row.run]
+        state = view.servers[server].state if server in view.servers else "closed" if server else ""
+        yield Step(row.seq, row.run, server, state, divergence is not None, record, about), divergence
+
+
+def steps_played(script: Script) -> list[Step]:
+    """Cheap enough to be made for every candidate of a shrink."""
+    steps = []
+    for seq, (move, step) in enumerate(script.play(), 2):
+        given: Any = step.input
+        events: tuple[Stored, ...] = tuple(step.events)
+        record = Record(step.time, step.mono, script.server, given, events, msgspec.Raw(encode(step.effects)))
+        steps.append(Step(seq, "", script.server, step.state, False, record, move.about))
+    return steps

@@ -1,0 +1,58 @@
+"""Recordings for the tests: those that are kept, and simulated ones."""
+
+from pathlib import Path
+
+import msgspec
+
+from mcpledger.actors import machine
+from mcpledger.events import inputs
+from mcpledger.events.kinds import runs
+from mcpledger.events.records import Record, encode
+from mcpledger.replay.bundle import Bundle, save_bundle
+from mcpledger.replay.script import rows_of
+from mcpledger.replay.simulation.world import SERVER, World
+from mcpledger.store.reading import Row
+from mcpledger.store.views import RunView
+
+BUNDLES = Path(__file__).parents[1] / "bundles"
+CRASH, EXPIRY, OUTAGE = (BUNDLES / f"{name}.jsonl" for name in ("crash", "expiry", "outage"))
+
+
+def life(seed):
+    """A simulated server's world after its end, and its rows."""
+    world = World(seed)
+    world.run()
+    return world, list(rows_of(world.history, f"run{seed}", SERVER, world.limits))
+
+
+def checkpoint_before(world, row, kind=runs.Checkpointed, rules=machine.RULES):
+    """What a host would have written in the place of the row before this one."""
+    m, view = machine.Machine(limits=world.limits, pages=world.server.page), RunView()
+    for step in world.history[: row.seq - 2]:
+        view.apply(step.time, SERVER, machine.step(m, step.input, step.time, step.mono)[0])
+    saved = machine.checkpoint(m) if rules == machine.RULES else b'"of another shape"'
+    opened = kind(runs.RunHeader("0", rules, {}), view.servers)
+    record = Record(m.wall, m.now, "", inputs.Checkpoint({SERVER: msgspec.Raw(saved)}), (opened,))
+    return Row(row.seq - 1, row.run, encode(record), b"")
+
+
+def simulated_bundle(seeds, path=Path("simulated.jsonl")):
+    rows, pages = [], {}
+    for seed in seeds:
+        world, more = life(seed)
+        rows += [row._replace(seq=len(rows) + row.seq) for row in more]
+        pages |= world.server._pages
+    save_bundle(path, rows, pages.__getitem__)
+    return path
+
+
+def forged(source, old, new, path=Path("forged.jsonl")):
+    """With right checksums, as somebody with ill will, or another release, would write it."""
+    bundle = Bundle(source)
+    assert any(old in row.body for row in bundle.rows())
+    save_bundle(path, (row._replace(body=row.body.replace(old, new)) for row in bundle.rows()), bundle.page)
+    return path
+
+
+def told(recording, *types):
+    return [event for step in recording.steps() for event in step.events if event.type in types]

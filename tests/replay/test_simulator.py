@@ -1,0 +1,64 @@
+"""A short turn of each simulation. The long ones, and all planted bugs, are in tests/interop."""
+
+import json
+
+import pytest
+
+from mcpledger.actors.actor import Actor
+from mcpledger.events.kinds import tag_of
+from mcpledger.replay.simulation import bugs
+from mcpledger.replay.simulation.runner import simulate
+from mcpledger.replay.simulation.world import TROUBLES
+from mcpledger.testing import Recording
+from mcpledger.testing.simulated import live_as_host
+from tests.replay.lives import life
+from tests.replay.test_shrinking import run_test_in
+
+
+def test_the_checks_hold_through_all_that_can_happen():
+    """A simulator that no longer reaches a part of the machine would pass without meaning."""
+    steps = [step for seed in range(40) for step in life(seed)[0].history]
+    seen = {tag_of(one) for step in steps for one in (step.input, *step.events, *step.effects)}
+    inputs = "cancel reconnect stop authorized account-changed rejected broken unreadable asked consulted"
+    events = "expired needs-auth failed idle fell-back call-resumed call-deferred input-given ignored probed"
+    assert set(f"{inputs} {events}".split()) - seen == set()
+
+
+def test_from_a_planted_bug_to_a_test_that_fails_until_it_is_mended(command):
+    done = command("simulate", "--plant", "resend-after-drop", "--json", status=1)
+    failure = json.loads(done.stdout)["failure"]
+    assert failure["check"] == "runs-once"
+    assert f"--seed {failure['seed']} --runs 1" in done.stderr
+    assert len(list(Recording(failure["bundle"]).steps())) <= 25
+    with bugs.planted("resend-after-drop"):
+        assert "fails until" in command("shrink", failure["bundle"], "--pytest", "test_bug.py").stdout
+        with pytest.raises(AssertionError, match="no call runs twice"):
+            run_test_in("test_bug.py")
+    run_test_in("test_bug.py")
+
+
+def test_the_self_test_fails_when_a_bug_is_missed(command):
+    found = json.loads(command("simulate", "--self-test", "--runs", 1, "--json", status=1).stdout)
+    assert len(found) >= 10
+    assert {one["found"] for one in found} == {True, False}
+
+
+def test_whole_hosts_are_the_same_for_one_seed():
+    def story(seed):
+        outcome = live_as_host(seed, range(TROUBLES))
+        assert outcome.violation is None
+        return [(row.entry().time, *map(tag_of, row.entry().events)) for row in outcome.evidence().rows()]
+
+    assert story(1) == story(1)
+    assert any("gap" in row for row in story(1))
+
+
+def test_a_call_made_as_the_log_fails_never_runs():
+    """It waited for a reconnect, and was once sent after the gap with no record of who had allowed it."""
+    assert simulate([93], live_as_host).violation is None
+
+
+def test_whole_hosts_show_a_bug_in_the_actor(monkeypatch):
+    """This one acts on decisions whether or not they could be committed."""
+    monkeypatch.setattr(Actor, "_only_endings", lambda _self, work, *_rest: work)
+    assert simulate(range(40), live_as_host).violation is not None
