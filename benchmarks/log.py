@@ -48,8 +48,9 @@ print(time.perf_counter() - start, peak, file=sys.stderr)
 """
 
 
-async def record(path: Path) -> None:
-    async with mcpledger.open_host(servers={"s": ECHO_ENTRY}, allow=["mcp__s"], log=path) as host:
+async def record(path: Path, settings: Path | None = None) -> None:
+    rules = {"settings": settings} if settings else {"allow": ["mcp__s"]}
+    async with mcpledger.open_host(servers={"s": ECHO_ENTRY}, log=path, **rules) as host:
         for number in range(CALLS):
             await host.call("mcp__s__echo", {"text": str(number)})
 
@@ -126,6 +127,11 @@ def main() -> None:
     with scratch_world() as folder:
         trio.run(record, real := folder / "real.db")
         show("log per call", f"{real.stat().st_size / CALLS:.0f} bytes", "", "floor: under 1,000")
+        (settings := folder / "settings.json").write_text('{"permissions": {"allow": ["mcp__s"]}}')
+        trio.run(record, filed := folder / "filed.db", settings)
+        show(
+            "  allowed by a file", f"{filed.stat().st_size / CALLS:.0f} bytes", "", "its path is in each call"
+        )
         paths = {size: folder / f"{size}.db" for size in (100_000, 1_000_000)}
         logs = {path: multiply(real, path, size) for size, path in paths.items()}
         show("records", *(f"{records:,}" for records in logs.values()))

@@ -194,7 +194,7 @@ class Journal:
         self._lost += len(batch.bodies) + len(self._batch.bodies)
         batch.is_committed = self._batch.is_committed = False
         self._batch = Batch(is_committed=False)
-        self.failure = str(error)
+        self.failure = str(error).encode(errors="backslashreplace").decode()  # Its path may be no UTF-8.
         self.changed.unpark_all()
 
     def _open_segment(self, event: runs.SegmentOpened) -> None:

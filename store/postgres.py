@@ -11,8 +11,9 @@ import msgspec
 from mcpledger.events.errors import ConfigError, LogUnavailable
 from mcpledger.events.pages import Page, decode_page
 from mcpledger.store.database import refuse_newer
-from mcpledger.store.reading import RETENTION, Head, Removals, Row, batch_sizes
+from mcpledger.store.reading import RETENTION, Head, Removals, Row, as_rows, batch_sizes
 
+_ROWS_AT_ONCE = 2_000
 _PATIENCE = {
     "connect_timeout": 5,
     "keepalives_idle": 15,
@@ -108,9 +109,9 @@ class PostgresLog:
             f" {'' if run is None else f'AND run = {_RUN_ID}'} ORDER BY seq LIMIT %s) AS batch"
             " LEFT JOIN mcpledger_runs ON id = run ORDER BY seq"
         )
-        for size in batch_sizes():
+        for size in batch_sizes(_ROWS_AT_ONCE):
             batch = self._db.query(query, (after, size) if run is None else (after, run, size))
-            yield from map(Row._make, batch)
+            yield from as_rows(batch)
             if len(batch) < size:
                 return
             after = batch[-1][0]

@@ -2,9 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 
@@ -99,6 +99,11 @@ def digests_in(body: bytes) -> set[str]:
     return {digest.decode() for digest in _DIGEST.findall(body)}
 
 
-def batch_sizes() -> Iterator[int]:
+def batch_sizes(largest: int) -> Iterator[int]:
     """Small at first, for those who want one row."""
-    return itertools.chain((1, 64), itertools.repeat(2_000))
+    return itertools.chain((1, 64), itertools.repeat(largest))
+
+
+def as_rows(batch: Iterable[tuple[Any, ...]]) -> Iterator[Row]:
+    """As `Row._make` does, without a call into Python for each."""
+    return map(tuple.__new__, itertools.repeat(Row), batch)

@@ -18,7 +18,16 @@ from mcpledger.events.specs import Memory
 from mcpledger.store import database
 from mcpledger.store.database import LOCK_WAIT_S, translated
 from mcpledger.store.presence import Presence
-from mcpledger.store.reading import PAGE_MARK, RETENTION, LogDamaged, Removals, Row, batch_sizes, digests_in
+from mcpledger.store.reading import (
+    PAGE_MARK,
+    RETENTION,
+    LogDamaged,
+    Removals,
+    Row,
+    as_rows,
+    batch_sizes,
+    digests_in,
+)
 from mcpledger.store.salvage import salvage
 
 _RUN_ID = "(SELECT id FROM runs WHERE name = ?)"
@@ -32,6 +41,7 @@ _HOST_RUNS = (
 )
 _INSERT = "INSERT INTO records (run, body, hash) VALUES (?, ?, ?)"
 _USE = "INSERT OR IGNORE INTO uses SELECT ?, digest FROM pages WHERE digest = ?"
+_ROWS_AT_ONCE = 300  # More would set off the garbage collector.
 _WAL_BYTES_PER_COMMIT = 3 * database.PAGE_BYTES
 _WAL_LOOK_BYTES = 256 * 1024
 
@@ -64,12 +74,12 @@ class SqliteLog:
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
         query = f"{_ROWS} WHERE seq > ? {'' if run is None else f'AND run = {_RUN_ID}'} ORDER BY seq LIMIT ?"
         # In batches, since a read that stays open keeps the WAL from being reused.
-        for size in batch_sizes():
+        for size in batch_sizes(_ROWS_AT_ONCE):
             try:
                 batch = self._batch(query, (after, size) if run is None else (after, run, size))
             except LogDamaged as damage:
                 yield from self._rows_before(damage, run, after)
-            yield from map(Row._make, batch)
+            yield from as_rows(batch)
             if len(batch) < size:
                 return
             after = batch[-1][0]

@@ -1,5 +1,6 @@
 """A row for each call, from the two events that begin and end it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -37,7 +38,8 @@ class Call(Struct, gc=False):
 class Pairing:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._open: dict[Run, dict[int, tuple[int, Call | None]]] = {}  # None for a call out of scope.
+        # By number, with the time of its start. None stands for a call out of scope.
+        self._open: defaultdict[Run, dict[int, tuple[int, Call | None]]] = defaultdict(dict)
 
     def feed(self, row: Row, run: Run, entry: Entry) -> list[tuple[int, Call]]:
         """The calls that this record ends, each with the time at which it began."""
@@ -47,18 +49,20 @@ class Pairing:
                 call = self._begin(
                     row, run, entry.server, entry.time, event.method, event.name, event.verdict
                 )
-                self._open.setdefault(run, {})[event.call] = entry.time, call
+                self._open[run][event.call] = entry.time, call
             elif type(event) is CallEnded:
-                found = self._open[run].pop(event.call, None) if run in self._open else None
-                time = entry.time - event.duration_ms
-                time, call = found or (time, self._begin(row, run, entry.server, time, None, event.name))
+                try:
+                    time, call = self._open[run].pop(event.call)
+                except KeyError:
+                    time = entry.time - event.duration_ms
+                    call = self._begin(row, run, entry.server, time, None, event.name)
                 if call is not None:
                     call.outcome, call.duration_ms = event.outcome, event.duration_ms
                     call.is_error = event.is_error or (event.outcome == "answered" and bool(event.reason))
                     call.reason = event.reason
                     ended.append((time, call))
             elif type(event) is CallDeferred:
-                if call := self._open.get(run, {}).get(event.call, (0, None))[1]:
+                if call := self._open[run].get(event.call, (0, None))[1]:
                     call.deferrals += 1
             elif type(event) is RunEnded:
                 ended += [

@@ -56,7 +56,9 @@ def exposure(walk: Walk) -> list[Exposure]:
                 is_allowed = event.method == "tools/call" and event.verdict.allowed
                 if is_allowed and scope.covers(entry.server, entry.time):
                     calls[entry.server, event.name] += 1
-            elif isinstance(event, _LOADING) and scope.covers(entry.server, entry.time):
+            elif (type(event) is ToolsOffered or type(event) is ToolsLoaded) and scope.covers(
+                entry.server, entry.time
+            ):
                 names = event.loaded if isinstance(event, ToolsOffered) else event.tools
                 loads.update((entry.server, name) for name in names)
 
@@ -76,6 +78,3 @@ def exposure(walk: Walk) -> list[Exposure]:
             tokens, deny = estimate_tokens(bytes(item.definition)), "" if called else rule
             rows[key] = Exposure(server, item.name, name, since, last, loads[key], called, tokens, deny)
     return [row for _, row in sorted(rows.items()) if scope.covers_tool(row.tool, row.name)]
-
-
-_LOADING = (ToolsOffered, ToolsLoaded)

@@ -9,13 +9,15 @@ from typing import NamedTuple
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.lifecycle import ToolsHidden
 from mcpledger.events.kinds.runs import Gap, RunEnded
+from mcpledger.events.kinds.traffic import CallEnded, CallStarted
 from mcpledger.events.records import Entry
 from mcpledger.events.specs import Listing, Standing
 from mcpledger.gates.globs import glob
-from mcpledger.store.reading import Log, Row
+from mcpledger.store.reading import RETENTION, Log, Row
 from mcpledger.store.views import RunView
 
 _NO_LISTING = Listing()
+_CALL_EVENTS = frozenset({CallStarted, CallEnded})
 _ONE_STEP_MS = 1_000
 
 
@@ -42,6 +44,7 @@ class Run:
     is_live: bool
     began: int
     time: int  # Of its latest record.
+    seq: int = 0  # Of that record.
     host: str = ""  # user@hostname
     view: RunView = field(default_factory=RunView)
     spans: dict[str, tuple[Standing, int]] = field(default_factory=dict)
@@ -75,7 +78,6 @@ class Walk:
     def entries(self, on_span: Callable[[Span], None] | None = None) -> Iterator[tuple[Row, Run, Entry]]:
         """Every record, whatever the scope. A run that has no `run-ended` is given one at the log's end."""
         runs: dict[str, Run] = {}
-        last_rows: dict[str, Row] = {}
         try:
             live = set(self.log.live_runs())
         except LogUnavailable:
@@ -85,24 +87,27 @@ class Walk:
                 entry, run = row.entry(), runs.get(row.run)
                 if run is None:
                     run = runs[row.run] = Run(row.run, row.run in live, entry.time, entry.time)
-                view, version = run.view, run.view.version
-                view.apply(entry.time, entry.server, entry.events)
-                if view.version != version:
-                    self._follow(run, entry, on_span)
-                run.time, last_rows[row.run] = entry.time, row
+                events = entry.events
+                # Most records are of one end of a call, which changes no view.
+                if len(events) != 1 or type(events[0]) not in _CALL_EVENTS:
+                    self._apply(run, entry, on_span)
+                    if run.view.has_ended or row.run.startswith(RETENTION):
+                        del runs[row.run]
+                run.time, run.seq = entry.time, row.seq
                 yield row, run, entry
-                if view.has_ended or view.header is None:
-                    del runs[row.run], last_rows[row.run]
         except LogUnavailable as error:
             self.damage = error
         for run in runs.values():
             run.time = max(run.time, int(time.time() * 1000)) if run.is_live else run.time
             for server in list(run.spans):
                 self._end_span(run, server, run.time, on_span)
-            yield last_rows[run.name], run, Entry(run.time, "", (RunEnded(),))
+            yield Row(run.seq, run.name, b"", b""), run, Entry(run.time, "", (RunEnded(),))
 
-    def _follow(self, run: Run, entry: Entry, on_span: Callable[[Span], None] | None) -> None:
-        view = run.view
+    def _apply(self, run: Run, entry: Entry, on_span: Callable[[Span], None] | None) -> None:
+        view, version = run.view, run.view.version
+        view.apply(entry.time, entry.server, entry.events)
+        if view.version == version:
+            return
         if view.header is not None and not run.host:
             run.host = f"{view.header.user}@{view.header.hostname}"
         if view.has_ended:

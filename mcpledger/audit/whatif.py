@@ -15,13 +15,14 @@ from mcpledger.events.kinds.lifecycle import Configured
 from mcpledger.events.kinds.runs import SegmentOpened
 from mcpledger.events.kinds.traffic import CallStarted
 from mcpledger.events.redaction import Digester
-from mcpledger.events.specs import ServerSpec
+from mcpledger.events.specs import ServerSpec, Standing
 from mcpledger.gates.permissions import Permissions, Ruling, Subject
 from mcpledger.gates.policy import ALLOWED, DENIED, Policy
 from mcpledger.gates.rules import read_mode, read_rules
 from mcpledger.store.history import iso_ms
 from mcpledger.store.reading import Row
 
+_REMEMBERED_MAX = 10_000
 _MASKED = re.compile(r"\$\{|\[secret:")
 
 
@@ -67,6 +68,7 @@ class Proposal:
         )
         self.is_empty &= settings.first(ALLOWED) is None
         self._servers: dict[Hashable, _Effect | None] = {}
+        self._calls: dict[Hashable, tuple[Standing, _Effect | None]] = {}
         self._engines: dict[tuple[str, str], tuple[Permissions, Permissions]] = {}
 
     def on_server(self, server: str, spec: ServerSpec) -> _Effect | None:
@@ -79,6 +81,17 @@ class Proposal:
         standing = run.view.servers.get(server)
         if standing is None:
             return None
+        # A call is mostly judged as the last one to its tool was, unless its arguments count.
+        key = (server, started.name, started.method, started.verdict.who)
+        last = self._calls.get(key)
+        if last is None or last[0] is not standing or self._tests_arguments:
+            if len(self._calls) >= _REMEMBERED_MAX:
+                self._calls.clear()
+            last = self._calls[key] = standing, self._judge_call(row, run, server, started)
+        return last[1]
+
+    def _judge_call(self, row: Row, run: Run, server: str, started: CallStarted) -> _Effect | None:
+        standing = run.view.servers[server]
         of_server = self.on_server(server, standing.spec)
         if started.method != "tools/call" or (of_server and of_server.effect == "refused"):
             return of_server
@@ -150,7 +163,7 @@ def what_if(walk: Walk, proposal: Proposal) -> Iterator[Finding]:
                     yield Finding(row.seq, iso_ms(time), run.name, run.host, "call", server, tool, *effect)
             elif type(event) is Configured:
                 yield from of_server(row, run, server, event.spec, time)
-            elif isinstance(event, SegmentOpened):
+            elif not server and isinstance(event, SegmentOpened):
                 for name, standing in event.servers.items():
                     yield from of_server(row, run, name, standing.spec, time)
 

@@ -1,6 +1,5 @@
 """Prints any number of rows as a table, JSON Lines or CSV, without holding them all."""
 
-import csv
 import functools
 import itertools
 import json
@@ -21,6 +20,7 @@ Item = TypeVar("Item")
 _ROWS_AT_ONCE = 500
 # A spreadsheet would run the first as a formula, and round the second, such as a run's name, as a number.
 _NOT_TEXT = re.compile(r"[=+\-@\uff1d\uff0b\uff0d\uff20]|[\d.]+(?:[eE]\d+)?$")
+_HARMLESS = re.compile(r"[A-Za-z/][\w/.@-]*|[\d-]{10}T[\d:.]+Z", re.ASCII)
 _UNITS = (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1_000))
 
 
@@ -56,12 +56,13 @@ def print_json_lines(rows: Iterable[Struct]) -> None:
 
 
 def print_csv(rows: Iterable[AnyRow], kind: type[AnyRow]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(kind.__struct_fields__)
+    print(",".join(kind.__struct_fields__))
     for chunk in _chunks(map(msgspec.structs.astuple, rows)):
-        writer.writerows([[_text(cell) if type(cell) is str else cell for cell in row] for row in chunk])
+        columns = map(_csv_column, zip(*chunk, strict=True))
+        print("\n".join(map(",".join, zip(*columns, strict=True))))
 
 
+@functools.lru_cache(maxsize=1_024)
 def duration(ms: float | None) -> str:
     if ms is None:
         return "-"
@@ -88,12 +89,22 @@ def _plain(cell: output.Styled) -> str:
     return output.one_line(cell if isinstance(cell, str) else cell[0])
 
 
-@functools.lru_cache(maxsize=4_096)
-def _text(cell: str) -> str:
-    line = cell.strip() if cell.isprintable() else output.one_line(cell)
-    if ";" in line:  # Where the list separator is a semicolon, a spreadsheet starts a cell after each.
-        line = re.sub(r';(?=[\s"]*[=+\-@])', ";'", line)
-    return f"'{line}" if _NOT_TEXT.match(line) else line
+def _csv_column(values: Sequence[object]) -> Iterable[str]:
+    """Most columns have few distinct values, and each is prepared once."""
+    cells = {
+        value: _csv_text(value) if type(value) is str else "" if value is None else str(value)
+        for value in set(values)
+    }
+    return map(cells.__getitem__, values)
+
+
+def _csv_text(text: str) -> str:
+    if _HARMLESS.fullmatch(text):
+        return text
+    # Where the list separator is a semicolon, a spreadsheet starts a cell after each.
+    line = re.sub(r';(?=[\s"]*[=+\-@])', ";'", output.one_line(text))
+    line = f"'{line}" if _NOT_TEXT.match(line) else line
+    return '"{}"'.format(line.replace('"', '""')) if '"' in line or "," in line else line
 
 
 def _chunks(items: Iterable[Item]) -> Iterator[list[Item]]:

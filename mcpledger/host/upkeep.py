@@ -9,6 +9,7 @@ from typing import cast
 
 import trio
 
+from mcpledger.config.documents import storable
 from mcpledger.events.errors import ConfigError, HostError, LogUnavailable
 from mcpledger.events.kinds.runs import UpkeepFailed, UpkeepResumed
 from mcpledger.host.core import CoreOptions
@@ -107,7 +108,7 @@ class Upkeep(Tracing):
         except (LogUnavailable, ConfigError) as error:
             if task not in self._broken_upkeep:
                 self._broken_upkeep.add(task)
-                await self._record("", UpkeepFailed(task, error.cause))
+                await self._record("", UpkeepFailed(task, storable(error.cause)))
             return False
         if task in self._broken_upkeep:
             self._broken_upkeep.remove(task)

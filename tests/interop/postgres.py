@@ -25,7 +25,8 @@ class Cluster:
         self._run("initdb", "--username=audit", "--auth=trust", "--encoding=UTF8", "--no-sync")
 
     def start(self):
-        options = f"-p {self._port} -c fsync={self._fsync} -c listen_addresses=127.0.0.1 -c unix_socket_directories="
+        place = f"-p {self._port} -c listen_addresses=127.0.0.1 -c unix_socket_directories="
+        options = f"{place} -c fsync={self._fsync}"
         self._run("pg_ctl", "start", "--wait", "--log=output", "-o", options)
 
     def crash(self):

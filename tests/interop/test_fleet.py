@@ -201,3 +201,20 @@ async def test_a_run_with_a_hole_in_the_fleet_replays(url, cli):
         assert any(step.unshipped for step in retention.prune(host.log_path, "ada", max_age=0))
     ship(host.log_path, url)
     assert json.loads(cli("replay", "--log", url, "--json").stdout)["diverged"] == 0
+
+
+def test_a_host_ships_with_the_documented_rights_in_a_schema_of_its_own(path, url):
+    query(url, "CREATE SCHEMA audit")
+    url += "?options=-csearch_path%3Daudit"
+    Scribe(path, "a").close()
+    ship(path, url)
+    query(
+        url,
+        """CREATE ROLE host LOGIN; GRANT USAGE ON SCHEMA audit TO host;
+        GRANT INSERT ON mcpledger_records, mcpledger_segments, mcpledger_pages, mcpledger_runs TO host;
+        GRANT SELECT ON mcpledger_pages TO host;
+        GRANT SELECT, UPDATE ON mcpledger_runs, mcpledger_log TO host""",
+    )
+    Scribe(path, "b").connect("db").close()
+    assert ship(path, url.replace("audit@", "host@")) == 5
+    assert_same(url, path)
