@@ -152,7 +152,7 @@ class Edge:
         elif isinstance(method := message.get("method"), str) and "result" not in message:
             if message.get("id") is None:
                 self._notified(method, Received(message, data))
-            elif not self._may_ask(method):
+            elif not self._may_ask(method, message["id"]):
                 self._noise(data)
             else:
                 self._questions += 1
@@ -166,7 +166,9 @@ class Edge:
             self._noise(data)
         return False
 
-    def _may_ask(self, method: str) -> bool:
+    def _may_ask(self, method: str, their_id: Any) -> bool:
+        if method != "ping" and method == self.awaited.get(request_number(their_id) or 0, ("",))[0]:
+            return False  # Our own request, printed back.
         is_for_a_call = method in INPUT_CAPABILITIES and any(caller for _, caller in self.awaited.values())
         return is_for_a_call or self._unasked.take(_UNASKED_BYTES)
 

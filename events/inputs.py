@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Raw
 
-from mcpledger.events.specs import BlockedState, Handle, Memory, ServerSpec, Value, Verdict
+from mcpledger.events.specs import CALL_TOOL, BlockedState, Handle, Memory, ServerSpec, Value, Verdict
 
 
 class Input(Value, frozen=True, tag_field="type"):
@@ -43,7 +43,7 @@ class Call(Input, frozen=True, tag="call"):
     params: Handle
     verdict: Verdict = Verdict()
     definition: str = ""  # The hash of the tool under which the gates allowed it.
-    method: str = "tools/call"
+    method: str = CALL_TOOL
     timeout_ms: int | None = None
 
 

@@ -23,6 +23,7 @@ WIRES: dict[str, Wire] = {
 }
 REMOTE_WIRES = frozenset({"http", "sse", "ws"})
 
+CALL_TOOL = "tools/call"  # One object, since msgspec leaves out a default only if it is the very same.
 LIST_METHODS: dict[ListKind, str] = {
     "tools": "tools/list",
     "prompts": "prompts/list",

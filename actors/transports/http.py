@@ -119,7 +119,7 @@ class HttpClient:
                 self._cookies.set_cookie_header(request)
             response = await lane.handle_async_request(request)
             response.request = request
-            if "set-cookie" in response.headers:
+            if "set-cookie" in response.headers and response.headers["set-cookie"].isascii():
                 self._cookies.extract_cookies(response)
                 self._has_cookies = True
             target = _redirect_target(response) if response.status_code in (307, 308) else None

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from mcpledger.events.kinds import Event
-from mcpledger.events.specs import Handle, Verdict
+from mcpledger.events.specs import CALL_TOOL, Handle, Verdict
 
 Outcome = Literal["answered", "denied", "not-sent", "refused", "unknown"]
 
@@ -15,10 +15,10 @@ class CallStarted(Event, frozen=True, tag="call-started"):
     name: str
     params: Handle
     verdict: Verdict = Verdict()
-    method: str = "tools/call"
+    method: str = CALL_TOOL
 
     def describe(self) -> str:
-        return f"#{self.call} {self.name}" + ("" if self.method == "tools/call" else f" ({self.method})")
+        return f"#{self.call} {self.name}" + ("" if self.method == CALL_TOOL else f" ({self.method})")
 
 
 class CallDeferred(Event, frozen=True, tag="call-deferred"):

@@ -14,7 +14,7 @@ from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.actors.services import Caller
 from mcpledger.events import errors, inputs
 from mcpledger.events.records import encode
-from mcpledger.events.specs import Listing, Verdict
+from mcpledger.events.specs import CALL_TOOL, Listing, Verdict
 from mcpledger.host.core import Core, CoreOptions, suggestion
 from mcpledger.tools.values import Progress, Tool, ToolResult
 
@@ -82,7 +82,7 @@ class Calling(Core):
         verdict = await self._permit(tool, invocation)
         params = {"name": tool.own_name, "arguments": dict(invocation.arguments)}
         result = await self._request(
-            tool.server, "tools/call", tool.own_name, params, invocation, verdict, tool.hash
+            tool.server, CALL_TOOL, tool.own_name, params, invocation, verdict, tool.hash
         )
         return ToolResult(result)
 
@@ -197,7 +197,7 @@ class Calling(Core):
 def _reporter(report: Callable[[Progress], object]) -> Callable[[dict[str, Any]], None]:
     def on_progress(params: dict[str, Any]) -> None:
         # It runs in the server's reader, and a broken progress bar is no reason to lose the call.
-        with suppress(Exception):
+        with suppress(Exception, SystemExit):
             report(Progress._of(params))
 
     return on_progress

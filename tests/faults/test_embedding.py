@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import sys
 
 import pytest
 import trio
@@ -100,9 +101,10 @@ async def test_a_bug_in_the_machine_fails_one_server_and_is_on_record(monkeypatc
             assert (await host.call("mcp__a__echo")).text == "echo"
 
 
-async def test_a_progress_callback_that_raises_does_not_cost_the_call():
+@pytest.mark.parametrize("callback", [lambda _: 1 / 0, sys.exit])
+async def test_a_progress_callback_that_raises_does_not_cost_the_call(callback):
     async with hosting() as (host, _):
-        result = await host.call("mcp__s__sleep", {"seconds": 0.01, "step": 0.01}, progress=lambda _: 1 / 0)
+        result = await host.call("mcp__s__sleep", {"seconds": 0.01, "step": 0.01}, progress=callback)
         assert result.text == "sleep"
 
 

@@ -305,8 +305,10 @@ async def test_fault_01_a_server_that_prints_what_it_receives_is_not_answered_by
     ping = '{"jsonrpc":"2.0","id":$ID,"method":"ping"}'
     echoes = [
         'received: {"jsonrpc":"2.0","id":$ID,"method":"tools/call","params":{"result":1}}',
+        '{"jsonrpc":"2.0","id":$ID,"method":"tools/call"}',
         ping,
         'received: {"jsonrpc":"2.0","id":$ID,"result":{}}',
     ]
-    async with hosting(Fault("tools/call", send=echoes)) as (host, _):
+    async with hosting(Fault("tools/call", send=echoes)) as (host, server):
         assert (await host.call("mcp__s__count")).text == "1"
+        assert [sent["result"] for sent in await until(lambda: server.received("response"))] == [{}]

@@ -99,5 +99,6 @@ async def test_fault_12_a_backend_whose_own_session_expired_does_not_fail_the_se
 
 async def test_a_load_balancers_cookie_comes_back():
     sticky = Fault("server/discover", status=400, headers={"set-cookie": "node=b; Path=/"})
-    async with remote(sticky) as (_, server):
-        assert server.received("tools/list")[0]["headers"]["cookie"] == "node=b"
+    async with remote(sticky, Fault("GET", status=405, headers={"set-cookie": "odd=café"})) as (host, server):
+        await host.call("mcp__s__echo")
+        assert server.received("tools/call")[0]["headers"]["cookie"] == "node=b"
