@@ -6,9 +6,7 @@ import subprocess
 import sys
 
 import pytest
-import trio
 
-import mcpledger
 from tests.gateway.test_http import INITIALIZE
 from tests.support import FaultyServer, is_running
 
@@ -54,24 +52,6 @@ def test_fronting_itself_is_refused(cli, scratch):
     """An entry that was replaced by `serve --server` of its own name fails at once, with the remedy."""
     write_config(scratch, db={"command": "mcpledger", "args": ["serve", "--server", "db"]})
     assert "db: it names the gateway itself; give the real" in cli("serve", "--server", "db", status=2).stderr
-
-
-async def test_a_loop_through_a_script_is_cut(scratch):
-    """However the entry starts the gateway, the second gateway refuses to run."""
-    write_config(
-        scratch, gw={"command": "sh", "args": ["-c", 'exec "$0" -m mcpledger serve', sys.executable]}
-    )
-    async with mcpledger.open_host(project=".", allow=["mcp__gw"]) as host:
-        with trio.fail_after(90):
-            while not (inner := await inner_status(host))["reason"]:
-                await trio.sleep(0.2)
-    assert "exited with status 2" in inner["reason"]
-    assert "it names the gateway itself" in inner["reason"]
-
-
-async def inner_status(host):
-    (status,) = (await host.call("mcp__gw__mcpledger_status")).structured_content["servers"]
-    return status
 
 
 @pytest.mark.parametrize("arguments", [["--allow-host", "tools.example"], ["--http", "nowhere"]])

@@ -109,3 +109,14 @@ async def test_updates_reach_a_subscriber(era):
                 assert (await anext(changes)).uri == "log://today"
         await until(lambda: server.received("resources/unsubscribe"))
         assert len(server.received("resources/subscribe")) == 1
+
+
+async def test_a_session_that_ends_takes_its_subscriptions_along():
+    """An HTTP gateway outlives its clients, and keeps nothing going for one that has left."""
+    with FaultyServer(*LISTS, **SUBSCRIBABLE) as server:
+        async with gateway({"s": server.entry}, http=True) as front:
+            async with front.client() as client:
+                request = types.SubscribeRequest(params={"uri": "log://today"})
+                await client.session.send_request(request, types.EmptyResult)
+                await until(lambda: server.received("resources/subscribe"))
+            await until(lambda: server.received("resources/unsubscribe"))

@@ -12,13 +12,16 @@ from pathlib import Path
 
 import httpx2
 import pytest
+import trio
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
 
+import mcpledger
 from mcpledger.store.history import events_of
 from mcpledger.store.sqlite import SqliteLog
 from tests.faces.rig import wait_until
+from tests.gateway.test_command import write_config
 
 SERVE = [sys.executable, "-m", "mcpledger", "serve", "--log", "gateway.db", "--server", "everything"]
 PYTHON_NAMES = {
@@ -32,7 +35,9 @@ PYTHON_NAMES = {
 
 def logged(kind):
     with closing(SqliteLog(Path("gateway.db"))) as log:
-        return [event for event in events_of(log.rows()) if event.type == kind]
+        return [
+            event for event in events_of(log.rows()) if (event.server, event.type) == ("everything", kind)
+        ]
 
 
 @contextmanager
@@ -150,3 +155,21 @@ def test_a_client_keeps_working_while_the_server_restarts(request, monkeypatch, 
         use_everything()
     assert len(logged("connected")) == 2
     assert {event.data["outcome"] for event in logged("call-ended")} == {"answered"}
+
+
+async def test_a_loop_through_a_script_is_cut(scratch):
+    """However the entry starts the gateway, the second gateway refuses to run."""
+    write_config(
+        scratch, gw={"command": "sh", "args": ["-c", 'exec "$0" -m mcpledger serve', sys.executable]}
+    )
+    async with mcpledger.open_host(project=".", allow=["mcp__gw"]) as host:
+        with trio.fail_after(90):
+            while not (inner := await inner_status(host))["reason"]:
+                await trio.sleep(0.2)
+    assert "exited with status 2" in inner["reason"]
+    assert "it names the gateway itself" in inner["reason"]
+
+
+async def inner_status(host):
+    (status,) = (await host.call("mcp__gw__mcpledger_status")).structured_content["servers"]
+    return status
