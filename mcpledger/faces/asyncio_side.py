@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -18,10 +19,18 @@ Args = TypeVarTuple("Args")
 CLEAN_UP_S = 2  # For a cancelled callback, once its host has closed.
 
 
+Outcome = tuple["asyncio.Future[Any]", Any, BaseException | None]
+
+
 class AsyncioLoop(CallersLoop):
+    """Each side wakes the other once a turn of its loop, since every wake-up hands over Python's lock."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop, thread: HostThread) -> None:
         self._loop, self._thread = loop, thread
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._outcomes: deque[Outcome] = deque()
+        self._jobs = 0
+        thread.after_each_turn = self._hand_over
 
     async def run(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         errand = self._tracked(function, *args)
@@ -42,18 +51,36 @@ class AsyncioLoop(CallersLoop):
     async def back(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         loop = asyncio.get_running_loop()
         future: asyncio.Future[T] = loop.create_future()
-        job = Job(partial(function, *args), partial(soon_on, loop, settle, future))
-        self._thread.submit(job)
+        job = Job(
+            partial(function, *args), lambda result, error: self._outcomes.append((future, result, error))
+        )
+        self._thread.enqueue(job)
+        if self._jobs:
+            loop.call_soon(self._thread.wake)  # The first of these takes all the jobs of this turn along.
+        else:
+            self._thread.wake()
+        self._jobs += 1
         try:
             return await future
         except asyncio.CancelledError:
             job.cancel()
             raise
+        finally:
+            self._jobs -= 1
 
     async def let_tasks_end(self) -> None:
         """The host never waits for a task that it has cancelled, since this loop might be blocked or gone."""
         if tasks := self._tasks - {asyncio.current_task()}:
             await asyncio.wait(tasks, timeout=CLEAN_UP_S)
+
+    def _hand_over(self) -> None:
+        if self._outcomes:
+            by_loop = defaultdict(list)
+            with suppress(IndexError):
+                while outcome := self._outcomes.popleft():
+                    by_loop[outcome[0].get_loop()].append(outcome)
+            for loop, outcomes in by_loop.items():
+                soon_on(loop, _settle_all, outcomes)
 
     async def _tracked(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         task = asyncio.current_task()
@@ -68,6 +95,11 @@ class AsyncioLoop(CallersLoop):
 def soon_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:
     with suppress(RuntimeError):  # The loop is closed, so nobody is waiting.
         loop.call_soon_threadsafe(function, *args)
+
+
+def _settle_all(outcomes: list[Outcome]) -> None:
+    for outcome in outcomes:
+        settle(*outcome)
 
 
 def settle(future: "asyncio.Future[Any]", result: Any, error: BaseException | None) -> None:

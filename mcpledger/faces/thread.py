@@ -49,7 +49,7 @@ class Job:
             self._deliver(result, None)
 
 
-class HostThread:
+class HostThread(trio.abc.Instrument):
     """It runs while it has a job, and an open host is one. A closed host can therefore still be read."""
 
     callers_loop: CallersLoop
@@ -61,6 +61,8 @@ class HostThread:
         self._thread: threading.Thread | None = None
         self._token: trio.lowlevel.TrioToken | None = None
         self._running = 0
+        self._is_woken = False
+        self.after_each_turn: Callable[[], None] = lambda: None
 
     @property
     def is_current(self) -> bool:
@@ -71,19 +73,37 @@ class HostThread:
         return os.getpid() != self._pid
 
     def submit(self, job: Job) -> None:
+        self.enqueue(job)
+        self.wake()
+
+    def enqueue(self, job: Job) -> None:
+        """It may not start before `wake`."""
         if self.is_forked:
             raise ServerUnavailable("a host does not survive a fork; open one in each process")
+        self._waiting.append(job)
+
+    def wake(self) -> None:
         with self._lock:
-            self._waiting.append(job)
+            if not self._waiting or self._is_woken:
+                return
             if self._thread is None:
                 self._thread = threading.Thread(
                     target=trio.run, args=(self._main,), name="mcpledger", daemon=True
                 )
                 self._thread.start()
             elif self._token is not None:
-                self._token.run_sync_soon(self._admit, idempotent=True)
+                self._is_woken = True
+                try:
+                    self._token.run_sync_soon(self._admit)
+                except BaseException:
+                    self._is_woken = False  # Ctrl-C must not leave the host deaf.
+                    raise
+
+    def before_io_wait(self, timeout: float) -> None:
+        self.after_each_turn()
 
     async def _main(self) -> None:
+        trio.lowlevel.add_instrument(self)
         CALLERS_LOOP.set(self.callers_loop)
         idle = self._idle = trio.Event()
         with self._lock:
@@ -92,6 +112,7 @@ class HostThread:
         await idle.wait()
 
     def _admit(self) -> None:
+        self._is_woken = False
         # A late wake-up may reach a loop that is ending, whose successor has the jobs.
         while self._waiting and self.is_current:
             job = self._waiting.popleft()
@@ -104,6 +125,7 @@ class HostThread:
         self._running -= 1
         if not self._running:
             with self._lock:
-                if not self._waiting:
+                self._admit()
+                if not self._running:
                     self._idle.set()
                     self._thread = self._token = None

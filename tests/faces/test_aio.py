@@ -145,3 +145,26 @@ def test_a_fastapi_lifespan():
                 "connected",
             ]
         assert not is_running(*server.pids)
+
+
+@on_asyncio
+async def test_other_loops_can_use_it_open_or_closed():
+    """Each loop gets its own answers, even while the host's thread keeps ending and starting again."""
+
+    async def use(number):
+        calls = (host.call("mcp__s__echo", {"text": number}) for _ in range(4))
+        return {
+            getattr(one, "text", None) or one.cause
+            for one in await asyncio.gather(*calls, return_exceptions=True)
+        }
+
+    def on_own_loop(number):
+        return set().union(*(asyncio.run(asyncio.wait_for(use(number), 30)) for _ in range(5)))
+
+    async def from_threads():
+        return await asyncio.gather(*(asyncio.to_thread(on_own_loop, number) for number in "abcd"))
+
+    async with aio_host() as (host, _):
+        assert await from_threads() == [{number} for number in "abcd"]
+    assert await from_threads() == [{"the host is closed"}] * 4
+    await until(lambda: not our_threads())
