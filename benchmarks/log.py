@@ -100,7 +100,7 @@ def command_figures(args: list[str], path: Path, records: int) -> str:
 
 
 def shipping_rate(path: Path, records: int) -> float:
-    with postgres.cluster(fsync="on") as cluster, closing(Shipper(path, cluster.new_database())) as shipper:
+    with postgres.cluster(fsync="on") as cluster, closing(Shipper(path, cluster.new_fleet())) as shipper:
         return records / median_ms(lambda: sum(shipper.ship()), times=1) * 1000
 
 

@@ -32,10 +32,11 @@ class Cluster:
     def crash(self):
         self._run("pg_ctl", "stop", "--wait", "--mode=immediate")
 
-    def new_database(self):
-        name = f"fleet{next(self._numbers)}"
-        query(f"postgresql://audit@127.0.0.1:{self._port}/postgres", f"CREATE DATABASE {name}")
-        return f"postgresql://audit@127.0.0.1:{self._port}/{name}"
+    def new_fleet(self):
+        """The URL of an empty schema."""
+        name, url = f"fleet{next(self._numbers)}", f"postgresql://audit@127.0.0.1:{self._port}/postgres"
+        query(url, f"CREATE SCHEMA {name}; GRANT USAGE ON SCHEMA {name} TO PUBLIC")
+        return f"{url}?options=-csearch_path%3D{name}"
 
     def _run(self, program, *args):
         command = [self._programs / program, *args]
@@ -52,7 +53,7 @@ def query(url, statement):
 
 @contextmanager
 def cluster(fsync="off"):
-    """Only its processes crash here, and with fsync each recovery would first sync every database."""
+    """Only its processes crash here, and with fsync each recovery would first sync every file."""
     with tempfile.TemporaryDirectory(prefix="postgres-", dir="/tmp") as folder:
         if _USER:
             shutil.chown(folder, **_USER)

@@ -35,7 +35,7 @@ def cluster():
 
 @pytest.fixture
 def url(cluster):
-    return cluster.new_database()
+    return cluster.new_fleet()
 
 
 @pytest.fixture
@@ -203,14 +203,12 @@ async def test_a_run_with_a_hole_in_the_fleet_replays(url, cli):
     assert json.loads(cli("replay", "--log", url, "--json").stdout)["diverged"] == 0
 
 
-def test_a_host_ships_with_the_documented_rights_in_a_schema_of_its_own(path, url):
-    query(url, "CREATE SCHEMA audit")
-    url += "?options=-csearch_path%3Daudit"
+def test_a_host_ships_with_the_documented_rights(path, url):
     Scribe(path, "a").close()
     ship(path, url)
     query(
         url,
-        """CREATE ROLE host LOGIN; GRANT USAGE ON SCHEMA audit TO host;
+        """CREATE ROLE host LOGIN;
         GRANT INSERT ON mcpledger_records, mcpledger_segments, mcpledger_pages, mcpledger_runs TO host;
         GRANT SELECT ON mcpledger_pages TO host;
         GRANT SELECT, UPDATE ON mcpledger_runs, mcpledger_log TO host""",

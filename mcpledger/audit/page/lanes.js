@@ -43,21 +43,21 @@ function drawLane(lane, axis, chosen) {
   const painter = painterOf(lane.canvas), { pen, width, use } = painter;
   const right = axis.from + axis.width;
   drawGrid(painter, axis);
-  // By level, so that a fault is never hidden under what went well. A pixel is painted once for each.
-  for (const level of [0, 1, 2]) {
-    const painted = { mark: -Infinity, call: -Infinity };
-    for (const item of lane.shown) {
-      if (item.from > right) break;
-      if (item.level !== level || item.to < axis.from) continue;
+  // A layer has one kind and level. Worse ones come later, so that a fault is never hidden under what went well.
+  for (const layer of lane.layers) {
+    let paintedTo = axis.from;
+    for (let index = 0; index < layer.length && layer[index].from <= right; index++) {
+      const item = layer[index];
+      if (item.to < paintedTo) continue;
       const [left, length] = extentOf(item, axis, width);
       if (item.kind === "span") {
         drawSpan(painter, item, left, length);
-      } else if (left + length > painted[item.kind]) {
-        painted[item.kind] = left + length;
-        use(item.kind === "mark" && !level ? "faint" : item.tone);
-        if (item.kind === "mark") drawMark(pen, left, level);
-        else pen.fillRect(left, STRIPS.call[0], length, STRIPS.call[1]);
+        continue;
       }
+      paintedTo = axis.from + (left + length - 1) / axis.scale;
+      use(item.kind === "mark" && !item.level ? "faint" : item.tone);
+      if (item.kind === "mark") drawMark(pen, left, item.level);
+      else pen.fillRect(left, STRIPS.call[0], length, STRIPS.call[1]);
     }
   }
   if (chosen?.lane === lane) {

@@ -42,8 +42,8 @@ let listed = [], chosen = null, chosenInList = null, isDrawDue = false, listTime
 function laneOf(source) {
   const lane = { name: printable(source.server) || "host", canvas: element("canvas", "") };
   const item = (kind, start, length, seq, run, tone, title, text, more) => ({
-    lane, kind, start, end: start + length, from: 0, to: 0, seq, run: texts[run], tone,
-    level: LEVELS[tone] ?? 0, title: texts[title], text, more,
+    lane, kind, start, end: start + length, from: NaN, to: NaN, seq, run: texts[run], tone,
+    level: LEVELS[tone] ?? 0, title: texts[title], text, more, matches: true, words: "",
   });
   lane.items = [
     ...source.spans.map(([start, length, run, state, reason]) =>
@@ -84,12 +84,14 @@ function applyFilter() {
   const holds = (item) => {
     if (onlyProblems && !item.level) return false;
     if (!words.length) return true;
-    item.words ??= `${item.lane.name} ${item.title} ${item.more?.outcome ?? ""} ${item.text} ${item.run}`.toLowerCase();
+    item.words ||= `${item.lane.name} ${item.title} ${item.more?.outcome ?? ""} ${item.text} ${item.run}`.toLowerCase();
     return words.every((word) => item.words.includes(word));
   };
   for (const lane of lanes) {
     for (const item of lane.items) item.matches = holds(item);
     lane.shown = lane.items.filter((item) => item.matches || item.kind === "span");
+    lane.layers = [0, 1, 2].flatMap((level) =>
+      ["span", "call", "mark"].map((kind) => lane.shown.filter((item) => item.level === level && item.kind === kind)));
     lane.row.hidden = !lane.items.some((item) => item.matches);
   }
   listed = everything.filter((item) => item.matches && item.kind !== "span");
@@ -239,7 +241,10 @@ const KEYS = {
 };
 
 function start() {
-  for (const item of everything) [item.from, item.to] = [axis.positionOf(item.start), axis.positionOf(item.end)];
+  for (const item of everything) {
+    item.from = axis.positionOf(item.start);
+    item.to = item.from + item.end - item.start;
+  }
   const count = (test) => everything.reduce((sum, item) => sum + test(item), 0);
   const first = axis.periods[0].start, last = axis.periods.at(-1).end;
   const zone = Intl.DateTimeFormat().resolvedOptions().timeZone;
