@@ -20,6 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Inner = TypeVar("Inner")
 Outer = TypeVar("Outer")
+Held = TypeVar("Held", covariant=True)  # A method of `Host` may come from any of its bases.
 
 _EXIT_WAIT_S = 30
 
@@ -124,10 +125,10 @@ def reroute_progress(options: dict[str, Any], soon: Callable[..., None]) -> None
         options["progress"] = functools.partial(soon, report_quietly)
 
 
-class Face(Generic[Inner]):
+class Face(Generic[Held]):
     """Stands for an object that lives in the host's thread."""
 
-    def __init__(self, inner: Inner, thread: HostThread) -> None:
+    def __init__(self, inner: Held, thread: HostThread) -> None:
         self._inner, self._thread = inner, thread
 
 
