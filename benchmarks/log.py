@@ -27,6 +27,7 @@ from mcpledger.store.views import fold_run
 from tests.interop import devtools, postgres
 
 CALLS = 5_000
+SIZES = (100_000, 1_000_000)
 COMMANDS = (
     ["verify"],
     ["audit", "calls", "--json"],
@@ -132,7 +133,7 @@ def main() -> None:
         show(
             "  allowed by a file", f"{filed.stat().st_size / CALLS:.0f} bytes", "", "its path is in each call"
         )
-        paths = {size: folder / f"{size}.db" for size in (100_000, 1_000_000)}
+        paths = {size: folder / f"{size}.db" for size in SIZES}
         logs = {path: multiply(real, path, size) for size, path in paths.items()}
         show("records", *(f"{records:,}" for records in logs.values()))
         for label, work in (
@@ -144,7 +145,7 @@ def main() -> None:
         for args in COMMANDS:
             figures = (command_figures(args, path, records) for path, records in logs.items())
             show(" ".join(args[:3]).partition(" {")[0], *figures, "floor: 100,000/s, in flat memory")
-        small = paths[100_000]
+        small = paths[SIZES[0]]
         show("ship", f"{shipping_rate(small, logs[small]):,.0f}/s", "", "floor: 20,000/s")
         show("timeline", timeline_figures(small))
 
