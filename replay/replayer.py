@@ -84,7 +84,7 @@ class RunReplayer:
         self, row: Row, record: Record, events: list[Event], effects: list[Effect]
     ) -> Divergence | None:
         encoded = encode(effects) if self.has_same_rules else None
-        if tuple(events) == record.events and (encoded is None or encoded == bytes(record.effects)):
+        if tuple(events) == record.events and (encoded is None or _is_same_json(encoded, record.effects)):
             return None
         return self._diverge(Divergence(row.seq, row.run, record, tuple(events), encoded))
 
@@ -149,6 +149,10 @@ class RunReplayer:
             self._joined[server] = _Joined(given.attempt, {call.asked.call for call in given.waiting})
         m = self.machines[server] = machine.Machine(limits=self.limits, pages=self._pages)
         return m
+
+
+def _is_same_json(a: bytes, b: msgspec.Raw) -> bool:
+    return a == bytes(b) or bool(msgspec.json.decode(a) == msgspec.json.decode(b))
 
 
 def _is_of_other_call(event: Event, joined: _Joined) -> bool:

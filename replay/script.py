@@ -66,9 +66,10 @@ class Script:
         for move in self.moves:
             given = _bound(m, move)
             if given is not None:
-                is_observed = type(given) is inputs.Observed
-                outcome = (move.observed, ()) if is_observed else machine.step(m, given, move.time, move.mono)
-                yield move, Decided(move.time, move.mono, given, *outcome, m.state, move.payload)
+                events, effects = list(move.observed), list[Effect]()
+                if type(given) is not inputs.Observed:
+                    events, effects = machine.step(m, given, move.time, move.mono)
+                yield move, Decided(move.time, move.mono, given, events, effects, m.state, move.payload)
 
     def rows(self, run: str) -> Iterator[Row]:
         return rows_of((step for _, step in self.play()), run, self.server, self.limits)

@@ -87,16 +87,23 @@ def steps_of(
         view.apply(record.time, server, record.events)
         if view.has_ended:
             del views[row.run]
-        state = view.servers[server].state if server in view.servers else "closed" if server else ""
-        yield Step(row.seq, row.run, server, state, divergence is not None, record, about), divergence
+        yield (
+            Step(row.seq, row.run, server, _state_in(view, server), divergence is not None, record, about),
+            divergence,
+        )
 
 
 def steps_played(script: Script) -> list[Step]:
     """Cheap enough to be made for every candidate of a shrink."""
-    steps = []
+    steps, view = [], RunView()
     for seq, (move, step) in enumerate(script.play(), 2):
         given: Any = step.input
         events: tuple[Stored, ...] = tuple(step.events)
         record = Record(step.time, step.mono, script.server, given, events, msgspec.Raw(encode(step.effects)))
-        steps.append(Step(seq, "", script.server, step.state, False, record, move.about))
+        view.apply(step.time, script.server, events)
+        steps.append(Step(seq, "", script.server, _state_in(view, script.server), False, record, move.about))
     return steps
+
+
+def _state_in(view: RunView, server: str) -> str:
+    return view.servers[server].state if server in view.servers else "closed" if server else ""

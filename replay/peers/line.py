@@ -36,7 +36,8 @@ class Agenda:
         self._order = itertools.count()
 
     def later(self, delay_ms: int, work: Callable[..., object], *args: Any) -> None:
-        heapq.heappush(self._due, (self.time() + delay_ms, next(self._order), partial(work, *args)))
+        bound: Callable[[], object] = partial(work, *args)
+        heapq.heappush(self._due, (self.time() + delay_ms, next(self._order), bound))
 
     def time(self) -> int:
         return self.now

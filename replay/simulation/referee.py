@@ -29,7 +29,6 @@ CHECKS = {
 _STARTS = (effects.Admit, effects.Open, effects.Send, effects.Listen, effects.Authorize, effects.Respond)
 _NEWS = (lifecycle.Listed, lifecycle.Connected, lifecycle.Reconnecting, lifecycle.Failed)
 _FRESH_STARTS = (inputs.Configure, inputs.Reconnect, inputs.AccountChanged)
-_UNRUN_CODES = (-32020, -32022)
 _OPENINGS_A_TRY = 6  # One, and one more for each fallback and each renewal of credentials.
 
 
@@ -281,9 +280,9 @@ class Referee:
 def _proves_unrun(ending: inputs.Reply | inputs.Rejected | inputs.Broken) -> bool:
     if isinstance(ending, inputs.Broken):
         return not ending.sent
-    if ending.error is not None and ending.error.code in _UNRUN_CODES:
-        return True
-    return 300 <= ending.status < 500 if isinstance(ending, inputs.Rejected) else ending.needs is not None
+    if isinstance(ending, inputs.Rejected):
+        return 300 <= ending.status < 500 and ending.status != 408
+    return ending.needs is not None
 
 
 def first_violation(script: Script) -> tuple[Violation | None, list[Move]]:
@@ -292,7 +291,7 @@ def first_violation(script: Script) -> tuple[Violation | None, list[Move]]:
     for move, step in script.play(m):
         played.append(move)
         try:
-            if not move.observed:
+            if type(step.input) is not inputs.Observed:
                 referee.watch(m, step.input, list(step.events), list(step.effects))
         except Violation as violation:
             return violation, played

@@ -268,7 +268,7 @@ class ModelServer:
         if fault == "drop":
             return inputs.Broken(*about, "connection reset")
         if fault == "gateway":
-            return inputs.Rejected(*about, 502, "Bad Gateway")
+            return inputs.Rejected(*about, 408 if request.id % 4 == 0 else 502, "the gateway gave up")
         return inputs.Accepted(*about) if fault == "accepted" else None
 
     def _ask(self, session: _Session, request: Request, reply: inputs.Reply) -> None:

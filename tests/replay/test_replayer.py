@@ -62,13 +62,15 @@ def test_memory_does_not_grow_with_runs_or_divergences():
         assert (report.diverged, len(report.divergences)) == (count, DIVERGENCES_KEPT)
         return size
 
-    assert peak(400) - peak(150) < 250 * 1_000  # A run that is kept costs over 2 KB.
+    assert peak(220) - peak(110) < 110 * 1_000  # A run that is kept costs over 2 KB.
 
 
 def test_explain_tells_input_decision_and_reason(command):
     story = command("replay", EXPIRY, "--explain").stdout
     assert "db  call #2 gets HTTP 404: Session not found\n        expired: session: HTTP 404" in story
     assert "then send initialize as request 1" in story
+    assert command("replay", EXPIRY, "--explain", "--server", "db").stdout == story
+    command("replay", EXPIRY, "--server", "bd", status=2)
     lines = command("replay", EXPIRY, "--explain", "--json", "--until", 5).stdout.splitlines()
     assert [json.loads(line)["seq"] for line in lines] == [1, 2, 3, 4, 5]
 

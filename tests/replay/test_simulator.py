@@ -49,16 +49,17 @@ def test_whole_hosts_are_the_same_for_one_seed():
         assert outcome.violation is None
         return [(row.entry().time, *map(tag_of, row.entry().events)) for row in outcome.evidence().rows()]
 
-    assert story(1) == story(1)
-    assert any("gap" in row for row in story(1))
+    first = story(1)
+    assert story(1) == first
+    assert any("gap" in row for row in first)
 
 
-def test_a_call_made_as_the_log_fails_never_runs():
+def test_a_call_made_as_the_log_fails_never_runs(monkeypatch):
     """It waited for a reconnect, and was once sent after the gap with no record of who had allowed it."""
     assert simulate([93], live_as_host).violation is None
 
+    def overlooking_calls_that_wait(actor, work, real=Actor._only_endings):
+        return real(actor, [(None, *rest) for _given, *rest in work])
 
-def test_whole_hosts_show_a_bug_in_the_actor(monkeypatch):
-    """This one acts on decisions whether or not they could be committed."""
-    monkeypatch.setattr(Actor, "_only_endings", lambda _self, work, *_rest: work)
-    assert simulate(range(40), live_as_host).violation is not None
+    monkeypatch.setattr(Actor, "_only_endings", overlooking_calls_that_wait)
+    assert simulate([93], live_as_host).violation.check == "on-record"

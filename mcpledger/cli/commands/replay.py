@@ -10,9 +10,11 @@ import typer
 from mcpledger.actors.machine import RULES
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import find_run, open_log
+from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.records import encode
 from mcpledger.replay import wording
 from mcpledger.replay.replayer import Divergence, LogReplayer, Report, replay_rows
+from mcpledger.replay.script import servers_in
 from mcpledger.replay.steps import Step, steps_of
 from mcpledger.store.history import as_json as event_json
 from mcpledger.store.history import iso_time
@@ -44,6 +46,7 @@ def replay(
     Example: mcpledger replay bug.jsonl --explain --until 40
     """
     with open_log(source(bundle, log)) as opened:
+        _check_names(opened, servers or ())
         rows: Iterable[Row] = opened.rows(find_run(opened, run) if run else None)
         if until is not None:
             rows = itertools.takewhile(lambda row: row.seq <= until, rows)
@@ -58,6 +61,15 @@ def replay(
         print_report(report, as_json)
     if report.diverged:
         raise typer.Exit(1)
+
+
+def _check_names(log: Log, servers: Collection[str]) -> None:
+    missing = set(servers)
+    for run in reversed(log.runs()):
+        if missing:
+            missing.difference_update(servers_in(log, run))
+    if missing:
+        raise LogUnavailable(f"no run has a server named {min(missing)!r}")
 
 
 def source(bundle: str | None, log: str | None) -> str | None:
