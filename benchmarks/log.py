@@ -56,9 +56,13 @@ async def record(path: Path, settings: Path | None = None) -> None:
             await host.call("mcp__s__echo", {"text": str(number)})
 
 
-async def open_and_close(path: Path) -> None:
-    async with mcpledger.open_host(servers={"s": ECHO_ENTRY}, connect=False, log=path):
-        pass
+async def opening_ms(path: Path) -> float:
+    samples = []
+    for _ in range(9):
+        start = time.perf_counter()
+        async with mcpledger.open_host(servers={"s": ECHO_ENTRY}, connect=False, log=path):
+            samples.append((time.perf_counter() - start) * 1000)
+    return statistics.median(samples)
 
 
 def multiply(source: Path, target: Path, records: int) -> int:
@@ -136,12 +140,11 @@ def main() -> None:
         paths = {size: folder / f"{size}.db" for size in SIZES}
         logs = {path: multiply(real, path, size) for size, path in paths.items()}
         show("records", *(f"{records:,}" for records in logs.values()))
-        for label, work in (
-            ("status", status),
-            ("open and close a host", functools.partial(trio.run, open_and_close)),
+        for label, times in (
+            ("status", [median_ms(functools.partial(status, path)) for path in logs]),
+            ("opening a host", [trio.run(opening_ms, path) for path in logs]),
         ):
-            figures = (f"{median_ms(functools.partial(work, path)):.1f} ms" for path in logs)
-            show(label, *figures, "floor: the same, and under 50 ms")
+            show(label, *(f"{ms:.1f} ms" for ms in times), "floor: the same, and under 50 ms")
         for args in COMMANDS:
             figures = (command_figures(args, path, records) for path, records in logs.items())
             show(" ".join(args[:3]).partition(" {")[0], *figures, "floor: 100,000/s, in flat memory")
