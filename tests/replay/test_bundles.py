@@ -95,7 +95,7 @@ def test_nonsense_with_right_checksums_is_no_crash(command, old, new):
 
 def test_recorded_text_cannot_drive_the_terminal(command):
     path = forged(CRASH, b"the process", rb"\u001b]0;title\u0007\u009b2J\u202e\nforged line")
-    for args, status in ((["replay", "--explain"], 0), (["shrink"], 0), (["diff", OUTAGE], 1)):
+    for args, status in ((["replay", "--explain"], 0), (["shrink"], 0), (["diff", CRASH], 1)):
         shown = command(*args, path, status=status).stdout
         assert r"\x1b]0;title" in shown
         assert not {"\x1b", "\x07", "\x9b", "\u202e"} & set(shown)

@@ -1,12 +1,12 @@
+import gc
 import json
-import tracemalloc
 
 import pytest
 
 from mcpledger.actors.machine import RULES
 from mcpledger.events.kinds import runs
 from mcpledger.replay.bundle import Bundle
-from mcpledger.replay.replayer import DIVERGENCES_KEPT, replay_rows
+from mcpledger.replay.replayer import DIVERGENCES_KEPT, RunReplayer, replay_rows
 from mcpledger.replay.simulation import bugs
 from mcpledger.testing import Recording
 from tests.replay.lives import BUNDLES, CRASH, EXPIRY, checkpoint_before, forged, life
@@ -54,15 +54,14 @@ def test_memory_does_not_grow_with_runs_or_divergences():
     bundle = Bundle(BUNDLES / "must-diverge.jsonl")
     rows = list(bundle.rows())
 
-    def peak(count):
-        tracemalloc.start()
-        report = replay_rows((row._replace(run=str(n)) for n in range(count) for row in rows), bundle.page)
-        size = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert (report.diverged, len(report.divergences)) == (count, DIVERGENCES_KEPT)
-        return size
+    def many_runs():
+        yield from (row._replace(run=str(n)) for n in range(150) for row in rows)
+        followed.append(sum(type(one) is RunReplayer for one in gc.get_objects()))
 
-    assert peak(220) - peak(110) < 110 * 1_000  # A run that is kept costs over 2 KB.
+    gc.collect()
+    followed = []
+    report = replay_rows(many_runs(), bundle.page)
+    assert (report.diverged, len(report.divergences), followed) == (150, DIVERGENCES_KEPT, [0])
 
 
 def test_explain_tells_input_decision_and_reason(command):
