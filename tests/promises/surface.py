@@ -1,0 +1,89 @@
+"""All that programs can rely on, a line each: names, parameters, commands, flags and stored fields."""
+
+import dataclasses
+import inspect
+
+import msgspec
+import typer
+
+import mcpledger
+from mcpledger import aio, sync, testing
+from mcpledger.cli.app import build
+from mcpledger.events import inputs, records
+from mcpledger.events.limits import Limits
+from mcpledger.host.assembly import HostOptions
+from mcpledger.store.views import STATES
+
+
+def python_names():
+    for module in (mcpledger, aio, sync, testing):
+        for name in module.__all__:
+            yield from _describe(f"{module.__name__}.{name}", getattr(module, name))
+    yield from (f"option {name}" for name in HostOptions.__optional_keys__)
+    yield from (f"limit {name}" for name in Limits.__struct_fields__)
+    yield from (f"state {name}" for name in STATES)
+
+
+def commands(command=None, path="mcpledger"):
+    command = command or typer.main.get_command(build())
+    yield f"command {path}"
+    arguments = [one for one in command.params if one.param_type_name == "argument"]
+    yield from (f"command {path} argument {index}" for index in range(len(arguments)))
+    yield from (
+        f"command {path} {flag}" for one in command.params if one not in arguments for flag in one.opts
+    )
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, f"{path} {name}")
+
+
+def stored_fields():
+    """With their defaults, which are left out of records and so can never change."""
+    seen = set()
+
+    def walk(label, kind):
+        yield label
+        for field in kind.fields:
+            default = (
+                ""
+                if field.default is msgspec.NODEFAULT
+                else f" = {msgspec.json.encode(field.default).decode()}"
+            )
+            yield f"{label}.{field.name}{default}"
+            for inner in _structs_in(field.type):
+                if inner.cls not in seen and inner.tag is None and inner.cls is not Limits:
+                    seen.add(inner.cls)
+                    yield from walk(f"stored {inner.cls.__name__}", inner)
+
+    for family, kinds in (("event", records.EVENT_TYPES.values()), ("input", inputs.AnyInput.__args__)):
+        for kind in map(msgspec.inspect.type_info, kinds):
+            yield from walk(f"{family} {kind.tag}", kind)
+
+
+def _describe(label, thing):
+    yield label
+    if inspect.isclass(thing):
+        fields = (
+            [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+        )
+        inherited = dir(Exception) if issubclass(thing, Exception) else ()
+        yield from (
+            f"{label} is {base.__name__}" for base in thing.__mro__[1:] if base.__name__ in mcpledger.__all__
+        )
+        for name in {*dir(thing), *fields}.difference(inherited):
+            if not name.startswith("_"):
+                yield from _describe(f"{label}.{name}", None if name in fields else getattr(thing, name))
+    elif inspect.isroutine(thing) and callable(thing):
+        if inspect.iscoroutinefunction(thing):
+            yield f"{label} is async"
+        parameters = [one for one in inspect.signature(thing).parameters.values() if one.name != "self"]
+        for index, one in enumerate(parameters):
+            place = "keyword" if one.kind in (one.KEYWORD_ONLY, one.VAR_KEYWORD) else index
+            yield f"{label}({place}: {one.name}{'' if one.default is one.empty else '='})"
+
+
+def _structs_in(kind):
+    if isinstance(kind, msgspec.inspect.StructType):
+        yield kind
+    inner = [getattr(kind, name, None) for name in ("item_type", "value_type")]
+    for part in filter(None, [*inner, *getattr(kind, "types", ()), *getattr(kind, "item_types", ())]):
+        yield from _structs_in(part)

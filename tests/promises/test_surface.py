@@ -1,0 +1,79 @@
+"""A program written against a release keeps working in every later one.
+
+`REGENERATE=1 pytest tests/promises` adds what is new to the pinned files. It never removes a line.
+"""
+
+import json
+import os
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+from mcpledger.cli.app import build
+from tests.promises import surface
+from tests.support import Fault, FaultyServer
+
+REGENERATES = bool(os.environ.get("REGENERATE"))
+RESOURCE = {"uri": "note://1", "name": "note"}
+COMMANDS = [
+    "list",
+    "tools",
+    "call mcp__s__echo",
+    "call mcp__s__count",
+    "resources",
+    "prompts",
+    "get s",
+    "why mcp__s__echo",
+    "status",
+    "log --type run-ended",
+    "replay",
+    "replay --explain",
+    "verify",
+    *(f"audit {report}" for report in ("calls", "decisions", "health", "exposure", "what-if strict.json")),
+    "export -o bug.jsonl --last-failure",
+    "shrink bug.jsonl -o small.jsonl",
+    "diff bug.jsonl small.jsonl",
+    "simulate --runs 1",
+    "prune",
+]
+
+
+def hold_to(name, lines):
+    path, now = Path(__file__).with_name(name), set(lines)
+    if REGENERATES:
+        path.write_text("".join(f"{line}\n" for line in sorted(now.union(path.read_text().splitlines()))))
+    pinned = set(path.read_text().splitlines())
+    assert sorted(pinned - now) == [], "these were promised"
+    assert sorted(now - pinned) == [], "these would be promised for good; pin them if that is meant"
+
+
+def test_python_names():
+    hold_to("python.txt", surface.python_names())
+
+
+def test_commands_and_flags():
+    hold_to("commands.txt", surface.commands())
+
+
+def test_stored_fields():
+    hold_to("stored.txt", surface.stored_fields())
+
+
+def test_json_keys(scratch):
+    def keys_of(command):
+        printed = CliRunner().invoke(build(), [*command.split(), "--json"], catch_exceptions=True).stdout
+        values = [json.loads(printed)] if "\n " in printed else map(json.loads, printed.splitlines())
+        objects = [one for value in values for one in (value if isinstance(value, list) else [value])]
+        assert objects or command == "call mcp__s__count", command
+        name = " ".join(word for word in command.split() if word.replace("-", "").isalpha() and word != "-o")
+        return {f"{name}: {key}" for one in objects for key in one}
+
+    answers = [
+        Fault("resources/list", times=0, result={"resources": [RESOURCE]}),
+        Fault("prompts/list", times=0, result={"prompts": [{"name": "greet"}]}),
+        Fault("tools/call:count", exit=1),
+    ]
+    with FaultyServer(*answers, capabilities={"tools": {}, "resources": {}, "prompts": {}}) as server:
+        (scratch.claude / ".claude.json").write_text(json.dumps({"mcpServers": {"s": server.entry}}))
+        (scratch.project / "strict.json").write_text('{"permissions": {"deny": ["mcp__s"]}}')
+        hold_to("json.txt", [key for command in COMMANDS for key in keys_of(command)])
