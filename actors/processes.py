@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import trio
+
 if TYPE_CHECKING:
     import psutil  # It takes 20 ms to load, which a host with no process of its own is spared.
 
@@ -61,6 +63,26 @@ def write_at_once(pipe: Any, data: bytes) -> int:
             return os.write(pipe.fileno(), data)
         except OSError:
             return 0
+
+
+async def read_some(pipe: Any, size: int) -> bytes:
+    """As `receive_some`, less its first read, which seldom finds anything and costs a task switch."""
+    if sys.platform == "win32":
+        return bytes(await pipe.receive_some(size))
+    else:
+        while True:
+            await trio.lowlevel.wait_readable(pipe)
+            with suppress(BlockingIOError):
+                return os.read(pipe.fileno(), size)
+
+
+def widen(pipe: Any, size: int) -> None:
+    """Linux can make a pipe larger, so that a large message takes fewer turns of both processes."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, size)
 
 
 class Tree:

@@ -13,6 +13,7 @@ from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiri
 from mcpledger.actors.transports.framing import LineFramer, Oversize
 
 _READ_BYTES = 64 * 1024  # What a pipe holds.
+_WIDE_BYTES = 1024 * 1024  # For a server that fills its pipe.
 _LINES_AT_ONCE = 64  # One read can hold thousands, and other servers must get their turn.
 _LAST_WORDS_S = 0.25  # After an exit. A grandchild may keep the pipes open, so their end cannot be awaited.
 _PIPE_ERRORS = (trio.BrokenResourceError, trio.ClosedResourceError)
@@ -129,8 +130,12 @@ class StdioTransport(Transport):
 
     async def _read_stdout(self, stdout: trio.abc.ReceiveStream) -> None:
         framer, sink = LineFramer(self.limits.message_bytes_max), self.sink
-        while chunk := await stdout.receive_some(_READ_BYTES):
-            for count, line in enumerate(framer.feed(bytes(chunk)), 1):
+        size = _READ_BYTES
+        while chunk := await processes.read_some(stdout, size):
+            if len(chunk) == _READ_BYTES:
+                processes.widen(stdout, _WIDE_BYTES)
+            size = _WIDE_BYTES if len(chunk) >= _READ_BYTES else _READ_BYTES
+            for count, line in enumerate(framer.feed(chunk), 1):
                 self._deliver(line)
                 if count % _LINES_AT_ONCE == 0:
                     await trio.lowlevel.checkpoint()
