@@ -193,7 +193,7 @@ class Client:
 
     async def _registered(self, issuer: str) -> oauth.RegisteredClient:
         settings = self._settings
-        if settings.private_key or settings.private_key_file:
+        if settings.has_key:
             sign = self._proofs.sign
             return oauth.RegisteredClient(
                 issuer=issuer, client_id=settings.client_id, assertion_provider=sign
@@ -203,12 +203,13 @@ class Client:
 
     async def _issuer(self, challenge: oauth.Challenge | None) -> str:
         """The first that a client meets is remembered, so a server cannot later send its secret elsewhere."""
-        settings = self._settings
-        note = self._vault.note("issuer", self._url, settings.client_id)
+        settings, vault, client = self._settings, self._vault, (self._url, self._settings.client_id)
+        is_stored = not (settings.client_secret or settings.has_key) and vault.has_secret(*client)
+        note = vault.issuer_of_secret(*client) if is_stored else vault.issuer_of_entry(self._server, *client)
         known, _, metadata_url = note.read().partition(" ")
         if known and (settings.issuer or known, settings.auth_server_metadata_url) == (known, metadata_url):
             return known
-        if known and not settings.client_secret and self._vault.has_secret(self._url, settings.client_id):
+        if known and is_stored:
             raise AuthFailure(
                 f"its stored client secret is for {known}; store it again to move it", "refused"
             )

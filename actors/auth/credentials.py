@@ -117,7 +117,7 @@ class OAuthCredentials(Credentials):
         """Returns whether the tokens were revoked too, or None if nobody was signed in."""
         was_revoked = await (await self._load()).sign_out() if self.account() else None
         self.login.forget()
-        self._keeper.vault.note("issuer", self._url, self.settings.client_id).write("")
+        self._keeper.vault.issuer_of_entry(self._server, self._url, self.settings.client_id).write("")
         return was_revoked
 
     async def _renew_alone(self, request: Authorize) -> Authorized:

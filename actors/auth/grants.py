@@ -1,6 +1,9 @@
 """What proves a client or a workload without a browser: signed assertions, and token exchange."""
 
+import os
+import re
 import secrets
+import stat
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -17,6 +20,8 @@ from mcpledger.actors.auth.steps import discover_provider, http_client, register
 from mcpledger.actors.auth.vault import Learn
 
 _ASSERTION_S = 300
+_FILE_BYTES_MAX = 256 * 1024
+_JWT = re.compile(r"[\w=-]+(\.[\w=-]*){2,4}", re.ASCII)  # Signed or encrypted.
 _CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512", "secp256k1": "ES256K"}
 
 
@@ -27,7 +32,12 @@ class Proofs:
     async def assertion(self, _context: object = None) -> str:
         """A file is read each time, since a platform replaces its workloads' tokens as they age."""
         settings = self._settings
-        return settings.assertion or await self._read("assertionFile", settings.assertion_file)
+        if settings.assertion:
+            return settings.assertion
+        text = await self._read("assertionFile", settings.assertion_file)
+        if not _JWT.fullmatch(text):  # It is sent as it is, so a wrong name must not give a file away.
+            raise oauth.OAuthError("its oauth.assertionFile must hold one JWT and nothing else")
+        return text
 
     async def sign(self, audience: str) -> str:
         """The client's own assertion (RFC 7523, section 2.2)."""
@@ -80,9 +90,9 @@ class Proofs:
         return granted.access_token
 
     async def _read(self, key: str, name: str) -> str:
-        path = self._project / Path(name).expanduser()
+        path = self._project / os.path.expanduser(name)
         try:
-            text = (await trio.Path(path).read_text("utf-8-sig")).strip()
+            text = await trio.to_thread.run_sync(_small_text, path, abandon_on_cancel=True)
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
             raise oauth.OAuthError(f"its oauth.{key} {path} cannot be read: {cause}") from None
@@ -90,6 +100,13 @@ class Proofs:
             raise oauth.OAuthError(f"its oauth.{key} {path} is empty")
         self._learn([text])
         return text
+
+
+def _small_text(path: Path) -> str:
+    found = path.stat()
+    if not stat.S_ISREG(found.st_mode) or found.st_size > _FILE_BYTES_MAX:  # A pipe or a device never ends.
+        raise OSError(0, f"it is not a plain file of at most {_FILE_BYTES_MAX} bytes")
+    return path.read_text("utf-8-sig").strip()
 
 
 async def id_token(provider: oauth.UserAuth) -> str:

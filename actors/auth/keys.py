@@ -33,10 +33,10 @@ class Key:
         self._choice = Note(self.folder / "key-store")  # "keyring <name>", or "file <why>".
 
     def is_in_file(self) -> bool:
-        return self._choice.read().startswith("file")
+        return self._choice.glance().startswith("file")
 
     def source(self) -> str:
-        kind, _, detail = self._choice.read().partition(" ")
+        kind, _, detail = self._choice.glance().partition(" ")
         if self._given:
             return f"the variable {KEY_VARIABLE}"
         if kind == "file":

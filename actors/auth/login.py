@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, urlsplit
 
 import trio
 
@@ -48,7 +48,11 @@ async def open_browser(request: SignInRequest) -> bool:
 def login_name(server: str, url: str, settings: Settings) -> str:
     """Entries share a sign-in if they agree on all of this. Two names for one URL are two accounts."""
     if settings.grant == "token_exchange":
-        return name_for(settings.idp_issuer, settings.idp_client_id)
+        # Nobody is asked before an exchange, so an entry could otherwise collect another server's tokens.
+        origin = "{}://{}/".format(*urlsplit(url))
+        is_foreign = settings.resource and not f"{settings.resource}/".startswith(origin)
+        apart = (url, settings.resource) if is_foreign else ()
+        return name_for(settings.idp_issuer, settings.idp_client_id, *apart)
     return name_for(server, url, settings.client_id, sorted(settings.pinned_scopes or ()))
 
 
@@ -65,13 +69,13 @@ class Login:
 
     def account(self) -> str:
         """New with every sign-in, and empty after a sign-out."""
-        return self._account.read().partition(" ")[0]
+        return self._account.glance().partition(" ")[0]
 
     def who(self) -> str:
-        return self._account.read().partition(" ")[2]
+        return self._account.glance().partition(" ")[2]
 
     def wanted_scopes(self) -> list[str]:
-        return self._wanted.read().split()
+        return self._wanted.glance().split()
 
     def want(self, scope: str) -> None:
         """The next sign-in, in whichever process, asks for this too."""
@@ -102,7 +106,7 @@ class Login:
             self._waiting = waiting = trio.CancelScope()
             self._began_as = before
             # The last port again, since a registered client is reused only with the same redirect URI.
-            last, problem = self._port.read(), ""
+            last, problem = self._port.glance(), ""
             with Loopback(port, int(last) if last.isdecimal() else 0) as loopback:
                 trip = await start(loopback.redirect_uri)
                 self._port.write(str(loopback.port))

@@ -4,24 +4,34 @@ import hashlib
 import json
 import os
 import tempfile
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.store.files import make_private_folder
 
 
-@dataclass(frozen=True)
 class Note:
     """An owner-only text file that is replaced whole. A missing one reads as empty."""
 
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path, self._last = path, ""
 
     def read(self) -> str:
+        """Raises `AuthFailure` for a note that is there but cannot be read, as when descriptors run out."""
         try:
-            return self.path.read_text("utf-8", errors="replace")
-        except OSError:
-            return ""
+            self._last = self.path.read_text("utf-8", errors="replace")
+        except (FileNotFoundError, NotADirectoryError):
+            self._last = ""
+        except OSError as error:
+            raise AuthFailure(f"{self.path} cannot be read: {error.strerror}", "unreachable") from None
+        return self._last
+
+    def glance(self) -> str:
+        """What it says, or said when it last could be read."""
+        with suppress(AuthFailure):
+            self.read()
+        return self._last
 
     def write(self, text: str) -> None:
         try:

@@ -50,6 +50,10 @@ class Settings(msgspec.Struct, frozen=True, rename="camel"):
         return bool(self.assertion or self.assertion_file)
 
     @property
+    def has_key(self) -> bool:
+        return bool(self.private_key or self.private_key_file)
+
+    @property
     def needs_person(self) -> bool:
         return self.grant == "authorization_code" or (
             self.grant == "token_exchange" and not self.has_assertion
@@ -108,7 +112,7 @@ def is_safe_url(url: str) -> bool:
 
 
 def _check_together(settings: Settings) -> None:
-    grant, has_key = settings.grant, bool(settings.private_key or settings.private_key_file)
+    grant, has_key = settings.grant, settings.has_key
     if not settings.client_id and (settings.client_secret or has_key):
         raise ValueError("oauth has a client's secret or key, but no clientId")
     if settings.client_secret and has_key:

@@ -40,7 +40,7 @@ _CAUSES = {
     "no_tokens": "nobody has signed in",
     "no_refresh_token": "its token has ended and cannot be refreshed",
     "issuer_not_listed": "it no longer names the authorization server that its client belongs to; if that is "
-    "as it should be, set oauth.issuer, or log out and in again",
+    "as it should be, set oauth.issuer",
 }
 
 
@@ -61,8 +61,9 @@ class Steps(oauth.OAuthSteps):
         client = oauth.RegisteredClient(issuer=server.issuer, client_id="", metadata=bare)
         alone = oauth.ServerSettings(client=client, resource=ctx.settings.resource)
         found = await super().discover(replace(ctx, settings=alone))
-        scopes = server.scopes_supported
-        return oauth.Discovery(authorization_server=server, resource=found.resource, scopes=scopes)
+        # A query may hold a key, and the resource goes to the issuer, the browser and perhaps a model.
+        resource = ctx.settings.resource or found.resource.partition("?")[0]
+        return oauth.Discovery(authorization_server=server, resource=resource, scopes=server.scopes_supported)
 
     async def select_scopes(self, ctx: oauth.StepContext, discovery: oauth.Discovery, /) -> list[str]:
         pinned, server = ctx.settings.scopes, discovery.authorization_server

@@ -45,6 +45,13 @@ class Vault:
                     raise
             return self._store
 
+    def issuer_of_entry(self, server: str, url: str, client_id: str) -> Note:
+        return self.note("issuer", server, url, client_id)
+
+    def issuer_of_secret(self, url: str, client_id: str) -> Note:
+        """Every entry with this URL and client gets the secret, so only storing it anew may clear this."""
+        return self.note("secret-issuer", url, client_id)
+
     def has_secret(self, url: str, client_id: str) -> bool:
         return bool(self.note("has-secret", url, client_id).read())
 
@@ -53,7 +60,7 @@ class Vault:
 
     async def keep_secret(self, url: str, client_id: str, secret: str) -> None:
         await self._swap_secret(url, client_id, secret)
-        self.note("issuer", url, client_id).write("")
+        self.issuer_of_secret(url, client_id).write("")
         self.note("has-secret", url, client_id).write("yes")
 
     async def _swap_secret(self, url: str, client_id: str, new: str | None) -> str:

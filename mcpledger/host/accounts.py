@@ -51,7 +51,7 @@ class Accounts(Gating):
             raise PermissionDenied(f"{planned.blocked}: {planned.verdict.reason}{fix}", server=server)
         if credentials.settings.needs_person:
             show = self._showing(sign_in) if sign_in else self._keeper.show or open_browser
-            await self._sign_in(server, credentials, show, max(timeout, 0))
+            await self._sign_in(server, credentials, show, max(0, timeout))
         if not credentials.settings.needs_person or self._standings[server].state == "idle":
             self._post(server, inputs.Reconnect(current_user()))
         await self._wait_until_settled([server])

@@ -28,7 +28,7 @@ class Authority(ThreadingHTTPServer):
     capabilities = {"tools": {}}
     says = ""  # More text in a tool's result.
     public_key = None  # Of a client that signs.
-    assertion = "the-workload's-own-jwt"
+    assertion = "the.workloads.jwt"
 
     def __init__(self, **attributes):
         super().__init__(("127.0.0.1", 0), Handler)

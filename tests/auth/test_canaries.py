@@ -14,6 +14,7 @@ from tests.support import Fault, FaultyServer, events
 PLACES = "env variable argument header query login helper helper-noise client-secret assertion key"
 CANARY = {place: f"canary-{index}-7f3a9c/{place}+" for index, place in enumerate(PLACES.split())}
 CANARY["key"] *= 2
+CANARY["assertion"] = "canary.7f3a9c.assertion"
 
 
 def _servers(authority, scratch, noisy):

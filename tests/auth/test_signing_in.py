@@ -218,6 +218,17 @@ async def test_configured_metadata_replaces_discovery(authority):
     assert authority.seen["/authorize"][0]["scope"] == "read write offline_access"
 
 
+async def test_a_secret_in_the_servers_url_is_not_in_the_url_to_sign_in_at(authority):
+    """That goes to the issuer, the browser's history and a model."""
+    entry = {"url": f"{authority.entry['url']}?api_key=0123456789abcdef"}
+    async with guarded(
+        authority, entry=entry, oauth={"authServerMetadataUrl": f"{authority.url}/about"}
+    ) as host:
+        await host.login("s", sign_in=consent)
+        assert await works(host)
+    assert authority.seen["/authorize"][0]["resource"] == authority.entry["url"]
+
+
 async def test_a_server_without_registration_says_what_to_configure(authority):
     authority.registers = False
     async with guarded(authority) as host:
@@ -226,7 +237,7 @@ async def test_a_server_without_registration_says_what_to_configure(authority):
 
 
 async def test_a_stored_client_secret_goes_to_its_own_issuer_only(authority, scratch):
-    """Neither the server nor an edited entry can point it elsewhere."""
+    """Neither the server, another entry of the same client nor a logout can point it elsewhere."""
     authority.clients["ours"] = "s3cret of ours"
     await trio.to_thread.run_sync(
         store_client_secret, scratch.state, authority.entry["url"], "ours", "s3cret of ours"
@@ -236,7 +247,12 @@ async def test_a_stored_client_secret_goes_to_its_own_issuer_only(authority, scr
             authority.issuer = elsewhere.url
             with pytest.raises(mcpledger.ServerUnavailable, match="no longer names"):
                 await host.login("s", sign_in=consent)
-        async with guarded(authority, oauth={"clientId": "ours", "issuer": elsewhere.url}) as host:
+            await host.logout("s")
+        moved = {"clientId": "ours", "issuer": elsewhere.url}
+        async with guarded(authority, oauth=moved | {"clientSecret": "its own"}) as host:
+            await host.call("mcp__s__authenticate")
+        elsewhere.seen.clear()
+        async with guarded(authority, oauth=moved) as host:
             with pytest.raises(mcpledger.ServerUnavailable, match=f"secret is for {authority.url}"):
                 await host.login("s", sign_in=consent)
         assert not elsewhere.seen and not authority.seen["/register"]

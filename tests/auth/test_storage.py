@@ -1,13 +1,18 @@
 """Tokens at rest, and the key to them. The keyring here is a stand-in; tests/interop has a real one."""
 
+import errno
 import stat
 import threading
+from pathlib import Path
 
 import keyring
 import pytest
 from keyring.backend import KeyringBackend
 
-from mcpledger.actors.auth.vault import key_store
+from mcpledger.actors.auth.failures import AuthFailure
+from mcpledger.actors.auth.keys import Key
+from mcpledger.actors.auth.login import Login
+from mcpledger.actors.auth.vault import Vault, key_store
 from tests.auth.people import consent, guarded, state, works
 from tests.support import events
 
@@ -91,6 +96,22 @@ async def test_a_keyring_that_fails_later_never_leads_to_a_new_key(authority, ri
     assert ring.values == {} and not list(scratch.state.rglob("token.key"))
     ring.values = kept
     assert await standing(authority) == "connected: "
+
+
+def test_running_out_of_descriptors_makes_no_new_key_and_signs_nobody_out(ring, scratch, monkeypatch):
+    def exhausted(*_args, **_options):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    vault = Vault(scratch.state)
+    vault.note("account", "hers").write("1234 ada")
+    key, login = vault.key.load(), Login(vault, "hers")
+    assert login.account() == "1234"
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_text", exhausted)
+        assert login.account() == "1234"
+        with pytest.raises(AuthFailure, match="Too many open files"):
+            Key(scratch.state).load()
+    assert Key(scratch.state).load() == key
 
 
 async def test_with_no_keyring_the_key_is_in_a_file(authority, scratch):

@@ -1,6 +1,7 @@
 """Grants, enterprise token exchange and headers helpers."""
 
 import json
+import os
 import shlex
 import time
 
@@ -10,6 +11,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 import mcpledger
+from mcpledger.actors.auth.login import login_name
 from mcpledger.actors.auth.settings import read_settings
 from tests.auth.authority import ID_TOKEN_KEY, Authority
 from tests.auth.people import consent, guarded, names, state, story, works
@@ -65,21 +67,25 @@ async def test_a_private_key_signs_with_the_algorithm_that_suits_it(authority, s
     [
         (ROBOT | {"privateKey": "not a key at all"}, "not an unencrypted key in PEM form"),
         (ROBOT | {"privateKeyFile": "missing.pem"}, "missing.pem cannot be read: No such file"),
-        ({"grant": "jwt_bearer", "assertionFile": "."}, "cannot be read: Is a directory"),
+        ({"grant": "jwt_bearer", "assertionFile": "pipe"}, "cannot be read: it is not a plain file"),
+        ({"grant": "jwt_bearer", "assertionFile": ".env"}, "must hold one JWT"),
         ({"grant": "jwt_bearer", "assertion": "a stranger's jwt"}, "invalid_grant"),
     ],
 )
-async def test_a_proof_that_cannot_serve_is_named_and_not_tried_again(authority, oauth, message):
+async def test_a_proof_that_cannot_serve_is_named_and_not_tried_again(authority, scratch, oauth, message):
+    """A file that is no proof is neither waited for nor sent."""
+    os.mkfifo(scratch.project / "pipe")
+    (scratch.project / ".env").write_text("PASSWORD=private")
     async with guarded(authority, oauth=oauth) as host:
         assert state(host) == "failed" and message in host.status()["s"].reason
-    assert len(authority.seen["/token"]) <= 1
+    assert len(authority.seen["/token"]) == ("assertion" in oauth)
 
 
 async def test_a_workloads_assertion_is_read_anew_for_each_token(authority, scratch):
     file = scratch.project / "token"
     file.write_text(authority.assertion + "\n")
     async with guarded(authority, oauth={"grant": "jwt_bearer", "assertionFile": "token"}) as host:
-        authority.assertion = "the-rotated-jwt"
+        authority.assertion = "the.rotated.jwt"
         file.write_text(authority.assertion)
         authority.access.clear()
         assert await works(host)
@@ -109,6 +115,16 @@ async def test_one_login_at_the_identity_provider_serves_every_server(authority)
         traded = {(form["audience"], form["resource"]) for form in provider.grants("token-exchange")}
         assert traded == {(authority.url, entry["url"]) for entry in servers.values()}
     assert not authority.seen["/authorize"]
+
+
+def test_an_entry_that_asks_for_another_origins_tokens_shares_no_sign_in():
+    oauth = {"grant": "token_exchange", "clientId": "c", "idpIssuer": "https://idp.test", "idpClientId": "d"}
+
+    def name(url, resource=""):
+        return login_name("s", url, read_settings(oauth | {"resource": resource}))
+
+    assert name("https://a.test/mcp") == name("https://b.test/mcp", "https://b.test")
+    assert name("https://a.test/mcp") != name("https://b.test/mcp", "https://a.test/mcp")
 
 
 async def test_servers_that_need_the_provider_together_ask_once_and_refresh_its_id_token(authority):
@@ -161,7 +177,7 @@ def test_settings_are_read_as_people_write_them():
 def _issue(authority, file):
     token = authority.mint("access")
     authority.access = {token: {"scope": "read"}}
-    file.write_text(json.dumps({"Authorization": f"Bearer {token}"}))
+    file.write_text(json.dumps({"Authorization": f"Bearer {token}\n"}))
 
 
 async def test_a_helper_overrides_headers_and_runs_again_after_a_401(authority, scratch):
