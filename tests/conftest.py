@@ -1,8 +1,6 @@
 """Every test runs in a scratch world, and every log that it leaves there is replayed."""
 
 import os
-import subprocess
-import sys
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -13,6 +11,7 @@ from trio.testing import MockClock
 from mcpledger.replay.replayer import replay_rows
 from mcpledger.store.history import events_of
 from mcpledger.store.sqlite import SqliteLog
+from tests.forked import run_program
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -58,8 +57,7 @@ def cli():
     """Runs the program as a user would. No command may end in a traceback."""
 
     def run(*args, status=0, stdin=""):
-        command = [sys.executable, "-m", "mcpledger", *map(str, args)]
-        done = subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8", timeout=90)
+        done = run_program([str(arg) for arg in args], stdin)
         assert "Traceback" not in done.stderr or "stderr: " in done.stderr, done.stderr
         assert done.returncode == status, done.stdout + done.stderr
         return done

@@ -9,9 +9,8 @@ from mcpledger.actors.services import Question
 from mcpledger.config.options import StrPath, several
 from mcpledger.events.errors import ServerError
 from mcpledger.events.kinds.traffic import InputGiven, InputRequested
-from mcpledger.events.specs import Verdict
 from mcpledger.host.callbacks import consult
-from mcpledger.host.calling import Invocation
+from mcpledger.host.calling import Invocation, Request
 from mcpledger.host.gating import Gating
 from mcpledger.host.tasks import asking
 from mcpledger.tools.questions import ElicitAnswer, SampleRequest
@@ -58,25 +57,17 @@ class Answering(Gating):
         elicit: Any = notes.get("elicit") or self._options.get("elicit")
         return request._result(await _consult_quietly(elicit, request) if elicit else "decline")
 
-    async def _request(
-        self,
-        server: str,
-        method: str,
-        name: str,
-        params: dict[str, Any],
-        invocation: Invocation,
-        verdict: Verdict,
-        definition: str = "",
-    ) -> dict[str, Any]:
+    async def _request(self, request: Request) -> dict[str, Any]:
         try:
-            return await super()._request(server, method, name, params, invocation, verdict, definition)
+            return await super()._request(request)
         except ServerError as error:
-            if error.code != _VISIT_REQUIRED or not await self._visit(server, error.data, invocation):
+            if error.code != _VISIT_REQUIRED or not await self._visit(request, error.data):
                 raise
-        return await super()._request(server, method, name, params, invocation, verdict, definition)
+        return await super()._request(request)
 
-    async def _visit(self, server: str, data: Any, invocation: Invocation) -> bool:
+    async def _visit(self, request: Request, data: Any) -> bool:
         """In revision 2025-11-25 a server may turn a request away, unrun, until some URLs are visited."""
+        server, invocation = request.server, request.invocation
         visits = objects_at(data, "elicitations") if isinstance(data, dict) else []
         if not (self._can_elicit() and 0 < len(visits) <= self._limits.input_rounds_max):
             return False

@@ -12,7 +12,7 @@ from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.events import errors, inputs
 from mcpledger.events.names import renamed_tools
 from mcpledger.events.specs import ListKind, Verdict
-from mcpledger.host.calling import Invocation
+from mcpledger.host.calling import Invocation, Request
 from mcpledger.host.core import suggestion
 from mcpledger.host.gating import Gating
 from mcpledger.store.views import OFFERING_STATES, known_items
@@ -75,7 +75,7 @@ class Browsing(Gating):
             params["context"] = {"arguments": dict(given)}
         invocation = Invocation("", {}, timeout)
         try:
-            result = await self._request(server, "completion/complete", "", params, invocation, Verdict())
+            result = await self._request(Request(server, "completion/complete", "", params, invocation))
         except errors.ServerError as error:
             if error.code == -32601:
                 return []
@@ -87,14 +87,14 @@ class Browsing(Gating):
         """The invocation's name is the URI."""
         uri, server = invocation.name, self._server_named(server)
         return ResourceResult(
-            await self._request(server, "resources/read", uri, {"uri": uri}, invocation, verdict)
+            await self._request(Request(server, "resources/read", uri, {"uri": uri}, invocation, verdict))
         )
 
     async def _get_prompt(self, invocation: Invocation) -> PromptResult:
         prompt = await self._find_prompt(invocation.name, invocation.timeout)
         params = {"name": prompt.own_name, "arguments": dict(invocation.arguments)}
         return PromptResult(
-            await self._request(prompt.server, "prompts/get", prompt.own_name, params, invocation, Verdict())
+            await self._request(Request(prompt.server, "prompts/get", prompt.own_name, params, invocation))
         )
 
     async def _find_prompt(self, name: str, timeout: float | None = None) -> Prompt:

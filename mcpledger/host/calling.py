@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 
@@ -48,6 +48,18 @@ class Invocation:
     notes: dict[str, Any] = field(default_factory=dict)  # For the parts' own use. It stays in this process.
 
 
+class Request(NamedTuple):
+    """Any request on a caller's behalf, once the gates have seen it."""
+
+    server: str
+    method: str
+    name: str  # Its tool, prompt or URI, or else empty.
+    params: dict[str, Any]
+    invocation: Invocation
+    verdict: Verdict = Verdict()
+    definition: str = ""  # The hash of the tool that the gates saw.
+
+
 class Calling(Core):
     def __init__(self, options: CoreOptions) -> None:
         super().__init__(options)
@@ -82,7 +94,7 @@ class Calling(Core):
         verdict = await self._permit(tool, invocation)
         params = {"name": tool.own_name, "arguments": dict(invocation.arguments)}
         result = await self._request(
-            tool.server, CALL_TOOL, tool.own_name, params, invocation, verdict, tool.hash
+            Request(tool.server, CALL_TOOL, tool.own_name, params, invocation, verdict, tool.hash)
         )
         return ToolResult(result)
 
@@ -90,17 +102,8 @@ class Calling(Core):
         raise NotImplementedError
 
     @trio.lowlevel.enable_ki_protection
-    async def _request(
-        self,
-        server: str,
-        method: str,
-        name: str,
-        params: dict[str, Any],
-        invocation: Invocation,
-        verdict: Verdict,
-        definition: str = "",
-    ) -> dict[str, Any]:
-        """Any request on a caller's behalf. `name` is its tool, prompt or URI, or else empty."""
+    async def _request(self, request: Request) -> dict[str, Any]:
+        server, method, name, params, invocation, verdict, definition = request
         await trio.lowlevel.checkpoint_if_cancelled()
         self._require_open(server)
         if self._journal.failure:
@@ -187,7 +190,7 @@ class Calling(Core):
             )
         if standing.state != "connected":
             # The machine puts the attempt on record, and says why it cannot be made.
-            await self._request(server, "tools/call", name, {"name": name}, invocation, Verdict())
+            await self._request(Request(server, "tools/call", name, {"name": name}, invocation))
         if standing.reason:
             raise errors.ServerUnavailable(standing.reason, server=server)
         if flaw := standing.known.listings.get("tools", Listing()).withheld.get(name):

@@ -13,7 +13,7 @@ from mcpledger.events.specs import Verdict
 from mcpledger.gates.approval import command_for
 from mcpledger.gates.permissions import Ruling
 from mcpledger.host.accounts import Accounts, SignInOptions
-from mcpledger.host.calling import Invocation
+from mcpledger.host.calling import Invocation, Request
 from mcpledger.host.core import CoreOptions
 from mcpledger.tools.values import Tool
 
@@ -88,18 +88,10 @@ class SignIn(Accounts):
             return Ruling("allow", Verdict(True, "permission", "built-in"), by_mode=True)
         return ruling
 
-    async def _request(
-        self,
-        server: str,
-        method: str,
-        name: str,
-        params: dict[str, Any],
-        invocation: Invocation,
-        verdict: Verdict,
-        definition: str = "",
-    ) -> dict[str, Any]:
-        if definition != _OURS:
-            return await super()._request(server, method, name, params, invocation, verdict, definition)
+    async def _request(self, request: Request) -> dict[str, Any]:
+        if request.definition != _OURS:
+            return await super()._request(request)
+        server, _, name, _, invocation, verdict, _ = request
         if self._journal.failure:
             await self._journal.require_writable()
         number, began = next(self._call_numbers), self._journal.clock.mono_ms()

@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from mcpledger.events.errors import ConfigError
-from mcpledger.events.specs import Verdict
-from mcpledger.host.calling import Invocation
+from mcpledger.host.calling import Request
 from mcpledger.host.core import CoreOptions
 from mcpledger.host.gating import Gating
 
@@ -34,19 +33,11 @@ class Tracing(Gating):
             self._journal.observers.append(self._spans.observe)
         await super()._start()
 
-    async def _request(
-        self,
-        server: str,
-        method: str,
-        name: str,
-        params: dict[str, Any],
-        invocation: Invocation,
-        verdict: Verdict,
-        definition: str = "",
-    ) -> dict[str, Any]:
+    async def _request(self, request: Request) -> dict[str, Any]:
         if self._spans is None:
-            return await super()._request(server, method, name, params, invocation, verdict, definition)
-        with self._spans.request(server, method, self._redactor.redact(name), invocation.meta) as note_result:
-            result = await super()._request(server, method, name, params, invocation, verdict, definition)
+            return await super()._request(request)
+        name, meta = self._redactor.redact(request.name), request.invocation.meta
+        with self._spans.request(request.server, request.method, name, meta) as note_result:
+            result = await super()._request(request)
             note_result(result)
             return result

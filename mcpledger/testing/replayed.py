@@ -12,7 +12,7 @@ from mcpledger.actors.services import Question
 from mcpledger.events import inputs
 from mcpledger.events.errors import HostError, LogUnavailable
 from mcpledger.host.assembly import HostOptions
-from mcpledger.host.calling import Invocation
+from mcpledger.host.calling import Invocation, Request
 from mcpledger.replay.peers.messages import PLACEHOLDER, parse
 from mcpledger.replay.peers.part import part_of
 from mcpledger.replay.peers.player import Player
@@ -89,7 +89,7 @@ class ReplayedHost(PlayedHost):
         invocation = Invocation(call.name, object_at(params, "arguments"), timeout)
         with scope, suppress(HostError):
             await self._request(
-                server, call.method, call.name, params, invocation, call.verdict, call.definition
+                Request(server, call.method, call.name, params, invocation, call.verdict, call.definition)
             )
 
     async def _answer(self, question: Question) -> dict[str, Any]:
