@@ -57,8 +57,7 @@ class HelperCredentials(Credentials):
             raise AuthFailure(f"{cause}; stderr: {said[:300]}" if said else cause, "unreachable")
         if headers is None:
             raise AuthFailure("its headersHelper must print one JSON object of strings, in UTF-8", "refused")
-        headers = {name: value.strip() for name, value in headers.items()}  # A token file ends in a newline.
-        if not all(_NAME.fullmatch(name) and _VALUE.fullmatch(value) for name, value in headers.items()):
+        if not all(_NAME.fullmatch(name) and _VALUE.fullmatch(v.strip()) for name, v in headers.items()):
             raise AuthFailure(
                 "its headersHelper printed a header that HTTP forbids, or that is not ASCII", "refused"
             )

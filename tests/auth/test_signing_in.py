@@ -88,27 +88,27 @@ def _broken(request):
     raise RuntimeError(request.url)
 
 
-@pytest.mark.parametrize(
-    ("answer", "person", "message"),
-    [
-        ({"code": "", "error": "access_denied"}, consent, "consent was denied"),
-        ({"state": "another"}, consent, "wrong `state`"),
-        ({"iss": "https://elsewhere.example"}, consent, "iss is not"),
-        ({"code": "forged-code"}, consent, "invalid_grant"),
-        ({}, _nobody, r"nobody finished the sign-in within 0\.1 s"),
-        ({}, lambda _request: "what?", "not the address"),
-        ({}, lambda _request: False, "declined"),
-        ({}, _broken, "the sign_in callback raised RuntimeError$"),
-    ],
-)
-async def test_a_failed_sign_in_says_why_and_keeps_the_tokens(authority, answer, person, message):
+FAILURES = [
+    ({"code": "", "error": "access_denied"}, consent, "consent was denied"),
+    ({"state": "another"}, consent, "wrong `state`"),
+    ({"iss": "https://elsewhere.example"}, consent, "iss is not"),
+    ({"code": "forged-code"}, consent, "invalid_grant"),
+    ({}, _nobody, r"nobody finished the sign-in within 0\.1 s"),
+    ({}, lambda _request: "what?", "not the address"),
+    ({}, lambda _request: False, "declined"),
+    ({}, _broken, "the sign_in callback raised RuntimeError$"),
+]
+
+
+async def test_a_failed_sign_in_says_why_and_keeps_the_tokens(authority):
     async with guarded(authority, signed_in=True) as host:
-        authority.answer = answer
-        with pytest.raises(mcpledger.ServerUnavailable, match=message):
-            await host.login("s", sign_in=person, timeout=0.1 if person is _nobody else 30)
-        await host.reconnect("s")
+        for answer, person, message in FAILURES:
+            authority.answer = answer
+            with pytest.raises(mcpledger.ServerUnavailable, match=message):
+                await host.login("s", sign_in=person, timeout=0.1 if person is _nobody else 30)
+        await host.reconnect("s")  # It reads the stored tokens again.
         assert await works(host)
-        assert story(host).endswith("connected sign-in-started sign-in-failed connected")
+        assert story(host).endswith(f"connected{' sign-in-started sign-in-failed' * len(FAILURES)} connected")
     assert len(authority.access) == 1
 
 

@@ -104,15 +104,15 @@ async def test_fault_36_five_processes_that_refresh_together_stay_signed_in(auth
     assert (len(authority.seen["tools/call"]), len(authority.grants("refresh_token"))) == (20, 2)
 
 
-@pytest.mark.parametrize("status", [408, 429, 503])
-async def test_fault_37_a_passing_failure_to_refresh_keeps_the_tokens(authority, monkeypatch, status):
+async def test_fault_37_a_passing_failure_to_refresh_keeps_the_tokens(authority, monkeypatch):
     monkeypatch.setattr("mcp.client.oauth._backoff._BACKOFF_SECONDS", (0,))
     async with guarded(authority, signed_in=True) as host:
         authority.access.clear()
-        authority.faults["/token"] = [(status, {}, {})]
-        with pytest.raises(mcpledger.ServerUnavailable, match=f"HTTP {status}"):
-            await host.call("mcp__s__read")
-        assert state(host) == "connected"
+        for status in (408, 429, 503):
+            authority.faults["/token"] = [(status, {}, {})]
+            with pytest.raises(mcpledger.ServerUnavailable, match=f"HTTP {status}"):
+                await host.call("mcp__s__read")
+            assert state(host) == "connected"
         assert await works(host)
     assert len(authority.seen["/authorize"]) == 1
 
