@@ -146,6 +146,8 @@ def interpret(handler: Handler, output: object, blocked_for: str | None = None) 
         return Said(handler, "deny", blocked_for or str(reason), specific)
     if said.get("continue") is False:
         return Said(handler, "deny", str(said.get("stopReason") or reason), specific)
+    if said.get("decision") in ("block", "deny"):
+        return Said(handler, "deny", str(said.get("reason") or reason), specific)
     if word == "defer":
         return Said(handler, "deny", str(reason) or "it was deferred, and this host cannot resume a call")
     if word and str(word) not in _DECISIONS:
@@ -153,10 +155,23 @@ def interpret(handler: Handler, output: object, blocked_for: str | None = None) 
     if not isinstance(specific.get("updatedInput"), Mapping | None):
         problem = "its updatedInput is no object"
         return Said(handler, "deny", problem, failure=problem)
-    if callable(handler.action) and (misplaced := said.keys() & _SPECIFIC):
-        return failed(handler, f"{min(misplaced)} belongs inside hookSpecificOutput")
+    # A command's failure counts for nothing, so it must not take the place of what was understood.
+    if (callable(handler.action) or not (word or specific.keys() & _SPECIFIC)) and (slip := _slip(said)):
+        return failed(handler, slip)
     decision: Any = _DECISIONS.get(str(word), "")
     return Said(handler, decision, str(reason), specific)
+
+
+def _slip(said: dict[str, Any]) -> str:
+    """A guard whose word is in the wrong place or spelling must not seem to have had no objection."""
+    if misplaced := said.keys() & _SPECIFIC:
+        return f"{min(misplaced)} belongs inside hookSpecificOutput"
+    if not isinstance(said.get("hookSpecificOutput"), Mapping | None):
+        return "its hookSpecificOutput is no object"
+    for written in (*said, *object_at(said, "hookSpecificOutput")):
+        if (meant := _SPELLINGS.get(written.lower().replace("_", ""), written)) != written:
+            return f"{written} is spelled {meant}"
+    return ""
 
 
 def failed(handler: Handler, failure: str) -> Said:
@@ -177,3 +192,4 @@ def first_given(answers: Iterable[Said], *keys: str) -> Any:
 
 CHANGES = ("updatedInput", "updatedToolOutput", "updatedMCPToolOutput", "action")
 _SPECIFIC = {*CHANGES, "permissionDecision", "additionalContext"}
+_SPELLINGS = {key.lower(): key for key in (*_SPECIFIC, "hookSpecificOutput", "decision")}

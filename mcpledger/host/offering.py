@@ -71,6 +71,11 @@ class Offering(Hooking, Browsing):
         ruling = super()._rule(tool, arguments)
         if not tool.server and ruling.by_mode:
             return Ruling("allow", Verdict(True, "permission", "built-in"), by_mode=True)
+        if ruling.action != "deny" and (function := self._functions.get(tool.name)):
+            # "yes" becomes True on its way to a function, and must meet a rule against true.
+            as_converted = super()._rule(tool, function.converted(arguments))
+            if as_converted.action == "deny" or (as_converted.action == "ask" and not as_converted.by_mode):
+                return as_converted
         return ruling
 
     def _bars(self, server: str) -> Verdict | None:

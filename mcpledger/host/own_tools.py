@@ -33,9 +33,12 @@ async def search(outlook: Outlook, invocation: Invocation, _verdict: Verdict) ->
     shelf = outlook.shelf
     outlook.observe("", ToolsSearched(outlook.number, host._digester.handle(query.encode()), len(found)))
     shelf.load(found)
-    summaries = {name: shelf.offered[name].tool.description.strip().partition("\n")[0] for name in found}
-    lines = ["These tools are loaded, and you can call them now:"] if found else []
+    loaded = [name for name in found if name in shelf.loaded]
+    summaries = {name: shelf.offered[name].tool.description.strip().partition("\n")[0] for name in loaded}
+    lines = ["These tools are loaded, and you can call them now:"] if loaded else []
     lines += [f"- {name}: {shortened(text, 160)}".removesuffix(": ") for name, text in summaries.items()]
+    if left_out := ", ".join(name for name in found if name not in loaded):
+        lines.append(f"This API takes {outlook.form.tools_max} tools, so there is no room for {left_out}.")
     lines += [explain_absence(outlook, name) for name in missing]
     if not found and not missing:
         lines.append("No tool matches. Try other or fewer words.")

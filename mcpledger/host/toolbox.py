@@ -25,6 +25,9 @@ from mcpledger.tools.values import Progress, ToolResult, element, text_block, te
 
 Report = Callable[[Progress], object] | None
 _ERROR_CHARS_MAX = 4_000
+_CUT_OFF = (
+    "It was not run: the limit on your output cut off its arguments. Call it again, with less at a time."
+)
 
 
 class Toolbox:
@@ -122,6 +125,8 @@ class Toolbox:
 
     async def _use(self, use: Use, progress: Report) -> ToolResult:
         name, outlook = str(use.name), self._outlook
+        if use.is_cut:
+            return text_result(_CUT_OFF, is_error=True)
         try:
             sent = msgspec.json.encode([name, {} if use.arguments is None else use.arguments])
             arguments = msgspec.json.decode(sent, type=tuple[str, Json])[1]
@@ -156,7 +161,7 @@ class Toolbox:
             result = text_result("\n".join(filter(None, said)), is_error=True)
         except errors.HostError as error:
             result = text_result(briefing.explain(error)[:_ERROR_CHARS_MAX], is_error=True)
-        if name == builtins.WAIT_FOR_TASK:
+        if name == builtins.WAIT_FOR_TASK and any(result is one.result for one in self._tasks.values()):
             blocks = result.content  # Fitted already, perhaps to its own tool's limit.
         else:
             tool = self._host._registry.find(name)
@@ -236,6 +241,8 @@ class Toolbox:
 
     async def _run_prompt(self, name: str, words: list[str]) -> list[tuple[str, list[Json]]]:
         prompt = await self._host._find_prompt(name)
+        if barred := self._host._bars(prompt.server):
+            raise errors.PermissionDenied(f"{prompt.own_name}: {barred.reason}", server=prompt.server)
         result = await self._host.get_prompt(name, typed.bind(prompt, words))
         turns = []
         for message in result.messages:
@@ -254,7 +261,8 @@ class Toolbox:
         listed = {(one.server, one.uri) for one in host.resources()} if "@" in text else set()
         for server, uri in typed.mentions(text, host._standings, listed):
             try:
-                parts = blocks_in(await host.read_resource(server, uri))
+                verdict = host._bars(server) or Verdict()
+                parts = blocks_in(await host._read(server, Invocation(uri, {}), verdict))
             except errors.HostError as error:
                 parts = [text_block(f"It could not be read: {error}")]
             blocks += _marked(

@@ -16,6 +16,7 @@ class Use(NamedTuple):
     id: str
     name: str
     arguments: Any  # An object, unless the model got it wrong.
+    is_cut: bool = False  # The model ran out of tokens while it wrote them.
 
 
 class Format(ABC):
@@ -49,9 +50,16 @@ class Anthropic(Format):
         content = message if isinstance(message, list) else _member(message, "content")
         if content is None or _member(message, "tool_calls"):
             raise TypeError('this is no message of the Anthropic API; for OpenAI, use toolbox("openai")')
+        blocks = [] if isinstance(content, str) else list(content)
+        is_cut = _member(message, "stop_reason") in ("max_tokens", "model_context_window_exceeded")
         return [
-            Use(_member(block, "id"), _member(block, "name"), _member(block, "input"))
-            for block in (() if isinstance(content, str) else content)
+            Use(
+                _member(block, "id"),
+                _member(block, "name"),
+                _member(block, "input"),
+                is_cut and at == len(blocks),
+            )
+            for at, block in enumerate(blocks, 1)
             if _member(block, "type") == "tool_use"
         ]
 
@@ -86,6 +94,12 @@ class OpenAI(Format):
     def uses(self, message: Any) -> list[Use]:
         if choices := _member(message, "choices"):
             message = _member(choices[0], "message")
+        content = _member(message, "content")
+        kinds = [_member(block, "type") for block in content] if isinstance(content, list) else []
+        if "tool_use" in kinds or all(
+            _member(message, key) is None for key in ("role", "content", "tool_calls")
+        ):
+            raise TypeError('this is no message of Chat Completions; for Anthropic, use toolbox("anthropic")')
         calls = [(call, _member(call, "function")) for call in _member(message, "tool_calls") or ()]
         return [
             Use(_member(call, "id"), _member(function, "name"), _parsed(_member(function, "arguments")))

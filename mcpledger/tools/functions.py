@@ -37,6 +37,8 @@ class Function:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         import pydantic
 
+        if inspect.isasyncgenfunction(function):
+            raise TypeError("it must return its result, not yield it")
         self._function = function
         self._positional: list[str] = []
         fields: dict[str, Any] = {}
@@ -54,6 +56,17 @@ class Function:
             one.pop("title", None)
         description = inspect.getdoc(function.func if isinstance(function, partial) else function) or ""
         self.definition = {"name": name, "description": description, "inputSchema": schema}
+
+    def converted(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The given arguments as the function would get them, in JSON's types."""
+        try:
+            checked = self._model.model_validate(dict(arguments))
+            plain: Mapping[str, Any] = checked.model_dump(
+                mode="json", by_alias=True, exclude_unset=True, warnings=False, fallback=str
+            )
+        except Exception:
+            return arguments  # `run` says what is wrong with them.
+        return plain
 
     async def run(self, arguments: dict[str, Any], threads: trio.CapacityLimiter) -> ToolResult:
         import pydantic

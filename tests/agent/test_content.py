@@ -116,6 +116,17 @@ async def test_the_two_resource_tools_need_no_rule_but_obey_them():
         assert len(events(host, "built-in-called")) == 4
 
 
+async def test_a_denied_server_is_not_reached_by_a_mention_or_a_command():
+    """Whoever can put text in a user's message does not get round the rule."""
+    async with hosted(server := library(), deny=["mcp__s"]) as host:
+        box = host.toolbox()
+        (message,) = await box.expand("Read @s:doc://guide")
+        assert "deny rule" in message["content"][1]["text"]
+        with pytest.raises(mcpledger.PermissionDenied, match="deny rule"):
+            await box.expand("/mcp__s__code_review 7")
+        assert server.params_of("resources/read") == server.params_of("prompts/get") == []
+
+
 async def test_mentions_and_commands_become_messages():
     """A mention that fails says so and keeps the message. A command that is wrong shows its usage."""
     async with hosted(library()) as host:

@@ -134,3 +134,26 @@ def test_unusable_functions_are_named_at_once(functions, message):
     """The mistake shows when the host is made, not when a model first calls."""
     with pytest.raises(mcpledger.ConfigError, match=message):
         mcpledger.open_host(functions=functions)
+
+
+@pytest.mark.parametrize("arguments", [{"force": "yes"}, {"force": 1}, {"days": "00"}, {"days": False}])
+async def test_rules_also_judge_the_arguments_as_converted(arguments):
+    """Another spelling of a denied value does not reach the function."""
+
+    def wipe(force: bool = False, days: int = 30):
+        return f"{force} {days}"
+
+    async with hosted(functions=[wipe], allow=["wipe"], deny=["wipe(force:true)", "wipe(days:0)"]) as host:
+        with pytest.raises(mcpledger.PermissionDenied, match="deny rule"):
+            await host.call("wipe", arguments)
+        assert (await host.call("wipe", {"force": "no", "days": "7"})).text == "False 7"
+
+
+async def test_an_async_generator_is_refused():
+    """Its body would never run, and the model would be told that it had."""
+
+    async def lines():
+        yield "one"
+
+    with pytest.raises(mcpledger.ConfigError, match=r"lines cannot be a tool: .*must return its result"):
+        mcpledger.open_host(servers={}, functions=[lines])

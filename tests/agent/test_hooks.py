@@ -70,6 +70,18 @@ async def test_the_strictest_word_counts_and_no_hook_beats_a_rule(decisions, opt
     assert len(server.params_of("tools/call")) == runs
 
 
+async def test_a_block_at_the_top_beats_an_allow_beside_it():
+    """As exit status 2 does."""
+    said = {
+        "decision": "block",
+        "reason": "Not today.",
+        "hookSpecificOutput": {"permissionDecision": "allow"},
+    }
+    async with hosted(echo(), hooks=[Hook("PreToolUse", lambda _given: said)]) as host:
+        with pytest.raises(mcpledger.PermissionDenied, match="Not today"):
+            await host.call("mcp__s__echo")
+
+
 async def test_rules_judge_the_arguments_that_a_hook_gives():
     """A hook cannot carry a denied argument past its rule."""
 
@@ -111,6 +123,9 @@ async def hang(_given):
         (hang, "it did not end within 30 s"),
         (lambda _: "yes", "it returned a str"),
         (lambda _: {"permissionDecision": "deny"}, "belongs inside hookSpecificOutput"),
+        (lambda _: {"hookSpecificOutput": "deny"}, "hookSpecificOutput is no object"),
+        (lambda _: {"hook_specific_output": {}}, "is spelled hookSpecificOutput"),
+        (lambda _: {"hookSpecificOutput": {"permission_decision": "deny"}}, "is spelled permissionDecision"),
         (lambda _: {"hookSpecificOutput": {"permissionDecision": ["no"]}}, "not allow, ask or deny"),
     ],
 )
@@ -160,6 +175,11 @@ async def test_a_command_with_args_has_no_shell_and_can_replace_output():
     [
         ("echo broken >&2; exit 1", {}, "the process exited with status 1: broken"),
         ("echo '{nonsense'", {}, "what it printed is not valid JSON"),
+        (
+            """echo '{"permissionDecision":"deny"}'""",
+            {},
+            "permissionDecision belongs inside hookSpecificOutput",
+        ),
         ("printf '\\377 chatter'", {}, ""),
         ("head -c 70000000 /dev/zero", {}, "it printed more than 67108864 bytes"),
         ("./absent", {"args": []}, "it cannot start: No such file or directory"),

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import trio
 
+import mcpledger
 from tests.agent.scripted import Refusal, Scripted, hosted, names, text, tool, uses
 from tests.support import events, until
 
@@ -238,3 +239,41 @@ async def test_a_persons_time_does_not_send_a_call_to_the_background(autojump_cl
     server.handlers["t"] = server.asking("elicitation/create", {"message": "Sure?"})
     async with hosted(server, allow=[], ask=think, elicit=think) as host:
         assert (await host.toolbox().call("mcp__s__t")).text == '{"action":"accept","content":{}}'
+
+
+async def test_a_hooks_word_on_a_wait_is_fitted_like_any_output(autojump_clock):
+    """Only the background call's own result has been fitted before."""
+    sound = {"updatedToolOutput": [{"type": "audio", "mimeType": "audio/wav", "data": PNG}]}
+    hook = mcpledger.Hook("PostToolUse", lambda _: {"hookSpecificOutput": sound}, "WaitForMcpTask")
+    async with hosted(slow(), hooks=[hook]) as host:
+        box = host.toolbox()
+        await box.call("mcp__s__build", {"seconds": 130})
+        assert saved_path(await box.call("WaitForMcpTask", {"task": "task-1"})).suffix == ".wav"
+
+
+async def test_a_call_that_the_token_limit_cut_off_is_not_run():
+    """Its arguments may be half of what the model meant, and still be valid."""
+    cut = uses(("mcp__s__t", text("whole")), ("mcp__s__t", {})) | {"stop_reason": "max_tokens"}
+    async with hosted(server := mirror()) as host:
+        (answer,) = await host.toolbox().respond(cut)
+    assert [result["is_error"] for result in answer["content"]] == [False, True]
+    assert "cut off" in answer["content"][1]["content"][0]["text"]
+    assert len(server.params_of("tools/call")) == 1
+
+
+@pytest.mark.parametrize("message", [uses(("mcp__s__t", {})), {"output": []}, "Hello", None])
+async def test_a_message_of_another_api_does_not_pass_for_the_end_of_a_turn(message):
+    """Its calls would be dropped without a word."""
+    async with hosted() as host:
+        with pytest.raises(TypeError, match="Chat Completions"):
+            await host.toolbox("openai").respond(message)
+
+
+async def test_a_search_does_not_claim_to_load_what_has_no_room():
+    """The OpenAI format holds 128 tools, and those that are always loaded do not give way."""
+    eager = Scripted(*(tool(f"t{number}") for number in range(125)))
+    async with hosted(eager, {"alwaysLoad": True}, others={"late": Scripted(tool("vacuum"))}) as host:
+        box = host.toolbox("openai")
+        said = (await box.call("ToolSearch", {"query": "vacuum"})).text
+        assert "mcp__late__vacuum" not in names(box)
+        assert "are loaded" not in said and "no room for mcp__late__vacuum" in said
