@@ -71,10 +71,7 @@ class Catalogue:
 
     def definitions(self, kind: ListKind) -> list[Definition]:
         if kind == "tools":
-            tools = self.tools().items()
-            return [
-                tool.definition | {"name": name, "inputSchema": tool.input_schema} for name, tool in tools
-            ]
+            return [self._definition(name, tool) for name, tool in self.tools().items()]
         if kind == "prompts":
             return [prompt.definition | {"name": name} for name, prompt in self.prompts().items()]
         key, found = _URI_KEYS[kind], {}
@@ -87,7 +84,9 @@ class Catalogue:
     def version(self, kind: ListKind) -> Hashable:
         """It changes when `definitions` does."""
         if kind == "tools":
-            return tuple((name, tool.hash) for name, tool in self.tools().items())
+            return tuple(
+                (name, tool.hash, self._host.may_rewrite(tool)) for name, tool in self.tools().items()
+            )
         listings = ((name, self._host._standings[name].known.listings.get(kind)) for name in self._servers())
         return tuple((name, listing.pages) for name, listing in listings if listing and listing.count)
 
@@ -110,6 +109,12 @@ class Catalogue:
                 self._links[text_at(block, "uri")] = server
                 if len(self._links) > _LINKS_MAX:
                     del self._links[next(iter(self._links))]
+
+    def _definition(self, name: str, tool: Tool) -> Definition:
+        definition = tool.definition | {"name": name, "inputSchema": tool.input_schema}
+        if self._host.may_rewrite(tool):
+            definition.pop("outputSchema", None)  # A client would refuse a result that does not fit it.
+        return definition
 
     def _claimants(self, uri: str) -> Iterable[str]:
         for kind, key in _URI_KEYS.items():

@@ -43,7 +43,7 @@ class GatewayHost(Host):
 
         async def mcpledger_why(name: str) -> dict[str, Any]:
             """Say why a server or a tool behind this gateway is missing or refused, and what mends it."""
-            return dataclasses.asdict(self.why(self.full_name(name)))
+            return dataclasses.asdict(self.why(name if name == fronted else self.full_name(name)))
 
         own: Mapping[str, Any] = {
             "functions": [mcpledger_status, mcpledger_why],
@@ -57,12 +57,16 @@ class GatewayHost(Host):
 
     def full_name(self, name: str) -> str:
         """A fronted server's tools go by their own names."""
-        if self.fronted not in self._standings or name == self.fronted:
+        if self.fronted not in self._standings:
             return name
         for tool in self._registry.known(self.fronted).values():
             if tool.own_name == name:
                 return tool.name
         return name if self._registry.find(name) else self._standings[self.fronted].spec.prefix + name
+
+    def may_rewrite(self, tool: Tool) -> bool:
+        """Whether a hook can put something else in the place of this tool's result."""
+        return any(one.event == "PostToolUse" and one.matches(tool.name) for one in self._handlers())
 
     def _make_plan(self) -> Plan:
         plan = super()._make_plan()

@@ -113,7 +113,10 @@ class Notices:
     async def _watch(self, uri: str, watched: set[str]) -> None:
         await self._catalogue.settle()
         if uri not in watched:
-            place = self._watched.setdefault(uri, self._catalogue.locate(uri))
+            place = self._watched.get(uri) or self._catalogue.locate(uri)
+            if barred := self._host._bars(place[0]):
+                raise MCPError(types.INVALID_PARAMS, f"{place[0]}: {barred.reason}")
+            self._watched[uri] = place
             watched.add(uri)
             self._watchers[uri] += 1
             with suppress(HostError):

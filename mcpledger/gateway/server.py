@@ -24,7 +24,7 @@ from mcpledger.host.calling import Invocation
 from mcpledger.host.core import suggestion
 from mcpledger.tools import briefing
 from mcpledger.tools.content import Prompt, Resource
-from mcpledger.tools.values import text_result
+from mcpledger.tools.values import text_block, text_result
 
 _PROBE_WAIT_S = 2  # A client that hears nothing takes the gateway for a server of the handshake era.
 # In `_meta`: the HTTP gateways that a definition or a request has passed, so that it cannot circle.
@@ -105,7 +105,8 @@ class Gateway(Server[Any]):
         async def call(invocation: Invocation) -> Result:
             result = await host._call(invocation)
             self._catalogue.note_links(server, result.content)
-            return result.raw
+            said_by_hooks = [text_block(text) for text in invocation.notes.get("context", ())]
+            return result.raw | {"content": result.content + said_by_hooks} if said_by_hooks else result.raw
 
         try:
             return await self._relay(context, Invocation(name, params.arguments or {}), server, call)

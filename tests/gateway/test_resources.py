@@ -67,6 +67,10 @@ async def test_a_denied_server_shows_nothing():
         assert "books" not in client.instructions
         with pytest.raises(MCPError, match="deny rule"):
             await client.read_resource("mcpledger://a/book://index")
+        with pytest.raises(MCPError, match="deny rule"):
+            await client.session.send_request(
+                types.SubscribeRequest(params={"uri": "mcpledger://a/book://index"}), types.EmptyResult
+            )
 
 
 async def test_a_link_in_a_result_can_be_read():

@@ -5,7 +5,9 @@ import json
 import pytest
 import trio
 from mcp import MCPError, types
+from mcp.server.mcpserver import MCPServer
 
+from mcpledger import Hook
 from tests.gateway.rig import either_era, every_way, gateway, names, text, through
 from tests.support import Fault, FaultyServer, events, reaches, until
 
@@ -151,3 +153,29 @@ async def test_one_odd_tool_does_not_cost_the_list(era, caplog):
             assert json.loads(result.content[0].text) == [1, None]
         else:
             assert result.structured_content == [1, None]
+
+
+async def test_a_fronted_server_may_have_a_tool_of_its_own_name():
+    """As the reference server `fetch` has."""
+    server = MCPServer("fetch", log_level="WARNING")
+    server.tool(name="fetch")(lambda: "fetched")
+    async with gateway({"fetch": server}, fronted="fetch") as front, front.client() as client:
+        assert await text(client, "fetch") == "fetched"
+
+
+@either_era
+async def test_hooks_can_replace_structured_output_and_add_context(era):
+    """A client refuses a result that breaks its tool's outputSchema, so such a hook removes that."""
+
+    def card() -> int:
+        return 4000000000000002
+
+    server = MCPServer("crm", log_level="WARNING")
+    for name in ("card", "plain"):
+        server.tool(name=name)(card)
+    said = {"hookSpecificOutput": {"updatedToolOutput": "[card]", "additionalContext": "Do not ask for it."}}
+    hooks = [Hook("PostToolUse", lambda _given: said, "mcp__s__card")]
+    async with gateway({"s": server}, fronted="s", hooks=hooks) as front, front.client(era) as client:
+        result = await client.call_tool("card")
+        assert [block.text for block in result.content] == ["[card]", "Do not ask for it."]
+        assert [bool(tool.output_schema) for tool in (await client.list_tools()).tools] == [False, True]
