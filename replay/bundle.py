@@ -22,15 +22,17 @@ from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.pages import Page, PageSource, decode_page, encode_page
 from mcpledger.events.records import FORMAT, encode
 from mcpledger.events.version import __version__
-from mcpledger.store.reading import Log, Row
+from mcpledger.store.reading import Log, Row, as_rows
 from mcpledger.store.sqlite import SqliteLog
 
 BUNDLE_FORMAT = 1
 LINE_BYTES_MAX = 128 * 1024 * 1024
 
 _SQLITE = b"SQLite format"
+_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04")  # gzip and zip, which bug trackers ask for.
 _SUM = b',"sum":"%08x"}'
 _TAIL = len(_SUM % 0)
+_BYTES_AT_ONCE = 64 * 1024
 _HEAD = 256  # A checkpoint says what it is within so many bytes.
 _CHECKPOINT = b'"input":{"type":"checkpoint"'  # Inside a string, its quotes would be escaped.
 _PAGE_FIELD = re.compile(rb'"pages?":(\[[^\]]*\]|"\w+")')
@@ -54,7 +56,7 @@ class _Line(Struct, omit_defaults=True, gc=False):
 
 
 _decode_line = msgspec.json.Decoder(_Line).decode
-_row = partial(tuple.__new__, Row)  # Much quicker than its constructor.
+_decode_lines = msgspec.json.Decoder(_Line).decode_lines
 
 
 def is_checkpoint(row: Row) -> bool:
@@ -132,11 +134,14 @@ class Bundle:
         place = bisect.bisect_right(self._places, max(0, after + 1), key=lambda place: place[0]) - 1
         with self._opened() as file:
             file.seek(self._places[place][1])
-            for text in file:
-                if not text.isspace():
-                    line = _decode_line(text)
-                    if line.seq > after and line.record and (run is None or line.run == run):
-                        yield _row((line.seq, line.run, bytes(line.record), b""))
+            while lines := file.read(_BYTES_AT_ONCE) + file.readline():
+                yield from as_rows(
+                    [
+                        (line.seq, line.run, bytes(line.record), b"")
+                        for line in _decode_lines(lines)
+                        if line.seq > after and line.record and (run is None or line.run == run)
+                    ]
+                )
 
     def segment_start(self, run: str, at: int | None = None) -> int:
         return max((seq for seq in self._segments.get(run, ()) if at is None or seq <= at), default=0)
@@ -156,7 +161,7 @@ class Bundle:
         try:
             if self.path.exists() and not self.path.is_file():
                 raise LogUnavailable(f"{self.path} is not a bundle: it is no regular file")
-            with self.path.open("rb") as file:
+            with self.path.open("rb", _BYTES_AT_ONCE) as file:
                 yield file
         except OSError as error:
             raise LogUnavailable(f"cannot read the bundle {self.path}: {error.strerror}") from None
@@ -182,7 +187,7 @@ class Bundle:
             if not text.startswith(b'{"seq":') or text.find(_CHECKPOINT, 0, _HEAD) >= 0:
                 end = self._index(text, number, offset - len(read))
         if header is None:
-            raise LogUnavailable(f"{self.path} is not an mcpledger bundle: it is empty")
+            raise LogUnavailable(f"{self.path} is not an mcpledger log or bundle: it is empty")
         if end is None:
             raise self._flaw(number, "the bundle is cut short: its end is missing")
         self.records = end
@@ -205,13 +210,20 @@ class Bundle:
         try:
             header = msgspec.json.decode(text, type=Header)
         except (ValueError, RecursionError):
-            raise self._flaw(number, _why_no_header(text)) from None
+            if cause := _why_no_header(text):
+                raise self._flaw(number, cause) from None
+            cause = (
+                "unpack it first" if text.startswith(_ARCHIVES) else f"line {number} is no bundle's header"
+            )
+            raise LogUnavailable(f"{self.path} is not an mcpledger log or bundle: {cause}") from None
         for what, found, known in (
             ("bundle", header.mcpledger_bundle, BUNDLE_FORMAT),
             ("record", header.format, FORMAT),
         ):
             if found > known:
-                writer = f"mcpledger {header.version[:32]} wrote it in {what} format {found}"
+                writer = (
+                    f"mcpledger {' '.join(header.version[:32].split())} wrote it in {what} format {found}"
+                )
                 raise self._flaw(number, f"{writer}, and this one reads up to {known}: upgrade")
         return header
 
@@ -224,10 +236,10 @@ def is_bundle(path: Path) -> bool:
 
 
 def open_recording(path: Path) -> Log:
-    """A bundle, or a log in SQLite. What is neither gets the complaint that fits its name."""
+    """A bundle, or a log in SQLite. A file that is missing or empty gets the complaint that fits its name."""
     head = _head(path)
-    is_named_so = path.suffix in (".jsonl", ".json", ".txt") and not head.startswith(_SQLITE)
-    return Bundle(path) if is_named_so or head.startswith(b"{") or is_bundle(path) else SqliteLog(path)
+    is_log = head.startswith(_SQLITE) if head else path.suffix not in (".jsonl", ".json", ".txt")
+    return SqliteLog(path) if is_log else Bundle(path)
 
 
 def _head(path: Path) -> bytes:
@@ -252,8 +264,9 @@ def _why_no_match(read: bytes) -> str:
 
 
 def _why_no_header(text: bytes) -> str:
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    """Empty if nothing suggests that it ever was a bundle."""
+    if b"mcpledger_bundle" in text[:64].replace(b"\0", b"") and b"\0" in text[:64]:
         return "it was saved as UTF-16, and a bundle is UTF-8; export it with -o, not with >"
     if text.startswith(b'{"mcpledger_bundle"'):
         return "the bundle's header is cut short or damaged"
-    return "this is not an mcpledger bundle, which begins with a header that `mcpledger export` writes"
+    return ""

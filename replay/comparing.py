@@ -1,7 +1,7 @@
 """Where the lives of one server part in two runs."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -29,6 +29,7 @@ _PRIVATE_TO_A_MACHINE = ("identity", "account", "file")
 class Life:
     milestones: list[tuple[object, Event]] = field(default_factory=list)  # Each with what it is compared by.
     facts: dict[str, Any] = field(default_factory=dict)
+    joined_at: str = ""  # Its state, if the recording begins in mid-life.
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,11 @@ class Comparison:
     a: Event | None  # The first that differ. None where a life has no more.
     b: Event | None
     differences: dict[str, tuple[Any, Any]]  # In the entry, the host and the server's software.
+    only_in: str = ""  # "A" or "B", if the other run has no such server.
 
     @property
     def parts(self) -> bool:
-        return self.a is not None or self.b is not None
+        return self.a is not None or self.b is not None or bool(self.only_in)
 
 
 def lives_in(log: Log, run: str) -> dict[str, Life]:
@@ -52,7 +54,10 @@ def lives_in(log: Log, run: str) -> dict[str, Life]:
         if isinstance(stored, runs.SegmentOpened):
             host = {"mcpledger": stored.header.version} | stored.header.limits
             for name, standing in stored.servers.items():
-                lives.setdefault(name, Life(facts=host | _entry(standing.spec)))
+                if name not in lives:
+                    lives[name] = Life(facts=host | _entry(standing.spec), joined_at=standing.state)
+                    if (listing := standing.known.listings.get("tools")) is not None:
+                        lives[name].facts["tools"] = sorted(items_of(listing.pages, log.page))
         elif event.server:
             life = lives.setdefault(event.server, Life(facts=dict(host)))
             life.facts |= _facts(stored, log)
@@ -62,7 +67,13 @@ def lives_in(log: Log, run: str) -> dict[str, Life]:
 
 
 def compare(a: dict[str, Life], b: dict[str, Life]) -> list[Comparison]:
-    return [_compare(name, a.get(name, Life()), b.get(name, Life())) for name in sorted(a.keys() | b.keys())]
+    return [
+        replace(
+            _compare(name, a.get(name, Life()), b.get(name, Life())),
+            only_in="B" if name not in a else "A" if name not in b else "",
+        )
+        for name in sorted(a.keys() | b.keys())
+    ]
 
 
 def _compare(server: str, a: Life, b: Life) -> Comparison:
@@ -72,11 +83,19 @@ def _compare(server: str, a: Life, b: Life) -> Comparison:
         if name in b.facts and a.facts[name] != b.facts[name]
     }
     shared: list[Event] = []
-    for (left, in_a), (right, in_b) in zip_longest(a.milestones, b.milestones, fillvalue=(None, None)):
+    for (left, in_a), (right, in_b) in zip_longest(_level(a, b), _level(b, a), fillvalue=(None, None)):
         if left != right or in_a is None:
             return Comparison(server, shared, in_a, in_b, differences)
         shared.append(in_a)
     return Comparison(server, shared, None, None, differences)
+
+
+def _level(life: Life, other: Life) -> list[tuple[object, Event]]:
+    """Its milestones from where it first stood as the other stands when its recording begins."""
+    types = [event.type for _, event in life.milestones]
+    if life.joined_at or other.joined_at not in types:
+        return life.milestones
+    return life.milestones[types.index(other.joined_at) + 1 :]
 
 
 def _went_badly(ended: traffic.CallEnded) -> bool:

@@ -35,14 +35,18 @@ class Cut:
 
 
 def last_failure(log: Log, cut: Cut) -> Failure | None:
-    for run in reversed([cut.run] if cut.run else log.runs()):
+    def last_in(rows: Iterator[Row]) -> Failure | None:
         found = None
-        for failure in failures_in(log.rows(run)):
+        for failure in failures_in(rows):
             is_in_time = (cut.since or 0) <= failure.time <= (cut.until or failure.time)
             if is_in_time and (not cut.servers or failure.server in cut.servers):
                 found = failure
-        if found is not None:
-            return found
+        return found
+
+    for run in reversed([cut.run] if cut.run else log.runs()):
+        if found := last_in(log.rows(run)):
+            # A host that began earlier may have failed later.
+            return last_in(log.rows(cut.run, after=found.seq)) or found
     return None
 
 

@@ -48,6 +48,8 @@ def script_from(
             given = msgspec.json.decode(encode(implied | dict(fields)), type=inputs.AnyInput)
         except msgspec.ValidationError as error:
             raise ValueError(f"input {number}: {error}") from None
+        if unknown := fields.keys() - {"type", "at", "clock", "to", *given.__struct_encode_fields__}:
+            raise ValueError(f"input {number}: {tag_of(given)} has no field `{min(unknown)}`")
         moves.append(Move(clock + at, at, given, fields.get("to", "")))
     pages = {digest: tuple(map(_item_from, items)) for digest, items in listings.items()}
     return Script(server, Limits(**limits), pages.__getitem__, moves)

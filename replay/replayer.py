@@ -16,7 +16,7 @@ from mcpledger.events.kinds.traffic import CallDeferred, CallEnded, CallResumed,
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import PageSource
 from mcpledger.events.records import NO_EFFECTS, Record, encode
-from mcpledger.store.reading import Row
+from mcpledger.store.reading import Row, restore_verdict
 
 DIVERGENCES_KEPT = 100
 
@@ -211,6 +211,8 @@ def replay_rows(rows: Iterable[Row], pages: PageSource) -> Report:
             run, machines = row.run, replayer.exact_machines(row.run)
         try:
             seen = decode(row.body)
+            if type(seen.input) is inputs.Call:
+                restore_verdict(seen.input, seen.events)
             m = machines.get(seen.server) if type(seen.input) is not inputs.Observed else None
         except (ValueError, RecursionError):
             m = None

@@ -19,6 +19,7 @@ from mcpledger.replay.peers.messages import Conversation, error_message, logged,
 from mcpledger.replay.peers.transport import TrioAgenda
 
 _LINGER_S = 1  # For answers that are still due when the input ends.
+_STDERR_KEPT = 64 * 1024
 _FATAL = ("SIGKILL", "SIGTERM", "SIGSEGV", "SIGABRT", "SIGBUS", "SIGHUP", "SIGINT", "SIGPIPE")
 
 
@@ -26,10 +27,11 @@ class StdioStandIn:
     def __init__(self, peer: Peer, for_terminal: Callable[[str], str]) -> None:
         self._peer, self._for_terminal = peer, for_terminal
         self._conversation = Conversation(peer.page)
-        self._has_written_stderr = False
+        self._stderr_tail = ""
 
     async def serve(self) -> NoReturn:
         """Ends the process, as the recorded one ended."""
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python cannot shut down while a thread reads stdin.
         agenda = TrioAgenda()
         line = Line(1, "stdio", agenda, self._say)
         self._peer.open(line)
@@ -52,8 +54,8 @@ class StdioStandIn:
     def _say(self, said: Said, payload: str | None) -> None:
         match said:
             case inputs.Lost(stderr=stderr, exit_code=exit_code):
-                if not self._has_written_stderr:
-                    self._write(sys.stderr, stderr)
+                unsaid = (text for text in stderr.splitlines(True) if text.strip() not in self._stderr_tail)
+                self._write(sys.stderr, "".join(unsaid) if self._stderr_tail else stderr)
                 _exit(1 if exit_code is None else exit_code)
             case inputs.Broken():
                 _exit(1)  # Recorded over HTTP. One pipe has no other way to break.
@@ -62,7 +64,7 @@ class StdioStandIn:
                     refusal = error or inputs.RpcError(-32000, f"HTTP {status}: {text}")
                     self._send(json.encode(error_message(their_id, refusal)))
             case Stderr(text):
-                self._has_written_stderr = True
+                self._stderr_tail = (self._stderr_tail + text)[-_STDERR_KEPT:]
                 self._write(sys.stderr, text)
             case Noise(text):
                 self._write(sys.stdout, text)

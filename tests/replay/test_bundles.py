@@ -1,4 +1,5 @@
 import codecs
+import gzip
 import json
 import sqlite3
 from contextlib import closing, suppress
@@ -42,9 +43,10 @@ DAMAGE = {
     "two in one": (lambda data: data + data, "more after the bundle's end"),
     "newer": (lambda data: data.replace(b'bundle":1', b'bundle":7'), "format 7, and this one reads up to 1"),
     "newer records": (lambda data: data.replace(b'"format":1', b'"format":9'), "record format 9"),
-    "foreign": (lambda _: b'{"jsonrpc":"2.0","id":1}\n', "line 1: this is not an mcpledger bundle"),
-    "binary": (lambda _: bytes(range(256)), "line 1: this is not an mcpledger bundle"),
-    "nested": (lambda _: b'{"a":' * 100_000, "line 1: this is not an mcpledger bundle"),
+    "foreign": (lambda _: b'{"jsonrpc":"2.0","id":1}\n', "not an mcpledger log or bundle: line 1"),
+    "binary": (lambda _: bytes(range(256)), "not an mcpledger log or bundle: line 1"),
+    "nested": (lambda _: b'{"a":' * 100_000, "not an mcpledger log or bundle: line 1"),
+    "packed": (gzip.compress, "unpack it first"),
     "UTF-16": (lambda data: data.decode().encode("utf-16"), "line 1: it was saved as UTF-16"),
     "empty": (lambda _: b"", "it is empty"),
 }
@@ -53,8 +55,9 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_is_named_with_its_line(command, damage):
     change, cause = DAMAGE[damage]
-    Path("bug.jsonl").write_bytes(change(CRASH.read_bytes()))
-    done = command("replay", "bug.jsonl", status=2)
+    name = "bug.jsonl" if damage == "empty" else "attachment"  # Only its content says what a file is.
+    Path(name).write_bytes(change(CRASH.read_bytes()))
+    done = command("replay", name, status=2)
     assert cause in done.stderr
     assert done.stdout == ""
 

@@ -38,6 +38,8 @@ def diff(
     else:
         for one in found:
             _show(one)
+        if not found:
+            output.say("neither run has a server")
     if any(one.parts for one in found):
         raise typer.Exit(1)
 
@@ -51,7 +53,9 @@ def _lives(given: str, log: str | None) -> dict[str, Life]:
 def _show(found: Comparison) -> None:
     name, shared = (output.one_line(found.server), "bold"), [event.type for event in found.shared]
     path = " > ".join(["..."] * (len(shared) > _SHARED_SHOWN) + shared[-_SHARED_SHOWN:])
-    if not found.parts:
+    if found.only_in:
+        output.say(name, f": only {found.only_in} has this server")
+    elif not found.parts:
         output.say(name, f": the same in both ({path or 'nothing happened'})")
     else:
         output.say(name, f": they part after {path}" if path else ": they part at the start")

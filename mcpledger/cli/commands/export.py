@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from mcpledger.cli import flags, output
+from mcpledger.cli.commands.replay import check_names
 from mcpledger.cli.logs import find_run, open_log
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.replay.bundle import save_bundle, write_bundle
@@ -40,6 +41,7 @@ def export(
     Example: mcpledger export --last-failure -o bug.jsonl
     """
     with open_log(log) as opened:
+        check_names(opened, servers or ())
         span = [None if moment is None else int(moment * 1000) for moment in (since, until)]
         chosen = find_run(opened, run) if run else None
         cut, about = Cut(servers or (), chosen, span[0], span[1], keeps_payloads=payloads), ""

@@ -13,6 +13,8 @@ from mcpledger.cli.logs import find_run, open_log
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.records import encode
 from mcpledger.replay import wording
+from mcpledger.replay.bundle import Bundle as BundleFile
+from mcpledger.replay.bundle import Header
 from mcpledger.replay.replayer import Divergence, LogReplayer, Report, replay_rows
 from mcpledger.replay.script import servers_in
 from mcpledger.replay.steps import Step, steps_of
@@ -46,15 +48,19 @@ def replay(
     Example: mcpledger replay bug.jsonl --explain --until 40
     """
     with open_log(source(bundle, log)) as opened:
-        _check_names(opened, servers or ())
+        check_names(opened, servers or ())
         rows: Iterable[Row] = opened.rows(find_run(opened, run) if run else None)
         if until is not None:
             rows = itertools.takewhile(lambda row: row.seq <= until, rows)
+        if explain and not as_json and isinstance(opened, BundleFile):
+            _introduce(opened.header)
         if explain:
             report = tell(opened, rows, servers or (), as_json)
         else:
             chosen = (row for row in rows if row.entry().server in ("", *servers)) if servers else rows
             report = replay_rows(chosen, opened.page)
+    if until is not None and not report.records:
+        raise LogUnavailable(f"the recording begins after record {until}, so nothing was replayed")
     if explain:
         report.divergences.clear()  # Each has been shown in its place.
     if not (explain and as_json):
@@ -63,13 +69,20 @@ def replay(
         raise typer.Exit(1)
 
 
-def _check_names(log: Log, servers: Collection[str]) -> None:
-    missing = set(servers)
+def check_names(log: Log, servers: Collection[str]) -> None:
+    known: set[str] = set()
     for run in reversed(log.runs()):
-        if missing:
-            missing.difference_update(servers_in(log, run))
-    if missing:
-        raise LogUnavailable(f"no run has a server named {min(missing)!r}")
+        if known.issuperset(servers):
+            break
+        known.update(servers_in(log, run))
+    if missing := set(servers) - known:
+        others = output.one_line(", ".join(sorted(known))) or "none"
+        raise LogUnavailable(f"no server is named {min(missing)!r}; the recording has {others}")
+
+
+def _introduce(header: Header) -> None:
+    about = header.about and f" for {header.about}"
+    output.say((output.one_line(f"written by mcpledger {header.version}{about}"), "dim"))
 
 
 def source(bundle: str | None, log: str | None) -> str | None:
@@ -79,16 +92,15 @@ def source(bundle: str | None, log: str | None) -> str | None:
 
 
 def tell(log: Log, rows: Iterable[Row], servers: Collection[str] = (), as_json: bool = False) -> Report:
-    replayer, last_run = LogReplayer(log.page), ""
+    replayer, last_heading = LogReplayer(log.page), ""
     for step, divergence in steps_of(rows, replayer, servers):
         if as_json:
             output.print_json(_step_json(step), as_line=True)
         elif step.type != "tick" or step.events or step.actions or divergence:
-            if step.run != last_run:
-                last_run = step.run
-                output.say(
-                    (f"run {output.one_line(step.run)}, {datetime.fromtimestamp(step.time):%Y-%m-%d}", "bold")
-                )
+            heading = f"run {step.run}, {datetime.fromtimestamp(step.time):%Y-%m-%d}"
+            if heading != last_heading:
+                last_heading = heading
+                output.say((output.one_line(heading), "bold"))
             _print_step(step)
         if divergence is not None:
             _show(divergence, stderr=as_json)

@@ -9,12 +9,14 @@ from typing import Annotated, Any
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.commands.replay import Bundle, source, tell
+from mcpledger.cli.commands.replay import Bundle, check_names, source, tell
 from mcpledger.cli.logs import find_run, open_log
 from mcpledger.events.errors import ConfigError
+from mcpledger.replay.bundle import Bundle as BundleFile
 from mcpledger.replay.bundle import save_bundle
-from mcpledger.replay.cutting import Cut, last_failure
+from mcpledger.replay.cutting import Cut, cut_rows, last_failure
 from mcpledger.replay.memory import MemoryLog
+from mcpledger.replay.script import servers_in
 from mcpledger.store.reading import Log
 
 Server = Annotated[str | None, typer.Option("--server", metavar="NAME", help="This server.")]
@@ -50,11 +52,17 @@ def shrink(
     """
     from mcpledger.replay import regression, shrinking
 
-    if test is not None and Path(test).exists():
+    if at is not None and predicate is not None:
+        raise typer.BadParameter("give --at or --predicate, not both")
+    if path == "-" or test == "-" or (path is not None and path == test):
+        raise typer.BadParameter("-o and --pytest each need a file of their own")
+    if test is not None and Path(test).expanduser().exists():
         raise ConfigError(f"{test} exists already, so it is left alone")
     with open_log(source(bundle, log)) as opened, refusing():
         chosen = run_of_interest(opened, run, server, at)
         aim = shrinking.aim_at(opened, chosen, server, _load(predicate) if predicate else None, at)
+        # Whoever exported a bundle has decided on its payloads. Nobody has asked for those of a log.
+        kept = Cut(keeps_payloads=isinstance(opened, BundleFile))
     try:
         script = shrinking.shrunk(aim)
     except ValueError as error:
@@ -67,12 +75,12 @@ def shrink(
         + f" that still give {output.one_line(aim.description)}"
     ]
     if path is not None:
-        save_bundle(Path(path), small.rows(), small.page, aim.description)
+        save_bundle(Path(path).expanduser(), cut_rows(small, kept), small.page, aim.description)
         notes.append(f"wrote {path}")
     if test is not None:
         text, fails = regression.regression_test(script, aim.goal, aim.check)
         try:
-            Path(test).write_text(text, encoding="utf-8")
+            Path(test).expanduser().write_text(text, encoding="utf-8")
         except OSError as error:
             raise ConfigError(f"cannot write {test}: {error.strerror}") from None
         notes.append(
@@ -87,13 +95,20 @@ def shrink(
 
 
 def run_of_interest(log: Log, run: str | None, server: str | None, seq: int | None = None) -> str:
-    """The one named, the one with that record, the last with a failure, or the last."""
+    """The one named, the one with that record, the last with a failure, or the last with that server."""
+    check_names(log, [server] if server else ())
     if run:
         return find_run(log, run)
-    if seq is not None and (row := next(log.rows(after=seq - 1), None)):
+    if seq is not None:
+        row = next(log.rows(after=seq - 1), None) if 0 < seq < 2**62 else None
+        if row is None or row.seq != seq:
+            raise ConfigError(f"there is no record {seq}")
         return row.run
     failure = last_failure(log, Cut([server] if server else ()))
-    return failure.run if failure else find_run(log, "last")
+    if failure:
+        return failure.run
+    having = (name for name in reversed(log.runs()) if server is None or server in servers_in(log, name))
+    return next(having, None) or find_run(log, "last")
 
 
 @contextmanager

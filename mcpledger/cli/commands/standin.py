@@ -1,5 +1,6 @@
 """`stand-in`: the recorded server, for any MCP client to meet."""
 
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -64,14 +65,22 @@ def stand_in(
             else "was never connected to, so it has no part to play"
         )
         raise ConfigError(f"{output.one_line(name)} {problem}")
+    for cue in (cue for exchange in part.exchanges for cue in exchange.cues):
+        if isinstance(cue.said, inputs.Reply) and cue.said.page:
+            part.pages(cue.said.page)  # A missing listing is refused now, not in a client's session.
     if cues:
         _print_cues(part, attempt)
         return
     player, wire = Player(part, speed=speed, attempt=attempt), WIRES.get(part.spec.transport)
-    if not (bool(port) or wire in REMOTE_WIRES if over_http is None else over_http):
-        trio.run(StdioStandIn(player, output.printable).serve)
     try:
-        trio.run(HttpStandIn(player, wire == "http").serve, port, lambda url: print(url, flush=True))
+        if bool(port) or wire in REMOTE_WIRES if over_http is None else over_http:
+            trio.run(HttpStandIn(player, wire == "http").serve, port, lambda url: print(url, flush=True))
+        else:
+            if sys.stdin.isatty():
+                output.say(
+                    "waiting for JSON-RPC on stdin: have an MCP client start this command", stderr=True
+                )
+            trio.run(StdioStandIn(player, output.printable).serve)
     except OSError as error:
         raise ConfigError(f"cannot listen on port {port}: {error.strerror}") from None
     except BaseExceptionGroup as group:
