@@ -88,6 +88,8 @@ class AsyncioLoop(CallersLoop):
         self._tasks.add(task)
         try:
             return await function(*args)
+        except SystemExit:
+            raise RuntimeError("it was ended by SystemExit") from None  # asyncio would end the program.
         finally:
             self._tasks.discard(task)
 

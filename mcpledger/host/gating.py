@@ -118,7 +118,7 @@ class Gating(Deciding):
                     return structs.replace(open_, reason=f"{open_.reason}, and there is nobody to ask")
                 who = self._user
                 answer = await consult(ask, request)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             # Only its type: the text could hold the call's arguments, which stay out of the log.
             return structs.replace(open_, reason=f"{open_.reason}, and asking raised {type(error).__name__}")
         if answer is True:
