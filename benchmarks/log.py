@@ -132,10 +132,14 @@ def main() -> None:
     with scratch_world() as folder:
         trio.run(record, real := folder / "real.db")
         show("log per call", f"{real.stat().st_size / CALLS:.0f} bytes", "", "floor: under 1,000")
-        (settings := folder / "settings.json").write_text('{"permissions": {"allow": ["mcp__s"]}}')
+        (settings := folder / "billing-service/.claude/settings.local.json").parent.mkdir(parents=True)
+        settings.write_text('{"permissions": {"allow": ["mcp__s"]}}')
         trio.run(record, filed := folder / "filed.db", settings)
         show(
-            "  allowed by a file", f"{filed.stat().st_size / CALLS:.0f} bytes", "", "its path is in each call"
+            "  allowed by a file",
+            f"{filed.stat().st_size / CALLS:.0f} bytes",
+            "",
+            f"floor: under 1,000 (a path of {len(str(settings))})",
         )
         paths = {size: folder / f"{size}.db" for size in SIZES}
         logs = {path: multiply(real, path, size) for size, path in paths.items()}

@@ -10,6 +10,8 @@ from mcpledger.events import kinds
 from mcpledger.events.records import UnknownEvent, event_fields
 from mcpledger.store.reading import Row
 
+_FRACTIONS = [f".{ms:03}Z" for ms in range(1000)]
+
 
 @dataclass(frozen=True)
 class Event:
@@ -56,7 +58,7 @@ def iso_time(seconds: float) -> str:
 
 
 def iso_ms(ms: int) -> str:
-    return f"{_iso_second(ms // 1000)}.{ms % 1000:03}Z"
+    return _iso_second(ms // 1000) + _FRACTIONS[ms % 1000]
 
 
 @lru_cache(maxsize=64)

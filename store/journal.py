@@ -15,6 +15,7 @@ from mcpledger.events.pages import Page, content_digest, encode_page
 from mcpledger.events.records import Record, chain, chain_start, encode
 from mcpledger.events.specs import Memory
 from mcpledger.store.clock import RunClock, off_loop
+from mcpledger.store.reading import as_stored
 from mcpledger.store.sqlite import Busy, SqliteLog, SqliteWriter
 from mcpledger.store.views import RunView
 
@@ -83,7 +84,7 @@ class Journal:
                 self._unwritten_memories[after.spec.cache_key] = after.known
         batch = self._batch
         if batch.is_committed is None:
-            body = encode(record)
+            body = encode(as_stored(record))
             batch.bodies.append(body)
             batch.size += len(body)
         else:

@@ -1,6 +1,6 @@
 """Turns a point in a log into a run and the last of its records that counts. None for that means all."""
 
-from mcpledger.store.reading import RETENTION, Log
+from mcpledger.store.reading import RETENTION, Log, Store
 
 Moment = tuple[str, int | None]
 
@@ -25,6 +25,16 @@ def at_time(log: Log, time: float, run: str | None = None) -> Moment | None:
         if seq:
             last_before = last_before or (candidate, None)
     return last_before
+
+
+def whole_since(log: Log, run: str | None = None) -> int | None:
+    """The time before which retention has removed records, if it has taken any of this log or run."""
+    if not isinstance(log, Store):
+        return None
+    anchors, total, horizon = log.removals()
+    if not total or (run is not None and run not in dict(anchors)):
+        return None
+    return next((row.entry().time for row in log.rows(run, 0 if run else horizon)), None)
 
 
 def _last_until(log: Log, run: str, time: float) -> tuple[int, bool]:

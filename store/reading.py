@@ -7,14 +7,26 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import msgspec
+from msgspec.structs import force_setattr, replace
 
 from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.inputs import Call
+from mcpledger.events.kinds.traffic import CallStarted
 from mcpledger.events.pages import Page
 from mcpledger.events.records import Entry, Record, decode_entry, decode_record
+from mcpledger.events.specs import Handle, Verdict
 
 RETENTION = "retention-"  # Starts the name of a run that holds one `pruned` event and had no host.
 PAGE_MARK = b'"page'  # Every record that names a page holds this.
 _DIGEST = re.compile(rb'"([0-9a-f]{32})"')
+_NO_VERDICT = Call(0, "", Handle(0, "")).verdict  # Only this very object is left out when it is encoded.
+
+
+class _Judged(msgspec.Struct, gc=False):
+    verdict: Verdict = _NO_VERDICT
+
+
+_decode_verdicts = msgspec.json.Decoder(tuple[_Judged, ...]).decode
 
 
 class LogDamaged(LogUnavailable):
@@ -29,9 +41,13 @@ class Row(NamedTuple):
 
     def record(self) -> Record:
         try:
-            return decode_record(self.body)
+            record = decode_record(self.body)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise LogDamaged(f"record {self.seq} is damaged: {error}") from None
+        given, first = record.input, record.events[0] if record.events else None
+        if type(given) is Call and type(first) is CallStarted and given.verdict == _NO_VERDICT:
+            force_setattr(given, "verdict", first.verdict)
+        return record
 
     def entry(self) -> Entry:
         try:
@@ -58,6 +74,27 @@ class Log(Protocol):
     def page(self, digest: str) -> Page: ...
 
     def close(self) -> None: ...
+
+
+class EmptyLog:
+    """Of a project in which no host has run."""
+
+    def runs(self) -> list[str]:
+        return []
+
+    live_runs = runs
+
+    def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
+        return iter(())
+
+    def segment_start(self, run: str, at: int | None = None) -> int:
+        return 0
+
+    def page(self, digest: str) -> Page:
+        raise LogUnavailable(f"the listing {digest} is missing")
+
+    def close(self) -> None:
+        pass
 
 
 class Head(NamedTuple):
@@ -88,10 +125,24 @@ class Store(Log, Protocol):
     def removals(self) -> Removals: ...
 
     def flaw(self) -> str:
-        """What the store's own check of its files finds, if it has one."""
+        """What the store's own check of its files finds, if it has one. Any thread may ask."""
 
     def snapshot(self) -> AbstractContextManager[None]:
         """All reads inside it see the log of one moment."""
+
+
+def as_stored(record: Record) -> Record:
+    """A call's verdict is a large part of it, so it is stored only in its event. `Row.record` undoes this."""
+    given, first = record.input, record.events[0] if record.events else None
+    if type(given) is Call and type(first) is CallStarted and given.verdict == first.verdict:
+        return replace(record, input=replace(given, verdict=_NO_VERDICT))
+    return record
+
+
+def restore_verdict(given: Call, events: msgspec.Raw) -> None:
+    """For a reader that has just decoded the input, and not the events."""
+    if given.verdict == _NO_VERDICT and (judged := _decode_verdicts(events)):
+        force_setattr(given, "verdict", judged[0].verdict)
 
 
 def digests_in(body: bytes) -> set[str]:

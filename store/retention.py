@@ -180,7 +180,7 @@ class _Pruning:
 
 def _room(settings: Settings) -> float:
     """The WAL counts with its share, not its size: a reader that pins it must not cost any history."""
-    return settings.max_bytes - settings.wal_bytes * 1.25
+    return max(settings.max_bytes - settings.wal_bytes * 1.25, settings.max_bytes / 2)
 
 
 def _used_bytes(db: sqlite3.Connection) -> int:

@@ -2,9 +2,10 @@
 
 import functools
 import sqlite3
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from mcpledger.events.pages import Page, decode_page
 from mcpledger.events.specs import Memory
 from mcpledger.store import database
 from mcpledger.store.database import LOCK_WAIT_S, translated
+from mcpledger.store.packing import STRETCH, packed_rows
 from mcpledger.store.presence import Presence
 from mcpledger.store.reading import (
     PAGE_MARK,
@@ -51,6 +53,7 @@ class SqliteLog:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._turn = threading.Lock()  # Held by the thread that reads ahead.
         self.page = functools.lru_cache(maxsize=256)(self._read_page)
         with translated(path, "read"):
             self.presence = Presence(path.resolve())
@@ -74,7 +77,11 @@ class SqliteLog:
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
         query = f"{_ROWS} WHERE seq > ? {'' if run is None else f'AND run = {_RUN_ID}'} ORDER BY seq LIMIT ?"
         # In batches, since a read that stays open keeps the WAL from being reused.
+        plain_until = after
         for size in batch_sizes(_ROWS_AT_ONCE):
+            if run is None and size == _ROWS_AT_ONCE and after >= plain_until:
+                after = yield from packed_rows(self._db, self._turn, after)
+                plain_until = after + STRETCH
             try:
                 batch = self._batch(query, (after, size) if run is None else (after, run, size))
             except LogDamaged as damage:
@@ -120,8 +127,8 @@ class SqliteLog:
         return Removals(set(last.anchors.items()), last.total, last.horizon)
 
     def flaw(self) -> str:
-        with translated(self.path, "read"):
-            found = str(self._db.execute("PRAGMA integrity_check(1)").fetchone()[0])
+        with translated(self.path, "read"), closing(database.connect_to_read(self.path)) as db:
+            found = str(db.execute("PRAGMA integrity_check(1)").fetchone()[0])
             return "" if found == "ok" else found.splitlines()[-1]
 
     def settings(self) -> database.Settings:
@@ -135,10 +142,12 @@ class SqliteLog:
         try:
             yield
         finally:
-            self._db.rollback()
+            with self._turn:
+                self._db.rollback()
 
     def close(self) -> None:
-        self._db.close()
+        with self._turn:
+            self._db.close()
 
     def _batch(self, query: str, values: Sequence[object]) -> list[Any]:
         with translated(self.path, "read"):

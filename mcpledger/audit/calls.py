@@ -1,7 +1,8 @@
 """A row for each call, from the two events that begin and end it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -9,11 +10,9 @@ from mcpledger.audit.walking import Run, Scope, Walk
 from mcpledger.events.kinds.runs import RunEnded
 from mcpledger.events.kinds.traffic import CallDeferred, CallEnded, CallStarted
 from mcpledger.events.records import Entry
-from mcpledger.events.specs import Verdict
+from mcpledger.events.specs import CALL_TOOL, Handle
 from mcpledger.store.history import iso_ms
 from mcpledger.store.reading import Row
-
-_NO_VERDICT = Verdict()
 
 
 class Call(Struct, gc=False):
@@ -35,66 +34,56 @@ class Call(Struct, gc=False):
     reason: str = ""
 
 
-class Pairing:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-        # By number, with the time of its start. None stands for a call out of scope.
-        self._open: defaultdict[Run, dict[int, tuple[int, Call | None]]] = defaultdict(dict)
+def paired(entries: Iterable[tuple[Row, Run, Entry]], scope: Scope) -> Iterator[tuple[Run, int, Call]]:
+    """In the order of their ends, each with the time at which it began."""
+    # By number, with the time of its start. None stands for a call out of scope.
+    open_calls: defaultdict[Run, dict[int, tuple[Run, int, Call] | None]] = defaultdict(dict)
+    is_narrow = scope != Scope(run=scope.run)
 
-    def feed(self, row: Row, run: Run, entry: Entry) -> list[tuple[int, Call]]:
-        """The calls that this record ends, each with the time at which it began."""
-        ended = []
+    def begin(
+        seq: int, run: Run, server: str, time: int, started: CallStarted
+    ) -> tuple[Run, int, Call] | None:
+        tool, method, by = started.name, started.method, started.verdict
+        name = run.full_name(server, tool) if method == CALL_TOOL else tool
+        if is_narrow and not (scope.covers(server, time) and scope.covers_tool(tool, name)):
+            return None
+        at = iso_ms(time)
+        return (
+            run,
+            time,
+            Call(seq, at, run.name, run.host, server, method, tool, name, by.rule, by.file, by.who),
+        )
+
+    for row, run, entry in entries:
         for event in entry.events:
             if type(event) is CallStarted:
-                call = self._begin(
-                    row, run, entry.server, entry.time, event.method, event.name, event.verdict
-                )
-                self._open[run][event.call] = entry.time, call
+                open_calls[run][event.call] = begin(row[0], run, entry.server, entry.time, event)
             elif type(event) is CallEnded:
                 try:
-                    time, call = self._open[run].pop(event.call)
+                    found = open_calls[run].pop(event.call)
                 except KeyError:
-                    time = entry.time - event.duration_ms
-                    call = self._begin(row, run, entry.server, time, None, event.name)
-                if call is not None:
+                    lost = CallStarted(event.call, event.name, Handle(0, ""))
+                    if found := begin(row.seq, run, entry.server, entry.time - event.duration_ms, lost):
+                        found[2].method = None
+                if found:
+                    call = found[2]
                     call.outcome, call.duration_ms = event.outcome, event.duration_ms
-                    call.is_error = event.is_error or (event.outcome == "answered" and bool(event.reason))
-                    call.reason = event.reason
-                    ended.append((time, call))
+                    if event.is_error or event.reason:
+                        call.is_error, call.reason = (
+                            event.is_error or event.outcome == "answered",
+                            event.reason,
+                        )
+                    yield found
             elif type(event) is CallDeferred:
-                if call := self._open[run].get(event.call, (0, None))[1]:
-                    call.deferrals += 1
+                if found := open_calls[run].get(event.call):
+                    found[2].deferrals += 1
             elif type(event) is RunEnded:
-                ended += [
-                    (time, _unended(call, run)) for time, call in self._open.pop(run, {}).values() if call
-                ]
-        return ended
-
-    def _begin(
-        self,
-        row: Row,
-        run: Run,
-        server: str,
-        time: int,
-        method: str | None,
-        tool: str,
-        verdict: Verdict = _NO_VERDICT,
-    ) -> Call | None:
-        if not self._scope.covers(server, time):
-            return None
-        name = run.full_name(server, tool) if method in ("tools/call", None) else tool
-        if self._scope.tools and not self._scope.covers_tool(tool, name):
-            return None
-        rule, file, who = verdict.rule, verdict.file, verdict.who
-        return Call(row.seq, iso_ms(time), run.name, run.host, server, method, tool, name, rule, file, who)
+                for _, time, call in filter(None, open_calls.pop(run, {}).values()):
+                    yield run, time, _unended(call, run)
 
 
 def calls(walk: Walk) -> Iterator[Call]:
-    """In the order of their ends."""
-    feed = Pairing(walk.scope).feed
-    for row, run, entry in walk.entries():
-        for _, call in feed(row, run, entry):
-            yield call
+    return map(itemgetter(2), paired(walk.entries(), walk.scope))
 
 
 def _unended(call: Call, run: Run) -> Call:

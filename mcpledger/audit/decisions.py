@@ -6,6 +6,7 @@ from msgspec import Struct, structs
 
 from mcpledger.audit.walking import Run, Scope, Walk
 from mcpledger.events.kinds import Event, auth, gates, lifecycle, runs, tag_of
+from mcpledger.events.names import safe
 from mcpledger.events.records import Entry
 from mcpledger.events.specs import ServerSpec
 from mcpledger.store.history import iso_ms
@@ -21,6 +22,7 @@ _ALWAYS = (
     runs.Gap,
 )
 _WHEN_CHANGED = (lifecycle.ToolsHidden, gates.Shadowed)
+_OF_EVERY_SERVER = (gates.TrustDecided, gates.ChoicesReset, runs.Gap)
 _NOT_CONFIGURATION = ("account", "offers", "identity")
 
 
@@ -98,17 +100,31 @@ class _Changes:
     def _add(
         self, seq: int | None, run: Run | None, server: str, time: int, event: Event, detail: str
     ) -> None:
-        tool = getattr(event, "tool", "")
-        is_of_tool = bool(tool) and self._scope.covers_tool(
-            tool, run.full_name(server, tool) if run else tool
-        )
-        if self._scope.covers(server, time) and (is_of_tool or not self._scope.tools):
+        scope = self._scope
+        concerned = scope.servers[0] if scope.servers and isinstance(event, _OF_EVERY_SERVER) else server
+        if scope.covers(concerned, time) and (
+            not scope.tools or any(scope.covers_tool(*names) for names in _tools_in(event, run, server))
+        ):
             name, host = (run.name, run.host) if run else ("", "")
             who, rule = getattr(event, "who", ""), getattr(event, "rule", "")
             file = getattr(getattr(event, "spec", event), "file", "")
             self.found.append(
                 Decision(seq, iso_ms(time), name, host, server, tag_of(event), who, detail, rule, file)
             )
+
+
+def _tools_in(event: Event, run: Run | None, server: str) -> list[tuple[str, str]]:
+    """Each by its own and its full name."""
+    standing = run.view.servers.get(server) if run else None
+    prefix = standing.spec.prefix if standing else f"mcp__{safe(server)}__"
+    if isinstance(event, lifecycle.ToolsHidden):
+        return [(name.removeprefix(prefix), name) for name in event.tools]
+    tools = event.hashes if isinstance(event, gates.ToolsPinned) else [getattr(event, "tool", "")]
+    return [
+        (tool, run.full_name(server, tool) if run and standing else prefix + safe(tool))
+        for tool in tools
+        if tool
+    ]
 
 
 def _differences(before: ServerSpec, after: ServerSpec) -> list[str]:

@@ -73,7 +73,7 @@ def exposure(walk: Walk) -> list[Exposure]:
             continue
         for name, item in items.items():
             key, called = (server, name), calls[server, item.name]
-            rule = name if server in used_servers else offer.standing.spec.prefix.removesuffix("__")
+            rule = name if server in used_servers else offer.standing.spec.prefix.removesuffix("__") or name
             since = min(first, rows[key].first_offered) if key in rows else first
             tokens, deny = estimate_tokens(bytes(item.definition)), "" if called else rule
             rows[key] = Exposure(server, item.name, name, since, last, loads[key], called, tokens, deny)

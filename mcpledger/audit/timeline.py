@@ -4,16 +4,18 @@ import base64
 import hashlib
 import json
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from importlib import resources
 from string import Template
 from typing import Any, NamedTuple
 
-from mcpledger.audit.calls import Call, Pairing
+from mcpledger.audit.calls import Call, paired
 from mcpledger.audit.walking import Run, Span, Walk
 from mcpledger.events.kinds import Event, tag_of
 from mcpledger.events.kinds.runs import Checkpointed, RunEnded
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted
-from mcpledger.events.records import event_fields
+from mcpledger.events.records import Entry, event_fields
+from mcpledger.store.reading import Row
 
 ITEMS_MAX = 300_000  # Of each kind. The newest are kept.
 
@@ -45,18 +47,23 @@ def timeline(walk: Walk) -> Page:
     spans: deque[Span] = deque(maxlen=ITEMS_MAX)
     calls: deque[tuple[Run, int, Call]] = deque(maxlen=ITEMS_MAX)
     marks: deque[_Mark] = deque(maxlen=ITEMS_MAX)
-    scope, pairing, seen = walk.scope, Pairing(walk.scope), 0
+    scope, seen = walk.scope, 0
     runs: list[Run] = []
-    for row, run, entry in walk.entries(spans.append):
-        for time, call in pairing.feed(row, run, entry):
-            calls.append((run, time, call))
-            seen += 1
-        for event in entry.events:
-            if isinstance(event, RunEnded):
-                runs.append(run)
-            elif not isinstance(event, _UNMARKED) and scope.covers(entry.server, entry.time):
-                marks.append(_Mark(run, entry.server, row.seq, entry.time, event))
-                seen += 1
+
+    def marking() -> Iterator[tuple[Row, Run, Entry]]:
+        nonlocal seen
+        for row, run, entry in walk.entries(spans.append):
+            for event in entry.events:
+                if isinstance(event, RunEnded):
+                    runs.append(run)
+                elif not isinstance(event, _UNMARKED) and scope.covers(entry.server, entry.time):
+                    marks.append(_Mark(run, entry.server, row.seq, entry.time, event))
+                    seen += 1
+            yield row, run, entry
+
+    for call_in_run in paired(marking(), scope):
+        calls.append(call_in_run)
+        seen += 1
 
     layout = _Layout()
     for run in runs:

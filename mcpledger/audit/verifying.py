@@ -1,6 +1,7 @@
 """Checks a log against itself, and against heads that were kept somewhere else."""
 
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from mcpledger.events.kinds import lifecycle, runs
 from mcpledger.events.pages import content_digest
 from mcpledger.events.records import Record, chain, chain_start
 from mcpledger.store.reading import PAGE_MARK, Head, LogDamaged, Removals, Row, Store, digests_in
+
+_BEFORE_ALL = -(2**63)  # A row can be inserted under any number.
 
 
 class Damage(NamedTuple):
@@ -33,8 +36,11 @@ def verify(log: Store, against: Collection[tuple[str, Head]] = ()) -> Findings:
     """Stops at the first damage."""
     findings = Findings()
     try:
-        with log.snapshot():
+        with ThreadPoolExecutor(1) as pool, log.snapshot():
+            flaw = pool.submit(log.flaw)
             findings.damage = _Check(log, against, findings).run()
+            if findings.damage is None and flaw.result():
+                findings.damage = Damage(f"every record is sound, but the file is damaged: {flaw.result()}")
     except LogDamaged as error:
         findings.damage = Damage(error.cause)
     return findings
@@ -55,20 +61,21 @@ class _Check:
         except LogDamaged:
             self._removals = Removals(set())  # The pass over the records finds the place.
         self._findings.removed = self._removals.total
-        return self._records() or self._listings() or self._saved_heads() or self._storage()
+        return self._records() or self._listings() or self._saved_heads()
 
     def _records(self) -> Damage | None:
         lasts: dict[str, Row] = {}
         unseen, seq, count = self._unseen, 0, 0
         try:
-            for row in self._log.rows():
-                if row.seq != seq + 1 and (damage := self._hole(seq, row.seq)):
+            for row in self._log.rows(after=_BEFORE_ALL):
+                following, run, body, digest = row
+                if following != seq + 1 and (damage := self._hole(seq, following)):
                     return damage
-                seq, run, body, digest = row
+                seq = following
                 last = lasts.get(run)
                 if (last is None or chain(last.hash, body) != digest) and (damage := self._break(last, row)):
                     return damage
-                if PAGE_MARK in body and (damage := self._pages_of(row)):
+                if body.find(PAGE_MARK) >= 0 and (damage := self._pages_of(row)):
                     return damage
                 if unseen:
                     unseen.discard(digest)
@@ -83,6 +90,8 @@ class _Check:
         return None
 
     def _hole(self, before: int, after: int) -> Damage | None:
+        if after < 1:
+            return Damage(f"record {after} was inserted: the first is number 1", after)
         first = max(before, self._removals.horizon) + 1
         self._holes += after - before - 1
         if first >= after:
@@ -138,10 +147,6 @@ class _Check:
                     f"run {run} {fate}: its saved head, record {head.seq}, is missing", head.seq, run
                 )
         return None
-
-    def _storage(self) -> Damage | None:
-        flaw = self._log.flaw()
-        return Damage(f"every record is sound, but the file is damaged: {flaw}") if flaw else None
 
 
 def _pages_named(record: Record) -> Iterator[str]:

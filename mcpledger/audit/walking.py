@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import DecodeError
+
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.lifecycle import ToolsHidden
 from mcpledger.events.kinds.runs import Gap, RunEnded
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted
-from mcpledger.events.records import Entry
+from mcpledger.events.records import Entry, decode_entry
 from mcpledger.events.specs import Listing, Standing
 from mcpledger.gates.globs import glob
 from mcpledger.store.reading import RETENTION, Log, Row
@@ -19,6 +21,7 @@ from mcpledger.store.views import RunView
 _NO_LISTING = Listing()
 _CALL_EVENTS = frozenset({CallStarted, CallEnded})
 _ONE_STEP_MS = 1_000
+_NAMES_MAX = 10_000
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,17 @@ class Run:
     host: str = ""  # user@hostname
     view: RunView = field(default_factory=RunView)
     spans: dict[str, tuple[Standing, int]] = field(default_factory=dict)
+    names: dict[tuple[str, str], str] = field(default_factory=dict)  # Full ones, until the view changes.
 
     def full_name(self, server: str, tool: str) -> str:
+        try:
+            return self.names[server, tool]
+        except KeyError:
+            if len(self.names) >= _NAMES_MAX:
+                self.names.clear()
+            return self.names.setdefault((server, tool), self._full_name(server, tool))
+
+    def _full_name(self, server: str, tool: str) -> str:
         standing = self.view.servers.get(server)
         if standing is None:
             return tool
@@ -84,16 +96,22 @@ class Walk:
             live = set()  # If the damage touches the records, it is met again below.
         try:
             for row in self.log.rows(self.scope.run):
-                entry, run = row.entry(), runs.get(row.run)
-                if run is None:
-                    run = runs[row.run] = Run(row.run, row.run in live, entry.time, entry.time)
+                seq, name, body, _ = row
+                try:
+                    entry = decode_entry(body)
+                except (DecodeError, UnicodeError):
+                    entry = row.entry()  # It names the damage.
+                try:
+                    run = runs[name]
+                except KeyError:
+                    run = runs[name] = Run(name, name in live, entry.time, entry.time)
                 events = entry.events
                 # Most records are of one end of a call, which changes no view.
                 if len(events) != 1 or type(events[0]) not in _CALL_EVENTS:
                     self._apply(run, entry, on_span)
                     if run.view.has_ended or row.run.startswith(RETENTION):
                         del runs[row.run]
-                run.time, run.seq = entry.time, row.seq
+                run.time, run.seq = entry.time, seq
                 yield row, run, entry
         except LogUnavailable as error:
             self.damage = error
@@ -108,6 +126,7 @@ class Walk:
         view.apply(entry.time, entry.server, entry.events)
         if view.version == version:
             return
+        run.names.clear()
         if view.header is not None and not run.host:
             run.host = f"{view.header.user}@{view.header.hostname}"
         if view.has_ended:

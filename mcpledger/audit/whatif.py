@@ -1,6 +1,7 @@
 """Holds recorded servers and calls against proposed settings, with the same gates that a host uses."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
@@ -150,8 +151,15 @@ def what_if(walk: Walk, proposal: Proposal) -> Iterator[Finding]:
             reported.add(key)
             yield Finding(row.seq, iso_ms(time), run.name, run.host, "server", server, "", *effect)
 
+    early: set[Run] = set()  # Runs that began before the period, whose servers stand into it.
     for row, run, entry in walk.entries():
         server, time = entry.server, entry.time
+        if time < scope.since:
+            (early.discard if run.view.has_ended else early.add)(run)
+        elif early and run in early:
+            early.remove(run)
+            for name, standing in run.view.servers.items():
+                yield from of_server(row, run, name, standing.spec, math.ceil(scope.since))
         for event in entry.events:
             if type(event) is CallStarted:
                 tool = event.name

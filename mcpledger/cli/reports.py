@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -35,10 +35,11 @@ def print_table(
             output.table(headings, first)
         return len(first)
     widths = [max(len(_plain(cell)) for cell in column) for column in zip(headings, *first, strict=True)]
-    layout, count = "  ".join(f"{{:<{width}}}" for width in widths).format, 0
-    print(layout(*headings).rstrip())
+    padders, count = [functools.partial(_padded, width) for width in widths], 0
+    print("  ".join(map(str.ljust, headings, widths)).rstrip())
     for chunk in itertools.chain([first], chunks):
-        sys.stdout.write("".join([layout(*map(_plain, row)).rstrip() + "\n" for row in chunk]))
+        columns = map(_column, zip(*chunk, strict=True), padders)
+        print("\n".join(map(str.rstrip, map("  ".join, zip(*columns, strict=True)))))
         count += len(chunk)
     return count
 
@@ -58,7 +59,7 @@ def print_json_lines(rows: Iterable[Struct]) -> None:
 def print_csv(rows: Iterable[AnyRow], kind: type[AnyRow]) -> None:
     print(",".join(kind.__struct_fields__))
     for chunk in _chunks(map(msgspec.structs.astuple, rows)):
-        columns = map(_csv_column, zip(*chunk, strict=True))
+        columns = map(_csv_column, kind.__struct_fields__, zip(*chunk, strict=True))
         print("\n".join(map(",".join, zip(*columns, strict=True))))
 
 
@@ -89,16 +90,27 @@ def _plain(cell: output.Styled) -> str:
     return output.one_line(cell if isinstance(cell, str) else cell[0])
 
 
-def _csv_column(values: Sequence[object]) -> Iterable[str]:
+def _padded(width: int, cell: output.Styled) -> str:
+    return _plain(cell).ljust(width)
+
+
+def _column(values: Sequence[Item], prepare: Callable[[Item], str]) -> Iterable[str]:
     """Most columns have few distinct values, and each is prepared once."""
-    cells = {
-        value: _csv_text(value) if type(value) is str else "" if value is None else str(value)
-        for value in set(values)
-    }
-    return map(cells.__getitem__, values)
+    if values[0] == values[-1] and values.count(values[0]) == len(values):
+        return [prepare(values[0])] * len(values)
+    return map({value: prepare(value) for value in set(values)}.__getitem__, values)
 
 
-def _csv_text(text: str) -> str:
+def _csv_column(name: str, values: Sequence[Any]) -> Iterable[str]:
+    # Each row has its own of these two, and no server has a say in them.
+    if name == "time":
+        return values
+    return map(str, values) if name == "seq" and None not in values else _column(values, _csv_cell)
+
+
+def _csv_cell(text: object) -> str:
+    if not isinstance(text, str):
+        return "" if text is None else str(text)
     if _HARMLESS.fullmatch(text):
         return text
     # Where the list separator is a semicolon, a spreadsheet starts a cell after each.

@@ -80,8 +80,9 @@ def test_what_is_not_our_log_is_refused_and_left_alone(path, command, make, word
     before = path.read_bytes()
     with pytest.raises(LogUnavailable, match=words):
         SqliteWriter(path, "b", fsync=False)
-    for name in ("verify", "prune"):
-        assert words in command(name, "--log", path, status=2).err
+    assert words in command("prune", "--log", path, status=2).err
+    refusal = command("verify", "--log", path, status=2).err
+    assert words in refusal or "is not an mcpledger log or bundle" in refusal
     assert path.read_bytes() == before
 
 

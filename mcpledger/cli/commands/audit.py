@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -22,7 +22,11 @@ from mcpledger.cli.logs import find_run, open_log
 from mcpledger.cli.output import Styled
 from mcpledger.cli.reports import AnyRow, duration, local_time
 from mcpledger.config.locations import Locations
+from mcpledger.events.errors import LogUnavailable
 from mcpledger.store.decisions import DecisionLog
+from mcpledger.store.history import iso_ms
+from mcpledger.store.moments import whole_since
+from mcpledger.store.reading import EmptyLog
 
 Tools = Annotated[
     list[str] | None, typer.Option("--tool", metavar="NAME", help="Only this tool; * is any text.")
@@ -78,13 +82,21 @@ def walking(
     since: float | None,
     until: float | None,
     tools: list[str] | None = None,
+    *,
+    is_empty: bool = False,
 ) -> Iterator[Walk]:
     """Damage is raised at the end, when what precedes it has been shown."""
-    with open_log(log) as opened:
+    if since is not None and until is not None and since > until:
+        raise typer.BadParameter("--since is later than --until")
+    with nullcontext(EmptyLog()) if is_empty else open_log(log) as opened:
         times = -math.inf if since is None else since * 1000, math.inf if until is None else until * 1000
         walk = Walk(
             opened, Scope(tuple(servers or ()), tuple(tools or ()), *times, run and find_run(opened, run))
         )
+        # Else an empty answer would pass for a time in which nothing happened.
+        with suppress(LogUnavailable):  # The walk says where the damage is.
+            if (start := whole_since(opened, walk.scope.run)) and walk.scope.since < start:
+                output.warn(f"retention has removed records from before {local_time(iso_ms(start))}")
         yield walk
     if walk.damage is not None:
         raise walk.damage
@@ -103,10 +115,20 @@ def _command(show: Callable[[_Question], None]) -> Callable[..., None]:
     ) -> None:
         if as_json and as_csv:
             raise typer.BadParameter("choose one of --json and --csv")
-        with walking(log, run, servers, since, until, tools) as walk:
+        is_empty = show is _show_decisions and log is None and _has_only_decisions()
+        with walking(log, run, servers, since, until, tools, is_empty=is_empty) as walk:
             show(_Question(walk, log is None, as_json, as_csv))
 
     return command
+
+
+def _own_decisions() -> DecisionLog:
+    return DecisionLog(Locations.from_environment().decisions(Path.cwd()))
+
+
+def _has_only_decisions() -> bool:
+    """A server is approved before any host has run, so before there is a log."""
+    return _own_decisions().size() > 0 and not Locations.from_environment().default_log(Path.cwd()).exists()
 
 
 def _show_calls(question: _Question) -> None:
@@ -117,11 +139,12 @@ def _show_calls(question: _Question) -> None:
 
     def cells(call: Call) -> Sequence[Styled]:
         tool = call.tool if call.method in ("tools/call", None) else f"{call.method} {call.tool}"
-        outcome = call.outcome or "open"
-        style = "green" if outcome == "answered" and not call.is_error else "red" if call.outcome else "cyan"
+        outcome: Styled = ("answered", "green")
+        if call.is_error or call.outcome != "answered":
+            outcome = (call.outcome, "red") if call.outcome else ("open", "cyan")
         reason = call.reason or ("the tool reported an error" if call.is_error else "")
         time, by = local_time(call.time), call.who or call.rule or "-"
-        return time, call.server, tool, (outcome, style), duration(call.duration_ms), by, reason
+        return time, call.server, tool, outcome, duration(call.duration_ms), by, reason
 
     question.answer(calls(question.walk), Call, "TIME,SERVER,TOOL,OUTCOME,TOOK,DECIDED BY,REASON", cells)
 
@@ -136,8 +159,11 @@ def _show_decisions(question: _Question) -> None:
         return local_time(one.time), one.server or "-", output.coloured(one.type), one.who or "-", one.detail
 
     # Hosts copy decisions as they run, so the newest may be in the project's own list alone.
-    own = DecisionLog(Locations.from_environment().decisions(Path.cwd()))
-    found = decisions(question.walk, own.after(0).decisions if question.is_own_log else ())
+    own = _own_decisions()
+    standing, _, damaged = own.after(0) if question.is_own_log else ([], 0, 0)
+    if damaged:
+        output.warn(f"{reports.counted(damaged, 'line')} of {own.path} cannot be read")
+    found = decisions(question.walk, standing)
     question.answer(found, Decision, "TIME,SERVER,WHAT,WHO,DETAIL", cells)
 
 

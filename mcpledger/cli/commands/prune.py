@@ -55,6 +55,8 @@ def prune(
     bounds = {
         name: value for name, value in (("max_bytes", max_size), ("max_age", max_age)) if value is not None
     }
+    if save and not (bounds and all(bounds.values())):
+        raise typer.BadParameter("--save needs a --max-size or --max-age above 0; none is no bound")
     if save and not dry_run:
         save_settings(path, **bounds)
     removed = unshipped = 0

@@ -1,0 +1,64 @@
+"""What makes a log small and quick to read changes nothing in what is read."""
+
+import threading
+from contextlib import closing
+
+import pytest
+
+from mcpledger.audit.verifying import verify
+from mcpledger.events.inputs import Call
+from mcpledger.store import database, packing
+from mcpledger.store.sqlite import SqliteLog
+from tests.store.logs import Scribe, sql
+from tests.support import hosting
+
+_CELLS = (
+    "SELECT seq, coalesce(name, ''), CAST(body AS BLOB), CAST(hash AS BLOB)"
+    " FROM records LEFT JOIN runs ON runs.id = run ORDER BY seq"
+)
+
+
+@pytest.fixture
+def mixed(path, monkeypatch):
+    monkeypatch.setattr(packing, "STRETCH", 100)
+    scribes = [Scribe(path, run) for run in "ab"]
+    for scribe in scribes * 2:
+        scribe.fill(1, records=150, size=1)
+    for scribe in scribes:
+        scribe.close()
+
+
+def test_an_ordinary_log_is_read_packed_to_its_end(path, mixed):
+    with closing(database.connect_to_read(path)) as db:
+        assert list(packing.packed_rows(db, threading.Lock(), 0)) == sql(path, _CELLS)
+
+
+@pytest.mark.unreplayable
+@pytest.mark.parametrize(
+    "harm",
+    [
+        "UPDATE records SET body = body || char(10) WHERE seq = 250",
+        "UPDATE records SET body = x'00ff' WHERE seq = 250",
+        "UPDATE records SET body = x'' WHERE seq = 250",
+        "UPDATE records SET hash = x'00' WHERE seq = 250",
+        "UPDATE records SET run = 9 WHERE seq = 250",
+        "UPDATE records SET run = 'a' WHERE seq = 250",
+        "DELETE FROM records WHERE seq = 250",
+        "DELETE FROM records WHERE seq BETWEEN 250 AND 480",
+    ],
+)
+def test_packing_hides_no_change(path, mixed, harm):
+    sql(path, harm)
+    with closing(SqliteLog(path)) as log:
+        assert list(log.rows()) == sql(path, _CELLS)
+        assert verify(log).damage.seq == 250
+
+
+async def test_a_calls_verdict_is_stored_once_and_read_back_whole():
+    async with hosting() as (host, _):
+        await host.call("mcp__s__echo")
+    with closing(SqliteLog(host.log_path)) as log:
+        [(row, record)] = [(row, one) for row in log.rows() if type((one := row.record()).input) is Call]
+    assert row.body.count(b'"verdict"') == 1
+    assert record.input.verdict == record.events[0].verdict
+    assert record.input.verdict.gate == "permission"
