@@ -24,12 +24,20 @@ class Vault:
     def __init__(self, state: Path, learn: Learn = list, on_open: Callable[[str], object] = str) -> None:
         """`learn` hears of every secret that passes, and `on_open` of where the key came from."""
         self.key, self.learn, self._on_open = Key(state), learn, on_open
+        self._notes = self.key.folder / "notes"
         self._store: OAuthStore | None = None
         self._opening = trio.Lock()
         self._failure: AuthFailure | None = None
 
     def note(self, kind: str, *identity: object) -> Note:
-        return Note(self.key.folder / "notes" / f"{name_for(*identity)}.{kind}")
+        return Note(self._notes / f"{name_for(*identity)}.{kind}")
+
+    def notes_changed_at(self) -> float:
+        """Writing or removing any note touches their folder."""
+        try:
+            return self._notes.stat().st_mtime
+        except OSError:
+            return 0.0
 
     async def store(self) -> "OAuthStore":
         """Raises `AuthFailure`. Those who wait together share one try, and so one deadline."""

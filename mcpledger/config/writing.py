@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import sys
 import tempfile
 import time
 import uuid
@@ -83,8 +84,9 @@ def _swap(target: Path, before: bytes | None, after: bytes, mode: int) -> bool:
         if before is not None:
             old = target.stat()
             mode = old.st_mode
-            with contextlib.suppress(AttributeError, PermissionError):  # Matters under sudo.
-                os.chown(temporary, old.st_uid, old.st_gid)
+            if sys.platform != "win32":
+                with contextlib.suppress(PermissionError):  # Matters under sudo.
+                    os.chown(temporary, old.st_uid, old.st_gid)
         os.chmod(temporary, mode)
         # For writers that take no lock.
         if read_bytes(target) != before:

@@ -1,5 +1,6 @@
 """Signing in and out on request, and keeping in step with the sign-ins of other processes."""
 
+import time
 from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
 from typing import Literal, TypedDict, cast
@@ -24,6 +25,8 @@ from mcpledger.host.core import CoreOptions
 from mcpledger.host.gating import Gating
 from mcpledger.store.decisions import current_user
 
+_COARSE_MTIME_S = 3  # Within this time, a second change may leave a folder's time as it was.
+
 # Returns the URL that the browser came back to, if the user pasted it; False gives up; anything else waits.
 SignInCallback = Callable[[SignInRequest], Awaitable[object] | object]
 
@@ -36,6 +39,7 @@ class Accounts(Gating):
     def __init__(self, options: CoreOptions) -> None:
         super().__init__(options)
         self._oauth: dict[str, OAuthCredentials] = {}
+        self._glanced: tuple[float, dict[str, str]] = 0.0, {}
 
     async def login(
         self, server: str, *, sign_in: SignInCallback | None = None, timeout: float = SIGN_IN_S
@@ -132,7 +136,11 @@ class Accounts(Gating):
         return super()._account(server, planned)
 
     def _glance(self) -> object:
-        return super()._glance(), self._changed_accounts()
+        """One look at a folder, however many servers there are, unless something in it has changed."""
+        changed_at = self._keeper.vault.notes_changed_at() if self._oauth else 0.0
+        if changed_at != self._glanced[0] or abs(time.time() - changed_at) < _COARSE_MTIME_S:
+            self._glanced = changed_at, self._changed_accounts()
+        return super()._glance(), self._glanced
 
     def _on_poll(self) -> None:
         super()._on_poll()
