@@ -4,11 +4,12 @@ A copy that stops halfway has the early records, but often not the inner nodes t
 """
 
 import functools
-import os
 import struct
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from mcpledger.store.database import PAGE_BYTES
 
@@ -17,6 +18,7 @@ _LOCAL_MAX = PAGE_BYTES - 35  # Of a row's bytes in its leaf. The rest is in a c
 _LOCAL_MIN = (PAGE_BYTES - 12) * 32 // 255 - 23
 _INTEGER_BYTES = {1: 1, 2: 2, 3: 3, 4: 4, 5: 6, 6: 8, 9: 0}  # By serial type; 9 is the number 1.
 _HASH_TYPE = 12 + 2 * 32
+_SEEKING = threading.Lock()
 
 Salvaged = tuple[int, int, bytes, bytes]  # `seq`, the run's id, body and hash.
 
@@ -40,12 +42,12 @@ def salvage(path: Path, after: int) -> Iterator[Salvaged]:
 
 
 @functools.cache
-def _descriptor(path: Path, _inode: int) -> int:
+def _descriptor(path: Path, _inode: int) -> BinaryIO:
     """Never closed, since that would drop this process's SQLite locks on the file."""
-    return os.open(path, os.O_RDONLY)
+    return path.open("rb", buffering=0)
 
 
-def _records_in(file: int, number: int) -> Iterator[Salvaged]:
+def _records_in(file: BinaryIO, number: int) -> Iterator[Salvaged]:
     """Nothing, if this is no leaf of the table of records."""
     with suppress(IndexError, KeyError, struct.error):
         page = _page(file, number)
@@ -65,7 +67,7 @@ def _records_in(file: int, number: int) -> Iterator[Salvaged]:
             yield seq, int.from_bytes(row[at:body_at]) or 1, row[body_at:-32], row[-32:]
 
 
-def _row(file: int, page: bytes, offset: int, size: int) -> bytes:
+def _row(file: BinaryIO, page: bytes, offset: int, size: int) -> bytes:
     if size <= _LOCAL_MAX:
         return page[offset : offset + size]
     local = _LOCAL_MIN + (size - _LOCAL_MIN) % (PAGE_BYTES - 4)
@@ -85,8 +87,12 @@ def _row(file: int, page: bytes, offset: int, size: int) -> bytes:
     return bytes(row[:size])
 
 
-def _page(file: int, number: int) -> bytes:
-    page = os.pread(file, PAGE_BYTES, (number - 1) * PAGE_BYTES) if number else b""
+def _page(file: BinaryIO, number: int) -> bytes:
+    if not number:
+        raise IndexError(number)
+    with _SEEKING:
+        file.seek((number - 1) * PAGE_BYTES)
+        page = file.read(PAGE_BYTES)
     if len(page) < PAGE_BYTES:
         raise IndexError(number)
     return page

@@ -77,7 +77,7 @@ class SqliteLog:
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
         query = f"{_ROWS} WHERE seq > ? {'' if run is None else f'AND run = {_RUN_ID}'} ORDER BY seq LIMIT ?"
         # In batches, since a read that stays open keeps the WAL from being reused.
-        plain_until = after
+        began = plain_until = after
         for size in batch_sizes(_ROWS_AT_ONCE):
             if run is None and size == _ROWS_AT_ONCE and after >= plain_until:
                 after = yield from packed_rows(self._db, self._turn, after)
@@ -85,7 +85,7 @@ class SqliteLog:
             try:
                 batch = self._batch(query, (after, size) if run is None else (after, run, size))
             except LogDamaged as damage:
-                yield from self._rows_before(damage, run, after)
+                yield from self._rows_before(damage, run, after, began)
             yield from as_rows(batch)
             if len(batch) < size:
                 return
@@ -156,7 +156,7 @@ class SqliteLog:
             raise database.damaged(self.path)
         return batch
 
-    def _rows_before(self, damage: LogDamaged, run: str | None, after: int) -> Iterator[Row]:
+    def _rows_before(self, damage: LogDamaged, run: str | None, after: int, began: int) -> Iterator[Row]:
         """Ends by raising the damage, with its place."""
         names: dict[int, str] = {}
         with suppress(sqlite3.Error):
@@ -168,6 +168,8 @@ class SqliteLog:
                 after = seq
                 if run in (None, names[run_id]):
                     yield Row(seq, names[run_id], body, digest)
+        if after == began > 0:  # The damage may begin much earlier.
+            raise LogDamaged(f"{damage}: record {after + 1} cannot be read; `verify` says how much can")
         raise LogDamaged(
             f"{damage}: {f'nothing after record {after}' if after > 0 else 'no record'} can be read"
         )

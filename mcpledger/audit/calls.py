@@ -87,7 +87,9 @@ def calls(walk: Walk) -> Iterator[Call]:
 
 
 def _unended(call: Call, run: Run) -> Call:
-    if not run.is_live:
+    if run.is_cut:
+        call.outcome, call.reason = "unknown", "the log is damaged before its end"
+    elif not run.is_live:
         call.outcome = "unknown"
         call.reason = "its end fell in a gap" if run.view.has_ended else "the host ended without closing"
     return call

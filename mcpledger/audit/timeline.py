@@ -70,7 +70,7 @@ def timeline(walk: Walk) -> Page:
         start, end = int(max(run.began, scope.since)), int(min(run.time, scope.until))
         if start <= end and scope.covers("", start):
             layout.add_span(run, "", start, end, "running", "")
-            if end == run.time and not (run.is_live or run.view.has_ended):
+            if end == run.time and not (run.is_live or run.is_cut or run.view.has_ended):
                 layout.add_interruption(run)
     for span in spans:
         layout.add_span(

@@ -61,7 +61,7 @@ class _Check:
         except LogDamaged:
             self._removals = Removals(set())  # The pass over the records finds the place.
         self._findings.removed = self._removals.total
-        return self._records() or self._listings() or self._saved_heads()
+        return self._records() or self._listings() or self._saved_heads() or self._index()
 
     def _records(self) -> Damage | None:
         lasts: dict[str, Row] = {}
@@ -146,6 +146,13 @@ class _Check:
                 return Damage(
                     f"run {run} {fate}: its saved head, record {head.seq}, is missing", head.seq, run
                 )
+        return None
+
+    def _index(self) -> Damage | None:
+        """`status` and `export` find runs by it, so a run could be hidden from them."""
+        for run, seq in self._first_seqs.items():
+            if self._log.segment_start(run, seq) != seq:
+                return Damage(f"run {run} is missing from the index of segments, at record {seq}", seq, run)
         return None
 
 

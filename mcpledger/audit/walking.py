@@ -48,6 +48,7 @@ class Run:
     began: int
     time: int  # Of its latest record.
     seq: int = 0  # Of that record.
+    is_cut: bool = False  # By damage, so that nothing is known of its end.
     host: str = ""  # user@hostname
     view: RunView = field(default_factory=RunView)
     spans: dict[str, tuple[Standing, int]] = field(default_factory=dict)
@@ -116,6 +117,7 @@ class Walk:
         except LogUnavailable as error:
             self.damage = error
         for run in runs.values():
+            run.is_cut = self.damage is not None
             run.time = max(run.time, int(time.time() * 1000)) if run.is_live else run.time
             for server in list(run.spans):
                 self._end_span(run, server, run.time, on_span)

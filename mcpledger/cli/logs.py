@@ -39,6 +39,8 @@ def find_run(log: Log, given: str) -> str:
         return last
     runs = log.runs()
     found = runs[-1:] if given == "last" else [run for run in runs if run.startswith(given)]
+    if not runs:
+        raise LogUnavailable("the log holds no run of a host")
     if len(found) != 1:
         raise LogUnavailable(f"the log has {len(found) or 'no'} runs that match {given!r}")
     return found[0]

@@ -101,3 +101,26 @@ def test_a_killed_run_keeps_what_finds_its_processes(path):
     log.presence.forget("killed")
     list(retention.prune(path, "ada", max_age=0))
     assert log.runs() == []
+
+
+@pytest.mark.unreplayable
+def test_a_run_hidden_from_status_does_not_verify(path, command):
+    Scribe(path, "a").close()
+    sql(path, "DELETE FROM segments")
+    assert "holds no run" in command("status", "--log", path, status=2).err
+    assert "run a is missing from the index" in command("verify", "--log", path, status=1).out
+
+
+@pytest.mark.unreplayable
+def test_damage_is_not_blamed_on_the_host(path, command):
+    Scribe(path, "a").connect("db").call("db").close()
+    sql(path, "UPDATE records SET body = x'00' WHERE instr(body, 'call-ended')")
+    assert "the log is damaged" in command("audit", "calls", "--log", path, status=2).out
+    assert "Nothing" not in command("audit", "calls", "--log", path, "--server=x", status=2).err
+
+
+@pytest.mark.unreplayable
+def test_a_half_copied_log_claims_no_record_that_it_lacks(path, command):
+    Scribe(path, "a").fill(40).close()
+    Path("half").write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert "record 400 cannot be read" in command("status", "--log=half", "--at=400", status=2).err

@@ -56,7 +56,9 @@ class _Question:
             reports.print_json_lines(rows)
         elif self.as_csv:
             reports.print_csv(rows, kind)
-        elif not reports.print_table(rows, headings.split(","), cells) and kind is not Finding:
+        elif not (
+            reports.print_table(rows, headings.split(","), cells) or kind is Finding or self.walk.damage
+        ):
             output.say("Nothing in the log matches.", stderr=True)
         return not (self.as_json or self.as_csv)
 
