@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 export INTEROP_DIR := $(CURDIR)/.interop
 
-.PHONY: demo test lint interop bench
+.PHONY: demo test lint programs interop bench
 
 demo: .venv/.product
 	$(BIN)/mcpledger demo
 
 test: .venv/.development
-	$(BIN)/pytest -q -n auto --ignore tests/interop
+	$(BIN)/pytest -q -n auto --ignore tests/interop -m 'not slow'
 
 lint: .venv/.development
 	$(BIN)/ruff check .
@@ -17,11 +17,14 @@ lint: .venv/.development
 	$(BIN)/lint-imports
 
 # Each script installs one outside program, unless it is there already.
-interop: .venv/.development
+programs:
 	for script in tests/interop/install-*.sh; do bash $$script || exit 1; done
+
+interop: .venv/.development programs
+	$(BIN)/pytest -q -n auto --ignore tests/interop -m slow
 	$(BIN)/pytest -q -n auto tests/interop
 
-bench: .venv/.development
+bench: .venv/.development programs
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks
 

@@ -11,7 +11,11 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
+
 from tests.support import Fault, FaultyServer
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 

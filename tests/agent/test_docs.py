@@ -9,6 +9,8 @@ import pytest
 from tests.support import FaultyServer
 from tests.test_examples import model_api
 
+pytestmark = pytest.mark.slow
+
 DOCS = Path(__file__).parents[2] / "docs"
 
 

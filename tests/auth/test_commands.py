@@ -40,6 +40,7 @@ async def test_login_and_logout_in_a_terminal_reach_a_running_host(authority, cl
         assert story(host) == "needs-auth signed-in connected signed-out needs-auth"
 
 
+@pytest.mark.slow
 def test_no_browser_takes_the_pasted_redirect(scratch):
     command, pipe = [sys.executable, "-m", "mcpledger", "login", "s", "--no-browser"], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as login:
@@ -52,6 +53,7 @@ def test_no_browser_takes_the_pasted_redirect(scratch):
     assert not (scratch.project / "browsed").exists()
 
 
+@pytest.mark.slow
 def test_call_keeps_the_url_of_the_authenticate_tool_alive():
     command = [sys.executable, "-m", "mcpledger", "call", "mcp__s__authenticate"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as call:

@@ -95,6 +95,7 @@ print([host.join() or host.exitcode for host in hosts])
 """
 
 
+@pytest.mark.slow
 async def test_fault_36_five_processes_that_refresh_together_stay_signed_in(authority):
     """A refresh token works once, and its second use would end the sign-in for all of them."""
     async with guarded(authority, signed_in=True):

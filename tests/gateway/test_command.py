@@ -10,6 +10,8 @@ import pytest
 from tests.gateway.test_http import INITIALIZE
 from tests.support import FaultyServer, is_running
 
+pytestmark = pytest.mark.slow
+
 SERVE = [sys.executable, "-m", "mcpledger", "serve"]
 
 

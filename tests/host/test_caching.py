@@ -21,15 +21,19 @@ async def read(host, uri="a://1"):
 @pytest.mark.parametrize("scope", ["public", "private"])
 async def test_a_read_is_kept_for_its_time_to_live_and_only_on_its_connection(clock, scope):
     """So it never reaches another account, which is all that `private` asks."""
-    answers = reads("first", "other", "second", "third", ttlMs=600_000, cacheScope=scope)
+    answers = reads("oldest", "other", "second", "third", ttlMs=600_000, cacheScope=scope)
     async with hosting(*answers, **OPTIONS) as (host, _):
-        assert [await read(host), await read(host), await read(host, "a://2")] == ["first", "first", "other"]
+        assert [await read(host), await read(host), await read(host, "a://2")] == [
+            "oldest",
+            "oldest",
+            "other",
+        ]
         skip_time(600)
         assert await read(host) == "second"
         await host.reconnect("s")
         assert await read(host) == "third"
         assert [ended.cached for ended in events(host, "call-ended")] == [False, True, False, False, False]
-    assert b"first" not in host.log_path.read_bytes()
+    assert b"oldest" not in host.log_path.read_bytes()
 
 
 async def test_a_notification_ends_a_kept_read_at_once():

@@ -6,8 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from mcpledger.replay.simulation.referee import CHECKS
 from tests.replay.lives import BUNDLES, CRASH
+
+pytestmark = pytest.mark.slow
 
 DOCS = Path(__file__).parents[2] / "docs"
 

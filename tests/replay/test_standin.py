@@ -13,6 +13,8 @@ from mcpledger.testing import Fault, FaultyServer
 from tests.replay.lives import CRASH, EXPIRY, OUTAGE, forged
 from tests.support import events
 
+pytestmark = pytest.mark.slow
+
 STAND_IN = [sys.executable, "-m", "mcpledger", "stand-in"]
 
 

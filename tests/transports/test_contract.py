@@ -111,6 +111,7 @@ async def test_an_http_entry_falls_back_to_the_old_transport(nursery):
         assert [event.to for event in events(host, "fell-back")] == ["sse"]
 
 
+@pytest.mark.slow
 async def test_the_sdks_own_stdio_server_and_a_low_level_one_work():
     async def list_tools(_context, _params):
         return types.ListToolsResult(tools=[types.Tool(name="echo", input_schema={"type": "object"})])
