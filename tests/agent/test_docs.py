@@ -1,4 +1,4 @@
-"""The Python in the guides to embedding and hooks."""
+"""The Python in the README and in the guides to embedding and hooks."""
 
 import json
 import re
@@ -12,11 +12,16 @@ from tests.test_examples import model_api
 pytestmark = pytest.mark.slow
 
 DOCS = Path(__file__).parents[2] / "docs"
+LISTED = f"{[f'mcp__notes__{name}' for name in ('add_tool', 'count', 'echo', 'environment', 'sleep')]}\n"
 
 
 @pytest.mark.parametrize(
     ("page", "printed"),
-    [("embedding.md", 'The tool said 42.\n{"euros":9.0}\n'), ("hooks.md", "Ada, [card]\n")],
+    [
+        ("embedding.md", 'The tool said 42.\n{"euros":9.0}\n'),
+        ("hooks.md", "Ada, [card]\n"),
+        ("../README.md", LISTED + "hello\n"),
+    ],
 )
 def test_the_examples_run(scratch, monkeypatch, capsys, page, printed):
     """As they are written, with a stand-in for the model."""
