@@ -41,7 +41,9 @@ def challenged(m: Machine, link: Link, request: Request | None, rejected: Reject
     if link.phase == "ready" and (credentials.awaited or is_outdated):
         return True
     if m.now - credentials.renewed_at >= m.limits.stable_ms:
-        credentials.renewals = credentials.step_ups = 0
+        credentials.renewals = 0
+        if link.phase == "ready":  # While connecting, slowness must not earn a person more sign-ins.
+            credentials.step_ups = 0
     if m.spec.auth == "oauth" and _wants_scope(rejected):
         return _step_up(m, link, request, rejected)
     # Credentials that got further than those before them were good, so they are renewed in their turn.

@@ -143,7 +143,8 @@ def _handshake_refused(m: Machine, link: Link, ending: Ending) -> None:
     reason, offered = diagnosis.explain(ending), _offered(ending)
     untried = tuple(revision for revision in LEGACY if revision not in link.tried)
     is_about_revision = bool(offered) or "version" in diagnosis.wording_of(ending).lower()
-    is_modern_only = bool(_first_of(MODERN, offered))
+    wants_headers = diagnosis.code_of(ending) == diagnosis.HEADER_MISMATCH
+    is_modern_only = wants_headers or bool(_first_of(MODERN, offered))
     if _awaits(link, "probe") and (is_modern_only or not is_about_revision):
         # Perhaps a slow, modern server, whose answer to the probe is still to come.
         link.conclusive, link.refusal = True, reason

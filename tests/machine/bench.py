@@ -62,6 +62,10 @@ class Bench:
     def status(self, request, status, text="", attempt=None):
         return inputs.Rejected(attempt or self.machine.attempt, request, status, text)
 
+    def after(self, delay_ms, given):
+        self.now += delay_ms
+        return given
+
     def tick(self):
         """Let time pass until the timer fires."""
         self.now, self.timer = max(self.now, self.timer), None
