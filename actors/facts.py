@@ -14,9 +14,11 @@ _NAMES_MAX = 64
 _CHALLENGE_PARAMETER = re.compile(r'\b(\w{1,32})\s*=\s*(?:"([^"]*)"|([^\s,]*))')
 
 
-def object_at(value: Any, key: str) -> dict[str, Any]:
-    found = value.get(key) if isinstance(value, dict) else None
-    return found if isinstance(found, dict) else {}
+def object_at(document: object, *keys: str) -> dict[str, Any]:
+    """The object under these keys, or an empty one."""
+    for key in keys:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document if isinstance(document, dict) else {}
 
 
 def text_at(value: dict[str, Any], key: str) -> str:

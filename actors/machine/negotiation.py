@@ -1,6 +1,7 @@
 """Which revision to speak: probe for the modern era, and fall back to the handshake."""
 
 import re
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -100,10 +101,7 @@ def died_of_probe(m: Machine, link: Link, lost: Lost) -> bool:
         return False
     if lost.exit_code in _KILLED:
         return False
-    links.cut(m, link, lost.cause)
-    m.events.append(FellBack(LEGACY[0], f"after the probe, {lost.cause}"))
-    m.fallback = "legacy"
-    links.queue_attempt(m)
+    _start_over(m, link, "legacy", FellBack(LEGACY[0], f"after the probe, {lost.cause}"))
     return True
 
 
@@ -152,20 +150,22 @@ def _handshake_refused(m: Machine, link: Link, ending: Ending) -> None:
             m.set_timer(link, "probe", m.limits.probe_ms)
     elif _may_probe(m, link) and (not link.probed or (m.fallback == "legacy" and is_modern_only)):
         forget_revision(m)
-        links.cut(m, link, reason)
-        m.events.append(FellBack(MODERN[0], f"the handshake failed: {reason}"))
-        m.fallback = "probe"
-        links.queue_attempt(m)
+        _start_over(m, link, "probe", FellBack(MODERN[0], f"the handshake failed: {reason}"))
     elif is_about_revision and (revision := _first_of(untried, offered or untried)):
         m.events.append(FellBack(revision, reason))
         _initialize(m, link, revision)
     elif link.wire == "http" and diagnosis.status_of(ending) in (400, 404, 405) and not is_about_revision:
-        links.cut(m, link, reason)
-        m.events.append(FellBack("sse", reason))
-        m.fallback = "sse"
-        links.queue_attempt(m)
+        _start_over(m, link, "sse", FellBack("sse", reason))
     else:
         lifecycle.fail(m, f"the handshake failed: {reason}", "negotiation")
+
+
+def _start_over(m: Machine, link: Link, fallback: Literal["probe", "legacy", "sse"], why: FellBack) -> None:
+    """A new attempt that opens another way. It costs nothing of the budget."""
+    links.cut(m, link, why.reason)
+    m.events.append(why)
+    m.fallback = fallback
+    links.queue_attempt(m)
 
 
 def _settle(m: Machine, link: Link, revision: str, hello: Hello) -> None:

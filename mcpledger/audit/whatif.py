@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from mcpledger.actors.facts import object_at
 from mcpledger.audit.walking import Run, Walk
-from mcpledger.config.documents import Notes, object_at, read_given
+from mcpledger.config.documents import Notes, read_given
 from mcpledger.config.settings import Layer, Settings
 from mcpledger.events.kinds.lifecycle import Configured
 from mcpledger.events.kinds.runs import SegmentOpened

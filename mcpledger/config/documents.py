@@ -141,13 +141,6 @@ def kind_of(value: object) -> str:
     return kinds.get(type(value), "a number" if is_number else f"a {type(value).__name__}")
 
 
-def object_at(document: object, *keys: str) -> dict[str, Any]:
-    """The object under these keys, or an empty one."""
-    for key in keys:
-        document = document.get(key) if isinstance(document, dict) else None
-    return document if isinstance(document, dict) else {}
-
-
 def _parse(text: str, file: object, **hooks: Any) -> Any:
     with suppress(json.JSONDecodeError):
         return json.loads(text, **hooks)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from mcpledger.config.documents import Notes, Unreadable, kind_of, object_at, read_object
+from mcpledger.actors.facts import object_at
+from mcpledger.config.documents import Notes, Unreadable, kind_of, read_object
 from mcpledger.config.locations import Locations, main_checkout
 from mcpledger.config.sources import server_map, wrappers_in
 from mcpledger.config.userfile import project_key

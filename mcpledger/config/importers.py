@@ -8,7 +8,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from mcpledger.config.documents import Notes, Unreadable, decode, object_at, parse_object, read_bytes
+from mcpledger.actors.facts import object_at
+from mcpledger.config.documents import Notes, Unreadable, decode, parse_object, read_bytes
 from mcpledger.config.entries import BadEntry, Warn, read_entry
 from mcpledger.config.sources import server_map, sources_of, wrappers_in
 from mcpledger.config.variables import REFERENCE, variable_for

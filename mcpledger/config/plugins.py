@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mcpledger.config.documents import Notes, Unreadable, object_at, read_object, read_or_warn, storable
+from mcpledger.actors.facts import object_at
+from mcpledger.config.documents import Notes, Unreadable, read_object, read_or_warn, storable
 from mcpledger.config.settings import Settings
 from mcpledger.config.sources import Source, server_map, sources_of
 from mcpledger.events.names import safe

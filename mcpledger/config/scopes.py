@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mcpledger.config.documents import Notes, Unreadable, object_at, read_given, read_object
+from mcpledger.actors.facts import object_at
+from mcpledger.config.documents import Notes, Unreadable, read_given, read_object
 from mcpledger.config.locations import Locations, checkout_root
 from mcpledger.config.options import ConfigOptions, several
 from mcpledger.config.plugins import installed_plugins, plugin_sources

@@ -7,15 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mcpledger.config.documents import (
-    Notes,
-    Unreadable,
-    kind_of,
-    object_at,
-    read_given,
-    read_object,
-    read_or_warn,
-)
+from mcpledger.actors.facts import object_at
+from mcpledger.config.documents import Notes, Unreadable, kind_of, read_given, read_object, read_or_warn
 from mcpledger.config.locations import Locations, checkout_root
 
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mcpledger.config.documents import Notes, Unreadable, kind_of, object_at, storable
+from mcpledger.actors.facts import object_at
+from mcpledger.config.documents import Notes, Unreadable, kind_of, storable
 from mcpledger.config.entries import looks_like_entry
 from mcpledger.events.specs import Verdict
 

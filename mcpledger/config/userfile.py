@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from mcpledger.config.documents import Notes, Unreadable, decode, object_at, parse_object, read_bytes
+from mcpledger.actors.facts import object_at
+from mcpledger.config.documents import Notes, Unreadable, decode, parse_object, read_bytes
 from mcpledger.config.locations import main_checkout
 
 # JavaScript cuts text in the middle of an emoji, and msgspec refuses the half that is left.

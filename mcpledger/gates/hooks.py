@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from mcpledger.config.documents import Notes, kind_of, object_at
+from mcpledger.actors.facts import object_at
+from mcpledger.config.documents import Notes, kind_of
 from mcpledger.events.errors import ConfigError
 
 HookEvent = Literal["PreToolUse", "PostToolUse", "PostToolUseFailure", "Elicitation", "ElicitationResult"]

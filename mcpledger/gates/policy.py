@@ -6,7 +6,8 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from mcpledger.config.documents import Notes, object_at, storable
+from mcpledger.actors.facts import object_at
+from mcpledger.config.documents import Notes, storable
 from mcpledger.config.entries import BadEntry
 from mcpledger.config.masking import Masker
 from mcpledger.config.scopes import ASK_ADMINISTRATOR

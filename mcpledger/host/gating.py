@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from mcpledger.config.documents import object_at
+from mcpledger.actors.facts import object_at
 from mcpledger.config.options import PermissionRequest
 from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.kinds.lifecycle import Listed

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from mcpledger.actors.facts import object_at
 from mcpledger.cli import flags, output
 from mcpledger.cli.hosting import on_host, project_options
 from mcpledger.cli.projects import PANEL, print_warnings, read_plan, warn_if_shared
-from mcpledger.config.documents import Notes, object_at, parse_object
+from mcpledger.config.documents import Notes, parse_object
 from mcpledger.config.editing import SCOPE_NAMES, EditableScope, ScopeName
 from mcpledger.config.entries import BadEntry, transport_of
 from mcpledger.events import inputs
