@@ -1,5 +1,6 @@
 """The loop of one server: take inputs, let the machine decide, commit, then act."""
 
+import contextvars
 from collections import deque
 from typing import Any
 
@@ -32,20 +33,28 @@ class Actor:
         self._held: list[effects.Effect] = []  # Decided while the log could not be written.
         self._is_awaited = False
         self._is_working = False
+        self._is_quiet = True  # Its last turn had one input, so this is no first of many.
+        self._uncommitted: Work = []
+        self._context = contextvars.Context()
 
     def post(self, given: inputs.Input, payload: Any = None) -> None:
         self._mailbox.append((given, payload))
-        if self._has_mail:
-            self._has_mail.unpark_all()
-            self._is_awaited = True
-            self._journal.expected += 1
+        self._wake()
+
+    def hurry(self, given: inputs.Input, payload: Any) -> None:
+        """Post a call or its result. A host's only call has no commit to share, so it is dealt with now."""
+        self._mailbox.append((given, payload))
+        if self._is_quiet and len(self._services.callers) == 1 and self._has_mail and not self._is_working:
+            self._context.run(self._work_at_once)
+        if self._mailbox or self._uncommitted:
+            self._wake()
 
     def observe(self, *events: Event) -> None:
         self.post(inputs.Observed(), events)
 
     def call(self, asked: inputs.Call, caller: Caller) -> None:
-        self.performer.callers[asked.call] = caller
-        self.post(asked, caller)
+        self._services.callers[asked.call] = caller
+        self.hurry(asked, caller)
 
     def refresh(self) -> None:
         """Somebody is reading the lists. Only a stale one is worth a record."""
@@ -74,6 +83,7 @@ class Actor:
         self.performer.perform([(inputs.Observed(), held, None)])
 
     async def run(self) -> None:
+        self._context = contextvars.copy_context()  # Its tasks must not inherit a caller's.
         async with trio.open_nursery() as self.performer.nursery:
             while True:
                 if not self._mailbox:
@@ -82,14 +92,31 @@ class Actor:
                     self._is_awaited = False
                     self._journal.expected -= 1
                 self._is_working = True
-                work = self._decide()
-                is_committed = await self._journal.commit()
-                self.performer.perform(work if is_committed else self._only_endings(work))
-                self._is_working = False
-                if self._drained:
-                    self._drained.unpark_all()
+                work, self._uncommitted = self._uncommitted or self._decide(), []
+                self._act(work, await self._journal.commit())
                 if self._mailbox:
                     await trio.lowlevel.checkpoint()
+
+    def _wake(self) -> None:
+        if self._has_mail:
+            self._has_mail.unpark_all()
+            self._is_awaited = True
+            self._journal.expected += 1
+
+    def _work_at_once(self) -> None:
+        self._is_working = True
+        work = self._decide()
+        is_committed = self._journal.commit_at_once()
+        if is_committed is None:
+            self._uncommitted = work
+        else:
+            self._act(work, is_committed)
+
+    def _act(self, work: Work, is_committed: bool) -> None:
+        self.performer.perform(work if is_committed else self._only_endings(work))
+        self._is_working, self._is_quiet = False, len(work) <= 1
+        if self._drained:
+            self._drained.unpark_all()
 
     def _decide(self) -> Work:
         work: Work = []

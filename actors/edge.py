@@ -36,6 +36,8 @@ class Received(NamedTuple):
 class Mailbox(Protocol):
     def post(self, given: inputs.Input, payload: Any = None) -> None: ...
 
+    def hurry(self, given: inputs.Input, payload: Any) -> None: ...
+
     def observe(self, *events: Event) -> None: ...
 
     async def room(self) -> None: ...
@@ -54,7 +56,7 @@ class Edge:
         self.challenge = ""  # The last `WWW-Authenticate` header.
         self.token_ms: int | None = None
         self.room = mailbox.room
-        self._post, self._observe = mailbox.post, mailbox.observe
+        self._post, self._hurry, self._observe = mailbox.post, mailbox.hurry, mailbox.observe
         self._services, self._limits = services, services.limits
         self._session = ""
         self._unasked = rations.messages
@@ -190,7 +192,7 @@ class Edge:
         else:
             assert isinstance(result, dict)
             reply = self._result(request, body, method, result, caller)
-        self._post(reply, Received(message, data))
+        (self._post if caller is None else self._hurry)(reply, Received(message, data))
         return exchange is not None and request == exchange
 
     def _result(

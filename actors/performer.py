@@ -38,11 +38,10 @@ class Performer:
     def __init__(
         self, name: str, mailbox: Mailbox, machine: Machine, services: Services, slots: StartSlots
     ) -> None:
-        self.callers: dict[int, Caller] = {}
         self.connections: dict[int, Connection] = {}
         self.credentials = Credentials()
         self._name, self._mailbox, self._machine = name, mailbox, machine
-        self._services, self._slots = services, slots
+        self._services, self._slots, self._callers = services, slots, services.callers
         self._endpoint = Endpoint()
         self._rations = Rations(*(Ration(services.limits.chatter_bytes_per_minute) for _ in Rations._fields))
         self._kept: dict[str, bytes] = {}
@@ -116,7 +115,7 @@ class Performer:
 
     def _send(self, effect: effects.Send, _payload: Any) -> None:
         if connection := self._open_connection(effect.attempt):
-            connection.send(effect, None if effect.call is None else self.callers[effect.call])
+            connection.send(effect, None if effect.call is None else self._callers[effect.call])
 
     def _listen(self, effect: effects.Listen, _payload: Any) -> None:
         if connection := self._open_connection(effect.attempt):
@@ -136,7 +135,7 @@ class Performer:
             connection.edge.question_ids.pop(effect.question, None)
 
     def _answer(self, effect: effects.Answer, payload: Any) -> None:
-        caller = self.callers.pop(effect.call)
+        caller = self._callers.pop(effect.call)
         caller.answer = effect
         caller.done.set()
         if effect.kept:
@@ -156,7 +155,7 @@ class Performer:
 
     def _consult(self, effect: effects.Consult, payload: Received) -> None:
         key = effect.call if effect.question is None else (effect.attempt, effect.question)
-        self._spawn(key, self._ask_embedder, effect, payload.message, self.callers.get(effect.call or 0))
+        self._spawn(key, self._ask_embedder, effect, payload.message, self._callers.get(effect.call or 0))
 
     async def _ask_embedder(
         self, effect: effects.Consult, message: dict[str, Any], caller: Caller | None

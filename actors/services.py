@@ -1,7 +1,7 @@
 """What an actor is given by its host, and what it keeps for a caller."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import trio
@@ -58,6 +58,14 @@ class Question:
     context: Any
 
 
+class Refusal(Exception):
+    """A question gets no answer, for a reason that has an error code of its own."""
+
+    def __init__(self, code: int, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
 @dataclass
 class Services:
     journal: Journal
@@ -69,3 +77,4 @@ class Services:
     deliver: Callable[[str, str, dict[str, Any]], None]  # A pushed message: server, method, params.
     credentials: Callable[[str, ServerSpec, Endpoint], Credentials]
     transport: TransportFactory = make_transport
+    callers: dict[int, Caller] = field(default_factory=dict)  # Of all the host's open calls, by number.

@@ -24,15 +24,24 @@ _NO_MEMORY = Memory()
 
 
 class Batch:
-    """Records that share a transaction."""
+    """Records that share a transaction, with the listings and memories that they bring."""
 
-    __slots__ = ("bodies", "is_committed", "segments", "size")
+    __slots__ = ("bodies", "is_committed", "memories", "pages", "segments", "size")
 
-    def __init__(self, is_committed: bool | None = None) -> None:
+    def __init__(self, is_committed: bool | None = None, *lost: "Batch") -> None:
         self.bodies: list[bytes] = []
         self.segments: dict[int, int] = {}
+        self.pages: dict[str, bytes] = {}
+        self.memories: dict[str, Memory] = {}
         self.size = 0
         self.is_committed = is_committed  # None until it has been tried.
+        for batch in lost:  # Later records still name these.
+            self.pages |= batch.pages
+            self.memories |= batch.memories
+
+    @property
+    def weight(self) -> int:
+        return self.size + sum(map(len, self.pages.values())) if self.pages else self.size
 
 
 class Journal:
@@ -66,8 +75,6 @@ class Journal:
         self._batch = Batch()
         self._writing: trio.Event | None = None
         self._pages: dict[str, Page] = {}
-        self._unwritten_pages: dict[str, bytes] = {}
-        self._unwritten_memories: dict[str, Memory] = {}
         self._segment_room = 0
         self._lost = 0
         self._announced_version = 0
@@ -81,7 +88,7 @@ class Journal:
             after = view.servers.get(record.server)
             # An entry that starts from its memory writes it again, which keeps it from expiring.
             if after is not None and after.known != (_NO_MEMORY if before is None else before.known):
-                self._unwritten_memories[after.spec.cache_key] = after.known
+                self._batch.memories[after.spec.cache_key] = after.known
         batch = self._batch
         if batch.is_committed is None:
             body = encode(as_stored(record))
@@ -100,7 +107,7 @@ class Journal:
         content = encode_page(page)
         digest = content_digest(content)
         self._pages.setdefault(digest, page)
-        self._unwritten_pages[digest] = content
+        self._batch.pages[digest] = content
         return digest
 
     def page(self, digest: str) -> Page:
@@ -115,17 +122,41 @@ class Journal:
         while batch.is_committed is None:
             if self._writing is not None:
                 await self._writing.wait()
+            elif (is_committed := self.commit_at_once()) is not None:
+                return is_committed
             else:
-                await self._flush()
-        if self.view.version != self._announced_version:
-            self._announced_version = self.view.version
-            self.changed.unpark_all()
+                await self._commit_in_thread()
+        self._announce()
+        return batch.is_committed
+
+    def commit_at_once(self) -> bool | None:
+        """As `commit`, or None if that would have to wait."""
+        batch = self._batch
+        if self._writing is not None or batch.is_committed is not None:
+            return None
+        if batch.size >= self._segment_room and not self.view.has_ended:
+            self._open_segment(runs.Checkpointed(self._header, dict(self.view.servers)))
+        if not batch.bodies:
+            return True
+        if self._fsync or batch.weight > _INLINE_BYTES_MAX:
+            return None
+        try:
+            head = self._write(batch, wait=False)
+        except Busy:
+            return None
+        except LogUnavailable as error:
+            self._batch = Batch()
+            self._fail(batch, error)
+        else:
+            self._batch = Batch()
+            self._succeed(batch, head)
+        self._announce()
         return batch.is_committed
 
     async def require_writable(self) -> None:
         """After a failure, try to write the gap's record. Raises `LogUnavailable` if that fails too."""
         if self._batch.is_committed is False:
-            self._batch = Batch()
+            self._batch = Batch(None, self._batch)
             self._open_segment(runs.Gap(self._header, dict(self.view.servers), self._lost, self.failure))
             self._lost -= 1  # Should it fail, the gap's own record is no loss.
         if self.failure and not await self.commit():
@@ -143,58 +174,51 @@ class Journal:
         self.log.close()
         await off_loop(self._writer.close)
 
-    async def _flush(self) -> None:
-        if self._batch.size >= self._segment_room and not self.view.has_ended:
-            self._open_segment(runs.Checkpointed(self._header, dict(self.view.servers)))
+    async def _commit_in_thread(self) -> None:
         batch, self._batch = self._batch, Batch()
+        self._writing = writing = trio.Event()
+        try:
+            with trio.CancelScope(shield=True):
+                head = await off_loop(partial(self._write, batch, wait=True))
+        except LogUnavailable as error:
+            self._fail(batch, error)
+        else:
+            self._succeed(batch, head)
+        finally:
+            self._writing = None
+            writing.set()
+
+    def _write(self, batch: Batch, *, wait: bool) -> bytes:
+        """Returns the chain's new head."""
         head, records = self._head, []
         for body in batch.bodies:
             head = chain(head, body)
             records.append((body, head))
-        pages, memories = self._unwritten_pages, self._unwritten_memories
-        self._unwritten_pages, self._unwritten_memories = {}, {}
-        size = batch.size + sum(map(len, pages.values())) if pages else batch.size
-        try:
-            if records:
-                write = partial(self._writer.write, records, batch.segments, pages, memories, size)
-                await self._write(write, size)
-        except LogUnavailable as error:
-            self._unwritten_pages |= pages
-            self._unwritten_memories = memories | self._unwritten_memories
-            self._fail(batch, error)
-            return
-        if not records:
-            self._unwritten_pages, self._unwritten_memories = pages, memories
+        self._writer.write(records, batch.segments, batch.pages, batch.memories, batch.weight, wait=wait)
+        return head
+
+    def _succeed(self, batch: Batch, head: bytes) -> None:
         if batch.segments:
             self.failure, self._lost = "", 0
-            self._pages = {digest: self._pages[digest] for digest in self._unwritten_pages}
+            self._pages = {digest: self._pages[digest] for digest in self._batch.pages}
             self.segment_opened.set()
             self.segment_opened = trio.Event()
         batch.is_committed, self._head = True, head
-        self._segment_room -= size if records else 0
+        self._segment_room -= batch.weight
         self.commits += 1
-        self.committed.unpark_all()
+        if self.committed:
+            self.committed.unpark_all()
 
-    async def _write(self, write: Callable[..., None], size: int) -> None:
-        if not (self._fsync or size > _INLINE_BYTES_MAX):
-            try:
-                write(wait=False)
-                return
-            except Busy:
-                pass
-        self._writing = writing = trio.Event()
-        try:
-            with trio.CancelScope(shield=True):
-                await off_loop(partial(write, wait=True))
-        finally:
-            self._writing = None
-            writing.set()
+    def _announce(self) -> None:
+        if self.view.version != self._announced_version:
+            self._announced_version = self.view.version
+            self.changed.unpark_all()
 
     def _fail(self, batch: Batch, error: LogUnavailable) -> None:
         # What was appended meanwhile builds on the records just lost, so it goes with them.
         self._lost += len(batch.bodies) + len(self._batch.bodies)
         batch.is_committed = self._batch.is_committed = False
-        self._batch = Batch(is_committed=False)
+        self._batch = Batch(False, batch, self._batch)
         self.failure = str(error).encode(errors="backslashreplace").decode()  # Its path may be no UTF-8.
         self.changed.unpark_all()
 

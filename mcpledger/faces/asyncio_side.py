@@ -54,11 +54,11 @@ class AsyncioLoop(CallersLoop):
         job = Job(
             partial(function, *args), lambda result, error: self._outcomes.append((future, result, error))
         )
-        self._thread.enqueue(job)
         if self._jobs:
+            self._thread.enqueue(job)
             loop.call_soon(self._thread.wake)  # The first of these takes all the jobs of this turn along.
         else:
-            self._thread.wake()
+            self._thread.submit(job)
         self._jobs += 1
         try:
             return await future

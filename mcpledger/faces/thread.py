@@ -2,10 +2,11 @@
 
 import contextvars
 import os
+import socket
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import trio
@@ -18,7 +19,7 @@ Delivery = Callable[[Any, BaseException | None], None]  # A result, or else an e
 
 
 class Job:
-    """Work that runs as a task of its own, with the context variables of whoever made it."""
+    """Work that has a task to itself while it runs, with the context variables of whoever made it."""
 
     __slots__ = ("_deliver", "_is_cancelled", "_scope", "_token", "_work", "context")
 
@@ -49,6 +50,32 @@ class Job:
             self._deliver(result, None)
 
 
+class Standby:
+    """A task that has done its job waits here for another. Making a task would double a lone call's cost."""
+
+    def __init__(self) -> None:
+        self.task: trio.lowlevel.Task | None = None
+        self.job: Job | None = None
+        self._bell, self._ear = socket.socketpair()
+
+    def hand(self, task: trio.lowlevel.Task, job: Job) -> None:
+        try:
+            task.context, self.job = job.context, job
+        finally:
+            self._bell.send(b"!")
+
+    async def wait(self) -> None:
+        task = trio.lowlevel.current_task()
+        task.context = contextvars.Context()  # Lets go of the last caller's variables.
+        self.task = task
+        await trio.lowlevel.wait_readable(self._ear)
+        self._ear.recv(1)
+
+    def close(self) -> None:
+        self._bell.close()
+        self._ear.close()
+
+
 class HostThread(trio.abc.Instrument):
     """It runs while it has a job, and an open host is one. A closed host can therefore still be read."""
 
@@ -62,6 +89,7 @@ class HostThread(trio.abc.Instrument):
         self._token: trio.lowlevel.TrioToken | None = None
         self._running = 0
         self._is_woken = False
+        self._standby: Standby | None = None
         self.after_each_turn: Callable[[], None] = lambda: None
 
     @property
@@ -73,6 +101,12 @@ class HostThread(trio.abc.Instrument):
         return os.getpid() != self._pid
 
     def submit(self, job: Job) -> None:
+        if not self.is_forked:
+            with self._lock:
+                standby = self._standby
+                if standby is not None and standby.job is None and (task := standby.task) is not None:
+                    standby.hand(task, job)
+                    return
         self.enqueue(job)
         self.wake()
 
@@ -87,9 +121,7 @@ class HostThread(trio.abc.Instrument):
             if not self._waiting or self._is_woken:
                 return
             if self._thread is None:
-                self._thread = threading.Thread(
-                    target=trio.run, args=(self._main,), name="mcpledger", daemon=True
-                )
+                self._thread = threading.Thread(target=self._run_loop, name="mcpledger", daemon=True)
                 self._thread.start()
             elif self._token is not None:
                 self._is_woken = True
@@ -102,12 +134,16 @@ class HostThread(trio.abc.Instrument):
     def before_io_wait(self, timeout: float) -> None:
         self.after_each_turn()
 
-    async def _main(self) -> None:
+    def _run_loop(self) -> None:
+        with closing(Standby()) as standby:
+            trio.run(self._main, standby)
+
+    async def _main(self, standby: Standby) -> None:
         trio.lowlevel.add_instrument(self)
         CALLERS_LOOP.set(self.callers_loop)
         idle = self._idle = trio.Event()
         with self._lock:
-            self._token = trio.lowlevel.current_trio_token()
+            self._token, self._standby = trio.lowlevel.current_trio_token(), standby
         self._admit()
         await idle.wait()
 
@@ -117,15 +153,28 @@ class HostThread(trio.abc.Instrument):
         while self._waiting and self.is_current:
             job = self._waiting.popleft()
             self._running += 1
-            trio.lowlevel.spawn_system_task(self._run, job, name="job", context=job.context)
+            trio.lowlevel.spawn_system_task(self._work, job, name="job", context=job.context)
 
-    async def _run(self, job: Job) -> None:
-        assert self._token is not None
-        await job.run(self._token)
-        self._running -= 1
-        if not self._running:
+    async def _work(self, job: Job | None) -> None:
+        token, standby = self._token, self._standby
+        assert token is not None and standby is not None
+        while True:
+            if job is not None:
+                await job.run(token)
+            self._running -= 1
+            if (not self._running and self._ends(standby)) or standby.task is not None:
+                return
+            job = None
+            await standby.wait()
             with self._lock:
-                self._admit()
-                if not self._running:
-                    self._idle.set()
-                    self._thread = self._token = None
+                job, standby.job, standby.task = standby.job, None, None
+            self._running += 1
+
+    def _ends(self, standby: Standby) -> bool:
+        with self._lock:
+            self._admit()
+            if self._running or standby.job is not None:
+                return False
+            self._idle.set()
+            self._thread = self._token = self._standby = None
+            return True
