@@ -15,6 +15,7 @@ from mcpledger.actors.facts import object_at, text_at
 from mcpledger.actors.machine import Machine
 from mcpledger.actors.services import Caller, Question, Services
 from mcpledger.actors.transports.base import Credentials, Wiring
+from mcpledger.actors.transports.channel import name_failure
 from mcpledger.events import effects, inputs
 from mcpledger.events.limits import Limits
 from mcpledger.events.specs import ServerSpec
@@ -175,7 +176,7 @@ class Performer:
             answer = await (ask(message) if effect.question is not None else _continuation(message, ask))
             encoded = msgspec.json.encode(answer)
         except (Exception, SystemExit) as error:
-            failure = self._services.redactor.redact(f"the host's callback failed: {_describe(error)}")
+            failure = self._services.redactor.redact(f"the host's callback failed: {name_failure(error)}")
             self._mailbox.post(
                 inputs.Consulted(effect.attempt, effect.question, effect.call, failure=failure)
             )
@@ -223,7 +224,7 @@ class Performer:
             scope.cancel()
 
     def report(self, bug: BaseException) -> None:
-        self._mailbox.post(inputs.Fault(self._services.redactor.redact(_describe(bug))))
+        self._mailbox.post(inputs.Fault(self._services.redactor.redact(name_failure(bug))))
 
 
 async def _continuation(
@@ -238,12 +239,6 @@ async def _continuation(
     if result.get("requestState") is not None:
         members["requestState"] = result["requestState"]
     return members
-
-
-def _describe(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return f"{type(error).__name__}: {error}".encode(errors="replace").decode()
 
 
 _ACTIONS: dict[type, Callable[[Performer, Any, Any], None]] = {

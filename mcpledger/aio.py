@@ -73,8 +73,6 @@ class Host(HostFace):
     reload = _awaited(TrioHost.reload)
     login = _awaited(TrioHost.login)
     logout = _awaited(TrioHost.logout)
-    leftovers = _awaited(TrioHost.leftovers)
-    end_leftovers = _awaited(TrioHost.end_leftovers)
     events = _iterated(TrioHost.events)
     channel_messages = _iterated(TrioHost.channel_messages, consumes=True)
     toolbox = faced(TrioHost.toolbox, Toolbox)

@@ -72,8 +72,6 @@ class Host(HostFace):
     reload = _blocking(TrioHost.reload)
     login = _blocking(TrioHost.login)
     logout = _blocking(TrioHost.logout)
-    leftovers = _blocking(TrioHost.leftovers)
-    end_leftovers = _blocking(TrioHost.end_leftovers)
     events = _iterated(TrioHost.events)
     channel_messages = _iterated(TrioHost.channel_messages, consumes=True)
     toolbox = faced(TrioHost.toolbox, Toolbox)

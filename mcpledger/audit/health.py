@@ -25,8 +25,8 @@ class Health(Struct, gc=False):
     outages: int
     reconnects: int  # Outages that ended in a connection.
     expiries: int
-    recover_ms_p50: int | None
-    recover_ms_max: int | None
+    recover_p50_ms: int | None
+    recover_max_ms: int | None
     calls: int  # Those that a gate denied say nothing of the server, and are left out.
     errors: int
     error_rate: float | None
@@ -113,8 +113,8 @@ def _row(server: str, tally: _Tally) -> Health:
         outages=tally.outages,
         reconnects=tally.recoveries.counts.total(),
         expiries=tally.expiries,
-        recover_ms_p50=tally.recoveries.percentile(50),
-        recover_ms_max=tally.recoveries.percentile(100),
+        recover_p50_ms=tally.recoveries.percentile(50),
+        recover_max_ms=tally.recoveries.percentile(100),
         calls=tally.calls,
         errors=tally.errors,
         error_rate=_share(tally.errors, tally.calls),

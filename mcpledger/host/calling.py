@@ -15,7 +15,8 @@ from mcpledger.actors.services import Caller
 from mcpledger.events import errors, inputs
 from mcpledger.events.records import encode
 from mcpledger.events.specs import CALL_TOOL, Listing, Verdict
-from mcpledger.host.core import Core, CoreOptions, suggestion
+from mcpledger.host.core import Core, suggestion
+from mcpledger.host.options import HostOptions
 from mcpledger.tools.values import Progress, Tool, ToolResult
 
 _DEFINITION_TRIES = 3
@@ -61,7 +62,7 @@ class Request(NamedTuple):
 
 
 class Calling(Core):
-    def __init__(self, options: CoreOptions) -> None:
+    def __init__(self, options: HostOptions) -> None:
         super().__init__(options)
         self._call_numbers = itertools.count(1)
 
@@ -94,7 +95,7 @@ class Calling(Core):
         verdict = await self._permit(tool, invocation)
         params = {"name": tool.own_name, "arguments": dict(invocation.arguments)}
         result = await self._request(
-            Request(tool.server, CALL_TOOL, tool.own_name, params, invocation, verdict, tool.hash)
+            Request(tool.server, CALL_TOOL, tool.own_name, params, invocation, verdict, tool._hash)
         )
         return ToolResult(result)
 

@@ -11,7 +11,7 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import trio
@@ -23,9 +23,9 @@ from mcpledger.actors.services import Question, Services
 from mcpledger.actors.supervisor import Supervisor
 from mcpledger.actors.transports import make_transport
 from mcpledger.actors.transports.base import Credentials, Transport, Wiring
+from mcpledger.actors.transports.channel import name_failure
 from mcpledger.config.documents import storable
 from mcpledger.config.locations import Locations
-from mcpledger.config.options import ConfigOptions, StrPath
 from mcpledger.events import inputs, kinds
 from mcpledger.events.errors import ConfigError, LogUnavailable, ServerUnavailable
 from mcpledger.events.kinds.lifecycle import Faulted, ToolsHidden
@@ -37,6 +37,7 @@ from mcpledger.events.specs import Listing, ServerSpec, Standing, Verdict, Wire
 from mcpledger.events.version import __version__
 from mcpledger.gates.planning import Plan, PlannedServer, make_plan
 from mcpledger.host.interrupts import protect_descendants
+from mcpledger.host.options import HostOptions
 from mcpledger.host.registry import Registry
 from mcpledger.store.clock import RunClock, off_loop
 from mcpledger.store.decisions import current_user
@@ -45,14 +46,6 @@ from mcpledger.store.history import Event, events_of
 from mcpledger.store.journal import Journal
 from mcpledger.store.sqlite import SqliteLog, SqliteWriter
 from mcpledger.tools.values import ServerStatus, Tool, status_of
-
-
-class CoreOptions(ConfigOptions, total=False):
-    log: StrPath | None
-    capture: Literal["facts", "full"]
-    durability: Literal["process", "fsync"]
-    limits: Mapping[str, int]
-    connect: bool  # False starts each server only when it is first needed.
 
 
 class Core:
@@ -65,7 +58,7 @@ class Core:
     _supervisor: Supervisor
     _nursery: trio.Nursery
 
-    def __init__(self, options: CoreOptions) -> None:
+    def __init__(self, options: HostOptions) -> None:
         for name, allowed in (("capture", ("facts", "full")), ("durability", ("process", "fsync"))):
             if options.get(name, allowed[0]) not in allowed:
                 raise ConfigError(f'{name} must be "{allowed[0]}" or "{allowed[1]}"')
@@ -213,7 +206,7 @@ class Core:
                 with scope:
                     await work(*args)
             except (Exception, SystemExit) as bug:
-                await self._record("", Faulted(self._redactor.redact(f"{type(bug).__name__}: {bug}")))
+                await self._record("", Faulted(self._redactor.redact(name_failure(bug))))
             finally:
                 self._background.discard(scope)
 
@@ -264,7 +257,7 @@ class Core:
         self._digester = Digester(await off_loop(lambda: key_file(locations.state / "digest.key")))
         self._redactor = Redactor(self._digester)
         self._plan = await off_loop(self._make_plan)
-        self._limits = _limits_from({**self._plan.limits, **self._options.get("limits", {})})
+        self._limits = _limits_from({**self._plan.tuning.limits, **self._options.get("limits", {})})
         with trio.CancelScope(shield=True):
             await self._open_journal()
             is_running = trio.Event()
@@ -360,4 +353,6 @@ def _limits_from(overrides: Mapping[str, int]) -> Limits:
             raise ConfigError(f"there is no limit named {name!r}{suggestion(name, Limits.__struct_fields__)}")
         if type(value) is not int or value < 0:
             raise ConfigError(f"the limit {name} must be a whole number, not {value!r}")
+        if not value and name in ("local_starts_max", "remote_starts_max", "posts_max"):
+            raise ConfigError(f"the limit {name} must be at least 1, or nothing would ever have its turn")
     return Limits(**overrides)

@@ -138,7 +138,7 @@ def troubled(path):
 def test_health(path, troubled, command):
     [db] = health(walk(path))
     assert (db.up_ms, db.down_ms, db.uptime) == (80_000, 20_000, 0.8)
-    assert (db.outages, db.reconnects, db.expiries, db.recover_ms_p50) == (2, 1, 1, 4_000)
+    assert (db.outages, db.reconnects, db.expiries, db.recover_p50_ms) == (2, 1, 1, 4_000)
     assert (db.calls, db.errors, db.p50_ms, db.p95_ms, db.p99_ms) == (101, 5, 50, 95, 99)
     row = command("audit", "health", "--log", path).out.splitlines()[1]
     assert " ".join(row.split()) == "db 80% 2 1 1 4 s 101 4.95% 50 ms 95 ms 99 ms"

@@ -176,7 +176,7 @@ def _show_health(question: _Question) -> None:
     """
 
     def cells(one: Health) -> Sequence[Styled]:
-        recovered = (*map(str, (one.outages, one.reconnects, one.expiries)), duration(one.recover_ms_p50))
+        recovered = (*map(str, (one.outages, one.reconnects, one.expiries)), duration(one.recover_p50_ms))
         called = (
             str(one.calls),
             _percent(one.error_rate),

@@ -12,7 +12,7 @@ from mcpledger.audit.verifying import Damage, Findings, verify
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import log_path, open_log
 from mcpledger.cli.reports import counted
-from mcpledger.config.documents import decode, read_bytes
+from mcpledger.config.documents import read_text
 from mcpledger.events.errors import ConfigError, LogUnavailable
 from mcpledger.replay.bundle import Bundle, is_bundle
 from mcpledger.store.postgres import PostgresLog, is_url
@@ -113,10 +113,8 @@ def _heads_in(given: str, log: Log) -> Collection[tuple[str, Head]]:
             raise LogUnavailable(f"the log to compare with is itself damaged: {findings.damage.reason}")
         return findings.heads.items()
     path = log_path(given)
-    data = read_bytes(path, pipes=True)
-    if data is None:
-        raise ConfigError(f"{path}: there is no such file")
-    saved = {(run, Head(int(seq), digest)) for run, seq, digest in _HEAD.findall(decode(data, path))}
+    text = read_text(path, pipes=True)
+    saved = {(run, Head(int(seq), digest)) for run, seq, digest in _HEAD.findall(text)}
     if not saved:
         raise ConfigError(f"{path} holds no heads; save them with `mcpledger verify > FILE`")
     return saved
