@@ -116,10 +116,12 @@ class _Routed(httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         try:
             tls = network.tls_context() if request.url.scheme == "https" else False
-            transport = httpx2.AsyncHTTPTransport(verify=tls, proxy=network.proxy_for(str(request.url)))
+            route = network.proxy_for(str(request.url))
+            proxy = httpx2.Proxy(route, ssl_context=network.tls_to_proxy(route)) if route else None
+            transport = httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy)
         except Unusable as error:
             raise httpx2.ConnectError(str(error)) from None
-        except (ValueError, ImportError):
+        except (ValueError, ImportError, httpx2.InvalidURL):
             raise httpx2.ConnectError("the proxy cannot be used") from None
         self._used.append(transport)
         return await transport.handle_async_request(request)

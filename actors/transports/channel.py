@@ -120,7 +120,7 @@ def deliver(sink: Sink, message: object, bytes_max: int, exchange: int | None = 
 def name_failure(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    return f"{type(error).__name__}: {error}".removesuffix(": ").encode(errors="replace").decode()
 
 
 def _encode(message: object) -> bytes:

@@ -6,7 +6,8 @@ import ipaddress
 import os
 import socket
 import ssl
-from urllib.parse import unquote, urlsplit
+from contextlib import suppress
+from urllib.parse import SplitResult, unquote, urlsplit
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 import certifi
@@ -15,6 +16,7 @@ from mcpledger.actors.transports.base import Unusable, Wiring
 from mcpledger.events.version import __version__
 
 CONNECT_S = 10
+_FRAMING = ("content-length", "transfer-encoding")  # Pasted from some request, they fit no other.
 # The kernel then notices a peer that vanished while a stream was quiet.
 KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     (socket.IPPROTO_TCP, getattr(socket, name), value)
@@ -30,7 +32,9 @@ def request_headers(wiring: Wiring) -> dict[str, str]:
         login = f"{unquote(url.username)}:{unquote(url.password or '')}"
         headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
     for source in (wiring.endpoint.headers, wiring.credentials.headers()):
-        headers.update((name.lower(), value) for name, value in source.items())
+        headers.update(
+            (name.lower(), value) for name, value in source.items() if name.lower() not in _FRAMING
+        )
     return headers
 
 
@@ -42,17 +46,25 @@ def is_loopback(host: str) -> bool:
 
 
 def proxy_for(url: str) -> str | None:
-    """From HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY, in either case. Loopback never takes one."""
-    parts = urlsplit(url)
-    if is_loopback(parts.hostname or ""):
+    """From HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY, in either case. Raises `Unusable`."""
+    parts, proxies = urlsplit(url), getproxies_environment()
+    if is_loopback(parts.hostname or "") or _is_exempt(parts, proxies.get("no", "")):
         return None
-    proxies = getproxies_environment()
-    if proxy_bypass_environment(parts.netloc.rpartition("@")[2], proxies):
+    own = "https" if parts.scheme in ("https", "wss") else "http"
+    kind = own if own in proxies else "all"
+    proxy = proxies.get(kind, "").strip()
+    if not proxy:
         return None
-    proxy: str | None = proxies.get("https" if parts.scheme in ("https", "wss") else "http") or proxies.get(
-        "all"
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    with suppress(ValueError):
+        route = urlsplit(proxy)
+        if route.hostname and route.port != 0 and "@" not in route.path + route.query + route.fragment:
+            return proxy
+    # Not its value, since nothing says which part of that is a password.
+    cause = (
+        f"{kind.upper()}_PROXY is no proxy's URL; a `/`, `?` or `#` in its password needs percent-encoding"
     )
-    return proxy if proxy is None or "://" in proxy else f"http://{proxy}"
+    raise Unusable(cause, permanent=True)
 
 
 def without_secrets(url: str) -> str:
@@ -64,7 +76,12 @@ def without_secrets(url: str) -> str:
 def tls_context() -> ssl.SSLContext:
     """The public authorities, and beside them those that the environment names."""
     files = tuple(filter(None, map(os.environ.get, ("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"))))
-    return _tls_context(files, os.environ.get("SSL_CERT_DIR"))
+    return _tls_context(files, os.environ.get("SSL_CERT_DIR") or None)
+
+
+def tls_to_proxy(proxy: str) -> ssl.SSLContext | None:
+    """Unless it is told otherwise, httpx checks an https proxy against authorities of its own."""
+    return tls_context() if urlsplit(proxy).scheme == "https" else None
 
 
 def describe(error: BaseException) -> str:
@@ -76,6 +93,17 @@ def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and not isinstance(error, ssl.SSLError | socket.gaierror) and error.errno:
         return os.strerror(error.errno).lower()
     return str(error) or type(error).__name__
+
+
+def _is_exempt(url: SplitResult, no_proxy: str) -> bool:
+    """urllib knows only names and commas. People also write `*.name`, address ranges and spaces."""
+    entries = no_proxy.replace(",", " ").split()
+    for entry in entries:
+        with suppress(ValueError):
+            if ipaddress.ip_address(url.hostname or "") in ipaddress.ip_network(entry, strict=False):
+                return True
+    names = ",".join(entry.removeprefix("*.") for entry in entries)
+    return "*" in entries or proxy_bypass_environment(url.netloc.rpartition("@")[2], {"no": names})
 
 
 def _cause_of(error: BaseException) -> BaseException | None:

@@ -55,7 +55,8 @@ class _Upgrading(trio.abc.Stream):
             return await self._stream.receive_some(max_bytes)
         received = bytearray()
         try:
-            answer = await self._next_event(received)
+            while _is_interim(answer := await self._next_event(received)):
+                received[:] = self._http.trailing_data[0]  # trio-websocket would take it for a refusal.
         except (h11.RemoteProtocolError, trio.BrokenResourceError):
             raise Unusable("the WebSocket handshake got no HTTP answer") from None
         if isinstance(answer, h11.Response):
@@ -80,6 +81,10 @@ class _Upgrading(trio.abc.Stream):
             received += (chunk := await self._stream.receive_some(_READ_BYTES))
             self._http.receive_data(bytes(chunk))
         return event
+
+
+def _is_interim(answer: object) -> bool:
+    return isinstance(answer, h11.InformationalResponse) and answer.status_code != 101
 
 
 class WebSocketTransport(Transport):

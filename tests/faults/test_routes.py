@@ -1,19 +1,16 @@
 """Proxies and certificate authorities."""
 
-import datetime
-import ipaddress
-import ssl
 from functools import partial
+from urllib.parse import urlsplit
 
 import pytest
-import trio
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 import mcpledger
 from mcpledger.actors.transports import network
+from mcpledger.actors.transports.base import Unusable
+from tests.certificates import FAR, make_certificate, over_tls
 from tests.support import Fault, FaultyServer, events, hosting
+from tests.transports.wires import listening, relay
 
 
 @pytest.mark.parametrize("variable", ["HTTP_PROXY", "http_proxy"])
@@ -46,43 +43,55 @@ def test_fault_19_no_proxy_is_honoured_in_both_spellings(monkeypatch, variable):
     assert network.proxy_for("https://mcp.other.invalid/x") == "http://127.0.0.1:9"
 
 
+@pytest.mark.parametrize(
+    ("no_proxy", "host", "is_exempt"),
+    [
+        ("*.corp.invalid", "mcp.corp.invalid", True),
+        ("*.corp.invalid", "notcorp.invalid", False),
+        ("one.invalid two.invalid", "two.invalid", True),
+        ("one.invalid,*", "two.invalid", True),
+        ("one.invalid:8443", "one.invalid:9443", False),
+        ("192.0.2.0/25", "192.0.2.7:8443", True),
+        ("192.0.2.0/25", "192.0.2.200", False),
+        ("192.0.2.0/25, 2001:db8::/32", "[2001:db8::7]:8443", True),
+    ],
+)
+def test_fault_19_no_proxy_is_read_as_people_write_it(monkeypatch, no_proxy, host, is_exempt):
+    monkeypatch.setenv("ALL_PROXY", "127.0.0.1:9")
+    monkeypatch.setenv("NO_PROXY", no_proxy)
+    assert (network.proxy_for(f"https://{host}/x") is None) == is_exempt
+
+
+@pytest.mark.parametrize(
+    "proxy", ["http://ann:12/hidden@127.0.0.1:9", "ann:hid#den@127.0.0.1:9", "http://[::1", "127.0.0.1:99999"]
+)
+def test_fault_19_a_broken_proxy_variable_is_named_and_not_quoted(monkeypatch, proxy):
+    monkeypatch.setenv("HTTPS_PROXY", proxy)
+    with pytest.raises(Unusable, match=r"^HTTPS_PROXY is no proxy's URL; [^:@]*$"):
+        network.proxy_for(f"https://{FAR}/")
+
+
+async def test_headers_pasted_from_another_request_do_not_break_the_framing():
+    pasted = {"headers": {"Content-Length": "2", "Transfer-Encoding": "gzip", "X-Kept": "yes"}}
+    async with hosting(transport="http", entry=pasted) as (host, server):
+        assert (await host.call("mcp__s__echo", {"text": "hi"})).text == "hi"
+        assert server.received("tools/call")[0]["headers"]["x-kept"] == "yes"
+
+
 @pytest.fixture
 def certificate(scratch):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=private"), datetime.timedelta(days=1)
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    signed = builder.add_extension(address, critical=False).sign(key, hashes.SHA256())
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    (scratch.home / "ca.pem").write_bytes(signed.public_bytes(pem) + private)
-    return scratch.home / "ca.pem"
+    return make_certificate(scratch.home)
+
+
+async def tls_port(nursery, server, certificate):
+    """That of a relay in front of the server."""
+    return await listening(
+        nursery, over_tls(partial(relay, port=urlsplit(server.entry["url"]).port), certificate)
+    )
 
 
 async def behind_tls(nursery, server, certificate):
-    """Returns the https URL of a relay in front of the server."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate)
-
-    async def pump(source, sink):
-        async for chunk in source:
-            await sink.send_all(chunk)
-
-    async def relay(outer):
-        async with await trio.open_tcp_stream(
-            "127.0.0.1", int(server.entry["url"].split(":")[2][:-4])
-        ) as inner:
-            try:
-                async with trio.open_nursery() as pumps:
-                    pumps.start_soon(pump, inner, outer)
-                    await pump(outer, inner)
-                    pumps.cancel_scope.cancel()
-            except* trio.BrokenResourceError:
-                pass
-
-    serve = partial(trio.serve_ssl_over_tcp, host="127.0.0.1", https_compatible=True)
-    [listener] = await nursery.start(serve, relay, 0, context)
-    return f"https://127.0.0.1:{listener.transport_listener.socket.getsockname()[1]}/mcp"
+    return f"https://127.0.0.1:{await tls_port(nursery, server, certificate)}/mcp"
 
 
 async def test_fault_19_a_private_authority_is_added_to_the_public_ones(nursery, certificate, monkeypatch):
@@ -92,14 +101,15 @@ async def test_fault_19_a_private_authority_is_added_to_the_public_ones(nursery,
             await host.wait_ready()
             assert "its certificate was refused: self-signed" in host.status()["s"].reason
             assert len(events(host, "pending")) == 1
-            monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+            monkeypatch.setenv("SSL_CERT_FILE", certificate)
+            monkeypatch.setenv("SSL_CERT_DIR", "")  # Empty is unset.
             await host.reconnect("s")
             assert host.status()["s"].state == "connected"
     assert len(network.tls_context().get_ca_certs()) > 50
 
 
 async def test_fault_18_a_redirect_that_drops_encryption_is_refused(nursery, certificate, monkeypatch):
-    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    monkeypatch.setenv("SSL_CERT_FILE", certificate)
     with FaultyServer(transport="http") as server:
         url = await behind_tls(nursery, server, certificate)
         downgrade = {"location": url.replace("https", "http") + "/"}

@@ -1,20 +1,16 @@
 """The WebSocket transport against servers that misbehave, over TLS and through a proxy."""
 
-import datetime
 import json
-import ssl
 from contextlib import asynccontextmanager, suppress
 
 import pytest
 import trio
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from trio_websocket import ConnectionClosed, wrap_server_stream
 
 import mcpledger
+from tests.certificates import FAR, make_certificate, over_tls
 from tests.support import events, story, until
-from tests.transports.wires import QUICK, answer_to, listening, read_request, relay
+from tests.transports.wires import QUICK, Proxy, answer_to, listening, read_request
 
 
 class SocketServer:
@@ -87,6 +83,15 @@ async def test_a_handshake_that_fails_names_the_cause_without_a_wait(nursery, an
         assert reason in host.status()["s"].reason
 
 
+async def test_an_interim_answer_does_not_end_the_handshake(nursery):
+    async def hinting(stream):
+        await stream.send_all(b"HTTP/1.1 103 Early Hints\r\n\r\n")
+        await SocketServer().serve(stream)
+
+    async with hosted(nursery, hinting) as host:
+        assert (await host.call("mcp__s__t")).text == "ok"
+
+
 async def test_binary_frames_pings_and_noise_do_no_harm(nursery):
     async def mixed(socket, _stream, request):
         await socket.send_message("welcome")
@@ -138,52 +143,22 @@ async def test_a_server_that_stops_reading_holds_up_neither_a_call_nor_the_close
     assert story(host)[-1] == "closed"
 
 
-@pytest.fixture
-def certificate(tmp_path):
-    """For `localhost` and `far.example`: its file, and a server's context."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "test")])
-    hosts = x509.SubjectAlternativeName([x509.DNSName("localhost"), x509.DNSName("far.example")])
-    day, pem = datetime.timedelta(days=1), serialization.Encoding.PEM
-    built = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    signed = built.add_extension(hosts, critical=False).sign(key, hashes.SHA256())
-    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    (file := tmp_path / "server.pem").write_bytes(signed.public_bytes(pem) + secret)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(file)
-    return str(file), context
-
-
-def over_tls(server, context):
-    async def serve(stream):
-        secured = trio.SSLStream(stream, context, server_side=True, https_compatible=True)
-        await secured.do_handshake()
-        await server.serve(secured)
-
-    return serve
-
-
-async def test_an_unknown_certificate_is_refused_once(nursery, certificate):
-    async with hosted(nursery, over_tls(SocketServer(), certificate[1]), "wss://localhost:{}") as host:
+async def test_an_unknown_certificate_is_refused_once(nursery, tmp_path):
+    secured = over_tls(SocketServer().serve, make_certificate(tmp_path))
+    async with hosted(nursery, secured, "wss://localhost:{}") as host:
         assert story(host) == ["pending", "failed"]
         assert "its certificate was refused" in host.status()["s"].reason
 
 
-async def test_tls_runs_through_a_proxy_with_a_login(nursery, certificate, monkeypatch):
-    """The proxy leads every tunnel to the test's own server, so the name is never looked up."""
-    asked, port = [], await listening(nursery, over_tls(SocketServer(), certificate[1]))
-
-    async def proxy(stream):
-        first, headers, _ = await read_request(stream)
-        asked.append((first, headers.get("proxy-authorization")))
-        await stream.send_all(b"HTTP/1.1 200 OK\r\n\r\n" if len(asked) > 1 else b"HTTP/1.1 502 -\r\n\r\n")
-        await relay(stream, port)
-
-    address = f"127.0.0.1:{await listening(nursery, proxy)}"
+async def test_tls_runs_through_a_proxy_with_a_login(nursery, tmp_path, monkeypatch):
+    certificate = make_certificate(tmp_path)
+    proxy = Proxy(await listening(nursery, over_tls(SocketServer().serve, certificate)))
+    proxy.mishaps = [lambda stream: stream.send_all(b"HTTP/1.1 502 -\r\n\r\n")]
+    address = f"127.0.0.1:{await listening(nursery, proxy.serve)}"
     monkeypatch.setenv("HTTPS_PROXY", f"http://me:pw@{address}")
-    monkeypatch.setenv("SSL_CERT_FILE", certificate[0])
-    async with hosted(nursery, None, "wss://far.example/mcp") as host:
+    monkeypatch.setenv("SSL_CERT_FILE", certificate)
+    async with hosted(nursery, None, f"wss://{FAR}/mcp") as host:
         assert (await host.call("mcp__s__t")).text == "ok"
         assert "the proxy answered HTTP 502" in events(host, "pending")[1].reason
         assert [event.route for event in events(host, "routed")] == [f"http://{address}"]
-    assert asked == 2 * [("CONNECT far.example:443 HTTP/1.1", "Basic bWU6cHc=")]
+    assert proxy.asked == 2 * [(f"CONNECT {FAR}:443 HTTP/1.1", "Basic bWU6cHc=")]

@@ -60,3 +60,20 @@ async def _more(stream):
     if not (chunk := await stream.receive_some()):
         raise trio.BrokenResourceError
     return chunk
+
+
+class Proxy:
+    """Leads every tunnel to one loopback port, whatever it is asked for."""
+
+    def __init__(self, port):
+        self.port, self.asked = port, []
+        self.mishaps = []  # Each takes the place of one tunnel.
+
+    async def serve(self, stream):
+        first, headers, _ = await read_request(stream)
+        self.asked.append((first, headers.get("proxy-authorization")))
+        if self.mishaps:
+            await self.mishaps.pop(0)(stream)
+        else:
+            await stream.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+            await relay(stream, self.port)
