@@ -5,13 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 from mcpledger.actors.encoding import META
+from mcpledger.events.effects import Send
 from mcpledger.events.inputs import Challenge, Hello, RpcError
 from mcpledger.events.specs import Handle
 
 Scrub = Callable[[str], str]
 
 _NAMES_MAX = 64
-_CHALLENGE_PARAMETER = re.compile(r'\b(\w{1,32})\s*=\s*(?:"([^"]*)"|([^\s,]*))')
+# A word, with the comma before it and the value after it if it has them. One with no value is a scheme.
+_CHALLENGE_PART = re.compile(r'(^|,)?\s*+([^\s,="]++)(\s*+=\s*+(?:"(?:[^"\\]|\\.)*+"|[^\s,]*+))?')
 
 
 def object_at(document: object, *keys: str) -> dict[str, Any]:
@@ -66,6 +68,17 @@ def needs(result: dict[str, Any], scrub: Scrub) -> tuple[str, ...]:
     return _names([text_at(object_at(asked, key), "method") or "an unnamed method" for key in asked], scrub)
 
 
+def declined(asked: Send, acknowledgement: dict[str, Any], redact: Scrub) -> tuple[str, ...]:
+    """The topics and URIs of a `subscriptions/listen` that the server has not agreed to."""
+    agreed = acknowledgement.get("notifications")
+    if not isinstance(agreed, dict):
+        return ()
+    named = agreed.get("resourceSubscriptions")
+    uris = {redact(uri) for uri in named if isinstance(uri, str)} if isinstance(named, list) else set()
+    topics = (topic for topic in asked.topics if not agreed.get(f"{topic}ListChanged"))
+    return (*topics, *(uri for uri in asked.uris if uri not in uris))
+
+
 def shape_flaw(method: str, result: Any) -> str:
     if not isinstance(result, dict):
         return "its result is not an object"
@@ -84,9 +97,14 @@ def ttl_ms(result: dict[str, Any]) -> int:
 def challenge(header: str, scrub: Scrub) -> Challenge | None:
     if not header:
         return None
-    found = {
-        name.lower(): quoted or bare for name, quoted, bare in _CHALLENGE_PARAMETER.findall(header[:8192])
-    }
+    found: dict[str, str] = {}
+    scheme = "bearer"
+    for part in _CHALLENGE_PART.finditer(header[:8192]):
+        comma, word, value = part.groups()
+        if value is None and comma is not None:
+            scheme = word.lower()
+        elif value and scheme == "bearer":
+            found.setdefault(word.lower(), value.partition("=")[2].strip().strip('"'))
     return Challenge(scrub(found.get("error", "")), scrub(found.get("scope", "")))
 
 

@@ -21,7 +21,7 @@ class LogUnavailable(HostError):
 
 
 class UnknownTool(HostError):
-    """No server offers a tool, prompt or resource of that name."""
+    """No server offers a tool or prompt of that name."""
 
 
 class PermissionDenied(HostError):

@@ -219,6 +219,7 @@ class Notified(AttemptInput, frozen=True, tag="notified"):
     request: int | None = None  # The request that progress or a subscription's message belongs to.
     uri: str = ""
     body: Handle | None = None
+    declined: tuple[str, ...] = ()  # The topics and URIs that an acknowledgement leaves out.
 
 
 class Asked(AttemptInput, frozen=True, tag="asked"):
@@ -243,6 +244,7 @@ class Consulted(AttemptInput, frozen=True, tag="consulted"):
     answer: Handle | None = None
     actions: tuple[str, ...] = ()  # Of each elicitation: accept, decline or cancel.
     failure: str = ""
+    code: int = 0  # The JSON-RPC error for that failure, if the protocol names one.
 
 
 # Past the machine.

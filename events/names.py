@@ -50,5 +50,10 @@ def renamed_tools(prefix: str, tools: Collection[str]) -> dict[str, str]:
     return renamed
 
 
+def is_within(uri: str, whole: str) -> bool:
+    """A server may tell of a change to a resource by naming the part of it that changed."""
+    return uri == whole or uri.startswith((f"{whole.removesuffix('/')}/", f"{whole}#"))
+
+
 def _mark(name: str) -> str:
     return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]

@@ -19,7 +19,7 @@ from mcpledger.events.kinds.auth import (
     StepUpNeeded,
 )
 from mcpledger.events.kinds.lifecycle import Expired
-from mcpledger.events.specs import Memory
+from mcpledger.events.specs import LIST_CAPABILITIES, Memory
 
 _STEP_UPS_MAX = 2
 _KEY_HEADER = re.compile(r"(?i)key|token|secret|auth")
@@ -140,6 +140,9 @@ def _renewed(m: Machine, given: Authorized) -> None:
             lifecycle.connect(m, "signed in")
     else:
         m.events.append(CredentialsRenewed(given.detail))
+        if m.link is not None and m.link.is_modern:  # What one token was shown is not kept for the next.
+            links.forget_reads(m, m.link)
+            links.outdate_lists(m, m.link, LIST_CAPABILITIES.values())
     if m.link is None and m.retry_at is None:
         links.queue_attempt(m)
 

@@ -6,7 +6,9 @@ from mcpledger.actors.machine.state import Link
 from mcpledger.events.inputs import Broken, Rejected, Reply, RpcError, Unreadable
 
 METHOD_NOT_FOUND = -32601
+INTERNAL_ERROR = -32603
 HEADER_MISMATCH = -32020
+MISSING_CAPABILITY = -32021
 UNSUPPORTED_REVISION = -32022
 
 Ending = Reply | Rejected | Broken | Unreadable  # The ways in which a request ends.
@@ -16,7 +18,12 @@ _DEAD_SESSION = re.compile(
     r"|\b(no valid|no such|invalid|unknown|expired|missing)\W+(mcp\W)?session"
 )
 _NAMES_SESSION = re.compile(r"(?i)session|not initiali[sz]ed")
-_FROM_A_HANDLER = (METHOD_NOT_FOUND, -32602, -32603, -32002)  # The request got past the session's check.
+_FROM_A_HANDLER = (
+    METHOD_NOT_FOUND,
+    -32602,
+    INTERNAL_ERROR,
+    -32002,
+)  # The request got past the session's check.
 _ERA_CHANGE = re.compile(r"(?i)session|protocol.version")
 
 

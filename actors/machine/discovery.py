@@ -88,7 +88,8 @@ def page_ended(m: Machine, link: Link, request: Request, ending: Ending) -> None
         _take_page(m, link, kind, ending)
     elif diagnosis.code_of(ending) == diagnosis.METHOD_NOT_FOUND and not fetch.pages:
         _complete(m, link, kind)
-    elif _is_worth_retrying(ending):
+    elif _is_worth_retrying(ending) or (fetch.pages and diagnosis.error_of(ending)):
+        # An error for a later page may mean that the cursor has lapsed, and a retry starts from the first.
         retry(m, link, request, diagnosis.explain(ending))
     else:
         _give_up(m, link, kind, diagnosis.explain(ending))
@@ -105,7 +106,7 @@ def retry(m: Machine, link: Link, request: Request, reason: str) -> None:
 
 
 def _is_worth_retrying(ending: Ending) -> bool:
-    return diagnosis.is_transient(ending) or diagnosis.code_of(ending) == -32603
+    return diagnosis.is_transient(ending) or diagnosis.code_of(ending) == diagnosis.INTERNAL_ERROR
 
 
 def _schedule(m: Machine, link: Link, kind: ListKind, delay_ms: int) -> None:
@@ -161,7 +162,7 @@ def _complete(m: Machine, link: Link, kind: ListKind, reason: str = "") -> None:
     fetch.unchanged = fetch.unchanged + 1 if is_unchanged else 0
     if fetch.ttl_ms:
         fetch.stale_at = m.now + max(fetch.ttl_ms, _FRESH_MIN_MS)
-    elif link.is_modern and not link.declares(f"{LIST_CAPABILITIES[kind]}.listChanged"):
+    elif link.is_modern and not listening.tells_of(link, LIST_CAPABILITIES[kind]):
         fetch.stale_at = m.now + _UNANNOUNCED_MS
     _rest(m, link, kind)
 

@@ -1,11 +1,15 @@
 """The birth and the end of one attempt's link."""
 
+from collections.abc import Collection
+
 import msgspec
 
 from mcpledger.actors.machine import requests
 from mcpledger.actors.machine.state import Link, Machine
 from mcpledger.events.effects import Admit, Close, Dismiss, Forget
 from mcpledger.events.inputs import Begin, Renewals, Waiting
+from mcpledger.events.names import is_within
+from mcpledger.events.specs import LIST_CAPABILITIES
 
 
 def queue_attempt(m: Machine) -> None:
@@ -76,9 +80,22 @@ def close_drained(m: Machine) -> None:
             cut(m, link, "")
 
 
+def outdate_lists(m: Machine, link: Link, topics: Collection[str]) -> None:
+    """They are fetched again when they are next read."""
+    for kind, fetch in link.lists.items():
+        if LIST_CAPABILITIES[kind] in topics and not fetch.request:
+            fetch.stale_at = m.now
+
+
+def forget_reads(m: Machine, link: Link, uri: str | None = None) -> None:
+    """Those of one URI and of what it is a part of, or all."""
+    for key in [key for key, (kept, _) in link.reads.items() if uri is None or is_within(uri, kept)]:
+        del link.reads[key]
+        m.effects.append(Forget(key))
+
+
 def _leave(m: Machine) -> None:
     link, m.link = m.link, None
     if link is not None:
-        m.effects.extend(Forget(key) for key in link.reads)
-        link.reads = {}
+        forget_reads(m, link)
         link.check_stage = 0

@@ -1,6 +1,6 @@
 """The stream on which a server tells of changes: a GET, or `subscriptions/listen`."""
 
-from mcpledger.actors.machine import diagnosis, lifecycle, requests
+from mcpledger.actors.machine import diagnosis, lifecycle, links, requests
 from mcpledger.actors.machine.diagnosis import Ending
 from mcpledger.actors.machine.state import Link, Machine, Request
 from mcpledger.events.effects import Listen
@@ -14,9 +14,13 @@ _FIRST_REOPEN_MS = 100
 
 def start(m: Machine, link: Link) -> None:
     open_stream(m, link)
-    if not link.is_modern:
+    if not (link.is_modern and link.declares("resources.subscribe")):
         for uri in m.subscriptions:
             _subscribe(m, link, uri, wanted=True)
+
+
+def tells_of(link: Link, topic: str) -> bool:
+    return link.declares(f"{topic}.listChanged") and topic not in link.stream.declined
 
 
 def open_stream(m: Machine, link: Link) -> None:
@@ -24,13 +28,11 @@ def open_stream(m: Machine, link: Link) -> None:
     link.timers.pop("listen", None)
     stream.opened_at = None
     if link.is_modern:
-        topics = tuple(topic for topic in TOPICS if link.declares(f"{topic}.listChanged"))
-        uris = tuple(m.subscriptions) if link.declares("resources.subscribe") else ()
-        is_needed = bool(topics or uris)
-        method = "subscriptions/listen"
-        stream.request = (
-            requests.send(m, link, "listen", method, topics=topics, uris=uris) if is_needed else 0
-        )
+        (topics, uris), stream.request = _wanted(m, link), 0
+        if topics or uris:
+            stream.request = requests.send(
+                m, link, "listen", "subscriptions/listen", topics=topics, uris=uris
+            )
     elif link.wire == "http" and stream.resumable:
         link.requests[stream.request] = Request("listen", m.now, m.credentials.generation)
         m.effects.append(Listen(link.attempt, stream.request, link.revision, resume=True))
@@ -47,6 +49,14 @@ def stream_opened(m: Machine, link: Link) -> bool:
     return has_missed
 
 
+def decline(m: Machine, link: Link, declined: tuple[str, ...], reason: str) -> None:
+    """The stream will not tell of these topics and URIs, so their lists go by their age."""
+    news = [subject for subject in declined if subject not in link.stream.declined]
+    link.stream.declined = declined
+    links.outdate_lists(m, link, news)
+    m.events.extend(SubscriptionFailed(uri, reason) for uri in news if uri in m.subscriptions)
+
+
 def stream_ended(m: Machine, link: Link, _request: Request, ending: Ending) -> None:
     stream, reason = link.stream, diagnosis.explain(ending) or "the server closed it"
     # A server with no GET route answers 404 too, so only a stream that once worked can show expiry.
@@ -56,6 +66,10 @@ def stream_ended(m: Machine, link: Link, _request: Request, ending: Ending) -> N
         reopen_later(m, link, ending, reason)
     elif stream.resumable or (stream.has_opened and diagnosis.status_of(ending) == 409):
         reopen_later(m, link, ending, reason)  # It cannot resume, or has not seen the last stream end.
+    elif link.is_modern:
+        m.events.append(StreamEnded(reason))
+        topics, uris = _wanted(m, link)
+        decline(m, link, topics + uris, reason)
     elif diagnosis.status_of(ending) != 405:
         m.events.append(StreamEnded(reason))
 
@@ -89,6 +103,7 @@ def subscribe(m: Machine, given: Subscribe) -> None:
         if given.wanted:
             lifecycle.demand(m)
     elif link.is_modern and link.declares("resources.subscribe"):
+        link.stream.declined = tuple(subject for subject in link.stream.declined if subject != given.uri)
         requests.abandon(m, link, link.stream.request)
         open_stream(m, link)
     else:
@@ -100,9 +115,22 @@ def subscription_ended(m: Machine, _link: Link, request: Request, ending: Ending
         m.events.append(SubscriptionFailed(request.subject, diagnosis.explain(ending)))
 
 
+def subscription_timed_out(m: Machine, link: Link, number: int) -> None:
+    if request := link.requests.get(number):
+        requests.abandon(m, link, number)
+        silence = Broken(link.attempt, number, f"no answer within {m.limits.list_ms / 1000:g} s")
+        subscription_ended(m, link, request, silence)
+
+
+def _wanted(m: Machine, link: Link) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    topics = tuple(topic for topic in TOPICS if link.declares(f"{topic}.listChanged"))
+    return topics, tuple(m.subscriptions) if link.declares("resources.subscribe") else ()
+
+
 def _subscribe(m: Machine, link: Link, uri: str, wanted: bool) -> None:
     if link.declares("resources.subscribe"):
         method = "resources/subscribe" if wanted else "resources/unsubscribe"
-        requests.send(m, link, "subscribe", method, subject=uri, uris=(uri,))
+        number = requests.send(m, link, "subscribe", method, subject=uri, uris=(uri,))
+        m.set_timer(link, f"subscribe:{number}", m.limits.list_ms)
     elif wanted:
         m.events.append(SubscriptionFailed(uri, "the server offers no subscriptions"))

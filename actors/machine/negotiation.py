@@ -12,6 +12,7 @@ from mcpledger.events.inputs import Hello, Lost, Opened, Reply
 from mcpledger.events.kinds.lifecycle import FellBack, ProcessStarted, RevisionLearned, Routed
 
 _MEMORY_MS = 7 * 24 * 3_600_000  # Servers get upgraded, so a remembered answer is asked for again.
+_MODERN_ERRORS = (diagnosis.HEADER_MISMATCH, diagnosis.MISSING_CAPABILITY)
 _KILLED = (-9, -15)  # By somebody else, so the probe is not to blame.
 _REVISION = re.compile(r"20\d\d-\d\d-\d\d")
 
@@ -50,6 +51,8 @@ def probe_ended(m: Machine, link: Link, _request: Request, ending: Ending) -> No
     elif diagnosis.is_unreachable(ending):
         lifecycle.lose(m, link, _as_lost(link, ending))
     else:
+        if diagnosis.code_of(ending) in _MODERN_ERRORS:
+            link.objection = diagnosis.explain(ending)  # A server of both eras may still take the handshake.
         link.conclusive = not diagnosis.is_transient(ending)
         offered = hello.revisions if hello else _offered(ending)
         revision = _first_of(LEGACY, offered)
@@ -141,8 +144,8 @@ def _handshake_refused(m: Machine, link: Link, ending: Ending) -> None:
     reason, offered = diagnosis.explain(ending), _offered(ending)
     untried = tuple(revision for revision in LEGACY if revision not in link.tried)
     is_about_revision = bool(offered) or "version" in diagnosis.wording_of(ending).lower()
-    wants_headers = diagnosis.code_of(ending) == diagnosis.HEADER_MISMATCH
-    is_modern_only = wants_headers or bool(_first_of(MODERN, offered))
+    is_modern_only = diagnosis.code_of(ending) in _MODERN_ERRORS or bool(_first_of(MODERN, offered))
+    may_be_sse = link.wire == "http" and not (is_modern_only or is_about_revision or link.objection)
     if _awaits(link, "probe") and (is_modern_only or not is_about_revision):
         # Perhaps a slow, modern server, whose answer to the probe is still to come.
         link.conclusive, link.refusal = True, reason
@@ -154,10 +157,11 @@ def _handshake_refused(m: Machine, link: Link, ending: Ending) -> None:
     elif is_about_revision and (revision := _first_of(untried, offered or untried)):
         m.events.append(FellBack(revision, reason))
         _initialize(m, link, revision)
-    elif link.wire == "http" and diagnosis.status_of(ending) in (400, 404, 405) and not is_about_revision:
+    elif may_be_sse and diagnosis.status_of(ending) in (400, 404, 405):
         _start_over(m, link, "sse", FellBack("sse", reason))
     else:
-        lifecycle.fail(m, f"the handshake failed: {reason}", "negotiation")
+        before = link.objection and f"it refused revision {MODERN[0]}: {link.objection}; then "
+        lifecycle.fail(m, f"{before}the handshake failed: {reason}", "negotiation")
 
 
 def _start_over(m: Machine, link: Link, fallback: Literal["probe", "legacy", "sse"], why: FellBack) -> None:

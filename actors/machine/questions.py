@@ -1,13 +1,12 @@
 """What a server asks of the host. Deadlines stand still while a person answers."""
 
 from mcpledger.actors.machine import calls, requests
-from mcpledger.actors.machine.diagnosis import METHOD_NOT_FOUND
+from mcpledger.actors.machine.diagnosis import INTERNAL_ERROR, METHOD_NOT_FOUND
 from mcpledger.actors.machine.state import Link, Machine, OpenCall
 from mcpledger.events.effects import Consult, Dismiss, Respond
 from mcpledger.events.inputs import Asked, Cancel, Consulted, Withdrawn
 from mcpledger.events.kinds.traffic import Ignored, InputGiven, InputRequested
 
-_INTERNAL_ERROR = -32603
 _CANCELLED = "the call was cancelled"
 
 
@@ -21,18 +20,13 @@ def asked(m: Machine, link: Link, given: Asked) -> None:
         m.events.append(Ignored(f"it asked for {given.method}, which this host was not set up to answer"))
         respond(METHOD_NOT_FOUND, "Method not found")
     elif len(link.questions) >= m.limits.questions_max:
-        respond(_INTERNAL_ERROR, f"More than the limit of {m.limits.questions_max} open requests")
+        respond(INTERNAL_ERROR, f"More than the limit of {m.limits.questions_max} open requests")
     else:
         in_flight = _calls_on(m, link)
         carrier = link.requests.get(given.request or 0)
         # On a shared stream, nothing says which call a question belongs to unless there is only one.
-        owner = (
-            carrier.call
-            if carrier and carrier.call
-            else in_flight[0].asked.call
-            if len(in_flight) == 1
-            else None
-        )
+        only = in_flight[0].asked.call if len(in_flight) == 1 else None
+        owner = carrier.call if carrier and carrier.call else only
         held = [
             call for call in in_flight if owner in (None, call.asked.call) and given.method != "roots/list"
         ]
@@ -58,7 +52,7 @@ def cancel(m: Machine, given: Cancel) -> None:
     if link is not None:
         for question in [question for question, held in link.questions.items() if held == (given.call,)]:
             m.events.append(InputGiven(given.call, reason=_CANCELLED))
-            m.effects.append(Respond(link.attempt, question, link.revision, _INTERNAL_ERROR, _CANCELLED))
+            m.effects.append(Respond(link.attempt, question, link.revision, INTERNAL_ERROR, _CANCELLED))
             m.effects.append(Dismiss(link.attempt, question))
             _close(m, link, question)
 
@@ -70,7 +64,7 @@ def consulted(m: Machine, given: Consulted) -> None:
     link = m.link_of(given.attempt)
     if link is not None and given.question in link.questions:
         m.events.append(InputGiven(given.call, given.actions, given.failure))
-        code = _INTERNAL_ERROR if given.failure else 0
+        code = (given.code or INTERNAL_ERROR) if given.failure else 0
         m.effects.append(Respond(link.attempt, given.question, link.revision, code, given.failure))
         _close(m, link, given.question)
 

@@ -8,6 +8,7 @@ from mcpledger.actors.machine import (
     diagnosis,
     discovery,
     lifecycle,
+    links,
     listening,
     liveness,
     negotiation,
@@ -94,11 +95,12 @@ def notified(m: Machine, link: Link, given: Notified) -> None:
     elif news == "list_changed":
         discovery.changed(m, link, topic)
         if topic == "resources":
-            calls.forget_reads(m, link)
+            links.forget_reads(m, link)
     elif (topic, news) == ("resources", "updated"):
         m.events.append(ResourceUpdated(given.uri))
-        calls.forget_reads(m, link, given.uri)
+        links.forget_reads(m, link, given.uri)
     elif request is not None and request.purpose == "listen" and news == "acknowledged":
+        listening.decline(m, link, given.declined, "the server did not agree to it")
         _stream_opened(m, link)
     elif request is not None and request.purpose == "listen" and topic == "cancelled":
         ended(m, link, Broken(link.attempt, link.stream.request, "the server cancelled it"))
@@ -114,7 +116,7 @@ def lost(m: Machine, link: Link, given: Lost) -> None:
 
 def _stream_opened(m: Machine, link: Link) -> None:
     if listening.stream_opened(m, link):
-        calls.forget_reads(m, link)
+        links.forget_reads(m, link)
         for topic in listening.TOPICS:
             if link.declares(f"{topic}.listChanged"):
                 discovery.changed(m, link, topic)

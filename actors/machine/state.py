@@ -68,6 +68,7 @@ class Stream(Struct, omit_defaults=True):
     has_opened: bool = False
     resumable: bool = False
     failures: int = 0
+    declined: tuple[str, ...] = ()  # Topics and URIs of which it will not tell.
 
 
 class Link(Struct, omit_defaults=True):
@@ -81,6 +82,7 @@ class Link(Struct, omit_defaults=True):
     probed: bool = False
     conclusive: bool = True  # The server's answer to the probe is worth remembering.
     refusal: str = ""  # Of the handshake, while the probe may still be answered.
+    objection: str = ""  # To the probe, in an error that only a modern server gives.
     hello: Hello = Hello(())
     has_session: bool = False
     ready_at: int = 0

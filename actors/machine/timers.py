@@ -41,5 +41,7 @@ def _fire(m: Machine, link: Link, name: str) -> None:
         discovery.timer_fired(m, link, subject)
     elif kind == "resume":
         calls.resume(m, link, int(subject))
+    elif kind == "subscribe":
+        listening.subscription_timed_out(m, link, int(subject))
     else:
         _ON_DUE[kind](m, link)

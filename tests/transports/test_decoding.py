@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcpledger.actors import decoding
+from mcpledger.actors import decoding, facts
 from mcpledger.actors.chatter import Ration, Rations
 from mcpledger.actors.edge import Edge
 from mcpledger.actors.services import Caller
@@ -138,6 +138,8 @@ class Recorder:
         assert b"the-secret-value" not in stored
         self.kinds.add(tag_of(given))
 
+    hurry = post
+
     def observe(self, *events):
         self.post(inputs.Observed(), events=events)
 
@@ -166,3 +168,24 @@ async def test_the_edge_takes_any_bytes(nursery):
         recorder.feed(method, bytes(data))
         recorder.edge.oversize(bytes(data), bytes(data))
     assert recorder.kinds >= {"reply", "unreadable", "observed"}
+
+
+@pytest.mark.parametrize(
+    ("header", "error", "scope"),
+    [
+        ('Bearer error=insufficient_scope, scope="a b"', "insufficient_scope", "a b"),
+        ('bearer realm="x",SCOPE = "a"', "", "a"),
+        (r'Bearer error_description="needs \"b\", scope=b", scope="a"', "", "a"),
+        (
+            'Bearer error="insufficient_scope", DPoP error="use_dpop_nonce", scope="b"',
+            "insufficient_scope",
+            "",
+        ),
+        ('Basic realm="x", scope="b", Bearer scope="a"', "", "a"),
+        ('scope="a"', "", "a"),
+        ('Bearer ="', "", ""),
+    ],
+)
+def test_only_the_bearer_part_of_a_challenge_counts(header, error, scope):
+    challenge = facts.challenge(header, str)
+    assert (challenge.error, challenge.scope) == (error, scope)
