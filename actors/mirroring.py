@@ -1,12 +1,12 @@
 """`x-mcp-header`: tool arguments that the modern era repeats in HTTP headers."""
 
-import re
 from typing import Any
+
+from mcpledger.actors.endpoint import HEADER_NAME
 
 Mirrored = dict[str, tuple[str, ...]]  # A header's name to the path of its argument.
 
 KEYWORD = "x-mcp-header"
-_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _INSTANCES = ("const", "default", "enum", "examples")
 
@@ -55,7 +55,7 @@ def _visit(node: Any, path: tuple[str, ...] | None, found: Mirrored) -> None:
 def _take(node: dict[str, Any], path: tuple[str, ...] | None, found: Mirrored) -> None:
     header, declared = node[KEYWORD], node.get("type")
     types = [name for name in declared if name != "null"] if isinstance(declared, list) else [declared]
-    if not isinstance(header, str) or not _TOKEN.fullmatch(header):
+    if not isinstance(header, str) or not HEADER_NAME.fullmatch(header):
         raise BadMirror(f"its {KEYWORD} {header!r} is no header name")
     if not path:
         raise BadMirror(f"its {KEYWORD} {header!r} is not on a plain property")

@@ -12,6 +12,7 @@ from mcp.client import oauth
 from mcpledger.actors.auth import grants
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.login import Login, SignInRequest, Trip
+from mcpledger.actors.auth.notes import Note
 from mcpledger.actors.auth.settings import Settings
 from mcpledger.actors.auth.steps import Steps, Teaching, explained, http_client, registered
 from mcpledger.actors.auth.vault import Vault
@@ -204,18 +205,28 @@ class Client:
     async def _issuer(self, challenge: oauth.Challenge | None) -> str:
         """The first that a client meets is remembered, so a server cannot later send its secret elsewhere."""
         settings, vault, client = self._settings, self._vault, (self._url, self._settings.client_id)
-        is_stored = not (settings.client_secret or settings.has_key) and vault.has_secret(*client)
-        note = vault.issuer_of_secret(*client) if is_stored else vault.issuer_of_entry(self._server, *client)
+        if not (settings.client_secret or settings.has_key) and vault.has_secret(*client):
+            return await self._issuer_of_stored_secret(vault.issuer_of_secret(*client), challenge)
+        note = vault.issuer_of_entry(self._server, *client)
         known, _, metadata_url = note.read().partition(" ")
         if known and (settings.issuer or known, settings.auth_server_metadata_url) == (known, metadata_url):
             return known
-        if known and is_stored:
-            raise AuthFailure(
-                f"its stored client secret is for {known}; store it again to move it", "refused"
-            )
         issuer = settings.issuer or (await self._discover(challenge, None)).authorization_server.issuer
         note.write(f"{issuer} {settings.auth_server_metadata_url}")
         return issuer
+
+    async def _issuer_of_stored_secret(self, note: Note, challenge: oauth.Challenge | None) -> str:
+        """That of the entry with which it was stored, else the server's. No other entry has a say."""
+        settings = self._settings
+        issuer, _, metadata_url = note.read().partition(" ")
+        if settings.auth_server_metadata_url == metadata_url:
+            if not issuer:
+                issuer = (await self._discover(challenge, None)).authorization_server.issuer
+                note.write(f"{issuer} {metadata_url}")
+            if settings.issuer.removesuffix("/") in ("", issuer.removesuffix("/")):
+                return issuer
+        owner = issuer or metadata_url or "the issuer that the server names"
+        raise AuthFailure(f"its stored client secret is for {owner}; store it again to move it", "refused")
 
     async def _discover(
         self, challenge: oauth.Challenge | None, client: oauth.RegisteredClient | None

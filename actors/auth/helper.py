@@ -8,7 +8,7 @@ import msgspec
 from mcpledger.actors import processes
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.capturing import Captured, capture
-from mcpledger.actors.endpoint import HeadersHelper
+from mcpledger.actors.endpoint import HEADER_NAME, HeadersHelper
 from mcpledger.actors.transports.base import Credentials, Unusable
 from mcpledger.events.effects import Authorize
 from mcpledger.events.inputs import Authorized
@@ -16,7 +16,6 @@ from mcpledger.events.redaction import Redactor
 
 HELPER_S = 10.0
 _OUTPUT_BYTES_MAX = 64 * 1024
-_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _VALUE = re.compile(r"[\t -~]*")
 
 
@@ -57,7 +56,9 @@ class HelperCredentials(Credentials):
             raise AuthFailure(f"{cause}; stderr: {said[:300]}" if said else cause, "unreachable")
         if headers is None:
             raise AuthFailure("its headersHelper must print one JSON object of strings, in UTF-8", "refused")
-        if not all(_NAME.fullmatch(name) and _VALUE.fullmatch(v.strip()) for name, v in headers.items()):
+        if not all(
+            HEADER_NAME.fullmatch(name) and _VALUE.fullmatch(v.strip()) for name, v in headers.items()
+        ):
             raise AuthFailure(
                 "its headersHelper printed a header that HTTP forbids, or that is not ASCII", "refused"
             )

@@ -96,6 +96,9 @@ class Key:
 def _get(name: str) -> str:
     import keyring
 
+    # The null backend, which people choose for other tools, has no keys. Ours is not gone for that.
+    if keyring.get_keyring().priority < 0:
+        raise _NoKeyring("the keyring is switched off")
     return keyring.get_password(_SERVICE, name) or ""
 
 
@@ -113,6 +116,8 @@ def _ask_keyring(ask: Callable[[], str]) -> str:
     def run() -> None:
         try:
             answer.set_result(ask())
+        except _NoKeyring as error:
+            answer.set_exception(error)
         except Exception as error:  # Each backend has errors of its own.
             kind = type(error).__name__
             answer.set_exception(

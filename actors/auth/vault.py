@@ -2,15 +2,16 @@
 
 import importlib
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import trio
 
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.keys import Key
 from mcpledger.actors.auth.notes import Note, name_for
+from mcpledger.actors.auth.settings import Settings, read_settings
 from mcpledger.events.errors import ConfigError
 from mcpledger.store.clock import off_loop
 
@@ -57,7 +58,7 @@ class Vault:
         return self.note("issuer", server, url, client_id)
 
     def issuer_of_secret(self, url: str, client_id: str) -> Note:
-        """Every entry with this URL and client gets the secret, so only storing it anew may clear this."""
+        """Every entry with this URL and client gets the secret, so only storing it anew may change this."""
         return self.note("secret-issuer", url, client_id)
 
     def has_secret(self, url: str, client_id: str) -> bool:
@@ -66,9 +67,10 @@ class Vault:
     async def secret(self, url: str, client_id: str) -> str:
         return await self._swap_secret(url, client_id, None) if self.has_secret(url, client_id) else ""
 
-    async def keep_secret(self, url: str, client_id: str, secret: str) -> None:
+    async def keep_secret(self, url: str, settings: Settings, secret: str) -> None:
+        client_id = settings.client_id
         await self._swap_secret(url, client_id, secret)
-        self.issuer_of_secret(url, client_id).write("")
+        self.issuer_of_secret(url, client_id).write(f"{settings.issuer} {settings.auth_server_metadata_url}")
         self.note("has-secret", url, client_id).write("yes")
 
     async def _swap_secret(self, url: str, client_id: str, new: str | None) -> str:
@@ -93,11 +95,12 @@ class Vault:
         return FileOAuthStore(self.key.folder, encryption_key=key.encode(errors="surrogateescape"))
 
 
-def store_client_secret(state: Path, url: str, client_id: str, secret: str) -> None:
+def store_client_secret(state: Path, url: str, oauth: Mapping[str, Any] | str, secret: str) -> None:
     """Keep a pre-registered client's secret out of the configuration. Blocks, and raises `ConfigError`."""
+    oauth = {"clientId": oauth} if isinstance(oauth, str) else oauth
     try:
-        trio.run(Vault(state).keep_secret, url, client_id.strip(), secret.strip())
-    except AuthFailure as failure:
+        trio.run(Vault(state).keep_secret, url, read_settings(oauth), secret.strip())
+    except (AuthFailure, ValueError) as failure:
         raise ConfigError(f"the client secret was not stored: {failure}") from None
 
 

@@ -236,12 +236,30 @@ async def test_a_server_without_registration_says_what_to_configure(authority):
             await host.call("mcp__s__authenticate")
 
 
+async def store_secret(scratch, authority, **oauth):
+    client = authority.entry["url"], {"clientId": "ours"} | oauth
+    await trio.to_thread.run_sync(store_client_secret, scratch.state, *client, "s3cret of ours")
+
+
+async def test_a_stored_client_secret_is_bound_before_its_first_use(authority, scratch):
+    """Not by whichever entry comes first, and with `issuer` not by the server either."""
+    await store_secret(scratch, authority)
+    with Authority() as elsewhere:
+        for moved in ({"authServerMetadataUrl": f"{elsewhere.url}/about"}, {"issuer": elsewhere.url}):
+            oauth = {"grant": "client_credentials", "clientId": "ours"} | moved
+            async with guarded(authority, oauth=oauth) as host:
+                assert "store it again to move it" in host.status()["s"].reason
+        await store_secret(scratch, authority, issuer=authority.url)
+        authority.issuer = elsewhere.url
+        async with guarded(authority, oauth={"grant": "client_credentials", "clientId": "ours"}) as host:
+            assert "no longer names" in host.status()["s"].reason
+        assert not elsewhere.seen
+
+
 async def test_a_stored_client_secret_goes_to_its_own_issuer_only(authority, scratch):
     """Neither the server, another entry of the same client nor a logout can point it elsewhere."""
     authority.clients["ours"] = "s3cret of ours"
-    await trio.to_thread.run_sync(
-        store_client_secret, scratch.state, authority.entry["url"], "ours", "s3cret of ours"
-    )
+    await store_secret(scratch, authority)
     with Authority() as elsewhere:
         async with guarded(authority, oauth={"clientId": "ours"}, signed_in=True) as host:
             authority.issuer = elsewhere.url

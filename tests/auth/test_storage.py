@@ -8,6 +8,7 @@ from pathlib import Path
 import keyring
 import pytest
 from keyring.backend import KeyringBackend
+from keyring.backends import null
 
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.keys import Key
@@ -57,6 +58,16 @@ async def sign_in(authority):
 async def standing(authority):
     async with guarded(authority) as host:
         return f"{state(host)}: {host.status()['s'].reason}"
+
+
+def test_a_keyring_that_is_switched_off_has_not_lost_the_key(ring, scratch, monkeypatch):
+    """People choose the null backend for other tools, and must not be told to remove their tokens."""
+    key = Key(scratch.state).load()
+    with monkeypatch.context() as patched:
+        patched.setattr("keyring.core._keyring_backend", null.Keyring())
+        with pytest.raises(AuthFailure, match="but the keyring is switched off"):
+            Key(scratch.state).load()
+    assert Key(scratch.state).load() == key
 
 
 async def test_fault_38_the_keyring_holds_only_a_short_key(authority, ring, scratch, monkeypatch):
