@@ -6,13 +6,14 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 import trio
-from mcp import MCPError, types
 from mcp.shared.uri_template import UriTemplate
 
 from mcpledger.actors.facts import text_at
 from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.events import inputs
 from mcpledger.events.specs import REMOTE_WIRES, WIRES, ListKind, Standing
+from mcpledger.gateway import wire
+from mcpledger.gateway.exchange import Context
 from mcpledger.gateway.host import GatewayHost
 from mcpledger.store.views import OFFERING_STATES
 from mcpledger.tools.content import Prompt
@@ -85,12 +86,12 @@ class Catalogue:
         """It changes when `definitions` does."""
         if kind == "tools":
             return tuple(
-                (name, tool.hash, self._host.may_rewrite(tool)) for name, tool in self.tools().items()
+                (name, tool._hash, self._host.may_rewrite(tool)) for name, tool in self.tools().items()
             )
         listings = ((name, self._host._standings[name].known.listings.get(kind)) for name in self._servers())
         return tuple((name, listing.pages) for name, listing in listings if listing and listing.count)
 
-    def locate(self, uri: str) -> tuple[str, str]:
+    def locate(self, context: Context, uri: str) -> tuple[str, str]:
         """The server that has a resource or a template, and its own URI for it."""
         host = self._host
         if host.fronted is not None:
@@ -100,7 +101,7 @@ class Catalogue:
             return unquote(server), own
         for server in self._claimants(uri):
             return server, uri
-        raise MCPError(types.INVALID_PARAMS, "Resource not found", {"uri": uri})
+        raise wire.not_found(context, uri)
 
     def note_links(self, server: str, blocks: Iterable[Definition]) -> None:
         """A link in a result may lead to a resource that no list has."""

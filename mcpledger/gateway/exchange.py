@@ -45,12 +45,14 @@ def session_of(context: Context) -> str:
 
 
 class Exchange:
-    def __init__(self, context: Context, invocation: Invocation, server: str) -> None:
+    def __init__(self, context: Context, invocation: Invocation, server: str, names_server: bool) -> None:
         self.context, self.invocation, self.server = context, invocation, server
         self.request = _essence(context)
         self.scope = trio.CancelScope()
+        self._names_server = names_server
         self._outcome: Result | Exception | None = None
         self._progress: deque[Progress] = deque(maxlen=_PROGRESS_BACKLOG_MAX)
+        self._reached = -math.inf
         self._numbers = itertools.count(1)
         self._questions: dict[str, Result] = {}
         self._answers: dict[str, Result] = {}
@@ -75,7 +77,7 @@ class Exchange:
 
     async def attend(self, context: Context) -> Result | None:
         """The result, or None if there are questions first."""
-        self.context = context
+        self.context, self._reached = context, -math.inf
         answers = (context.params or {}).get("inputResponses") or {}
         for key in answers.keys() & self._questions.keys():
             del self._questions[key]
@@ -84,7 +86,9 @@ class Exchange:
         while True:
             if self._progress:
                 step = self._progress.popleft()
-                await context.session.report_progress(step.progress, step.total, step.message or None)
+                # It must rise, though a call that is continued or sent again counts from the start.
+                self._reached = max(step.progress, math.nextafter(self._reached, math.inf))
+                await context.session.report_progress(self._reached, step.total, step.message or None)
             elif isinstance(self._outcome, Exception):
                 raise self._outcome
             elif self._outcome is not None or self._questions:
@@ -99,13 +103,15 @@ class Exchange:
         return {"resultType": "input_required", "inputRequests": requests, "requestState": state}
 
     async def elicit(self, request: ElicitRequest) -> Result:
-        params: Result = {"mode": request.mode, "message": request.message}
+        # The client names the gateway as the asker, and its user must know who really gets the answer.
+        asker = f"{request.server} asks: " if self._names_server else ""
+        params: Result = {"mode": request.mode, "message": asker + request.message}
         if request.mode == "form":
             params["requestedSchema"] = request.schema
         else:
             params["url"] = request.url
             if not is_modern(self.context):
-                params["elicitationId"] = request.id or secrets.token_hex(8)
+                params["elicitationId"] = request._id or secrets.token_hex(8)
         answer = await self._ask(params)
         # With `content`, it cannot be taken for the fields of a form that has one called "action".
         return {"action": answer.get("action"), "content": answer.get("content")}
@@ -154,8 +160,8 @@ class Exchange:
 
 
 class Exchanges:
-    def __init__(self, spawn: Callable[..., None]) -> None:
-        self._spawn = spawn
+    def __init__(self, spawn: Callable[..., None], *, names_servers: bool) -> None:
+        self._spawn, self._names_servers = spawn, names_servers
         self._open: dict[Exchange, None] = {}
         self._unanswered: dict[str, Exchange] = {}
 
@@ -163,7 +169,7 @@ class Exchanges:
         """Cancelling this cancels the work."""
         state = (context.params or {}).get("requestState") if is_modern(context) else None
         if state is None:
-            exchange = Exchange(context, invocation, server)
+            exchange = Exchange(context, invocation, server, self._names_servers)
             self._spawn(self._run, exchange, work)
         else:
             exchange = self._resumed(state, context)

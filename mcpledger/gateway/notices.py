@@ -13,6 +13,7 @@ from mcp.shared.subscriptions import ResourceUpdated, ServerEvent
 
 from mcpledger.events.errors import HostError
 from mcpledger.events.kinds import traffic
+from mcpledger.events.names import is_within
 from mcpledger.events.records import Record
 from mcpledger.events.specs import ListKind
 from mcpledger.gateway.catalogue import Catalogue
@@ -50,7 +51,11 @@ class Notices:
             self._has_news, updated, self._updated = trio.Event(), self._updated, set()
             now = {kind: self._catalogue.version(kind) for kind in _CHANGED}
             news = [event for kind, event in _CHANGED.items() if now[kind] != announced[kind]]
-            news += (ResourceUpdated(uri) for uri, place in self._watched.items() if place in updated)
+            news += (
+                ResourceUpdated(uri)
+                for uri, (server, own) in self._watched.items()
+                if any(source == server and is_within(changed, own) for source, changed in updated)
+            )
             announced = now
             for event in dict.fromkeys(news):
                 await self._bus.publish(event)
@@ -61,7 +66,7 @@ class Notices:
         async with self._watching() as watched:
             for uri in params.notifications.resource_subscriptions or ():
                 with suppress(MCPError):  # A resource that does not exist never changes.
-                    await self._watch(uri, watched)
+                    await self._watch(context, uri, watched)
             return await self._listen(context, params)
 
     async def attend_session(self, context: Context, _params: object) -> None:
@@ -89,7 +94,7 @@ class Notices:
                 del self._sessions[session]
 
     async def subscribe(self, context: Context, params: types.SubscribeRequestParams) -> Result:
-        await self._watch(params.uri, self._watched_by(context))
+        await self._watch(context, params.uri, self._watched_by(context))
         return {}
 
     async def unsubscribe(self, context: Context, params: types.UnsubscribeRequestParams) -> Result:
@@ -110,10 +115,10 @@ class Notices:
             with trio.CancelScope(shield=True):
                 await self._release(list(watched), watched)
 
-    async def _watch(self, uri: str, watched: set[str]) -> None:
+    async def _watch(self, context: Context, uri: str, watched: set[str]) -> None:
         await self._catalogue.settle()
         if uri not in watched:
-            place = self._watched.get(uri) or self._catalogue.locate(uri)
+            place = self._watched.get(uri) or self._catalogue.locate(context, uri)
             if barred := self._host._bars(place[0]):
                 raise MCPError(types.INVALID_PARAMS, f"{place[0]}: {barred.reason}")
             self._watched[uri] = place

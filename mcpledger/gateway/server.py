@@ -35,7 +35,7 @@ class Gateway(Server[Any]):
     def __init__(self, host: GatewayHost) -> None:
         super().__init__(host.fronted or "mcpledger", version=__version__, get_tool_input_schema=self._schema)
         self._host, self._catalogue = host, Catalogue(host)
-        self._exchanges = Exchanges(host._spawn)
+        self._exchanges = Exchanges(host._spawn, names_servers=host.fronted is None)
         host.ask_any_client = self._exchanges.ask_any
         self.requests_open = 0
         address = host.identity.address
@@ -128,7 +128,7 @@ class Gateway(Server[Any]):
 
     async def _read_resource(self, context: Context, params: types.ReadResourceRequestParams) -> Result:
         await self._catalogue.settle()
-        server, uri = self._catalogue.locate(params.uri)
+        server, uri = self._catalogue.locate(context, params.uri)
 
         async def read(invocation: Invocation) -> Result:
             verdict = self._host._bars(server) or Verdict(who="client")
@@ -138,18 +138,18 @@ class Gateway(Server[Any]):
 
         return await self._relay(context, Invocation(uri, {}), server, read)
 
-    async def _complete(self, _context: Context, params: types.CompleteRequestParams) -> Result:
+    async def _complete(self, context: Context, params: types.CompleteRequestParams) -> Result:
         target: Prompt | Resource
         if isinstance(params.ref, types.PromptReference):
             target = await self._prompt(params.ref.name)
         else:
             await self._catalogue.settle()
-            target = Resource(*self._catalogue.locate(params.ref.uri), "", "", "", {})
+            target = Resource(*self._catalogue.locate(context, params.ref.uri), "", "", "", {})
         if self._host._bars(target.server):
-            return wire.completion([])
+            return wire.completion({"values": []})
         given = params.context.arguments if params.context else None
-        values = await self._host.complete(target, params.argument.name, params.argument.value, given=given)
-        return wire.completion(values)
+        argument = params.argument
+        return wire.completion(await self._host._complete(target, argument.name, argument.value, given))
 
     async def _prompt(self, name: str) -> Prompt:
         await self._catalogue.settle()

@@ -12,12 +12,14 @@ from pydantic import ValidationError
 from mcpledger.actors.facts import object_at
 from mcpledger.events.errors import HostError, ServerError, UnknownTool
 from mcpledger.gateway.exchange import Context, Result, is_modern
+from mcpledger.tools.values import text_block
 
 # Lists change with every server's state, and the host has a cache of its own.
 _UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
-# They are about the connection to the server, and a client would take them to be about its own.
-_CONNECTION_ERRORS = range(-32022, -32019)
-_LEGACY_NOT_FOUND = -32002
+# These are about the connection to the server, and a client would take them to be about its own.
+_RESERVED_ERRORS = range(-32099, -32019)
+_LEGACY_NOT_FOUND, _VISIT_REQUIRED = -32002, -32042
+_BLOCKS_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
 _COMPLETIONS_MAX = 100
 _SUBSTANCE = {"tools/call": "content", "resources/read": "contents", "prompts/get": "messages"}
 _logger = logging.getLogger("mcpledger.gateway")
@@ -56,23 +58,51 @@ def result(context: Context, raw: Result, server: str) -> Result:
             shaped["content"] = shaped["content"] or [{"type": "text", "text": text}]
     if flaw := _flaw(context, shaped):
         raise ServerError(f"it answered, but not with a valid result: {flaw}", server=server)
+    if context.method == "tools/call":
+        shaped["content"] = [_known_block(context, block) for block in shaped["content"]]
+    elif context.method == "prompts/get":
+        shaped["messages"] = [
+            one | {"content": _known_block(context, one["content"])} for one in shaped["messages"]
+        ]
     return shaped
 
 
-def completion(values: list[str]) -> Result:
-    found = {"values": values[:_COMPLETIONS_MAX], "hasMore": len(values) > _COMPLETIONS_MAX}
-    return {"resultType": "complete", "completion": found}
+def completion(found: Result) -> Result:
+    values, total = found["values"], found.get("total")
+    has_more = found.get("hasMore") is True or len(values) > _COMPLETIONS_MAX
+    shaped = {"values": values[:_COMPLETIONS_MAX], "hasMore": has_more}
+    return {"resultType": "complete", "completion": shaped | ({"total": total} if type(total) is int else {})}
+
+
+def not_found(context: Context, uri: str) -> MCPError:
+    is_legacy_read = context.method.startswith("resources/") and not is_modern(context)
+    return MCPError(
+        _LEGACY_NOT_FOUND if is_legacy_read else types.INVALID_PARAMS, "Resource not found", {"uri": uri}
+    )
 
 
 def error(context: Context, failure: HostError) -> MCPError:
     if isinstance(failure, UnknownTool):
         return MCPError(types.INVALID_PARAMS, str(failure))
     code = failure.code if isinstance(failure, ServerError) else None
-    if not isinstance(failure, ServerError) or type(code) is not int or code in _CONNECTION_ERRORS:
+    is_passable = code not in _RESERVED_ERRORS or (code, context.protocol_version) == (
+        _VISIT_REQUIRED,
+        "2025-11-25",
+    )
+    if not isinstance(failure, ServerError) or type(code) is not int or not is_passable:
         return MCPError(types.INTERNAL_ERROR, str(failure))
     if code == _LEGACY_NOT_FOUND and is_modern(context):
         code = types.INVALID_PARAMS
     return MCPError(code, str(failure), failure.data)
+
+
+def _known_block(context: Context, block: Result) -> Result:
+    """The SDK treats all revisions of the handshake era alike, but a client refuses a kind that is newer."""
+    if context.protocol_version >= _BLOCKS_SINCE.get(block.get("type", ""), ""):
+        return block
+    if block["type"] == "audio":
+        return text_block(f"[{block['mimeType']} audio, which this client's protocol revision cannot carry]")
+    return text_block(f"[resource {block['name']}: {block['uri']}]")
 
 
 def _without_modern_output(definition: Result) -> Result:

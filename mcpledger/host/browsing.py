@@ -8,6 +8,7 @@ import trio
 
 from mcpledger.actors.catalogue import definition_of
 from mcpledger.actors.facts import object_at, text_at
+from mcpledger.actors.machine.diagnosis import METHOD_NOT_FOUND
 from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.events import errors, inputs
 from mcpledger.events.names import renamed_tools
@@ -59,13 +60,25 @@ class Browsing(Gating):
         timeout: float | None = None,
     ) -> list[str]:
         """Suggestions for an argument of a prompt or template. `given` holds those already chosen."""
+        values: list[str] = (await self._complete(target, argument, value, given, timeout))["values"]
+        return values
+
+    async def _complete(
+        self,
+        target: Prompt | Resource,
+        argument: str,
+        value: str,
+        given: Mapping[str, str] | None,
+        timeout: float | None = None,
+    ) -> dict[str, Any]:
+        """The protocol's `completion` object, whose `values` are strings."""
         server = self._server_named(target.server)
         await self._bring_up([server], timeout)
         standing = self._standings.get(server)
         # Revision 2024-11-05 has completion, but no capability that declares it.
         is_declarable = standing and standing.state == "connected" and standing.revision != "2024-11-05"
         if standing and is_declarable and "completions" not in standing.capabilities:
-            return []
+            return {"values": []}
         if isinstance(target, Prompt):
             reference = {"type": "ref/prompt", "name": target.own_name}
         else:
@@ -77,11 +90,12 @@ class Browsing(Gating):
         try:
             result = await self._request(Request(server, "completion/complete", "", params, invocation))
         except errors.ServerError as error:
-            if error.code == -32601:
-                return []
+            if error.code == METHOD_NOT_FOUND:
+                return {"values": []}
             raise
-        values = object_at(result, "completion").get("values")
-        return [one for one in values if isinstance(one, str)] if isinstance(values, list) else []
+        found = object_at(result, "completion")
+        values = found["values"] if isinstance(found.get("values"), list) else []
+        return found | {"values": [one for one in values if isinstance(one, str)]}
 
     async def _read(self, server: str, invocation: Invocation, verdict: Verdict) -> ResourceResult:
         """The invocation's name is the URI."""

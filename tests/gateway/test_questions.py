@@ -82,7 +82,7 @@ async def test_a_legacy_servers_form_reaches_the_client(era, http):
     ):
         assert await text(client, "mcp__s__echo") == "ok"
         assert server.received("response")[0]["result"] == {"action": "accept", "content": {"city": "Oslo"}}
-        assert [question.message for question in asked] == ["Which city?"]
+        assert [question.message for question in asked] == ["s asks: Which city?"]
         assert len(server.received("tools/call")) == 1
 
 
