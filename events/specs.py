@@ -38,7 +38,7 @@ LIST_CAPABILITIES: dict[ListKind, str] = {
 }
 
 
-class Value(Struct, frozen=True, omit_defaults=True):
+class Value(Struct, frozen=True, omit_defaults=True, gc=False):
     """A part of the stored format. Defaults are left out on writing, so they can never change."""
 
 
