@@ -73,7 +73,7 @@ class Switched(Decision, frozen=True, tag="switched"):
 
 
 class Commanded(Decision, frozen=True, tag="commanded"):
-    """Running hosts were told something, such as reconnect, login or logout. Later hosts ignore it."""
+    """Running hosts were told to reconnect a server. Later hosts ignore it."""
 
     command: str = ""
 

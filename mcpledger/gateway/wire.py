@@ -48,7 +48,7 @@ def listing(context: Context, key: str, definitions: list[Result]) -> Result:
 
 
 def result(context: Context, raw: Result, server: str) -> Result:
-    shaped = {key: value for key, value in raw.items() if key != "_meta"} | _UNCACHED
+    shaped: Result = {key: value for key, value in raw.items() if key != "_meta"} | _UNCACHED
     if meta := passable(object_at(raw, "_meta")):
         shaped["_meta"] = meta
     if context.method == "tools/call":
