@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from mcpledger.events.kinds import Event, auth, gates, lifecycle, model, runs, t
 
 FORMAT = 1
 NO_EFFECTS = Raw(b"[]")
+_SHA256 = hashlib.sha256()
 
 EVENT_TYPES: dict[str, type[Event]] = {
     str(kind.__struct_config__.tag): kind
@@ -61,7 +63,7 @@ def _decoder(base: type[Struct]) -> "msgspec.json.Decoder[Any]":
 
 _encode = msgspec.json.Encoder().encode
 _decode_record = _decoder(Record).decode
-_decode_entry = _decoder(Entry).decode
+decode_known_entry: Callable[[bytes], Entry] = _decoder(Entry).decode
 
 
 def encode(value: Any) -> bytes:
@@ -88,11 +90,10 @@ def decode_record(body: bytes) -> Record:
 
 def decode_entry(body: bytes) -> Entry:
     try:
-        entry: Entry = _decode_entry(body)
+        return decode_known_entry(body)
     except msgspec.ValidationError:
         loose = msgspec.json.decode(body, type=_LooseRecord)
         return Entry(loose.time, loose.server, loose.kinds())
-    return entry
 
 
 def event_fields(event: Event) -> dict[str, Any]:
@@ -108,7 +109,9 @@ def chain_start(run: str) -> bytes:
 
 
 def chain(previous: bytes, body: bytes) -> bytes:
-    return hashlib.sha256(previous + body).digest()
+    digest = _SHA256.copy()  # A third quicker than making one.
+    digest.update(previous + body)
+    return digest.digest()
 
 
 _INPUT_TAGS = {kind.__struct_config__.tag for kind in AnyInput.__args__}

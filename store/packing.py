@@ -7,6 +7,7 @@ import struct
 import threading
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import msgspec
 
@@ -26,31 +27,31 @@ _decode_numbers = msgspec.json.Decoder(tuple[list[int], list[int], int]).decode
 _decode_names = msgspec.json.Decoder(dict[int, str]).decode
 
 
-def packed_rows(db: sqlite3.Connection, turn: threading.Lock, after: int) -> Generator[Row, None, int]:
+def stretches(db: sqlite3.Connection, turn: threading.Lock, after: int) -> Generator[Iterator[Row], None, int]:
     """Goes on while the records are small and in the usual shape. Returns the last `seq` that it gave."""
 
-    def read(after: int) -> tuple[Iterator[Row], int] | None:
+    def read(after: int) -> Any:
         with turn:
-            try:
-                return _stretch(db, after)
-            except (sqlite3.Error, ValueError, TypeError):
-                return None  # Read one by one, they show what is wrong.
+            return db.execute(_PACKED, (after, STRETCH)).fetchone()
 
     pool = ThreadPoolExecutor(1, "mcpledger-reader")
     try:
-        found = read(after)
-        while found:
+        packed = read(after)
+        while found := _unpacked(db, *packed):
             rows, after = found
             ahead = pool.submit(read, after)
-            yield from rows
-            found = ahead.result()
+            yield rows
+            packed = ahead.result()
+    except (sqlite3.Error, ValueError, TypeError):
+        pass  # Read one by one, they show what is wrong.
     finally:
         pool.shutdown(wait=False)
     return after
 
 
-def _stretch(db: sqlite3.Connection, after: int) -> tuple[Iterator[Row], int] | None:
-    numbers, joined, hashes = db.execute(_PACKED, (after, STRETCH)).fetchone()
+def _unpacked(
+    db: sqlite3.Connection, numbers: str, joined: bytes | None, hashes: bytes
+) -> tuple[Iterator[Row], int] | None:
     if joined is None:
         return None
     seqs, runs, shortest = _decode_numbers(numbers)

@@ -1,6 +1,7 @@
 """The log in a SQLite file, which several processes may write."""
 
 import functools
+import itertools
 import sqlite3
 import threading
 import time
@@ -18,7 +19,7 @@ from mcpledger.events.pages import Page, decode_page
 from mcpledger.events.specs import Memory
 from mcpledger.store import database
 from mcpledger.store.database import LOCK_WAIT_S, translated
-from mcpledger.store.packing import STRETCH, packed_rows
+from mcpledger.store.packing import STRETCH, stretches
 from mcpledger.store.presence import Presence
 from mcpledger.store.reading import (
     PAGE_MARK,
@@ -75,21 +76,7 @@ class SqliteLog:
             return [name for (name,) in self._db.execute(query, (msgspec.json.encode(live).decode(),))]
 
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
-        query = f"{_ROWS} WHERE seq > ? {'' if run is None else f'AND run = {_RUN_ID}'} ORDER BY seq LIMIT ?"
-        # In batches, since a read that stays open keeps the WAL from being reused.
-        began = plain_until = after
-        for size in batch_sizes(_ROWS_AT_ONCE):
-            if run is None and size == _ROWS_AT_ONCE and after >= plain_until:
-                after = yield from packed_rows(self._db, self._turn, after)
-                plain_until = after + STRETCH
-            try:
-                batch = self._batch(query, (after, size) if run is None else (after, run, size))
-            except LogDamaged as damage:
-                yield from self._rows_before(damage, run, after, began)
-            yield from as_rows(batch)
-            if len(batch) < size:
-                return
-            after = batch[-1][0]
+        return itertools.chain.from_iterable(self._batches(run, after))
 
     def segment_start(self, run: str, at: int | None = None) -> int:
         query = f"SELECT max(seq) FROM segments WHERE run = {_RUN_ID} AND seq <= ?"
@@ -148,6 +135,24 @@ class SqliteLog:
     def close(self) -> None:
         with self._turn:
             self._db.close()
+
+    def _batches(self, run: str | None, after: int) -> Iterator[Iterator[Row]]:
+        query = f"{_ROWS} WHERE seq > ? {'' if run is None else f'AND run = {_RUN_ID}'} ORDER BY seq LIMIT ?"
+        # In batches, since a read that stays open keeps the WAL from being reused.
+        began = plain_until = after
+        for size in batch_sizes(_ROWS_AT_ONCE):
+            if run is None and size == _ROWS_AT_ONCE and after >= plain_until:
+                after = yield from stretches(self._db, self._turn, after)
+                plain_until = after + STRETCH
+            try:
+                batch = self._batch(query, (after, size) if run is None else (after, run, size))
+            except LogDamaged as damage:
+                yield self._rows_before(damage, run, after, began)
+                return
+            yield as_rows(batch)
+            if len(batch) < size:
+                return
+            after = batch[-1][0]
 
     def _batch(self, query: str, values: Sequence[object]) -> list[Any]:
         with translated(self.path, "read"):

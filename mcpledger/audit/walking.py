@@ -12,7 +12,7 @@ from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.lifecycle import ToolsHidden
 from mcpledger.events.kinds.runs import Gap, RunEnded
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted
-from mcpledger.events.records import Entry, decode_entry
+from mcpledger.events.records import Entry, decode_known_entry
 from mcpledger.events.specs import Listing, Standing
 from mcpledger.gates.globs import glob
 from mcpledger.store.reading import RETENTION, Log, Row
@@ -99,9 +99,9 @@ class Walk:
             for row in self.log.rows(self.scope.run):
                 seq, name, body, _ = row
                 try:
-                    entry = decode_entry(body)
+                    entry = decode_known_entry(body)
                 except (DecodeError, UnicodeError):
-                    entry = row.entry()  # It names the damage.
+                    entry = row.entry()  # It reads later kinds of event, and names damage.
                 try:
                     run = runs[name]
                 except KeyError:

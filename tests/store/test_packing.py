@@ -30,7 +30,7 @@ def mixed(path, monkeypatch):
 
 def test_an_ordinary_log_is_read_packed_to_its_end(path, mixed):
     with closing(database.connect_to_read(path)) as db:
-        assert list(packing.packed_rows(db, threading.Lock(), 0)) == sql(path, _CELLS)
+        assert [row for rows in packing.stretches(db, threading.Lock(), 0) for row in rows] == sql(path, _CELLS)
 
 
 @pytest.mark.unreplayable
