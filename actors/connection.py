@@ -47,6 +47,8 @@ class Connection:
             if self._is_http and send.revision in MODERN and caller.name:
                 headers |= encoding.call_headers(caller.name, self._mirrored_by(send, caller), caller.params)
         else:
+            if send.method == "subscriptions/listen":
+                self.edge.listened = send
             cursor = self.edge.cursors.pop(send.method) if send.cursor else None
             body = self._encoder.request(
                 send, cursor, [self._services.redactor.restore(uri) for uri in send.uris]

@@ -15,6 +15,7 @@ from mcpledger.actors.facts import object_at, request_number, text_at
 from mcpledger.actors.machine.calls import INPUT_CAPABILITIES
 from mcpledger.actors.services import Caller, Services
 from mcpledger.events import inputs
+from mcpledger.events.effects import Send
 from mcpledger.events.kinds import Event
 from mcpledger.events.kinds.lifecycle import ProcessEnded
 from mcpledger.events.specs import Handle
@@ -52,6 +53,7 @@ class Edge:
         self.attempt = attempt
         self.awaited: dict[int, tuple[str, Caller | None]] = {}  # By request: its method and caller.
         self.cursors: dict[str, Any] = {}
+        self.listened: Send | None = None  # The last `subscriptions/listen`.
         self.question_ids: dict[int, Any] = {}
         self.challenge = ""  # The last `WWW-Authenticate` header.
         self.token_ms: int | None = None
@@ -238,8 +240,11 @@ class Edge:
             if caller is not None and caller.on_progress is not None:
                 caller.on_progress(params)
             self._offer(request if caller else method, notified(request))
-        elif method in _CHANGES or method == "notifications/subscriptions/acknowledged":
+        elif method in _CHANGES:
             self._offer((method, stream), notified(stream))
+        elif method == "notifications/subscriptions/acknowledged" and self.listened:
+            declined = facts.declined(self.listened, params, self._services.redactor.redact)
+            self._offer((method, stream), notified(stream, declined=declined))
         elif method == "notifications/resources/updated":
             uri = self.scrub(text_at(params, "uri"))
             self._offer((method, uri), notified(stream, uri))
@@ -251,7 +256,7 @@ class Edge:
             self._chatter.logged(self.scrub(text_at(params, "level"))[:16] or "info", self.scrub(text))
         elif method == "notifications/claude/channel":
             self._post(notified(body=self._services.digester.handle(received.data)), received)
-        else:
+        elif method != "notifications/elicitation/complete":  # Known, but nothing waits for it.
             self._chatter.noise(f"unknown notification {self.scrub(method)[:128]}")
 
     def _offer(self, key: Any, notified: inputs.Notified) -> None:

@@ -13,7 +13,7 @@ from mcpledger.actors.edge import Edge, Mailbox, Received
 from mcpledger.actors.endpoint import Endpoint
 from mcpledger.actors.facts import object_at, text_at
 from mcpledger.actors.machine import Machine
-from mcpledger.actors.services import Caller, Question, Services
+from mcpledger.actors.services import Caller, Question, Refusal, Services
 from mcpledger.actors.transports.base import Credentials, Wiring
 from mcpledger.actors.transports.channel import name_failure
 from mcpledger.events import effects, inputs
@@ -176,9 +176,11 @@ class Performer:
             answer = await (ask(message) if effect.question is not None else _continuation(message, ask))
             encoded = msgspec.json.encode(answer)
         except (Exception, SystemExit) as error:
-            failure = self._services.redactor.redact(f"the host's callback failed: {name_failure(error)}")
+            code = error.code if isinstance(error, Refusal) else 0
+            said = str(error) if code else f"the host's callback failed: {name_failure(error)}"
+            failure = self._services.redactor.redact(said)
             self._mailbox.post(
-                inputs.Consulted(effect.attempt, effect.question, effect.call, failure=failure)
+                inputs.Consulted(effect.attempt, effect.question, effect.call, failure=failure, code=code)
             )
             return
         if effect.question is None and caller is not None:

@@ -1,5 +1,6 @@
 """The SQLite file of a log: its tables, how it is made and opened, and its write-ahead log."""
 
+import functools
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -76,6 +77,7 @@ def connect_to_read(path: Path) -> sqlite3.Connection:
     uri = f"{real.as_uri()}?mode=ro{'&immutable=1' * is_archived}"
     db = sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_S, isolation_level=None, check_same_thread=False)
     try:
+        _require_json()
         db.execute("PRAGMA writable_schema = ON")  # Else SQLite refuses all of a file that lacks its end.
         _check_format(db, path)
     except BaseException:
@@ -132,7 +134,7 @@ def restart_wal(db: sqlite3.Connection, keep_bytes: int) -> bool:
     Returns False if a reader or writer was in the way.
     """
     db.execute(f"PRAGMA journal_size_limit = {keep_bytes}")
-    db.execute("PRAGMA wal_checkpoint(PASSIVE)")  # The bulk, while others go on writing.
+    # Other writers wait meanwhile. Before SQLite 3.51.3, a checkpoint beside a writer can lose commits.
     db.execute(f"PRAGMA busy_timeout = {_READERS_WAIT_MS}")
     try:
         return not db.execute("PRAGMA wal_checkpoint(RESTART)").fetchone()[0]
@@ -168,6 +170,19 @@ def _wal_of(path: Path) -> Path:
 def _is_vacant(path: Path) -> bool:
     # Never open an existing log by hand: closing any descriptor drops this process's SQLite locks on it.
     return not path.exists() or (path.is_file() and not path.stat().st_size)
+
+
+@functools.cache
+def _require_json() -> None:
+    """Built in since SQLite 3.38, and an option from 3.9. Nothing else that the log uses is as new."""
+    with closing(sqlite3.connect(":memory:")) as db:
+        try:
+            db.execute("SELECT json_group_array(value) FROM json_each('[]')")
+        except sqlite3.OperationalError:
+            cause = (
+                f"this Python's SQLite {sqlite3.sqlite_version} lacks the JSON functions that the log needs"
+            )
+            raise LogUnavailable(f"{cause}; use a Python with SQLite 3.38 or newer") from None
 
 
 def _check_format(db: sqlite3.Connection, path: Path) -> None:

@@ -1,10 +1,10 @@
 """A call, from its caller to exactly one end."""
 
-from mcpledger.actors.machine import auth, diagnosis, discovery, lifecycle, liveness, requests
+from mcpledger.actors.machine import auth, diagnosis, discovery, lifecycle, links, liveness, requests
 from mcpledger.actors.machine.diagnosis import Ending
 from mcpledger.actors.machine.state import Link, Machine, OpenCall, Request
 from mcpledger.actors.machine.transitions import CONNECTING
-from mcpledger.events.effects import Answer, Consult, Forget, Listen, Send
+from mcpledger.events.effects import Answer, Consult, Listen, Send
 from mcpledger.events.inputs import Broken, Call, Cancel, Rejected, Reply, Unreadable
 from mcpledger.events.kinds.traffic import CallEnded, CallResumed, CallStarted, InputRequested
 
@@ -153,12 +153,6 @@ def resume(m: Machine, link: Link, number: int) -> None:
         m.effects.append(Listen(link.attempt, number, link.revision, resume=True))
 
 
-def forget_reads(m: Machine, link: Link, uri: str | None = None) -> None:
-    for key in [key for key, (kept_uri, _) in link.reads.items() if uri in (None, kept_uri)]:
-        del link.reads[key]
-        m.effects.append(Forget(key))
-
-
 def _send(m: Machine, link: Link, call: OpenCall) -> None:
     asked = call.asked
     if call.deadline <= m.now:
@@ -212,6 +206,6 @@ def _keep(m: Machine, link: Link, call: OpenCall, reply: Reply) -> str:
         return ""
     link.reads.pop(asked.params.digest, None)
     if len(link.reads) >= m.limits.cached_reads_max:
-        forget_reads(m, link, next(iter(link.reads.values()))[0])
+        links.forget_reads(m, link, next(iter(link.reads.values()))[0])
     link.reads[asked.params.digest] = (asked.name, m.now + reply.ttl_ms)
     return asked.params.digest

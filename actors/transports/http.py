@@ -9,6 +9,7 @@ import trio
 
 from mcpledger.actors.transports import network
 from mcpledger.actors.transports.base import Unusable, Wiring
+from mcpledger.actors.transports.proxied import ProxiedTransport
 
 _IDLE_LANES_MAX = 64
 _KEEP_ALIVE_S = 4  # Under the 5 s of uvicorn and Node: a POST that meets their close has an unknown outcome.
@@ -152,10 +153,10 @@ class HttpClient:
 
     def _new_lane(self) -> httpx.AsyncHTTPTransport:
         limits = httpx.Limits(max_connections=1, keepalive_expiry=_KEEP_ALIVE_S)
+        if self._proxy is None:
+            return httpx.AsyncHTTPTransport(verify=self._tls, limits=limits, socket_options=network.KEEPALIVE)
         try:
-            return httpx.AsyncHTTPTransport(
-                verify=self._tls, limits=limits, proxy=self._proxy, socket_options=network.KEEPALIVE
-            )
+            return ProxiedTransport(self._proxy, self._tls, limits)
         except (ValueError, ImportError, httpx.InvalidURL):
             raise Unusable(f"the proxy {self.route} cannot be used", permanent=True) from None
 
