@@ -13,7 +13,9 @@ test: .venv/.development
 lint: .venv/.development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p mcpledger
+	for platform in linux darwin win32; do \
+		$(BIN)/mypy -p mcpledger --platform $$platform --cache-dir .mypy_cache/$$platform || exit 1; \
+	done
 	$(BIN)/lint-imports
 
 # Each script installs one outside program, unless it is there already.

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from mcpledger.actors.facts import object_at
-from mcpledger.config.documents import Notes, Unreadable, decode, parse_object, read_bytes
+from mcpledger.actors.platforms import HOME_VARIABLE
+from mcpledger.config.documents import Notes, Unreadable, parse_object, read_text
 from mcpledger.config.entries import BadEntry, Warn, read_entry
 from mcpledger.config.sources import server_map, sources_of, wrappers_in
 from mcpledger.config.variables import REFERENCE, variable_for
@@ -19,7 +20,7 @@ Raw = dict[str, Any]
 _EDITOR_VARIABLES = {
     "workspaceFolder": "${CLAUDE_PROJECT_DIR:-.}",
     "workspaceRoot": "${CLAUDE_PROJECT_DIR:-.}",
-    "userHome": "${USERPROFILE}" if os.name == "nt" else "${HOME}",
+    "userHome": f"${{{HOME_VARIABLE}}}",
     "pathSeparator": os.sep,
     "/": os.sep,
 }
@@ -101,10 +102,7 @@ def read_other(host: OtherHost, path: Path, notes: Notes) -> dict[str, Raw | Bad
     """Each entry, converted, or why it could not be. Raises `Unreadable`."""
     import tomllib
 
-    data = read_bytes(path)
-    if data is None:
-        raise Unreadable(path, "there is no such file")
-    text = decode(data, path)
+    text = read_text(path)
     try:
         is_toml = path.suffix.lower() == ".toml"
         document = tomllib.loads(text, parse_float=Decimal) if is_toml else parse_object(text, path, notes)

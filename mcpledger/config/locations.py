@@ -2,14 +2,12 @@
 
 import hashlib
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from mcpledger.actors.platforms import MANAGED_FOLDER
 from mcpledger.events.names import safe
-
-_MANAGED = {"darwin": "/Library/Application Support/ClaudeCode", "win32": r"C:\Program Files\ClaudeCode"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +24,7 @@ class Locations:
         moved = _folder("CLAUDE_CONFIG_DIR")
         return cls(
             state=_folder("MCPLEDGER_HOME") or _platform_state(),
-            managed=_folder("MCPLEDGER_MANAGED_DIR") or Path(_MANAGED.get(sys.platform, "/etc/claude-code")),
+            managed=_folder("MCPLEDGER_MANAGED_DIR") or MANAGED_FOLDER,
             user_dir=moved or Path.home() / ".claude",
             user_file=(moved or Path.home()) / ".claude.json",
         )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mcpledger.actors import platforms
 from mcpledger.config.entries import BadEntry, Entry, Warn
 
 REFERENCE = re.compile(
@@ -45,7 +46,7 @@ class Expander:
     def expand(self, text: str, place: str = "") -> str:
         def value_of(found: re.Match[str]) -> str:
             name = found["name"].removeprefix("env:")
-            value = self._values.get(name.upper() if os.name == "nt" and name not in self._values else name)
+            value = platforms.variable(self._values, name)
             if not value and found["default"] is not None:
                 value = self.expand(found["default"], place)
             if value is None:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import sys
 import tempfile
 import time
 import uuid
@@ -13,6 +12,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mcpledger.actors.platforms import keep_owner
 from mcpledger.config.documents import Notes, Unreadable, decode, has_comments, parse_object, read_bytes
 from mcpledger.events.errors import ConfigError
 
@@ -84,9 +84,7 @@ def _swap(target: Path, before: bytes | None, after: bytes, mode: int) -> bool:
         if before is not None:
             old = target.stat()
             mode = old.st_mode
-            if sys.platform != "win32":
-                with contextlib.suppress(PermissionError):  # Matters under sudo.
-                    os.chown(temporary, old.st_uid, old.st_gid)
+            keep_owner(temporary, old)
         os.chmod(temporary, mode)
         # For writers that take no lock.
         if read_bytes(target) != before:

@@ -1,0 +1,145 @@
+"""All that differs between Linux, macOS and Windows. `make lint` type-checks it for each.
+
+Locks and the usual folders are left to filelock and platformdirs.
+"""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+if TYPE_CHECKING:
+    import psutil  # It takes 20 ms to load, which a host with no process of its own is spared.
+
+if sys.platform == "win32":
+    MANAGED_FOLDER = Path(r"C:\Program Files\ClaudeCode")
+    HOME_VARIABLE = "USERPROFILE"
+    ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
+else:
+    MANAGED_FOLDER = Path(
+        "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code"
+    )
+    HOME_VARIABLE = "HOME"
+    ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+# The kernel then notices a peer that vanished while a stream was quiet. macOS has its own name for the first.
+_IDLE = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
+KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+    (socket.IPPROTO_TCP, getattr(socket, name), value)
+    for name, value in ((_IDLE, 60), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
+    if hasattr(socket, name)
+]
+
+
+def variable(environment: Mapping[str, str], name: str) -> str | None:
+    """Windows ignores the case of a name, and `os.environ` has all of them in capitals there."""
+    if sys.platform == "win32":
+        return environment.get(name, environment.get(name.upper()))
+    else:
+        return environment.get(name)
+
+
+def keep_owner(path: str, old: os.stat_result) -> None:
+    """Matters under sudo."""
+    if sys.platform != "win32":
+        with suppress(PermissionError):
+            os.chown(path, old.st_uid, old.st_gid)
+
+
+def which(command: str, search_path: str) -> str | None:
+    """On Windows it finds `npx.cmd` for `npx`, and not in the current folder, which may be a stranger's."""
+    if sys.platform == "win32":
+        endings = [one.lower() for one in os.environ.get("PATHEXT", ".com;.exe;.bat;.cmd").split(";") if one]
+        names = [command] if command.lower().endswith(tuple(endings)) else [command + one for one in endings]
+        folders = [""] if os.path.dirname(command) else filter(None, search_path.split(";"))
+        files = (os.path.join(folder.strip('"'), name) for folder in folders for name in names)
+        return next(filter(os.path.isfile, files), None)
+    else:
+        return shutil.which(command, path=search_path)
+
+
+def own_group() -> dict[str, Any]:
+    """Options for `Popen`. In a group of its own, a server does not get the terminal's Ctrl-C either."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    else:
+        return {"start_new_session": True}
+
+
+def write_at_once(pipe: Any, data: bytes) -> int:
+    """As much as a Trio pipe takes without waiting. It saves a task switch on every call."""
+    if sys.platform == "win32":
+        return 0
+    else:
+        try:
+            return os.write(pipe.fileno(), data)
+        except OSError:
+            return 0
+
+
+async def read_some(pipe: Any, size: int) -> bytes:
+    """As `receive_some`, less its first read, which seldom finds anything and costs a task switch."""
+    if sys.platform == "win32":
+        return bytes(await pipe.receive_some(size))
+    else:
+        while True:
+            await trio.lowlevel.wait_readable(pipe)
+            with suppress(BlockingIOError):
+                return os.read(pipe.fileno(), size)
+
+
+def widen(pipe: Any, size: int) -> None:
+    """Linux can make a pipe larger, so that a large message takes fewer turns of both processes."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, size)
+
+
+class Tree:
+    """A server's process and all that it started, even after the process itself has gone."""
+
+    def __init__(self, leader: int) -> None:
+        self._leader = leader
+        self._seen: list[psutil.Process] = []
+
+    def members(self) -> "list[psutil.Process]":
+        import psutil
+
+        if sys.platform == "win32":
+            with suppress(psutil.Error):
+                leader = psutil.Process(self._leader)
+                self._seen = list({*self._seen, leader, *leader.children(recursive=True)})
+            return [process for process in self._seen if process.is_running()]
+        else:
+            try:
+                os.killpg(self._leader, 0)
+            except OSError:
+                return []
+            found = []
+            for process in psutil.process_iter():
+                # In a container with no init, orphans stay zombies for ever.
+                with suppress(psutil.Error, OSError):
+                    if os.getpgid(process.pid) == self._leader and process.status() != psutil.STATUS_ZOMBIE:
+                        found.append(process)
+            return found
+
+    def stop(self, *, force: bool) -> None:
+        if sys.platform == "win32":
+            import psutil
+
+            for process in self.members():
+                with suppress(psutil.Error):
+                    process.kill()
+        else:
+            with suppress(OSError):
+                os.killpg(self._leader, signal.SIGKILL if force else signal.SIGTERM)
