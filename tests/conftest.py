@@ -11,6 +11,7 @@ from trio.testing import MockClock
 from mcpledger.replay.replayer import replay_rows
 from mcpledger.store.history import events_of
 from mcpledger.store.sqlite import SqliteLog
+from tests.commands import command  # noqa: F401
 from tests.forked import run_program
 
 settings.register_profile(

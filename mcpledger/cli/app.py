@@ -2,9 +2,10 @@
 
 import importlib
 import io
+import os
 import pkgutil
 import sys
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
@@ -13,6 +14,7 @@ from mcpledger.events.errors import ConfigError, HostError, LogUnavailable
 from mcpledger.events.version import __version__
 
 _FIRST = ("servers", "call", "status", "log")  # The rest follow by name.
+_READER_GONE = 141  # As a shell reports a program that SIGPIPE ended.
 
 
 def build() -> typer.Typer:
@@ -29,14 +31,45 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if (stream := getattr(sys, name)) is None:  # Closed by whoever started us.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+        elif mode == "w" and isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    try:
+        status = _run()
+        sys.stdout.flush()
+    except* BrokenPipeError:
+        _discard(sys.stdout, sys.stderr)
+        status = _READER_GONE
+    except* OSError as failed:
+        _discard(sys.stdout)
+        output.complain(str(failed.exceptions[0]))
+        status = 2
+    sys.exit(status)
+
+
+def _run() -> int | str | None:
     try:
         build()(prog_name="mcpledger")
     except HostError as error:
         output.complain(str(error))
-        sys.exit(2 if isinstance(error, ConfigError | LogUnavailable) else 1)
+        return 2 if isinstance(error, ConfigError | LogUnavailable) else 1
+    except SystemExit as ended:
+        # Typer and Rich exit with 1 for it, which here would say that the thing examined is bad.
+        if isinstance(ended.__context__, BrokenPipeError):
+            raise ended.__context__ from None
+        return ended.code
+    return 0
+
+
+def _discard(*streams: TextIO) -> None:
+    """Or Python tries once more to write what is buffered, and complains, as it exits."""
+    for stream in streams:
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _show_version(wanted: bool) -> None:
@@ -52,5 +85,9 @@ def _overview(
 ) -> None:
     """Connect to MCP servers, keep a log of all that happens, and replay it.
 
-    Commands work on the project in the current folder. Try `mcpledger demo`.
+    Commands work on the project in the current folder.
+
+    Exit status: 0 done, 1 the thing examined is bad, 2 wrong usage or input.
+
+    Example: mcpledger demo
     """

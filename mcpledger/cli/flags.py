@@ -1,11 +1,17 @@
-"""Options that several commands share."""
+"""Arguments and options that several commands share."""
 
+import functools
+import inspect
 import re
 import time
+from collections.abc import Callable
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from mcpledger.cli import completing
+from mcpledger.host.options import HostOptions
 
 _UNIT_S = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 
@@ -26,27 +32,77 @@ def moment(text: str) -> float:
         ) from None
 
 
+Name = Annotated[str, typer.Argument(help="The server.", autocompletion=completing.servers)]
 Log = Annotated[
     str | None,
+    typer.Option("--log", metavar="PATH", help="Another log than this project's: a file, bundle or URL."),
+]
+LogFile = Annotated[
+    str | None, typer.Option("--log", metavar="PATH", help="Another log's file than this project's.")
+]
+# For commands that have no use for it, so that a script can pass the same `--log` to each.
+IgnoredLog = Annotated[str | None, typer.Option("--log", hidden=True)]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Capture = Annotated[bool, typer.Option("--capture-full", help="Store arguments and results in the log too.")]
+Servers = Annotated[
+    list[str] | None,
+    typer.Option("--server", metavar="NAME", help="Only this server.", autocompletion=completing.any_servers),
+]
+Run = Annotated[
+    str | None,
     typer.Option(
-        "--log", metavar="PATH", help="The log, if not this project's. Readers also take a bundle or a URL."
+        "--run", metavar="ID", help="Only this run; `last` is the newest.", autocompletion=completing.runs
     ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-McpConfig = Annotated[
-    list[str] | None, typer.Option("--mcp-config", metavar="FILE", help="More servers: a file or JSON text.")
-]
-Strict = Annotated[bool, typer.Option("--strict-mcp-config", help="Use only the servers of --mcp-config.")]
-TrustProject = Annotated[
-    bool, typer.Option("--trust-project", help="Start the project's servers without approval, on record.")
-]
-Settings = Annotated[
-    list[str] | None, typer.Option("--settings", metavar="FILE", help="More settings: a file or JSON text.")
-]
-Capture = Annotated[bool, typer.Option("--capture-full", help="Store arguments and results in the log too.")]
-Servers = Annotated[list[str] | None, typer.Option("--server", metavar="NAME", help="Only this server.")]
-Run = Annotated[str | None, typer.Option("--run", metavar="ID", help="Only this run; `last` is the newest.")]
 Since = Annotated[
     float | None, typer.Option("--since", parser=moment, metavar="TIME", help="From then: 2h, 2026-03-01.")
 ]
 Until = Annotated[float | None, typer.Option("--until", parser=moment, metavar="TIME", help="Up to then.")]
+
+_configuring = functools.partial(typer.Option, rich_help_panel="Configuration")
+McpConfig = Annotated[
+    list[str] | None, _configuring("--mcp-config", metavar="FILE", help="More servers: a file or JSON text.")
+]
+_Strict = Annotated[bool, _configuring("--strict-mcp-config", help="Use only the servers of --mcp-config.")]
+_TrustProject = Annotated[
+    bool, _configuring("--trust-project", help="Start the project's servers without approval, on record.")
+]
+_Settings = Annotated[
+    list[str] | None, _configuring("--settings", metavar="FILE", help="More settings: a file or JSON text.")
+]
+
+
+def project_options(
+    mcp_config: McpConfig = None,
+    strict: _Strict = False,
+    trust_project: _TrustProject = False,
+    settings: _Settings = None,
+    log: LogFile = None,
+) -> HostOptions:
+    """A host on the current folder's project, which starts a server only when it is needed."""
+    return HostOptions(
+        project=".",
+        connect=False,
+        log=log,
+        mcp_config=mcp_config or [],
+        strict_mcp_config=strict,
+        trust_project=trust_project,
+        settings=settings or [],
+    )
+
+
+def log_in(options: HostOptions) -> str | None:
+    return str(options["log"]) if options["log"] else None
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags of `project_options`, and passes their result as its first argument."""
+    shared = inspect.signature(project_options).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(project_options(**{name: given.pop(name) for name in shared}), **given)
+
+    run.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
+    return run

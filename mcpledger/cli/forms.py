@@ -13,13 +13,13 @@ import trio
 
 from mcpledger.actors.facts import object_at, text_at
 from mcpledger.cli import output
+from mcpledger.cli.asking import YES_OR_NO, read_line
 from mcpledger.tools.questions import ElicitAnswer, ElicitRequest
 from mcpledger.tools.values import Progress, objects_at
 
 if TYPE_CHECKING:
     import rich.progress
 
-_YES_OR_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
 _LINE_EVERY_S = 1
 
 
@@ -92,7 +92,7 @@ async def _visit(url: str) -> ElicitAnswer:
         sys.stdin.isatty() and await trio.to_thread.run_sync(webbrowser.open, url, abandon_on_cancel=True)
     ):
         output.say("No browser was opened. Visit the address yourself.", stderr=True)
-    await _line("Press Enter when you have finished there. ")
+    await read_line("Press Enter when you have finished there. ")
     return "accept"
 
 
@@ -127,7 +127,7 @@ async def _ask_field(request: ElicitRequest, name: str, earlier: Any) -> Any:
     hints = [hint or ("choose one" if choices else kind), "optional" * is_optional]
     prompt = f"({', '.join(filter(None, hints))})" + ("" if default is None else f" [{_shown(default)}]")
     while True:
-        text = await _line(f"  {output.one_line(prompt)}> ")
+        text = await read_line(f"  {output.one_line(prompt)}> ")
         value = _parsed(text, kind, choices) if text else default
         if not (problem := request.problems({name: value}).get(name)):
             return value
@@ -157,7 +157,7 @@ def _parsed(text: str, kind: str, choices: list[tuple[Any, str]]) -> Any:
     if text.lower() in spellings:
         return next((value for value, _ in choices if value == text), spellings[text.lower()])
     if kind == "boolean":
-        return _YES_OR_NO.get(text.lower(), text)
+        return YES_OR_NO.get(text.lower(), text)
     for number in (int, float) if kind in ("integer", "number") else ():
         try:
             return value if math.isfinite(value := number(text)) else text
@@ -174,18 +174,6 @@ def _shown(value: Any) -> str:
 
 async def _choose(prompt: str, words: dict[str, str], default: str) -> str:
     letters = {spelt: letter for letter, word in words.items() for spelt in (letter, word)} | {"": default}
-    while (typed := (await _line(prompt)).lower()) not in letters:
+    while (typed := (await read_line(prompt)).lower()) not in letters:
         pass
     return letters[typed]
-
-
-async def _line(prompt: str) -> str:
-    print(prompt, end="", file=sys.stderr, flush=True)
-    # Unbuffered: a thread that is left waiting here must hold no lock when the program exits.
-    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
-        line = await trio.to_thread.run_sync(stdin.readline, abandon_on_cancel=True)
-    if not line:
-        raise EOFError
-    if not sys.stdin.isatty():
-        print(file=sys.stderr)
-    return line.decode(sys.stdin.encoding, "replace").strip()

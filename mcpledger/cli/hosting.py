@@ -1,36 +1,20 @@
 """Runs a command's work on a host, and ends every server however the command ends."""
 
+import logging
 import shlex
-import signal
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import trio
 import typer
 
+from mcpledger.actors.platforms import ENDING_SIGNALS
 from mcpledger.cli import output
 from mcpledger.cli.projects import print_warnings
-from mcpledger.host.assembly import Host, HostOptions, opened
+from mcpledger.host.assembly import Host, opened
+from mcpledger.host.options import HostOptions
 
 T = TypeVar("T")
-_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-
-
-def project_options(
-    log: str | None,
-    mcp_config: list[str] | None = None,
-    strict: bool = False,
-    trust_project: bool = False,
-    settings: list[str] | None = None,
-) -> HostOptions:
-    return HostOptions(
-        project=".",
-        log=log,
-        mcp_config=mcp_config or [],
-        strict_mcp_config=strict,
-        trust_project=trust_project,
-        settings=settings or [],
-    )
 
 
 def on_host(
@@ -58,11 +42,12 @@ def on_host(
 
 def until_signalled(work: Callable[[], Awaitable[T]]) -> T:
     """A signal cancels the work, and further ones cannot interrupt its clean-up."""
+    logging.getLogger("mcpledger.config").disabled = True  # Commands print these warnings themselves.
     results: list[T] = []
     failures: list[BaseException] = []
 
     async def watch(scope: trio.CancelScope, task_status: trio.TaskStatus[None]) -> None:
-        with trio.open_signal_receiver(*_ENDING_SIGNALS) as signals:
+        with trio.open_signal_receiver(*ENDING_SIGNALS) as signals:
             task_status.started()
             async for number in signals:
                 failures.append(typer.Exit(128 + number))

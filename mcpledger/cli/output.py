@@ -71,6 +71,13 @@ def warn(message: str) -> None:
     say(("warning: ", "bold yellow"), message, stderr=True)
 
 
+def section(heading: str, body: str, *, stderr: bool = False) -> None:
+    """The body is indented, and coloured where it is a diff."""
+    say((one_line(heading), "bold"), stderr=stderr)
+    for line in body.split("\n"):
+        say(("  " + line, {"+": "green", "-": "red"}.get(line[:1], "")), stderr=stderr)
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[Styled]]) -> None:
     """On a terminal, long cells fold. In a pipe each row is one line, for `grep`."""
     cells = [

@@ -22,8 +22,6 @@ from mcpledger.store.files import key_file
 from mcpledger.store.reading import Log
 from mcpledger.store.views import fold_run
 
-PANEL = "Configure"
-
 
 def read_plan(options: ConfigOptions, *, quiet: bool = False) -> Plan:
     plan = make_plan(options, Digester(key_file(Locations.from_environment().state / "digest.key")))
@@ -41,7 +39,7 @@ def print_warnings(notes: list[tuple[str, Event]]) -> None:
 def warn_if_shared(entries: dict[str, Any], place: EditableScope) -> None:
     """.mcp.json is meant to be committed."""
     for name, raw in entries.items() if place.name == "project" else ():
-        entry, masker = read_entry(raw, lambda _warning: None), Masker(Digester(os.urandom(16)))
+        entry, masker = read_entry(raw), Masker(Digester(os.urandom(16)))
         masker.arguments((*entry.command_line, entry.url))
         for key, value in (*entry.env.items(), *entry.headers.items(), *entry.oauth.items()):
             (masker.value if is_credential_name(key) else masker.argument)(str(value))

@@ -14,9 +14,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from mcpledger.cli import output
-from mcpledger.cli.commands.servers import print_statuses
 from mcpledger.cli.logs import find_moment, find_run
 from mcpledger.cli.reports import duration
+from mcpledger.cli.statuses import print_statuses
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted
 from mcpledger.store.history import Event, events_of
 from mcpledger.store.reading import Log, Row

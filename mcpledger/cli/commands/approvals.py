@@ -1,23 +1,19 @@
 """Standing decisions from a terminal. They reach running hosts through the decisions log."""
 
-import os
-import sys
 from typing import Annotated
 
-import trio
 import typer
 
-from mcpledger.cli import flags, output
-from mcpledger.cli.hosting import project_options
-from mcpledger.cli.projects import PANEL, live_servers, read_plan, servers_named
-from mcpledger.config.options import ApprovalRequest
+from mcpledger.cli import asking, completing, flags, output
+from mcpledger.cli.projects import live_servers, read_plan, servers_named
 from mcpledger.events.kinds.gates import ChoicesReset, EntryDecided, TrustDecided
 from mcpledger.gates import choices
-from mcpledger.gates.approval import what_trust_grants, what_will_run
+from mcpledger.gates.describing import what_trust_grants, what_will_run
 from mcpledger.gates.planning import Plan
 
-Name = Annotated[str, typer.Argument(help="The server.")]
-NameOrAll = Annotated[str, typer.Argument(help="The server, or `all`.")]
+NameOrAll = Annotated[
+    str, typer.Argument(help="The server, or `all`.", autocompletion=completing.servers_or_all)
+]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first on a terminal.")]
 
 
@@ -25,17 +21,17 @@ def register(app: typer.Typer) -> None:
     for command in (approve, decline, trust, reset_project_choices):
         app.command(rich_help_panel="Approve")(command)
     for switch in (enable, disable, reconnect):
-        app.command(rich_help_panel=PANEL)(switch)
+        app.command(rich_help_panel="Configure")(switch)
 
 
 def approve(
-    name: NameOrAll, yes: Yes = False, mcp_config: flags.McpConfig = None, log: flags.Log = None
+    name: NameOrAll, yes: Yes = False, mcp_config: flags.McpConfig = None, log: flags.LogFile = None
 ) -> None:
     """Show what a project's server will run, or how a server's tools have changed, and approve that.
 
     Example: mcpledger approve db
     """
-    plan = read_plan(project_options(log, mcp_config))
+    plan = read_plan(flags.project_options(mcp_config))
     names = servers_named(name, plan, log)
     if names != [name]:  # `all` undoes no refusal.
         blocked = {server: one.blocked for server, one in plan.servers.items()}
@@ -54,10 +50,10 @@ def approve(
     for server, decision in made:
         if not isinstance(decision, EntryDecided):
             for tool, drift in plan.decisions.drifts[server].items():
-                show(f"The tool {tool} of {server} has changed:", drift.diff)
+                output.section(f"The tool {tool} of {server} has changed:", drift.diff)
         elif resolved := plan.servers[server].resolved:
-            show(f"{server}, from {resolved.spec.file}:", what_will_run(resolved, plan.notes))
-    confirm("Approve?", yes)
+            output.section(f"{server}, from {resolved.spec.file}:", what_will_run(resolved, plan.notes))
+    asking.confirm("Approve?", yes)
     plan.decision_log.append(*made)
     output.say(("Approved ", "green"), output.one_line(", ".join(names)), ".")
     plan = plan.under(plan.decision_log.read())
@@ -65,12 +61,12 @@ def approve(
         _warn_if_blocked(server, plan)
 
 
-def decline(name: Name, log: flags.Log = None) -> None:
+def decline(name: flags.Name, log: flags.LogFile = None) -> None:
     """Refuse a project's server. It stays listed, and does not start.
 
     Example: mcpledger decline db
     """
-    plan = read_plan(project_options(log))
+    plan = read_plan(flags.project_options())
     for server in servers_named(name, plan, log, takes_all=False):
         plan.decision_log.append(*choices.declining(server, plan))
         output.say(f"Declined {output.one_line(server)}.")
@@ -79,48 +75,48 @@ def decline(name: Name, log: flags.Log = None) -> None:
 def trust(
     revoke: Annotated[bool, typer.Option("--revoke", help="Stop trusting it.")] = False,
     yes: Yes = False,
-    log: flags.Log = None,
+    log: flags.IgnoredLog = None,
 ) -> None:
     """Trust this folder: its settings may then approve servers, allow tools, and run hooks and helpers.
 
     Example: mcpledger trust
     """
-    plan = read_plan(project_options(log), quiet=True)
+    plan = read_plan(flags.project_options(), quiet=True)
     if not revoke:
         for error in plan.skipped:
             output.warn(output.one_line(f"{error}; what it would grant cannot be shown"))
         entries = [server.resolved for server in plan.servers.values() if server.resolved]
         for file, grants in what_trust_grants(plan.settings, entries).items():
-            show(f"{file} will take effect:", grants)
-        confirm(f"Trust {plan.project}?", yes)
+            output.section(f"{file} will take effect:", grants)
+        asking.confirm(f"Trust {plan.project}?", yes)
     plan.decision_log.append(("", TrustDecided(trusted=not revoke)))
     output.say(f"{plan.project} is {'no longer' if revoke else 'now'} trusted.")
 
 
-def reset_project_choices(log: flags.Log = None) -> None:
+def reset_project_choices(log: flags.IgnoredLog = None) -> None:
     """Forget every approval and refusal of this project's servers.
 
     Example: mcpledger reset-project-choices
     """
-    read_plan(project_options(log), quiet=True).decision_log.append(("", ChoicesReset()))
+    read_plan(flags.project_options(), quiet=True).decision_log.append(("", ChoicesReset()))
     output.say("This project's approvals and refusals are forgotten.")
-    for name, server in read_plan(project_options(log)).servers.items():
+    for name, server in read_plan(flags.project_options()).servers.items():
         if server.verdict.gate == "approval" and server.verdict.rule:
             output.warn(f"{name} is still decided by {server.verdict.rule} in {server.verdict.file}")
 
 
-def enable(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Log = None) -> None:
+def enable(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.LogFile = None) -> None:
     """Switch a server on again, in running hosts too.
 
     Example: mcpledger enable db
     """
     names = _switch(name, mcp_config, log, on=True)
-    plan = read_plan(project_options(log, mcp_config), quiet=True)
+    plan = read_plan(flags.project_options(mcp_config), quiet=True)
     for server in names:
         _warn_if_blocked(server, plan)
 
 
-def disable(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Log = None) -> None:
+def disable(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.LogFile = None) -> None:
     """Switch a server off for this project, in running hosts too.
 
     Example: mcpledger disable db
@@ -128,12 +124,12 @@ def disable(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Log 
     _switch(name, mcp_config, log, on=False)
 
 
-def reconnect(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Log = None) -> None:
+def reconnect(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.LogFile = None) -> None:
     """Ask this project's running hosts to read their files again and connect a server afresh.
 
     Example: mcpledger reconnect all
     """
-    plan = read_plan(project_options(log, mcp_config), quiet=True)
+    plan = read_plan(flags.project_options(mcp_config), quiet=True)
     names = servers_named(name, plan, log)
     plan.decision_log.post("reconnect", name if names == [name] else "")
     output.say(
@@ -143,37 +139,12 @@ def reconnect(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Lo
         output.warn("no running host writes to this log")
 
 
-def offers_approval() -> bool:
-    return sys.stdin.isatty() and sys.stderr.isatty()
-
-
-async def ask_on_terminal(request: ApprovalRequest) -> bool | None:
-    """For `approve=`. It waits in a thread, so that the other servers go on connecting."""
-    show(f"{request.server}, from {request.file}: {request.reason}", request.summary, stderr=True)
-    print("Start it? [y]es, [n]o, or Enter to decide later: ", end="", file=sys.stderr, flush=True)
-    # Unbuffered: a thread left inside a buffered read would hold its lock while Python exits.
-    answer = await trio.to_thread.run_sync(os.read, sys.stdin.fileno(), 1024, abandon_on_cancel=True)
-    return {b"y": True, b"yes": True, b"n": False, b"no": False}.get(answer.strip().lower())
-
-
 def _switch(name: str, mcp_config: list[str] | None, log: str | None, *, on: bool) -> list[str]:
-    plan = read_plan(project_options(log, mcp_config), quiet=True)
+    plan = read_plan(flags.project_options(mcp_config), quiet=True)
     names = servers_named(name, plan, log)
     plan.decision_log.append(*choices.switching(names, plan, on=on))
     output.say(f"{'Enabled' if on else 'Disabled'} {output.one_line(', '.join(names)) or 'no server'}.")
     return names
-
-
-def show(heading: str, body: str, *, stderr: bool = False) -> None:
-    output.say((output.one_line(heading), "bold"), stderr=stderr)
-    for line in body.split("\n"):
-        output.say(("  " + line, {"+": "green", "-": "red"}.get(line[:1], "")), stderr=stderr)
-
-
-def confirm(question: str, yes: bool) -> None:
-    """In a script, running the command is the answer."""
-    if not yes and offers_approval():
-        typer.confirm(output.one_line(question), abort=True, err=True)
 
 
 def _warn_if_blocked(name: str, plan: Plan) -> None:

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from mcpledger.cli import flags, output
+from mcpledger.cli import completing, flags, output
 from mcpledger.cli.blocks import show_blocks
 from mcpledger.cli.forms import terminal
-from mcpledger.cli.hosting import on_host, project_options
+from mcpledger.cli.hosting import on_host
 from mcpledger.events.errors import ConfigError, ServerError
 from mcpledger.host.assembly import Host
+from mcpledger.host.options import HostOptions
 from mcpledger.tools.values import ToolResult, text_block
 
 
@@ -19,25 +20,25 @@ def register(app: typer.Typer) -> None:
     app.command("call", rich_help_panel="Use servers")(call)
 
 
+@flags.with_options
 def call(
-    tool: Annotated[str, typer.Argument(help="Its full name, as `mcpledger tools` shows it.")],
+    options: HostOptions,
+    tool: Annotated[
+        str,
+        typer.Argument(help="Its full name, as `mcpledger tools` shows it.", autocompletion=completing.tools),
+    ],
     arguments: Annotated[str, typer.Argument(metavar="[JSON]", help="An object, or - to read stdin.")] = "{}",
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", min=0, help="Give up after this.")
     ] = None,
-    mcp_config: flags.McpConfig = None,
-    strict: flags.Strict = False,
-    trust_project: flags.TrustProject = False,
-    settings: flags.Settings = None,
     capture_full: flags.Capture = False,
-    log: flags.Log = None,
     as_json: flags.Json = False,
 ) -> None:
     """Call one tool. Typing the command is your consent; deny rules still hold.
 
     If the server has questions, you answer them here. Images and other binary parts are saved to files.
 
-    Example: mcpledger call mcp__memory__search_nodes '{"query": "Ada"}'
+    Example: mcpledger call mcp__db__query '{"sql": "select 1"}'
     """
 
     async def work(host: Host) -> ToolResult:
@@ -50,10 +51,7 @@ def call(
         return result
 
     parsed = _parse(sys.stdin.buffer.read() if arguments == "-" else arguments)
-    options = project_options(log, mcp_config, strict, trust_project, settings)
-    options.update(
-        {"connect": False, "ask": lambda _request: True, "capture": "full" if capture_full else "facts"}
-    )
+    options.update({"ask": lambda _request: True, "capture": "full" if capture_full else "facts"})
     try:
         with terminal() as person:
             options["elicit"] = person.elicit

@@ -10,12 +10,11 @@ import typer
 
 from mcpledger.actors.facts import object_at
 from mcpledger.cli import flags, output
-from mcpledger.cli.hosting import on_host, project_options
-from mcpledger.cli.projects import PANEL, print_warnings, read_plan, warn_if_shared
+from mcpledger.cli.hosting import on_host
+from mcpledger.cli.projects import print_warnings, read_plan, warn_if_shared
 from mcpledger.config.documents import Notes, parse_object
 from mcpledger.config.editing import SCOPE_NAMES, EditableScope, ScopeName
 from mcpledger.config.entries import BadEntry, transport_of
-from mcpledger.events import inputs
 from mcpledger.events.errors import ConfigError, HostError
 from mcpledger.events.kinds.gates import Shadowed
 from mcpledger.gates import choices
@@ -23,10 +22,14 @@ from mcpledger.gates.admission import admit, oauth_client
 from mcpledger.gates.planning import Plan
 from mcpledger.host.assembly import Host
 from mcpledger.host.core import suggestion
+from mcpledger.host.options import HostOptions
 from mcpledger.store.decisions import Decisions
 
-Name = Annotated[str, typer.Argument(help="The server.")]
-Scope = Annotated[ScopeName, typer.Option("--scope", "-s", help="local: you, here. project: .mcp.json.")]
+NewName = Annotated[str, typer.Argument(help="A name for it: letters, digits, _ and -.")]
+Scope = Annotated[
+    ScopeName,
+    typer.Option("--scope", "-s", help="local: you, here. project: all, in .mcp.json. user: you, anywhere."),
+]
 ClientSecret = Annotated[
     bool,
     typer.Option("--client-secret", help="Ask for the OAuth client's secret, or take MCP_CLIENT_SECRET."),
@@ -35,11 +38,11 @@ ClientSecret = Annotated[
 
 def register(app: typer.Typer) -> None:
     for command in (add, add_json, get, remove):
-        app.command(rich_help_panel=PANEL)(command)
+        app.command(rich_help_panel="Configure")(command)
 
 
 def add(
-    name: Name,
+    name: NewName,
     target: Annotated[
         list[str], typer.Argument(metavar="URL | -- COMMAND [ARG]...", help="What to reach or run.")
     ],
@@ -48,16 +51,22 @@ def add(
         typer.Option("--transport", "-t", help="By default, what the URL or command suggests."),
     ] = None,
     scope: Scope = "local",
-    env: Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE")] = None,
-    header: Annotated[list[str] | None, typer.Option("--header", "-H", metavar="'NAME: VALUE'")] = None,
+    env: Annotated[
+        list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="For a command.")
+    ] = None,
+    header: Annotated[
+        list[str] | None, typer.Option("--header", "-H", metavar="'NAME: VALUE'", help="For a URL.")
+    ] = None,
     client_id: Annotated[str | None, typer.Option(help="An OAuth client that is registered already.")] = None,
     client_secret: ClientSecret = False,
     callback_port: Annotated[int | None, typer.Option(min=1, max=65535, help="For OAuth's redirect.")] = None,
-    log: flags.Log = None,
+    log: flags.IgnoredLog = None,
 ) -> None:
     """Add a server. All after `--` is kept as it is.
 
     Example: mcpledger add memory -- npx -y @modelcontextprotocol/server-memory
+
+    Example: mcpledger add --scope user issues https://example.com/mcp
     """
     env = list(env or ())
     while env and target[1:] and re.match(r"\w+=", name):  # As in: --env A=1 B=2 --scope user NAME
@@ -84,29 +93,26 @@ def add(
 
 
 def add_json(
-    name: Name,
+    name: NewName,
     entry: Annotated[str, typer.Argument(metavar="JSON", help="An entry as in .mcp.json.")],
     scope: Scope = "local",
     client_secret: ClientSecret = False,
-    log: flags.Log = None,
+    log: flags.IgnoredLog = None,
 ) -> None:
     """Add a server from its entry.
 
-    Example: mcpledger add-json docs '{"type": "http", "url": "https://example.com/mcp"}'
+    Example: mcpledger add-json wiki '{"url": "https://example.com/mcp"}'
     """
     given = parse_object(entry, "the entry", Notes())
     wrapped = list(object_at(given, "mcpServers").values())  # As servers' own instructions print it.
     _add(name, wrapped[0] if len(wrapped) == len(given) == 1 else given, scope, client_secret)
 
 
+@flags.with_options
 def get(
-    name: Name,
-    mcp_config: flags.McpConfig = None,
-    strict: flags.Strict = False,
-    trust_project: flags.TrustProject = False,
-    settings: flags.Settings = None,
+    options: HostOptions,
+    name: flags.Name,
     no_connect: Annotated[bool, typer.Option("--no-connect", help="Start nothing.")] = False,
-    log: flags.Log = None,
     as_json: flags.Json = False,
 ) -> None:
     """Show a server's entry, without its secrets, and try to connect it.
@@ -117,16 +123,13 @@ def get(
     async def work(host: Host) -> dict[str, Any]:
         host._server_named(name)
         if not no_connect:
-            host._post(name, inputs.Start())
-            await host._wait_until_settled([name])
+            await host._bring_up([name])
         return (
             dataclasses.asdict(host.status()[name])
             | {"fix": host.why(name).fix}
             | _entry_facts(name, host._plan)
         )
 
-    options = project_options(log, mcp_config, strict, trust_project, settings)
-    options["connect"] = False
     facts = on_host(options, work)
     if as_json:
         output.print_json(facts)
@@ -137,17 +140,17 @@ def get(
 
 
 def remove(
-    name: Name,
+    name: flags.Name,
     scope: Annotated[
         ScopeName | None, typer.Option("--scope", "-s", help="Needed if several have it.")
     ] = None,
-    log: flags.Log = None,
+    log: flags.IgnoredLog = None,
 ) -> None:
     """Remove a server's entry.
 
     Example: mcpledger remove db
     """
-    plan = read_plan(project_options(log), quiet=True)
+    plan = read_plan(flags.project_options(), quiet=True)
     places = [EditableScope(one, plan.project, plan.locations) for one in ([scope] if scope else SCOPE_NAMES)]
     skipped = {error.file for error in plan.skipped}
     holders = [one for one in places if str(one.path) not in skipped and name in one.entries()]
@@ -173,7 +176,7 @@ def _add(name: str, entry: dict[str, Any], scope: ScopeName, wants_secret: bool)
 
     if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
         raise ConfigError(f"{name!r} cannot be added: a name may hold only letters, digits, _ and -")
-    plan = read_plan(project_options(None), quiet=True)
+    plan = read_plan(flags.project_options(), quiet=True)
     try:
         refusal = admit(name, entry, plan)
         client = oauth_client(entry, plan) if wants_secret else None
@@ -193,7 +196,7 @@ def _add(name: str, entry: dict[str, Any], scope: ScopeName, wants_secret: bool)
     place.add(unless_present)
     output.say(f"Added {name} to the {scope} scope ({place.path}).")
     warn_if_shared({name: entry}, place)
-    _follow_up(name, entry, scope, read_plan(project_options(None), quiet=True))
+    _follow_up(name, entry, scope, read_plan(flags.project_options(), quiet=True))
 
 
 def _follow_up(name: str, entry: dict[str, Any], scope: ScopeName, plan: Plan) -> None:

@@ -8,12 +8,13 @@ from typing import Annotated, TypeVar
 import typer
 
 from mcpledger.actors.facts import text_at
-from mcpledger.cli import flags, output
+from mcpledger.cli import completing, flags, output
 from mcpledger.cli.blocks import show_blocks
 from mcpledger.cli.forms import terminal
-from mcpledger.cli.hosting import on_host, project_options
+from mcpledger.cli.hosting import on_host
 from mcpledger.events.errors import ConfigError, ServerError
-from mcpledger.host.assembly import Host, HostOptions
+from mcpledger.host.assembly import Host
+from mcpledger.host.options import HostOptions
 from mcpledger.tools import outputs, typed
 from mcpledger.tools.content import PromptResult, ResourceResult, blocks_in
 
@@ -25,20 +26,16 @@ def register(app: typer.Typer) -> None:
         app.command(rich_help_panel="Use servers")(command)
 
 
+@flags.with_options
 def resources(
+    options: HostOptions,
     servers: flags.Servers = None,
-    mcp_config: flags.McpConfig = None,
-    strict: flags.Strict = False,
-    trust_project: flags.TrustProject = False,
-    settings: flags.Settings = None,
-    log: flags.Log = None,
     as_json: flags.Json = False,
 ) -> None:
     """Show the resources that servers list, and their URI templates.
 
     Example: mcpledger resources --server docs
     """
-    options = project_options(log, mcp_config, strict, trust_project, settings)
     plain, templates = _listed(options, servers, lambda host: (host.resources(), host.resource_templates()))
     found = [(one, one_of is templates) for one_of in (plain, templates) for one in one_of]
     found = [(one, is_template) for one, is_template in found if not servers or one.server in servers]
@@ -52,15 +49,15 @@ def resources(
         output.say("No server lists any resources.", stderr=True)
 
 
+@flags.with_options
 def read(
-    server: Annotated[str, typer.Argument(help="The server, or SERVER:URI as in a mention.")],
+    options: HostOptions,
+    server: Annotated[
+        str,
+        typer.Argument(help="The server, or SERVER:URI as in a mention.", autocompletion=completing.servers),
+    ],
     uri: Annotated[str, typer.Argument(help="Listed or not.", show_default=False)] = "",
     raw: Annotated[bool, typer.Option("--raw", help="Write the exact bytes, for a file or pipe.")] = False,
-    mcp_config: flags.McpConfig = None,
-    strict: flags.Strict = False,
-    trust_project: flags.TrustProject = False,
-    settings: flags.Settings = None,
-    log: flags.Log = None,
     as_json: flags.Json = False,
 ) -> None:
     """Read one resource, starting only its server. Binary content is saved to a file.
@@ -74,8 +71,7 @@ def read(
     if raw and sys.stdout.isatty():
         raise ConfigError("--raw would send a server's bytes to the terminal; redirect them to a file")
     with terminal() as person:
-        options = project_options(log, mcp_config, strict, trust_project, settings)
-        result = on_host({**options, "connect": False, "elicit": person.elicit}, work)
+        result = on_host({**options, "elicit": person.elicit}, work)
     if as_json:
         output.print_json(result.raw)
     elif raw:
@@ -87,20 +83,16 @@ def read(
         show_blocks(blocks_in(result))
 
 
+@flags.with_options
 def prompts(
+    options: HostOptions,
     servers: flags.Servers = None,
-    mcp_config: flags.McpConfig = None,
-    strict: flags.Strict = False,
-    trust_project: flags.TrustProject = False,
-    settings: flags.Settings = None,
-    log: flags.Log = None,
     as_json: flags.Json = False,
 ) -> None:
     """Show the prompts that servers offer, with their arguments.
 
     Example: mcpledger prompts --json
     """
-    options = project_options(log, mcp_config, strict, trust_project, settings)
     found = [one for one in _listed(options, servers, Host.prompts) if not servers or one.server in servers]
     if as_json:
         keys = ("name", "server", "description", "arguments")
@@ -112,14 +104,16 @@ def prompts(
         output.say("No server offers any prompts.", stderr=True)
 
 
+@flags.with_options
 def prompt(
-    name: Annotated[str, typer.Argument(help="Its full name, as `mcpledger prompts` shows it.")],
+    options: HostOptions,
+    name: Annotated[
+        str,
+        typer.Argument(
+            help="Its full name, as `mcpledger prompts` shows it.", autocompletion=completing.prompts
+        ),
+    ],
     arguments: Annotated[list[str] | None, typer.Argument(help="Values in order, or NAME=VALUE.")] = None,
-    mcp_config: flags.McpConfig = None,
-    strict: flags.Strict = False,
-    trust_project: flags.TrustProject = False,
-    settings: flags.Settings = None,
-    log: flags.Log = None,
     as_json: flags.Json = False,
 ) -> None:
     """Fill in one prompt and print its messages, starting only its server.
@@ -132,8 +126,7 @@ def prompt(
         return await host.get_prompt(found.name, typed.bind(found, arguments or ()))
 
     with terminal() as person:
-        options = project_options(log, mcp_config, strict, trust_project, settings)
-        result = on_host({**options, "connect": False, "elicit": person.elicit}, work)
+        result = on_host({**options, "elicit": person.elicit}, work)
     if as_json:
         output.print_json(result.raw)
         return
@@ -153,7 +146,7 @@ def _listed(options: HostOptions, only: list[str] | None, view: Callable[[Host],
                 output.warn(f"{status.name} is {status.state}: {status.reason}")
         return view(host)
 
-    return on_host({**options, "connect": False}, work)
+    return on_host(options, work)
 
 
 def _split(mention: str, host: Host) -> tuple[str, str]:

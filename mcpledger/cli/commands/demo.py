@@ -40,7 +40,9 @@ def demo(
 ) -> None:
     """Start three local servers, break each in its own way, then read and replay the log.
 
-    It reads none of your configuration. Example: mcpledger demo --log demo.db
+    It reads none of your configuration.
+
+    Example: mcpledger demo --log demo.db
     """
     with tempfile.TemporaryDirectory(prefix="mcpledger-demo-") as scratch:
         path = Path(log).expanduser() if log else Path(scratch, "demo.db")

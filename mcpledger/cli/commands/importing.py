@@ -9,10 +9,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from mcpledger.cli import flags, output
-from mcpledger.cli.commands.approvals import offers_approval, show
-from mcpledger.cli.hosting import project_options
-from mcpledger.cli.projects import PANEL, print_warnings, read_plan, warn_if_shared
+from mcpledger.cli import asking, flags, output
+from mcpledger.cli.projects import print_warnings, read_plan, warn_if_shared
 from mcpledger.config.documents import Notes
 from mcpledger.config.editing import EditableScope, ScopeName
 from mcpledger.config.entries import BadEntry, Entry, read_entry
@@ -21,7 +19,7 @@ from mcpledger.config.masking import Masker
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.redaction import Digester
 from mcpledger.gates.admission import admit
-from mcpledger.gates.approval import describe_entry
+from mcpledger.gates.describing import describe_entry
 from mcpledger.gates.planning import Plan
 from mcpledger.host.core import suggestion
 
@@ -30,7 +28,7 @@ _UNAPPROVED = "These servers came with the project, and would start without appr
 
 
 def register(app: typer.Typer) -> None:
-    app.command("import", rich_help_panel=PANEL)(import_servers)
+    app.command("import", rich_help_panel="Configure")(import_servers)
 
 
 def import_servers(
@@ -45,13 +43,13 @@ def import_servers(
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Write nothing.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Import the project's file unasked.")] = False,
-    log: flags.Log = None,
+    log: flags.IgnoredLog = None,
 ) -> None:
     """Copy servers from another host. Exits with 1 if any had to be left out.
 
     Example: mcpledger import cursor --dry-run
     """
-    plan, other, notes = read_plan(project_options(log), quiet=True), OTHER_HOSTS[host], Notes()
+    plan, other, notes = read_plan(flags.project_options(), quiet=True), OTHER_HOSTS[host], Notes()
     places: dict[Path, ScopeName] = dict.fromkeys(other.project_files(plan.project), "local")
     places |= dict.fromkeys(other.user_files(), "user")
     found = [file.expanduser().absolute()] if file else [path for path in places if os.path.exists(path)]
@@ -73,12 +71,12 @@ def import_servers(
         skips_approval = places.get(path) == "local" and place.name != "project"
         is_asked = bool(added) and skips_approval and not (yes or dry_run)
         for name, raw in added.items():
-            entry = read_entry(raw, lambda _warning: None)
+            entry = read_entry(raw)
             if is_asked:
-                show(name, describe_entry(entry, entry.cwd, {}))
+                output.section(name, describe_entry(entry, entry.cwd, {}))
             else:
                 output.say("  ", (output.one_line(name), "bold"), "  ", output.one_line(_target(entry)))
-        if is_asked and not (offers_approval() and typer.confirm(f"{_UNAPPROVED}. Import them?", err=True)):
+        if is_asked and not (asking.has_person() and typer.confirm(f"{_UNAPPROVED}. Import them?", err=True)):
             output.warn(output.one_line(f"{path} is left out. {_UNAPPROVED}; --yes imports them"))
             is_whole = False
             continue

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.hosting import project_options, until_signalled
+from mcpledger.cli.hosting import until_signalled
 from mcpledger.cli.logs import log_path
 from mcpledger.host.assembly import open_host
 from mcpledger.host.leftovers import Leftover, find_leftovers
@@ -19,7 +19,7 @@ def register(app: typer.Typer) -> None:
     app.command("leftovers", rich_help_panel="Debug")(leftovers)
 
 
-def leftovers(end: End = False, log: flags.Log = None, as_json: flags.Json = False) -> None:
+def leftovers(end: End = False, log: flags.LogFile = None, as_json: flags.Json = False) -> None:
     """Show the server processes that killed hosts left running. Exits with 1 while there are any.
 
     Example: mcpledger leftovers --end
@@ -27,8 +27,8 @@ def leftovers(end: End = False, log: flags.Log = None, as_json: flags.Json = Fal
     path = log_path(log)
 
     async def end_all() -> list[Leftover]:
-        async with open_host(**project_options(log) | {"connect": False}) as host:
-            return await host.end_leftovers()
+        async with open_host(**flags.project_options(log=log)) as host:
+            return await host._end_leftovers()
 
     left = find_leftovers(path)
     ended = until_signalled(end_all) if end and left else []

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from mcpledger.cli import flags, output
+from mcpledger.cli import completing, flags, output
 from mcpledger.cli.logs import find_run, open_log
 from mcpledger.events.records import EVENT_TYPES
 from mcpledger.host.core import suggestion
@@ -22,7 +22,10 @@ def register(app: typer.Typer) -> None:
 def show_log(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep showing new events.")] = False,
     servers: flags.Servers = None,
-    types: Annotated[list[str] | None, typer.Option("--type", metavar="TYPE", help="Only this type.")] = None,
+    types: Annotated[
+        list[str] | None,
+        typer.Option("--type", metavar="TYPE", help="Only this type.", autocompletion=completing.event_types),
+    ] = None,
     since: flags.Since = None,
     until: flags.Until = None,
     run: flags.Run = None,

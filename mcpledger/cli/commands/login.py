@@ -1,21 +1,19 @@
 """`login` and `logout`."""
 
-import os
 from contextlib import suppress
 from functools import partial
 from typing import Annotated
 
-import trio
 import typer
 
 from mcpledger.actors.auth.keys import Key
 from mcpledger.actors.auth.login import SIGN_IN_S, SignInRequest, open_browser
 from mcpledger.cli import flags, output
-from mcpledger.cli.hosting import on_host, project_options
+from mcpledger.cli.asking import read_line
+from mcpledger.cli.hosting import on_host
 from mcpledger.host.assembly import Host
+from mcpledger.host.options import HostOptions
 
-Name = Annotated[str, typer.Argument(help="The server.")]
-_PASTED_BYTES_MAX = 64 * 1024
 _SIGNED_OUT = {
     "revoked": "signed out, and its tokens are revoked",
     "deleted": "signed out; its tokens are deleted here, but their issuer did not revoke them",
@@ -28,19 +26,16 @@ def register(app: typer.Typer) -> None:
     app.command("logout", rich_help_panel="Configure")(logout)
 
 
+@flags.with_options
 def login(
-    name: Name,
+    options: HostOptions,
+    name: flags.Name,
     no_browser: Annotated[
         bool, typer.Option("--no-browser", help="Print the URL, and take the redirect pasted back (for SSH).")
     ] = False,
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", min=0, help="How long to wait for you.")
     ] = SIGN_IN_S,
-    mcp_config: flags.McpConfig = None,
-    strict: flags.Strict = False,
-    trust_project: flags.TrustProject = False,
-    settings: flags.Settings = None,
-    log: flags.Log = None,
 ) -> None:
     """Sign in to a server with OAuth. Running hosts then connect to it by themselves.
 
@@ -59,25 +54,19 @@ def login(
             output.complain(output.one_line(f"{name}: {status.state} after the sign-in: {status.reason}"))
         return status.state == "connected"
 
-    options = project_options(log, mcp_config, strict, trust_project, settings)
-    options["connect"] = False
     if not on_host(options, work):
         raise typer.Exit(1)
 
 
+@flags.with_options
 def logout(
-    name: Name,
-    mcp_config: flags.McpConfig = None,
-    strict: flags.Strict = False,
-    settings: flags.Settings = None,
-    log: flags.Log = None,
+    options: HostOptions,
+    name: flags.Name,
 ) -> None:
     """Delete a server's tokens, and revoke them where its issuer allows that.
 
     Example: mcpledger logout issues
     """
-    options = project_options(log, mcp_config, strict, settings=settings)
-    options["connect"] = False
     output.say(output.one_line(name), ": ", _SIGNED_OUT[on_host(options, lambda host: host.logout(name))])
 
 
@@ -91,13 +80,8 @@ async def _ask(uses_browser: bool, request: SignInRequest) -> str | None:
             return None
         say("No browser could be opened.")
     say("If the browser ends on a page that does not load, paste that page's address here:")
-    return await trio.to_thread.run_sync(_read_line, abandon_on_cancel=True)
-
-
-def _read_line() -> str:
-    """Not through `sys.stdin`, whose lock a thread that is left behind would hold at exit."""
-    line = b""
-    with suppress(OSError):
-        while len(line) < _PASTED_BYTES_MAX and b"\n" not in line.lstrip() and (more := os.read(0, 4096)):
-            line += more
-    return line.decode(errors="replace").strip().partition("\n")[0]
+    pasted = ""
+    with suppress(EOFError, OSError):
+        while not pasted:
+            pasted = await read_line()
+    return pasted

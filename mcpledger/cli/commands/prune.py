@@ -44,12 +44,14 @@ def prune(
     ] = None,
     save: Annotated[bool, typer.Option("--save", help="Make these the log's bounds from now on.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say about how much would go.")] = False,
-    log: flags.Log = None,
+    log: flags.LogFile = None,
     as_json: flags.Json = False,
 ) -> None:
     """Remove the oldest closed segments until the log is within its bounds, as hosts do by themselves.
 
-    A new log's bounds are 1 GiB and 365 days. Example: mcpledger prune --max-age 30d --dry-run
+    A new log's bounds are 1 GiB and 365 days.
+
+    Example: mcpledger prune --max-age 30d --dry-run
     """
     path = log_path(log)
     bounds = {

@@ -9,12 +9,14 @@ from typing import Annotated
 
 import typer
 
-from mcpledger.cli import flags, output
-from mcpledger.cli.hosting import on_host, project_options
+from mcpledger.cli import completing, flags, output
+from mcpledger.cli.hosting import on_host
+from mcpledger.config.options import several
 from mcpledger.events.errors import ConfigError
 from mcpledger.gateway.host import GatewayHost
 from mcpledger.gateway.listening import Listener, listen, take_token
 from mcpledger.gateway.loops import Identity
+from mcpledger.host.options import HostOptions
 from mcpledger.store.clock import off_loop
 
 _WRAPPED = "server"  # The name of a server that is given after `--` without `--server`.
@@ -25,13 +27,20 @@ def register(app: typer.Typer) -> None:
     app.command("serve", rich_help_panel="Use servers")(serve)
 
 
+@flags.with_options
 def serve(
+    options: HostOptions,
     target: Annotated[
         list[str] | None,
         typer.Argument(metavar="[-- COMMAND... | URL]", help="Front this server, which needs no entry."),
     ] = None,
     server: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Front only this server, under its own tool names.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Front only this server, under its own tool names.",
+            autocompletion=completing.servers,
+        ),
     ] = None,
     http: Annotated[
         str | None, typer.Option(metavar="[HOST:]PORT", help="Listen for HTTP, by default on loopback.")
@@ -42,16 +51,13 @@ def serve(
     print_token: Annotated[
         bool, typer.Option("--print-token", help="Print the bearer token that HTTP clients need, and stop.")
     ] = False,
-    mcp_config: flags.McpConfig = None,
-    strict: flags.Strict = False,
-    trust_project: flags.TrustProject = False,
-    settings: flags.Settings = None,
     capture_full: flags.Capture = False,
-    log: flags.Log = None,
 ) -> None:
     """Offer all servers' tools, resources and prompts to an MCP client, over stdio or HTTP.
 
-    Example: mcpledger serve --server files -- npx -y @modelcontextprotocol/server-filesystem .
+    Example: mcpledger serve --server db
+
+    Example: mcpledger serve -- npx -y @modelcontextprotocol/server-memory
     """
     if print_token:
         print(take_token())
@@ -60,9 +66,9 @@ def serve(
         raise ConfigError("--allow-host needs --http")
     if target:
         server = server or _WRAPPED
-        mcp_config = [*(mcp_config or ()), json.dumps({"mcpServers": {server: _entry(target)}})]
-    options = project_options(log, mcp_config, strict, trust_project, settings)
-    options["capture"] = "full" if capture_full else "facts"
+        wrapped = json.dumps({"mcpServers": {server: _entry(target)}})
+        options["mcp_config"] = [*several(options["mcp_config"]), wrapped]
+    options.update({"connect": True, "capture": "full" if capture_full else "facts"})
     listener = None if http is None else listen(http, allow_host or ())
     arguments = sys.argv[sys.argv.index("serve") + 1 :]
     identity = Identity(arguments, listener.address, listener.names) if listener else Identity(arguments)

@@ -25,7 +25,7 @@ def ship(
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on, through outages, until Ctrl-C.")
     ] = False,
-    log: flags.Log = None,
+    log: flags.LogFile = None,
     as_json: flags.Json = False,
 ) -> None:
     """Copy the records that the fleet's log lacks. It can be stopped and run again at any point.

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.commands.servers import print_statuses
 from mcpledger.cli.logs import At, find_moment, open_log
+from mcpledger.cli.statuses import print_statuses
 from mcpledger.store.views import fold_run
 from mcpledger.tools.values import status_of
 
@@ -24,7 +24,7 @@ def status(
 ) -> None:
     """Show the servers of the newest live run, or else of the last one. Starts nothing.
 
-    Example: mcpledger status --at 2026-03-01T09:30 --json
+    Example: mcpledger status --run last --json
     """
     if watch and at is not None:
         raise typer.BadParameter("--watch shows the present, so it cannot go with --at")

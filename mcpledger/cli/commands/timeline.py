@@ -9,6 +9,7 @@ import typer
 from mcpledger.audit.timeline import timeline
 from mcpledger.cli import flags, output
 from mcpledger.cli.commands.audit import walking
+from mcpledger.cli.commands.replay import Bundle, source
 from mcpledger.events.errors import ConfigError
 
 
@@ -17,7 +18,7 @@ def register(app: typer.Typer) -> None:
 
 
 def write_timeline(
-    bundle: Annotated[str | None, typer.Argument(help="A bundle to show, in place of the log.")] = None,
+    bundle: Bundle = None,
     out: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE", help="- is stdout.")
     ] = "timeline.html",
@@ -31,9 +32,7 @@ def write_timeline(
 
     Example: mcpledger timeline --since 1d -o report.html
     """
-    if bundle and log:
-        raise typer.BadParameter("give a bundle or --log, not both")
-    with walking(bundle or log, run, servers, since, until) as walk:
+    with walking(source(bundle, log), run, servers, since, until) as walk:
         page = timeline(walk)
         if page.left_out:
             output.warn(f"the {page.left_out:,} oldest calls and events are left out; see them with --until")

@@ -6,15 +6,15 @@ from typing import Annotated, get_args
 import typer
 from msgspec import structs
 
-from mcpledger.cli import flags, output
-from mcpledger.cli.hosting import on_host, project_options
+from mcpledger.cli import completing, flags, output
+from mcpledger.cli.hosting import on_host
 from mcpledger.cli.projects import existing_log, read_plan
-from mcpledger.events import inputs
 from mcpledger.events.specs import BlockedState, Standing
 from mcpledger.gates.approval import command_for
 from mcpledger.gates.explaining import Explainer, Explanation
 from mcpledger.gates.planning import Plan, PlannedServer
 from mcpledger.host.assembly import Host
+from mcpledger.host.options import HostOptions
 from mcpledger.store.reading import Log
 from mcpledger.store.views import fold_run
 
@@ -25,31 +25,30 @@ def register(app: typer.Typer) -> None:
     app.command(rich_help_panel="Debug")(why)
 
 
+@flags.with_options
 def why(
-    name: Annotated[str, typer.Argument(help="A server, or a tool.")],
+    options: HostOptions,
+    name: Annotated[
+        str, typer.Argument(help="A server, or a tool.", autocompletion=completing.servers_and_tools)
+    ],
     no_connect: Annotated[bool, typer.Option("--no-connect", help="Start nothing; go by the log.")] = False,
-    mcp_config: flags.McpConfig = None,
-    strict: flags.Strict = False,
-    trust_project: flags.TrustProject = False,
-    settings: flags.Settings = None,
-    log: flags.Log = None,
     as_json: flags.Json = False,
 ) -> None:
     """Name the gate that stops a server or tool, its rule and file, and what mends it.
 
-    Exits with 1 if something is in the way. Example: mcpledger why mcp__db__query
+    Exits with 1 if something is in the way.
+
+    Example: mcpledger why mcp__db__query
     """
 
     async def try_it(host: Host) -> Explanation:
         if (server := host.why(name).server) in host.status():
-            host._post(server, inputs.Start())
-            await host._wait_until_settled([server])
+            await host._bring_up([server])
         return host.why(name)
 
-    options = project_options(log, mcp_config, strict, trust_project, settings)
     plan = read_plan(options, quiet=True)
     found, is_live = Explainer(plan, {}, lambda _digest: ()).explain(name), False
-    with existing_log(plan, log) as opened:
+    with existing_log(plan, flags.log_in(options)) as opened:
         if opened:
             found, is_live = _from_log(name, plan, opened) or (found, False)
     planned = plan.servers.get(found.server)
@@ -58,7 +57,7 @@ def why(
         note = f"this is how a running host has it; `{again}` makes it read its files again"
         found = dataclasses.replace(found, notes=(*found.notes, note))
     if planned and not (planned.blocked or is_live or no_connect):
-        options.update({"connect": False, "ask": lambda _request: False})
+        options["ask"] = lambda _request: False
         name = found.tool or found.server
         found = on_host(options, try_it)
     _show(found, as_json)
