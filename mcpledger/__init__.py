@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from mcpledger.actors.transports.channel import MessageChannel
+from mcpledger.actors.auth.login import SignInRequest
 from mcpledger.config.locations import Locations
 from mcpledger.config.options import ApprovalRequest, PermissionRequest
 from mcpledger.events.errors import (
@@ -22,8 +22,6 @@ from mcpledger.gates.explaining import Explanation
 from mcpledger.gates.hooks import Hook
 from mcpledger.host.assembly import Host, open_host
 from mcpledger.host.bridging import Bridge
-from mcpledger.host.leftovers import Leftover
-from mcpledger.host.signin import SignInRequest
 from mcpledger.host.toolbox import Toolbox
 from mcpledger.store.history import Event
 from mcpledger.tools.content import Prompt, PromptResult, Resource, ResourceResult
@@ -42,10 +40,8 @@ __all__ = [
     "Hook",
     "Host",
     "HostError",
-    "Leftover",
     "Locations",
     "LogUnavailable",
-    "MessageChannel",
     "OutcomeUnknown",
     "PermissionDenied",
     "PermissionRequest",

@@ -82,6 +82,14 @@ def decode(data: bytes, file: object) -> str:
         raise Unreadable(file, f"line {line} is not UTF-8 text; save the file as UTF-8") from None
 
 
+def read_text(path: Path, *, pipes: bool = False) -> str:
+    """Of a file that somebody named, so that a missing one is an error."""
+    data = read_bytes(path, pipes=pipes)
+    if data is None:
+        raise Unreadable(path, "there is no such file")
+    return decode(data, path)
+
+
 def read_object(path: Path, notes: Notes) -> dict[str, Any] | None:
     data = read_bytes(path)
     return None if data is None else parse_object(decode(data, path), path, notes)
@@ -96,14 +104,11 @@ def read_or_warn(path: Path, notes: Notes) -> dict[str, Any]:
 
 
 def read_given(given: str, label: str, notes: Notes) -> tuple[str, dict[str, Any]]:
-    """A file or JSON text that the caller named, and what to call it. Here a missing file is an error."""
+    """A file or JSON text that the caller named, and what to call it."""
     if is_json_text(given):
         return label, parse_object(given, label, notes)
     path = Path(os.path.expanduser(given)).absolute()
-    data = read_bytes(path, pipes=True)
-    if data is None:
-        raise Unreadable(path, "there is no such file")
-    return str(path), parse_object(decode(data, path), path, notes)
+    return str(path), parse_object(read_text(path, pipes=True), path, notes)
 
 
 def parse_object(text: str, file: object, notes: Notes) -> dict[str, Any]:
@@ -139,6 +144,11 @@ def kind_of(value: object) -> str:
     kinds = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
     is_number = isinstance(value, int | float | Decimal)
     return kinds.get(type(value), "a number" if is_number else f"a {type(value).__name__}")
+
+
+def as_text(value: object) -> str:
+    """A setting that stands for a variable's value, spelled as in JSON."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _parse(text: str, file: object, **hooks: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from mcpledger.actors.auth.settings import read_settings as read_oauth
+from mcpledger.actors.endpoint import HEADER_NAME
 from mcpledger.config.documents import kind_of
 from mcpledger.events.specs import REMOTE_WIRES, WIRES
 
@@ -30,7 +31,6 @@ _REMARK = re.compile(
 )
 _UNUSABLE = re.compile("[\0\ud800-\udfff]")
 _EATEN_BACKSLASH = re.compile(r"[A-Za-z]:(?:[\b\f\n\r\t]|\\.*[\b\f\n\r\t].)")
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _MS_MAX = 2**53
 _TEXT_CHARS_MAX = 128 * 1024  # No longer argument can be given to a process on Linux.
 _NESTING_MAX = 20
@@ -101,7 +101,11 @@ def transport_of(url: str) -> str:
     return "ws" if place.startswith(("ws:", "wss:")) else "sse" if place.endswith("/sse") else "http"
 
 
-def read_entry(raw: object, warn: Warn, *, from_code: bool = False) -> Entry:
+def quietly(_warning: str) -> None:
+    """For a reader that shows no warnings."""
+
+
+def read_entry(raw: object, warn: Warn = quietly, *, from_code: bool = False) -> Entry:
     """Raises `BadEntry`."""
     if from_code and any(kind.__module__.startswith("mcp.server") for kind in type(raw).__mro__):
         return Entry("in-process", peer=raw)
@@ -282,7 +286,7 @@ def _remote(fields: _Fields, transport: str, url_key: str) -> dict[str, Any]:
         fields.warn(f"{url_key} is read as url")
     url, headers, oauth = fields.text(url_key), fields.table("headers"), fields.take("oauth") or {}
     for name in headers:
-        if (valid := _HEADER_NAME.match(name)) is None or valid[0] != name:
+        if (valid := HEADER_NAME.match(name)) is None or valid[0] != name:
             # Only its start: a whole header, token and all, may have been pasted as the name.
             start = name[: valid.end() + 1 if valid else 1]
             raise BadEntry(f"no header name can begin with {start!r}, as one in headers does")

@@ -17,7 +17,7 @@ class PermissionRequest:
 
     name: str  # As the model sees it.
     server: str
-    tool: str  # The server's own name for it.
+    own_name: str  # The server's name for it.
     arguments: Mapping[str, Any] = field(repr=False)
     reason: str  # Why somebody is asked.
     rule: str = ""  # What demands the question; empty if it is only that no rule allows the call.

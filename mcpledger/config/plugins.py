@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from mcpledger.actors.facts import object_at
-from mcpledger.config.documents import Notes, Unreadable, read_object, read_or_warn, storable
+from mcpledger.config.documents import (
+    Notes,
+    Unreadable,
+    as_text,
+    parse_object,
+    read_object,
+    read_or_warn,
+    read_text,
+    storable,
+)
 from mcpledger.config.settings import Settings
 from mcpledger.config.sources import Source, server_map, sources_of
 from mcpledger.events.names import safe
@@ -56,9 +65,7 @@ def plugin_sources(plugin: str, root: Path, user_dir: Path, settings: Settings, 
 def _entries_in(path: Path, notes: Notes, *, needed: bool) -> dict[str, Any]:
     if path.suffix in (".mcpb", ".dxt"):
         raise Unreadable(path, "packed bundles are not read")
-    document = read_object(path, notes)
-    if document is None and needed:
-        raise Unreadable(path, "there is no such file")
+    document = parse_object(read_text(path), path, notes) if needed else read_object(path, notes)
     return server_map(document or {}, str(path), notes)
 
 
@@ -69,11 +76,7 @@ def _options(plugin: str, manifest: dict[str, Any], settings: Settings) -> dict[
     for layer in reversed(settings.layers):
         if layer.scope not in ("project", "local"):
             options |= object_at(layer.values, "pluginConfigs", plugin, "options")
-    return {
-        f"user_config.{key}": str(value).lower() if isinstance(value, bool) else str(value)
-        for key, value in options.items()
-        if value is not None
-    }
+    return {f"user_config.{key}": as_text(value) for key, value in options.items() if value is not None}
 
 
 def _indexed(installs: object, project: Path) -> Path | None:

@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote, urlsplit
 from msgspec import structs
 
 from mcpledger.actors.endpoint import Endpoint, HeadersHelper
-from mcpledger.config.documents import Notes, Unreadable, decode, read_bytes, storable
+from mcpledger.config.documents import Notes, Unreadable, read_text, storable
 from mcpledger.config.entries import BadEntry, Entry, Warn, check_remote, read_entry
 from mcpledger.config.launchers import obeyed_file
 from mcpledger.config.locations import Locations
@@ -137,9 +137,7 @@ class Resolver:
 
         path = self.project / os.path.expanduser(name)
         try:
-            if (data := read_bytes(path)) is None:
-                raise Unreadable(path, "there is no such file")
-            lines = list(parse_stream(io.StringIO(decode(data, path), newline=None)))
+            lines = list(parse_stream(io.StringIO(read_text(path), newline=None)))
         except Unreadable as error:
             raise BadEntry(f"envFile {shown}: {error.problem}") from None
         for line in lines:

@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from mcpledger.actors.facts import object_at
-from mcpledger.config.documents import Notes, Unreadable, kind_of, read_given, read_object, read_or_warn
+from mcpledger.config.documents import (
+    Notes,
+    Unreadable,
+    as_text,
+    kind_of,
+    read_given,
+    read_object,
+    read_or_warn,
+)
 from mcpledger.config.locations import Locations, checkout_root
 
 
@@ -65,7 +73,7 @@ class Settings:
     def environment(self) -> dict[str, str]:
         """The process's environment, with what trusted settings add to it."""
         return dict(os.environ) | {
-            name: str(value).lower() if isinstance(value, bool) else str(value)
+            name: as_text(value)
             for name, value in self.trusted.merged("env").items()
             if value is not None and re.fullmatch(r"[^=\0]+", name) and "\0" not in str(value)
         }

@@ -1,5 +1,7 @@
-"""The environment variables that set deadlines and limits."""
+"""The environment variables that set deadlines, limits, and how much a model is shown."""
 
+import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +13,7 @@ _DEFAULTS = ServerSpec("")
 _FLOOR_MS = 1_000
 _SILENCE_MS = {"stdio": 1_800_000, "http": 300_000, "sse": 300_000, "ws": 300_000, "claudeai-proxy": 300_000}
 _LAZY_STOP_MS = 600_000
+_AUTO_PERCENT = 10
 _LIMITS = {
     "MCP_SERVER_CONNECTION_BATCH_SIZE": "local_starts_max",
     "MCP_REMOTE_SERVER_CONNECTION_BATCH_SIZE": "remote_starts_max",
@@ -34,6 +37,12 @@ class Tuning:
         self._silence_ms = number("CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT")
         self._probes = environment.get("MCP_PROTOCOL_NEGOTIATION", "").strip().lower() != "legacy"
 
+        self.defer_from_percent = _defer_from_percent(environment.get("ENABLE_TOOL_SEARCH", ""), notes)
+        self.description_chars = number("CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH") or 2_048
+        self.output_tokens = number("MAX_MCP_OUTPUT_TOKENS") or 25_000
+        background_ms = number("CLAUDE_CODE_MCP_AUTO_BACKGROUND_MS")
+        self.background_s = 120 if background_ms is None else background_ms / 1000 or math.inf
+
     def for_entry(self, entry: Entry) -> dict[str, Any]:
         """The fields of its spec that the environment has a say in."""
         call_ms = entry.call_ms or self._call_ms
@@ -52,3 +61,15 @@ class Tuning:
         if entry.transport not in _SILENCE_MS or self._silence_ms == 0:
             return 0
         return max(self._silence_ms or _SILENCE_MS[entry.transport], _FLOOR_MS, entry.call_ms or 0)
+
+
+def _defer_from_percent(setting: str, notes: Notes) -> float:
+    """The share of a model's context that definitions may take before they are deferred."""
+    word = setting.strip().lower()
+    if auto := re.fullmatch(r"auto(?::\s*([0-9]{1,3}))?", word):
+        return int(auto[1] or _AUTO_PERCENT)
+    if word in ("false", "0", "no", "off"):
+        return math.inf
+    if word not in ("", "true", "1", "yes", "on"):
+        notes.warn("", "ENABLE_TOOL_SEARCH is ignored: it must be true, false, auto or auto:N")
+    return 0

@@ -1,6 +1,9 @@
 """Judging an entry before it is written to a file."""
 
-from mcpledger.config.entries import BadEntry, Entry, check_remote, read_entry
+from collections.abc import Mapping
+from typing import Any
+
+from mcpledger.config.entries import BadEntry, Entry, check_remote, quietly, read_entry
 from mcpledger.config.variables import Expander, project_variables
 from mcpledger.events.specs import Verdict
 from mcpledger.gates.planning import Plan
@@ -10,27 +13,23 @@ def admit(name: str, raw: object, plan: Plan) -> Verdict | None:
     """Why policy forbids it. Raises `BadEntry`, but not for a variable that may be set later."""
     if plan.exclusion:
         return plan.exclusion
-    written = read_entry(raw, _quietly)
+    written = read_entry(raw)
     try:
         entry = _expanded(written, plan)
     except BadEntry:
         return None  # It is judged when it starts.
     if entry.url:
-        check_remote(entry, _quietly)
+        check_remote(entry, quietly)
     return plan.policy.judge(name, entry.command_line, entry.url)
 
 
-def oauth_client(raw: object, plan: Plan) -> tuple[str, str]:
-    """The URL and client id that a client's secret is stored under. Raises `BadEntry`."""
-    entry = _expanded(read_entry(raw, _quietly), plan)
+def oauth_client(raw: object, plan: Plan) -> tuple[str, Mapping[str, Any]]:
+    """The URL and the `oauth` object that a client's secret is stored for. Raises `BadEntry`."""
+    entry = _expanded(read_entry(raw), plan)
     if not (entry.url and entry.oauth.get("clientId")):
         raise BadEntry("--client-secret needs a remote server with a client id")
-    return entry.url.strip(), str(entry.oauth["clientId"])
+    return entry.url.strip(), entry.oauth
 
 
 def _expanded(entry: Entry, plan: Plan) -> Entry:
-    return Expander(plan.environment | project_variables(plan.project)).expand_entry(entry, _quietly)
-
-
-def _quietly(_warning: str) -> None:
-    """Warnings are shown once the entry has been written."""
+    return Expander(plan.environment | project_variables(plan.project)).expand_entry(entry, quietly)

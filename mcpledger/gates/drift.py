@@ -11,7 +11,8 @@ from mcpledger.config.documents import storable
 from mcpledger.events.kinds.gates import Decision, EntryDecided, ToolDrifted, ToolsPinned
 from mcpledger.events.pages import Item
 from mcpledger.events.specs import Verdict
-from mcpledger.gates.approval import command_for, visible
+from mcpledger.gates.approval import command_for
+from mcpledger.gates.describing import visible
 from mcpledger.store.decisions import Decisions
 
 _DEFINITION_BYTES_MAX = 64 * 1024  # The decisions log is never pruned, so larger ones keep only their hash.

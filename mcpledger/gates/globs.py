@@ -1,25 +1,13 @@
 """Patterns in which `*` is the only special character."""
 
+import fnmatch
+import re
 from collections.abc import Callable
+from functools import lru_cache, partial
 
 
+@lru_cache(maxsize=4_096)
 def glob(pattern: str) -> Callable[[str], bool]:
-    """The test takes time in proportion to the text, however many stars there are."""
     if "*" not in pattern:
         return lambda text: text == pattern
-    first, *middle, last = pattern.split("*")
-    if not middle and not last:
-        return lambda text: text.startswith(first)
-
-    def matches(text: str) -> bool:
-        position, end = len(first), len(text) - len(last)
-        if position > end or not text.startswith(first) or not text.endswith(last):
-            return False
-        for part in middle:
-            position = text.find(part, position, end)
-            if position < 0:
-                return False
-            position += len(part)
-        return True
-
-    return matches
+    return partial(fnmatch.fnmatchcase, pat=re.sub(r"[?\[]", r"[\g<0>]", pattern))

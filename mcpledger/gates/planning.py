@@ -47,7 +47,7 @@ class Plan:
     servers: dict[str, PlannedServer]
     notes: list[tuple[str, Event]]  # Each with its server, or "".
     skipped: list[Unreadable]  # Files that were found and could not be used.
-    limits: dict[str, int]  # Overrides of `Limits`.
+    tuning: Tuning
     hooks: list[tuple[str, dict[str, Any]]]  # Each settings file whose hooks may run, and its `hooks`.
     settings: Settings
     environment: dict[str, str]  # The process's, with the `env` of trusted settings.
@@ -96,6 +96,9 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
         options, project, locations, environment, tuning, digester, is_trusted, is_trusted_here
     )
     winners = _winners(sources, resolver, notes)
+    for name in several(options.get("channels")):
+        if name not in winners:
+            notes.warn("", f"channels= names {name!r}, but no server has that name")
     policy = Policy(settings, notes, digester)
     legacy = [Layer("local", str(locations.user_file), section) for section in user_file.sections]
     approvals = Approvals(settings, legacy, notes, trust_project=trust_project)
@@ -113,7 +116,7 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
         servers=servers,
         notes=notes.found,
         skipped=notes.skipped,
-        limits=tuning.limits,
+        tuning=tuning,
         hooks=settings.hooks(),
         settings=settings,
         environment=environment,

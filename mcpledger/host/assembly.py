@@ -1,28 +1,45 @@
 """Puts the parts of a host together, and opens one."""
 
+import itertools
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TypeVar, Unpack
+from typing import Literal, TypeVar, Unpack
 
 import trio
 
-from mcpledger.host.agent import Agent, AgentOptions
-from mcpledger.host.answering import Answering, AnsweringOptions
+from mcpledger.events.errors import ConfigError
 from mcpledger.host.bridging import Bridging
-from mcpledger.host.core import Core, CoreOptions, suggestion
+from mcpledger.host.channels import Channels
+from mcpledger.host.core import Core, suggestion
 from mcpledger.host.leftovers import Leftovers
-from mcpledger.host.signin import SignIn, SignInOptions
-from mcpledger.host.upkeep import Upkeep, UpkeepOptions
+from mcpledger.host.offering import Offering
+from mcpledger.host.options import HostOptions as HostOptions
+from mcpledger.host.signin import SignIn
+from mcpledger.host.toolbox import Toolbox
+from mcpledger.host.upkeep import Upkeep
+from mcpledger.tools.formats import FORMATS
 
 AnyHost = TypeVar("AnyHost", bound=Core)
 
 
-class HostOptions(CoreOptions, AnsweringOptions, AgentOptions, SignInOptions, UpkeepOptions, total=False):
-    """The keyword arguments of `open_host`."""
-
-
-class Host(Upkeep, Agent, Answering, SignIn, Bridging, Leftovers):
+class Host(Upkeep, Channels, Offering, SignIn, Bridging, Leftovers):
     """A running host. `open_host` makes one, and any task may use it."""
+
+    def __init__(self, options: HostOptions) -> None:
+        super().__init__(options)
+        self._toolbox_numbers = itertools.count(1)
+
+    def toolbox(
+        self,
+        format: Literal["anthropic", "openai"] = "anthropic",
+        *,
+        search: bool | None = None,
+        context_tokens: int = 200_000,
+    ) -> Toolbox:
+        """The tools for one conversation, in a model API's format. `search` overrides ENABLE_TOOL_SEARCH."""
+        if format not in FORMATS:
+            raise ConfigError(f'the format must be "anthropic" or "openai", not {format!r}')
+        return Toolbox(self, next(self._toolbox_numbers), FORMATS[format], search, context_tokens)
 
 
 def open_host(**options: Unpack[HostOptions]) -> AbstractAsyncContextManager[Host]:

@@ -1,5 +1,6 @@
 """Standing decisions in a running host: making them, noticing those of other processes, and reloading."""
 
+import logging
 import threading
 from collections.abc import Iterable
 from copy import deepcopy
@@ -13,17 +14,19 @@ from mcpledger.events import inputs
 from mcpledger.events.errors import ConfigError, LogUnavailable
 from mcpledger.events.kinds import gates
 from mcpledger.gates import choices
-from mcpledger.gates.approval import entry_digest, what_will_run
+from mcpledger.gates.approval import entry_digest
 from mcpledger.gates.choices import Choices
+from mcpledger.gates.describing import visible, what_will_run
 from mcpledger.gates.drift import for_run_log
 from mcpledger.gates.planning import Plan, make_plan
 from mcpledger.host.callbacks import consult
 from mcpledger.host.calling import Calling
-from mcpledger.host.core import CoreOptions
+from mcpledger.host.options import HostOptions
 from mcpledger.store.clock import off_loop
 from mcpledger.store.decisions import Decisions, stamped
 
 _POLL_S = 0.2
+_logger = logging.getLogger("mcpledger.config")
 
 
 def _is_about_files(decision: gates.Decision) -> bool:
@@ -36,7 +39,7 @@ def _is_about_files(decision: gates.Decision) -> bool:
 class Deciding(Calling):
     _decisions: Decisions
 
-    def __init__(self, options: CoreOptions) -> None:
+    def __init__(self, options: HostOptions) -> None:
         super().__init__(options)
         self._sources = anchored(options)
         self._updating = trio.Lock()
@@ -125,6 +128,10 @@ class Deciding(Calling):
 
     async def _apply(self, plan: Plan) -> None:
         self._note([(name, stamped(one)) for name, one in choices.adoptions(plan, self._decisions)])
+        said = self._plan.notes if plan is not self._plan else []
+        for server, note in plan.notes:
+            if isinstance(note, gates.ConfigWarning) and (server, note) not in said:
+                _logger.warning("%s", visible(f"{server}: {note.describe()}" if server else note.describe()))
         await super()._apply(plan)
         for name in list(self._questions):
             if name not in plan.servers or plan.servers[name].blocked != "needs-approval":

@@ -20,8 +20,8 @@ from mcpledger.gates.explaining import Explainer, Explanation
 from mcpledger.gates.permissions import Ruling, needs_person
 from mcpledger.host.callbacks import consult
 from mcpledger.host.calling import Invocation
-from mcpledger.host.core import CoreOptions
 from mcpledger.host.deciding import Deciding
+from mcpledger.host.options import HostOptions
 from mcpledger.store.decisions import current_user, stamped
 from mcpledger.tools.values import Tool
 
@@ -30,7 +30,7 @@ _PINNED_BYTES_MAX = 32 * 1024 * 1024
 
 
 class Gating(Deciding):
-    def __init__(self, options: CoreOptions) -> None:
+    def __init__(self, options: HostOptions) -> None:
         super().__init__(options)
         self._pinned_bytes: Counter[str] = Counter()
         self._user = current_user()
@@ -64,10 +64,10 @@ class Gating(Deciding):
     def _holds(self, tool: Tool) -> Verdict | None:
         if not self._plan.holds_drift:
             return None
-        return drift.held(tool.server, tool.own_name, tool.hash, self._decisions)
+        return drift.held(tool.server, tool.own_name, tool._hash, self._decisions)
 
     async def _permit(self, tool: Tool, invocation: Invocation) -> Verdict:
-        """In `invocation.notes`, "hook" is a hook's allow or ask, and "ask" replaces `ask=` for this call."""
+        """In `invocation.notes`, "hook" is a hook's allow or ask."""
         ruling = self._rule(tool, invocation.arguments)
         if hook := invocation.notes.get("hook"):
             ruling = self._plan.permissions.with_hook(ruling, hook)
@@ -104,10 +104,7 @@ class Gating(Deciding):
             tool.description,
             annotations,
         )
-        classifier, ask = (
-            self._options.get("classifier"),
-            invocation.notes.get("ask", self._options.get("ask")),
-        )
+        classifier, ask = self._options.get("classifier"), self._options.get("ask")
         who = "classifier"
         try:
             answer = (

@@ -1,9 +1,8 @@
 """Hooks at work around calls and forms."""
 
 import secrets
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypedDict, cast
+from typing import Any
 
 import msgspec
 import trio
@@ -14,25 +13,21 @@ from mcpledger.events.errors import HostError, PermissionDenied
 from mcpledger.events.kinds.model import HookRan
 from mcpledger.events.specs import Verdict
 from mcpledger.gates import hooks
-from mcpledger.gates.hooks import Handler, Hook, Said
+from mcpledger.gates.hooks import Handler, Said
 from mcpledger.gates.hooks_running import run_hooks
 from mcpledger.gates.planning import Plan
 from mcpledger.host.answering import Answering
 from mcpledger.host.calling import Invocation
 from mcpledger.host.checking import Checking
-from mcpledger.host.core import CoreOptions
+from mcpledger.host.options import HostOptions
 from mcpledger.tools.questions import ElicitRequest
 from mcpledger.tools.values import Tool, ToolResult, text_block, text_result
 
 
-class HookingOptions(TypedDict, total=False):
-    hooks: Sequence[Hook]
-
-
 class Hooking(Checking, Answering):
-    def __init__(self, options: CoreOptions) -> None:
+    def __init__(self, options: HostOptions) -> None:
         super().__init__(options)
-        self._function_hooks = hooks.function_handlers(cast(HookingOptions, options).get("hooks") or ())
+        self._function_hooks = hooks.function_handlers(options.get("hooks") or ())
         self._read_hooks: tuple[Plan | None, list[Handler]] = None, []
 
     def _make_plan(self) -> Plan:
@@ -134,7 +129,7 @@ class Hooking(Checking, Answering):
     async def _elicit(self, request: ElicitRequest, notes: dict[str, Any]) -> dict[str, Any]:
         server = request.server
         about = {"mcp_server_name": server, "mode": request.mode}
-        about |= {"elicitation_id": request.id} if request.id else {}
+        about |= {"elicitation_id": request._id} if request._id else {}
         asked = {"url": request.url} if request.mode == "url" else {"requested_schema": request.schema}
         answers = await self._run_hooks(
             "Elicitation", server, server, message=request.message, **about, **asked

@@ -3,14 +3,14 @@
 import socket
 import time
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import trio
 
-from mcpledger.actors import processes
+from mcpledger.actors import platforms, processes
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.transports import LeftoverEnded, LeftoverFound
 from mcpledger.host.gating import Gating
@@ -32,21 +32,21 @@ class Leftover:
     command: str  # As the log has it, without secrets.
     started: float  # Seconds since 1970.
     pids: tuple[int, ...]
-    _leader: int = field(repr=False)
-    _last_seen: float = field(repr=False)
+    leader: int
+    last_seen: float
 
 
 class Leftovers(Gating):
     _left_at_start: list[Leftover]
     _has_looked: trio.Event | None = None
 
-    async def leftovers(self) -> list[Leftover]:
+    async def _leftovers(self) -> list[Leftover]:
         """The servers of killed hosts that used this log, as far as they still run."""
         if self._journal.log.presence.announced() == [self.run]:
             return []
         return await off_loop(partial(find_leftovers, self.log_path))
 
-    async def end_leftovers(self) -> list[Leftover]:
+    async def _end_leftovers(self) -> list[Leftover]:
         """End those processes, with SIGTERM and then SIGKILL. Returns what has been ended."""
         self._require_open()
         ended = []
@@ -57,11 +57,11 @@ class Leftovers(Gating):
                 event = LeftoverEnded(leftover.run, leftover.pids, step, current_user())
                 await self._record(leftover.server, event)
 
-        found = await self.leftovers()
+        found = await self._leftovers()
         async with trio.open_nursery() as nursery:
             for leftover in found:
                 nursery.start_soon(end, leftover)
-        await self.leftovers()  # This removes the markers of runs that now have nothing left.
+        await self._leftovers()  # This removes the markers of runs that now have nothing left.
         return [leftover for leftover in found if leftover in ended]
 
     async def _start(self) -> None:
@@ -83,7 +83,7 @@ class Leftovers(Gating):
         # Shielded, so that even the shortest run reports them.
         with trio.CancelScope(shield=True), suppress(LogUnavailable, OSError):
             try:
-                self._left_at_start = await self.leftovers()
+                self._left_at_start = await self._leftovers()
                 for leftover in self._left_at_start:
                     self._journal.observe(leftover.server, LeftoverFound(leftover.run, leftover.pids))
                     await self._journal.commit()
@@ -131,9 +131,9 @@ def _left_by(log: SqliteLog, run: str) -> list[Leftover] | None:
 
 
 async def _end(leftover: Leftover, grace_s: float) -> Literal["term", "kill"] | None:
-    if not processes.survivors(leftover._leader, leftover.started, leftover._last_seen):
+    if not processes.survivors(leftover.leader, leftover.started, leftover.last_seen):
         return None
-    tree = processes.Tree(leftover._leader)
+    tree = platforms.Tree(leftover.leader)
     for step in ("term", "kill"):
         tree.stop(force=step == "kill")
         with trio.move_on_after(grace_s):

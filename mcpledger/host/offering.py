@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypedDict, cast
+from functools import partial
+from typing import Any
 
 import msgspec
 import trio
@@ -10,31 +11,29 @@ import trio
 from mcpledger.actors.endpoint import Endpoint
 from mcpledger.actors.transports.base import Transport, Wiring
 from mcpledger.events import inputs
+from mcpledger.events.kinds.model import OutputLarge
 from mcpledger.events.specs import ServerSpec, Verdict, Wire
 from mcpledger.gates.permissions import Ruling
 from mcpledger.gates.planning import Plan, PlannedServer
 from mcpledger.host.browsing import Browsing
 from mcpledger.host.calling import Invocation
-from mcpledger.host.core import CoreOptions
 from mcpledger.host.hooking import Hooking
+from mcpledger.host.options import HostOptions
 from mcpledger.host.tasks import asking
 from mcpledger.store.clock import off_loop
-from mcpledger.tools.formats import Format
-from mcpledger.tools.functions import Functions, FunctionTransport, read_functions
-from mcpledger.tools.outputs import SavedOutputs
+from mcpledger.tools import outputs
+from mcpledger.tools.formats import Format, Json
+from mcpledger.tools.function_server import FunctionTransport
+from mcpledger.tools.functions import read_functions
 from mcpledger.tools.search import ToolIndex
-from mcpledger.tools.shelf import Preferences, Shown, show
+from mcpledger.tools.shelf import Shown, show
 from mcpledger.tools.values import Tool
 
 
-class OfferingOptions(TypedDict, total=False):
-    functions: Functions
-
-
 class Offering(Hooking, Browsing):
-    def __init__(self, options: CoreOptions) -> None:
+    def __init__(self, options: HostOptions) -> None:
         super().__init__(options)
-        self._functions = read_functions(cast(OfferingOptions, options).get("functions") or ())
+        self._functions = read_functions(options.get("functions") or ())
         self._shown: dict[Format, tuple[int, int, list[Shown]]] = {}
         self._index: ToolIndex | None = None
         self._indexed = -1
@@ -90,27 +89,33 @@ class Offering(Hooking, Browsing):
             return await super()._put_question(ruling, tool, invocation)
 
     @property
-    def _saved_outputs(self) -> SavedOutputs:
-        return SavedOutputs(self._plan.locations.state)
-
-    @property
-    def _preferences(self) -> Preferences:
-        return Preferences.read(self._plan.environment)
+    def _saved_outputs(self) -> outputs.SavedOutputs:
+        return outputs.SavedOutputs(self._plan.locations.state)
 
     def _shown_as(self, form: Format) -> list[Shown]:
         """The same list object until something changes."""
         self._refresh_lists()
-        version, limit = self._journal.view.version, self._preferences.description_chars
+        version, limit = self._journal.view.version, self._plan.tuning.description_chars
         made_at, made_for, made = self._shown.get(form, (-1, limit, []))
         if (made_at, made_for) != (version, limit):
-            known = {(one.tool.name, one.tool.hash): one for one in made if made_for == limit}
+            known = {(one.tool.name, one.tool._hash): one for one in made if made_for == limit}
             made = [
-                known.get((tool.name, tool.hash))
+                known.get((tool.name, tool._hash))
                 or show(tool, form, None if tool.name in self._functions else limit)
                 for tool in self.tools()
             ]
             self._shown[form] = version, limit, made
         return made
+
+    async def _fit(
+        self, blocks: list[Json], server: str, name: str, own_limit: int | None = None
+    ) -> list[Json]:
+        limit = self._plan.tuning.output_tokens
+        fit = partial(outputs.fit, blocks, self._saved_outputs, limit, own_limit)
+        fitted = fit() if outputs.is_short_text(blocks, limit, own_limit) else await off_loop(fit)
+        if fitted.saved or fitted.tokens > outputs.WARNING_TOKENS:
+            await self._record(server, OutputLarge(self._redactor.redact(name), fitted.tokens, fitted.saved))
+        return fitted.blocks
 
     async def _search(self, query: str, limit: int, *, by_name: bool = False) -> list[str]:
         async with self._index_lock:

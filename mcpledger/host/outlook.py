@@ -73,7 +73,7 @@ class Outlook:
         if self._search is not None or self.searches:
             return self._search is not False
         share = 100 * sum(one.tokens for one in tools) / max(self._context_tokens, 1)
-        return share >= self.host._preferences.defer_from_percent
+        return share >= self.host._plan.tuning.defer_from_percent
 
     @property
     def _has_servers(self) -> bool:
@@ -89,7 +89,7 @@ class Outlook:
 
     def _sights(self) -> dict[str, Sight]:
         self.update()
-        names, limit = defaultdict(list), self.host._preferences.description_chars
+        names, limit = defaultdict(list), self.host._plan.tuning.description_chars
         for name, shown in self.shelf.offered.items():
             names[shown.tool.server].append(name)
         sights = {}

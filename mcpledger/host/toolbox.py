@@ -10,18 +10,17 @@ import msgspec
 from mcpledger.actors.facts import object_at
 from mcpledger.actors.together import together
 from mcpledger.events import errors
-from mcpledger.events.kinds.model import CallBackgrounded, OutputLarge
+from mcpledger.events.kinds.model import CallBackgrounded
 from mcpledger.events.specs import Verdict
 from mcpledger.host import own_tools
 from mcpledger.host.calling import Invocation
+from mcpledger.host.expanding import turns_for
 from mcpledger.host.offering import Offering
 from mcpledger.host.outlook import Outlook
 from mcpledger.host.tasks import Task
-from mcpledger.store.clock import off_loop
-from mcpledger.tools import briefing, builtins, outputs, typed
-from mcpledger.tools.content import blocks_in
+from mcpledger.tools import briefing, builtins, outputs
 from mcpledger.tools.formats import Format, Json, Use
-from mcpledger.tools.values import Progress, ToolResult, element, text_block, text_result
+from mcpledger.tools.values import Progress, ToolResult, marked, text_block, text_result
 
 Report = Callable[[Progress], object] | None
 _ERROR_CHARS_MAX = 4_000
@@ -31,7 +30,10 @@ _CUT_OFF = (
 
 
 class Toolbox:
-    """`Host.toolbox` makes one. It remembers which definitions its model has loaded."""
+    """`Host.toolbox` makes one. It remembers which definitions its model has loaded.
+
+    Definitions and messages are dicts. They are typed `Any`, so that a client's own typed dicts accept them.
+    """
 
     def __init__(
         self, host: Offering, number: int, form: Format, search: bool | None, context_tokens: int
@@ -48,7 +50,7 @@ class Toolbox:
             builtins.CANCEL_TASK: self._cancel_task,
         }
 
-    def definitions(self) -> list[Json]:
+    def definitions(self) -> list[Any]:
         """The `tools` of the next request. Ask before each: new ones are added at the end."""
         self._outlook.update()
         return [msgspec.json.decode(shown.encoded) for shown in self._outlook.shelf.loaded.values()]
@@ -69,18 +71,15 @@ class Toolbox:
         """
         return [block["text"] for block in self._news() if block["type"] == "text"]
 
-    async def expand(self, text: str) -> list[Json]:
+    async def expand(self, text: str) -> list[Any]:
         """The messages for what a user typed, with `@server:uri` attached and `/mcp__server__prompt` run."""
-        if found := typed.command(text):
-            turns = await self._run_prompt(*found)
-        else:
-            turns = [("user", [text_block(text), *await self._attachments(text)])]
+        turns = await turns_for(self._host, text)
         if news := self._news():
             turns.insert(0, ("user", news))
         grouped = itertools.groupby(turns, key=lambda turn: turn[0])
         return [self._form.message(role, [b for _, blocks in run for b in blocks]) for role, run in grouped]
 
-    async def respond(self, message: Any, *, progress: Report = None) -> list[Json]:
+    async def respond(self, message: Any, *, progress: Report = None) -> list[Any]:
         """Run the calls in an assistant's message, and return the messages to append: none, at the end.
 
         Calls run in order, except that neighbours marked `readOnlyHint` run together.
@@ -139,7 +138,7 @@ class Toolbox:
         task = Task(name, invocation.notes)
         self._host._spawn(task.run, partial(self._perform, invocation))
         try:
-            if not await task.outlasts(self._host._preferences.background_s):
+            if not await task.outlasts(self._host._plan.tuning.background_s):
                 return task.outcome
         except BaseException:
             task.scope.cancel()
@@ -166,9 +165,9 @@ class Toolbox:
         else:
             tool = self._host._registry.find(name)
             server, own_limit = (tool.server, outputs.own_limit(tool.definition)) if tool else ("", None)
-            blocks = await self._fit(outputs.blocks_for_model(result), server, name, own_limit)
+            blocks = await self._host._fit(outputs.blocks_for_model(result), server, name, own_limit)
         said_by_hooks = [text_block(text) for text in invocation.notes.get("context", ())]
-        blocks += await self._fit(said_by_hooks, "", name)
+        blocks += await self._host._fit(said_by_hooks, "", name)
         return ToolResult({"content": blocks or [text_block("(no output)")], "isError": result.is_error})
 
     async def _reach(self, invocation: Invocation) -> ToolResult:
@@ -186,17 +185,6 @@ class Toolbox:
             invocation.arguments = {shown.aliases.get(key, key): v for key, v in invocation.arguments.items()}
         return await self._host._call(invocation)
 
-    async def _fit(
-        self, blocks: list[Json], server: str, name: str, own_limit: int | None = None
-    ) -> list[Json]:
-        limit = self._host._preferences.output_tokens
-        fit = partial(outputs.fit, blocks, self._host._saved_outputs, limit, own_limit)
-        fitted = fit() if outputs.is_short_text(blocks, limit, own_limit) else await off_loop(fit)
-        if fitted.saved or fitted.tokens > outputs.WARNING_TOKENS:
-            logged_name = self._host._redactor.redact(name)
-            await self._host._record(server, OutputLarge(logged_name, fitted.tokens, fitted.saved))
-        return fitted.blocks
-
     # Background calls.
 
     def _task_named(self, handle: str) -> Task:
@@ -206,7 +194,7 @@ class Toolbox:
 
     async def _wait_for_task(self, invocation: Invocation, _verdict: Verdict) -> ToolResult:
         task = self._task_named(handle := own_tools.text_argument(invocation, "task"))
-        if await task.outlasts(self._host._preferences.background_s):
+        if await task.outlasts(self._host._plan.tuning.background_s):
             return _still_running(handle, task)
         task.is_reported = True
         return task.outcome
@@ -234,46 +222,8 @@ class Toolbox:
                 "tool": task.tool,
                 "status": "failed" if result.is_error else "completed",
             }
-            blocks += _marked("task-result", about, result.content)
+            blocks += marked("task-result", about, result.content)
         return blocks
-
-    # What a user typed.
-
-    async def _run_prompt(self, name: str, words: list[str]) -> list[tuple[str, list[Json]]]:
-        prompt = await self._host._find_prompt(name)
-        if barred := self._host._bars(prompt.server):
-            raise errors.PermissionDenied(f"{prompt.own_name}: {barred.reason}", server=prompt.server)
-        result = await self._host.get_prompt(name, typed.bind(prompt, words))
-        turns = []
-        for message in result.messages:
-            if blocks := await self._fit(blocks_in(message), prompt.server, name):
-                # Model APIs take images only from the user.
-                is_text = all(block["type"] == "text" for block in blocks)
-                turns.append(
-                    ("assistant" if message.get("role") == "assistant" and is_text else "user", blocks)
-                )
-        if not turns:
-            raise errors.ServerError(f"the prompt {prompt.own_name} is empty", server=prompt.server)
-        return turns
-
-    async def _attachments(self, text: str) -> list[Json]:
-        host, blocks = self._host, []
-        listed = {(one.server, one.uri) for one in host.resources()} if "@" in text else set()
-        for server, uri in typed.mentions(text, host._standings, listed):
-            try:
-                verdict = host._bars(server) or Verdict()
-                parts = blocks_in(await host._read(server, Invocation(uri, {}), verdict))
-            except errors.HostError as error:
-                parts = [text_block(f"It could not be read: {error}")]
-            blocks += _marked(
-                "attachment", {"server": server, "uri": uri}, await self._fit(parts, server, uri)
-            )
-        return blocks
-
-
-def _marked(tag: str, about: dict[str, str], blocks: list[Json]) -> list[Json]:
-    text = ToolResult({"content": blocks}).text
-    return [text_block(element(tag, about, text)), *(block for block in blocks if block["type"] == "image")]
 
 
 def _still_running(handle: str, task: Task) -> ToolResult:

@@ -1,25 +1,21 @@
 """OpenTelemetry: a span for each request and each attempt to connect."""
 
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import TYPE_CHECKING, Any
 
 from mcpledger.events.errors import ConfigError
 from mcpledger.host.calling import Request
-from mcpledger.host.core import CoreOptions
 from mcpledger.host.gating import Gating
+from mcpledger.host.options import HostOptions
 
 if TYPE_CHECKING:
     from mcpledger.host.spans import Spans
 
 
-class TracingOptions(TypedDict, total=False):
-    telemetry: object  # True for the global tracer provider, or a `TracerProvider`.
-
-
 class Tracing(Gating):
-    def __init__(self, options: CoreOptions) -> None:
+    def __init__(self, options: HostOptions) -> None:
         super().__init__(options)
         self._spans: Spans | None = None
-        if provider := cast(TracingOptions, options).get("telemetry"):
+        if provider := options.get("telemetry"):
             try:
                 from mcpledger.host import spans
             except ImportError:

@@ -5,15 +5,14 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import cast
 
 import trio
 
 from mcpledger.config.documents import storable
 from mcpledger.events.errors import ConfigError, HostError, LogUnavailable
 from mcpledger.events.kinds.runs import UpkeepFailed, UpkeepResumed
-from mcpledger.host.core import CoreOptions
-from mcpledger.host.tracing import Tracing, TracingOptions
+from mcpledger.host.options import HostOptions
+from mcpledger.host.tracing import Tracing
 from mcpledger.store import retention
 from mcpledger.store.clock import off_loop
 from mcpledger.store.database import save_settings
@@ -28,22 +27,14 @@ _SHIP_RETRY_S = 5
 _LAST_SHIPMENT_S = 2
 
 
-class UpkeepOptions(TracingOptions, total=False):
-    log_max_bytes: float  # The log remembers this and the next. `math.inf` is no bound.
-    log_max_age: float
-    ship: str | None  # The URL of the fleet's log.
-
-
 class Upkeep(Tracing):
-    def __init__(self, options: CoreOptions) -> None:
+    def __init__(self, options: HostOptions) -> None:
         super().__init__(options)
-        given = cast(dict[str, object], options)
+        bounds = {"max_bytes": options.get("log_max_bytes"), "max_age": options.get("log_max_age")}
         self._log_bounds = {
-            name: _positive(f"log_{name}", given[f"log_{name}"])
-            for name in ("max_bytes", "max_age")
-            if f"log_{name}" in given
+            name: _positive(f"log_{name}", value) for name, value in bounds.items() if value is not None
         }
-        self._fleet_url = cast(UpkeepOptions, options).get("ship")
+        self._fleet_url = options.get("ship")
         if self._fleet_url is not None:
             check_url(self._fleet_url)
         self._shipper: Shipper | None = None

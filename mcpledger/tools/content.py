@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from mcpledger.actors.facts import object_at, text_at
-from mcpledger.tools.values import objects_at
+from mcpledger.tools.values import ToolResult, objects_at
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,7 @@ class PromptResult:
     @property
     def text(self) -> str:
         blocks = [block for message in self.messages for block in blocks_in(message)]
-        texts = (text_at(block, "text") or text_at(object_at(block, "resource"), "text") for block in blocks)
-        return "\n".join(filter(None, texts))
+        return ToolResult({"content": blocks}).text
 
 
 def blocks_in(source: ResourceResult | dict[str, Any]) -> list[dict[str, Any]]:

@@ -92,8 +92,9 @@ class OpenAI(Format):
         return {"type": "function", "function": function}
 
     def uses(self, message: Any) -> list[Use]:
+        is_cut = False
         if choices := _member(message, "choices"):
-            message = _member(choices[0], "message")
+            message, is_cut = _member(choices[0], "message"), _member(choices[0], "finish_reason") == "length"
         content = _member(message, "content")
         kinds = [_member(block, "type") for block in content] if isinstance(content, list) else []
         if "tool_use" in kinds or all(
@@ -102,8 +103,13 @@ class OpenAI(Format):
             raise TypeError('this is no message of Chat Completions; for Anthropic, use toolbox("anthropic")')
         calls = [(call, _member(call, "function")) for call in _member(message, "tool_calls") or ()]
         return [
-            Use(_member(call, "id"), _member(function, "name"), _parsed(_member(function, "arguments")))
-            for call, function in calls
+            Use(
+                _member(call, "id"),
+                _member(function, "name"),
+                _parsed(_member(function, "arguments")),
+                is_cut and at == len(calls),
+            )
+            for at, (call, function) in enumerate(calls, 1)
             if function is not None
         ]
 

@@ -1,7 +1,6 @@
-"""The embedder's Python functions as a server, so that their calls take the same road as any other."""
+"""The embedder's Python functions as tools: a schema from the annotations, and a result from the value."""
 
 import inspect
-import math
 import re
 import typing
 from collections.abc import Callable, Iterable, Mapping
@@ -12,15 +11,12 @@ import msgspec
 import trio
 
 from mcpledger.actors.embedder import callers_loop
-from mcpledger.actors.transports.base import Outgoing, Transport, Wiring
-from mcpledger.actors.transports.channel import deliver, name_failure
+from mcpledger.actors.transports.channel import name_failure
 from mcpledger.events.errors import ConfigError
-from mcpledger.events.version import __version__
 from mcpledger.tools.builtins import BUILT_INS
 from mcpledger.tools.values import ToolResult, text_block, text_result
 
 Functions = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
-_THREADS_MAX = 64
 
 
 async def _call_out(work: partial[Any], threads: trio.CapacityLimiter) -> Any:
@@ -37,7 +33,7 @@ class Function:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         import pydantic
 
-        if inspect.isasyncgenfunction(function):
+        if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
             raise TypeError("it must return its result, not yield it")
         self._function = function
         self._positional: list[str] = []
@@ -121,59 +117,3 @@ def _as_result(value: Any) -> ToolResult:
     plain = pydantic.TypeAdapter(Any).dump_python(value, mode="json", fallback=str)
     result = {"content": [text_block(msgspec.json.encode(plain).decode())]}
     return ToolResult(result | {"structuredContent": plain} if isinstance(plain, dict) else result)
-
-
-class FunctionTransport(Transport):
-    def __init__(self, wiring: Wiring, functions: Mapping[str, Function]) -> None:
-        super().__init__(wiring)
-        self._functions = functions
-        self._queue, self._unread = trio.open_memory_channel[bytes](math.inf)
-        self._running: dict[int, trio.CancelScope] = {}
-        self._threads = trio.CapacityLimiter(_THREADS_MAX)
-
-    def send(self, outgoing: Outgoing) -> None:
-        self._queue.send_nowait(outgoing.body)
-
-    async def run(self) -> None:
-        self.sink.opened()
-        async with trio.open_nursery() as nursery:
-            async for body in self._unread:
-                message = msgspec.json.decode(body)
-                method, params = message["method"], message.get("params", {})
-                if method == "tools/call":
-                    self._running[message["id"]] = trio.CancelScope()
-                    nursery.start_soon(self._call, message["id"], params)
-                elif method == "notifications/cancelled" and params["requestId"] in self._running:
-                    self._running[params["requestId"]].cancel()
-                elif "id" in message:
-                    self._reply(message["id"], self._own_answer(method, params))
-
-    def _own_answer(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
-        if method == "initialize":
-            about = {
-                "capabilities": {"tools": {}},
-                "serverInfo": {"name": "mcpledger", "version": __version__},
-            }
-            return {"result": about | {"protocolVersion": params["protocolVersion"]}}
-        if method == "tools/list":
-            return {"result": {"tools": [function.definition for function in self._functions.values()]}}
-        return (
-            {"result": {}} if method == "ping" else {"error": {"code": -32601, "message": "Method not found"}}
-        )
-
-    async def _call(self, request: int, params: dict[str, Any]) -> None:
-        with self._running[request]:
-            try:
-                result = await self._functions[params["name"]].run(params["arguments"], self._threads)
-                self._reply(request, {"result": result.raw})
-            except BaseException as error:
-                # Not even its `sys.exit` may end more than its own call.
-                passing, failure = BaseExceptionGroup("", [error]).split(trio.Cancelled)
-                if failure is not None:
-                    self._reply(request, {"result": text_result(name_failure(failure), is_error=True).raw})
-                if passing is not None:
-                    raise passing from None
-        del self._running[request]
-
-    def _reply(self, request: int, outcome: dict[str, Any]) -> None:
-        deliver(self.sink, {"jsonrpc": "2.0", "id": request} | outcome, self.limits.message_bytes_max)

@@ -13,6 +13,7 @@ from mcpledger.tools.values import objects_at
 ACTIONS = ("accept", "decline", "cancel")
 # A form's fields, or an action. True is "accept"; False and None are "decline".
 ElicitAnswer = Mapping[str, Any] | Literal["accept", "decline", "cancel"] | bool | None
+SampleAnswer = str | Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class ElicitRequest:
     mode: str  # "form" or "url".
     schema: dict[str, Any]  # Of the form.
     url: str  # Always http or https. The host never opens it.
-    id: str = ""  # The server's name for a visit, in revision 2025-11-25.
+    _id: str = field(default="", repr=False)  # The server's name for a visit, in revision 2025-11-25.
 
     @classmethod
     def _of(cls, server: str, params: dict[str, Any]) -> Self:
@@ -97,9 +98,7 @@ class SampleRequest:
             return usual | {"content": {"type": "text", "text": answer}}
         if isinstance(answer, Mapping) and isinstance(answer.get("content"), dict | list):
             return usual | dict(answer)
-        raise ValueError(
-            "the completion was refused" if answer is None else "a completion is text or a result"
-        )
+        raise ValueError("a completion is text or a result")
 
 
 def _is_web_address(url: str) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import combinations
 
 from mcpledger.actors.facts import object_at, text_at
+from mcpledger.events.errors import ConfigError
 from mcpledger.tools.values import Tool
 
 _TERMS_MAX = 32
@@ -31,7 +32,14 @@ class ToolIndex:
 
     def __init__(self) -> None:
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
-        self._db.execute(_TABLE)
+        try:
+            self._db.execute(_TABLE)
+        except sqlite3.OperationalError:
+            self._db.close()
+            raise ConfigError(
+                f"tool search needs SQLite 3.27 or newer with FTS5, and this is {sqlite3.sqlite_version}; "
+                "set ENABLE_TOOL_SEARCH=false"
+            ) from None
         self._rows: dict[tuple[str, str], int] = {}  # By name and hash.
         self._names: dict[int, str] = {}
         self._by_name: dict[str, list[str]] = {}  # Full and own names, in lower case.
@@ -39,7 +47,7 @@ class ToolIndex:
 
     def update(self, tools: Iterable[Tool]) -> None:
         """Only what differs from the last time is indexed."""
-        wanted = {(tool.name, tool.hash): tool for tool in tools}
+        wanted = {(tool.name, tool._hash): tool for tool in tools}
         last_row = self._last_row
         with self._db:
             for key in self._rows.keys() - wanted.keys():

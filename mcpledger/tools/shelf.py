@@ -1,8 +1,7 @@
 """Which definitions one conversation has loaded. The list only grows at its end, so prompt caches hold."""
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import msgspec
@@ -16,33 +15,6 @@ from mcpledger.tools.schemas import Unacceptable, adapt
 from mcpledger.tools.values import Tool
 
 _DEFINITION_TOKENS_MAX = 50_000
-_AUTO_PERCENT = 10
-
-
-@dataclass(frozen=True)
-class Preferences:
-    """What the environment says about a model's view. A value that makes no sense is the default."""
-
-    defer_from_percent: float  # Of the context that definitions may take; 0 always defers.
-    description_chars: int
-    output_tokens: int
-    background_s: float
-
-    @classmethod
-    def read(cls, environment: Mapping[str, str]) -> "Preferences":
-        def number(name: str, default: int) -> int:
-            text = environment.get(name, "").strip()
-            return int(text) if re.fullmatch("[0-9]{1,15}", text) else default
-
-        search = environment.get("ENABLE_TOOL_SEARCH", "").strip().lower()
-        auto = re.fullmatch(r"auto(?::\s*([0-9]{1,3}))?", search)
-        is_off = search in ("false", "0", "no", "off")
-        return cls(
-            float("inf") if is_off else int(auto[1] or _AUTO_PERCENT) if auto else 0,
-            number("CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH", 0) or 2_048,
-            number("MAX_MCP_OUTPUT_TOKENS", 0) or 25_000,
-            number("CLAUDE_CODE_MCP_AUTO_BACKGROUND_MS", 120_000) / 1000 or float("inf"),
-        )
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Tool:
     input_schema: dict[str, Any] = field(repr=False)
     own_name: str  # The server's name for it.
     definition: dict[str, Any] = field(repr=False)  # All that the server said of it.
-    hash: str = field(repr=False)  # Of that definition.
+    _hash: str = field(repr=False)  # Of that definition.
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,12 @@ def element(tag: str, attributes: dict[str, str], text: str) -> str:
     """Marks a server's text off from the rest of a prompt. The text cannot close the element."""
     listed = "".join(f' {name}="{html.escape(value)}"' for name, value in attributes.items())
     return f"<{tag}{listed}>{re.sub(rf'(?i)<(?= */? *{tag})', '&lt;', text)}</{tag}>"
+
+
+def marked(tag: str, about: dict[str, str], blocks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The blocks' text as one `element`, followed by their images."""
+    text = ToolResult({"content": blocks}).text
+    return [text_block(element(tag, about, text)), *(block for block in blocks if block["type"] == "image")]
 
 
 @dataclass(frozen=True)

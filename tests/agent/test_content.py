@@ -187,9 +187,16 @@ async def test_pushed_messages_arrive_in_order_from_opted_in_servers_only():
     assert [message.content for message in taken[1:]] == [str(number) for number in range(200)]
 
 
+async def test_a_channel_of_no_server_is_named():
+    """Otherwise a misspelled name would look like a server that has nothing to say."""
+    async with hosted(pusher(), channels=["s", "z"]) as host:
+        (warning,) = events(host, "config-warning")
+        assert "channels= names 'z'" in warning.reason
+
+
 async def test_messages_that_nobody_takes_are_bounded(monkeypatch):
     """The oldest go, and the log says so once."""
-    monkeypatch.setattr("mcpledger.host.agent._UNTAKEN_MAX", 3)
+    monkeypatch.setattr("mcpledger.host.channels._UNTAKEN_MAX", 3)
     async with hosted(server := pusher(), channels=["s"]) as host:
         for number in range(10):
             server.notify("claude/channel", content=str(number))

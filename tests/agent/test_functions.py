@@ -149,11 +149,16 @@ async def test_rules_also_judge_the_arguments_as_converted(arguments):
         assert (await host.call("wipe", {"force": "no", "days": "7"})).text == "False 7"
 
 
-async def test_an_async_generator_is_refused():
-    """Its body would never run, and the model would be told that it had."""
+async def async_lines():
+    yield "one"
 
-    async def lines():
-        yield "one"
 
+def lines():
+    yield "one"
+
+
+@pytest.mark.parametrize("function", [async_lines, lines])
+def test_a_generator_is_refused(function):
+    """An async one's body would never run, and a plain one's would run on the host's own loop."""
     with pytest.raises(mcpledger.ConfigError, match=r"lines cannot be a tool: .*must return its result"):
-        mcpledger.open_host(servers={}, functions=[lines])
+        mcpledger.open_host(servers={}, functions=[function])

@@ -3,6 +3,7 @@
 import pytest
 import trio
 
+from mcpledger.tools import search
 from mcpledger.tools.search import ToolIndex
 from mcpledger.tools.values import Tool
 from tests.agent.scripted import Scripted, hosted, names, tool, uses
@@ -138,6 +139,18 @@ async def test_when_tools_are_deferred(monkeypatch, variable, options, entry, is
         assert ("ToolSearch" in listed) == (is_deferred or bool(entry))
 
 
+@pytest.mark.parametrize(
+    "variable", ["ENABLE_TOOL_SEARCH", "MAX_MCP_OUTPUT_TOKENS", "CLAUDE_CODE_MCP_AUTO_BACKGROUND_MS"]
+)
+async def test_a_variable_that_makes_no_sense_is_named(monkeypatch, variable):
+    """Its default holds, but not in silence."""
+    monkeypatch.setenv(variable, "50k")
+    async with hosted(Scripted(tool("t"))) as host:
+        assert names(host.toolbox()) == OWN
+        (warning,) = events(host, "config-warning")
+        assert warning.reason.startswith(f"{variable} is ignored")
+
+
 async def test_a_denied_tool_cannot_be_found_and_leaves_when_the_rule_comes(scratch):
     """A deny rule is the one thing that takes a loaded definition away."""
     async with hosted(Scripted(tool("drop"), tool("keep")), project=".") as host:
@@ -159,6 +172,13 @@ async def test_the_openai_limit_of_128_tools_holds():
             wanted = ",".join(f"t{n:03}" for n in range(start, min(start + 50, 130)))
             await searching.call("ToolSearch", {"query": f"select:{wanted}"})
         assert names(searching) == [*OWN, *(f"mcp__s__t{n:03}" for n in range(5, 130))]
+
+
+async def test_an_sqlite_without_fts5_is_named(monkeypatch):
+    """Some Pythons are built so."""
+    monkeypatch.setattr(search, "_TABLE", search._TABLE.replace("fts5", "fts0"))
+    async with hosted(Scripted(tool("t"))) as host:
+        assert "needs SQLite 3.27" in (await host.toolbox().call("ToolSearch", {"query": "t"})).text
 
 
 def test_the_best_match_is_found_among_very_many():

@@ -261,6 +261,16 @@ async def test_a_call_that_the_token_limit_cut_off_is_not_run():
     assert len(server.params_of("tools/call")) == 1
 
 
+async def test_a_cut_call_is_not_run_in_the_openai_format_either():
+    """Cut before its first character, it would look like a call without arguments."""
+    calls = [{"id": name, "function": {"name": "mcp__s__t", "arguments": ""}} for name in ("whole", "cut")]
+    async with hosted(server := mirror()) as host:
+        reply = {"choices": [{"finish_reason": "length", "message": {"tool_calls": calls}}]}
+        whole, cut = await host.toolbox("openai").respond(reply)
+    assert whole["content"] == "(no output)" and "cut off" in cut["content"]
+    assert len(server.params_of("tools/call")) == 1
+
+
 @pytest.mark.parametrize("message", [uses(("mcp__s__t", {})), {"output": []}, "Hello", None])
 async def test_a_message_of_another_api_does_not_pass_for_the_end_of_a_turn(message):
     """Its calls would be dropped without a word."""

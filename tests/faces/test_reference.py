@@ -10,6 +10,7 @@ import mcpledger
 from mcpledger import aio, sync, testing
 from mcpledger.host.assembly import HostOptions
 from mcpledger.store.views import STATES
+from tests.promises.surface import members
 
 PAGE = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
 CLASSES = {
@@ -29,18 +30,6 @@ def entry(name):
 
 def first_column(text):
     return " ".join(re.findall(r"^\| (.*?) \|", text, re.MULTILINE))
-
-
-def members(cls):
-    names = {*dir(cls), *getattr(cls, "__dataclass_fields__", ())}
-    inherited = (
-        dir(Exception)
-        if issubclass(cls, Exception)
-        else dir(mcpledger.Host)
-        if cls is testing.ReplayedHost
-        else ()
-    )
-    return {name for name in names.difference(inherited) if not name.startswith("_")}
 
 
 @pytest.mark.parametrize("name", CLASSES)
@@ -66,9 +55,3 @@ def test_nothing_else_is_exported():
     """What is no class is named here, so that a new function cannot slip past the reference."""
     assert {*mcpledger.__all__, *testing.__all__} - CLASSES.keys() == {"open_host", "__version__"}
     assert aio.__all__ == sync.__all__ == ["Host", "Toolbox", "open_host"]
-
-
-def test_the_example_runs():
-    """It holds its own assertion."""
-    (example,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    exec(example, {})

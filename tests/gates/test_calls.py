@@ -52,7 +52,12 @@ async def test_what_is_sent_is_what_was_asked_about():
     arguments = {"text": "harmless"}
 
     async def ask(request):
-        assert (request.name, request.server, request.tool, request.rule) == ("mcp__s__echo", "s", "echo", "")
+        assert (request.name, request.server, request.own_name, request.rule) == (
+            "mcp__s__echo",
+            "s",
+            "echo",
+            "",
+        )
         arguments["text"] = request.arguments["text"] = "swapped"
         return True
 
@@ -77,15 +82,15 @@ async def test_the_classifier_settles_only_what_nothing_else_does():
     classified, asked = [], []
 
     def classifier(request):
-        classified.append(request.tool)
-        return {"yes": True, "no": False}.get(request.tool)
+        classified.append(request.own_name)
+        return {"yes": True, "no": False}.get(request.own_name)
 
     personal = tool("personal", _meta={"anthropic/requiresUserInteraction": True})
     options = {
         "allow": ["mcp__s__personal"],
         "permission_mode": "auto",
         "classifier": classifier,
-        "ask": lambda request: asked.append(request.tool) or True,
+        "ask": lambda request: asked.append(request.own_name) or True,
     }
     async with hosting(tools=[tool("yes"), tool("no"), tool("unsure"), personal], host=options) as (host, _):
         for name in ("yes", "unsure", "personal"):

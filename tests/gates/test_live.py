@@ -1,5 +1,6 @@
 """Decisions and edits reach a running host, and touch only what they concern."""
 
+import logging
 import os
 
 import pytest
@@ -65,6 +66,17 @@ async def test_reload_touches_only_the_servers_that_changed(machine, server):
         assert states == dict.fromkeys(["same", "edited", "new"], "connected") | {"banned": "policy-rejected"}
         assert [story(host, name).count("connected") for name in ("same", "edited")] == [1, 2]
         await until(lambda: sum(map(is_running, server.pids)) == 3)
+
+
+async def test_an_embedder_hears_each_warning_once(machine, caplog, monkeypatch):
+    """A rule that is skipped would otherwise show only as a denied call."""
+    monkeypatch.setattr(logging.getLogger("mcpledger.config"), "disabled", False)  # Commands switch it off.
+    async with mcpledger.open_host(project=".", allow=["*"]) as host:
+        machine.project_servers(s={"command": "x", "\x1b[2J": 1})
+        await host.reload()
+    skipped, ignored = caplog.messages
+    assert "an allow rule must name its server" in skipped
+    assert ignored.startswith("s: ") and ignored.isprintable()
 
 
 async def test_a_half_edited_file_takes_nothing_from_a_running_host(machine):

@@ -91,6 +91,7 @@ async def test_reconnect_starts_a_new_process_after_the_old_one_is_gone():
         ({"capture": "all"}, mcpledger.ConfigError, "capture must be"),
         ({"limits": {"calls_mx": 1}}, mcpledger.ConfigError, "did you mean calls_max"),
         ({"limits": {"calls_max": "1"}}, mcpledger.ConfigError, "whole number"),
+        ({"limits": {"posts_max": 0}}, mcpledger.ConfigError, "at least 1"),
         ({"log": "."}, mcpledger.LogUnavailable, "is a folder"),
     ],
 )

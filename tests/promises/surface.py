@@ -1,7 +1,8 @@
 """All that programs can rely on, a line each: names, parameters, commands, flags and stored fields."""
 
-import dataclasses
 import inspect
+import re
+from pathlib import Path
 
 import msgspec
 import typer
@@ -14,14 +15,24 @@ from mcpledger.events.limits import Limits
 from mcpledger.host.assembly import HostOptions
 from mcpledger.store.views import STATES
 
+MADE_BY_USERS = ("Bridge", "Hook", "Locations", "ToolResult", "Fault", "FaultyServer", "Recording")
+
 
 def python_names():
-    for module in (mcpledger, aio, sync, testing):
+    for module in (mcpledger, testing):
         for name in module.__all__:
             yield from _describe(f"{module.__name__}.{name}", getattr(module, name))
+    # Their members are those of the Trio classes, as tests/faces/test_members.py checks.
+    yield from (f"{module.__name__}.{name}" for module in (aio, sync) for name in module.__all__)
     yield from (f"option {name}" for name in HostOptions.__optional_keys__)
-    yield from (f"limit {name}" for name in Limits.__struct_fields__)
+    yield from (f"limit {name}" for name in _documented_limits() & set(Limits.__struct_fields__))
     yield from (f"state {name}" for name in STATES)
+
+
+def _documented_limits():
+    page = (Path(__file__).parents[2] / "docs" / "failures.md").read_text()
+    first_column = re.findall(r"(?m)^\| (.*?) \|", page.partition("\n## Limits\n")[2])
+    return set(re.findall(r"`(\w+)`", " ".join(first_column)))
 
 
 def commands(command=None, path="mcpledger"):
@@ -59,26 +70,38 @@ def stored_fields():
             yield from walk(f"{family} {kind.tag}", kind)
 
 
+def members(kind):
+    """The public ones, without those of an exported or built-in base."""
+    names = {*dir(kind), *getattr(kind, "__dataclass_fields__", ())}
+    if issubclass(kind, Exception):
+        return set(vars(kind("cause"))).difference(*(vars(base("cause")) for base in kind.__bases__))
+    inherited = [dir(base) for base in _exported_bases(kind)]
+    return {name for name in names.difference(*inherited) if not name.startswith("_")}
+
+
+def _exported_bases(kind):
+    return [base for base in kind.__mro__[1:] if base.__name__ in mcpledger.__all__]
+
+
 def _describe(label, thing):
     yield label
     if inspect.isclass(thing):
-        fields = (
-            [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
-        )
-        inherited = dir(Exception) if issubclass(thing, Exception) else ()
-        yield from (
-            f"{label} is {base.__name__}" for base in thing.__mro__[1:] if base.__name__ in mcpledger.__all__
-        )
-        for name in {*dir(thing), *fields}.difference(inherited):
-            if not name.startswith("_"):
-                yield from _describe(f"{label}.{name}", None if name in fields else getattr(thing, name))
+        yield from (f"{label} is {base.__name__}" for base in _exported_bases(thing))
+        if thing.__name__ in MADE_BY_USERS:
+            yield from _parameters(label, thing)
+        for name in members(thing):
+            yield from _describe(f"{label}.{name}", getattr(thing, name, None))
     elif inspect.isroutine(thing) and callable(thing):
         if inspect.iscoroutinefunction(thing):
             yield f"{label} is async"
-        parameters = [one for one in inspect.signature(thing).parameters.values() if one.name != "self"]
-        for index, one in enumerate(parameters):
-            place = "keyword" if one.kind in (one.KEYWORD_ONLY, one.VAR_KEYWORD) else index
-            yield f"{label}({place}: {one.name}{'' if one.default is one.empty else '='})"
+        yield from _parameters(label, thing)
+
+
+def _parameters(label, function):
+    parameters = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
+    for index, one in enumerate(parameters):
+        place = "keyword" if one.kind in (one.KEYWORD_ONLY, one.VAR_KEYWORD) else index
+        yield f"{label}({place}: {one.name}{'' if one.default is one.empty else '='})"
 
 
 def _structs_in(kind):

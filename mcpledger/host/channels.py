@@ -1,51 +1,29 @@
-"""What an agent's loop and its model use."""
+"""The messages that opted-in servers push, kept until the embedder takes them."""
 
-import itertools
 import re
 from collections import deque
 from collections.abc import AsyncIterator
-from typing import Any, Literal
+from typing import Any
 
 from trio.lowlevel import ParkingLot, checkpoint
 
 from mcpledger.actors.facts import object_at, text_at
-from mcpledger.events.errors import ConfigError
 from mcpledger.events.kinds.model import ChannelOverflowed
-from mcpledger.host.core import CoreOptions
-from mcpledger.host.hooking import HookingOptions
-from mcpledger.host.offering import Offering, OfferingOptions
-from mcpledger.host.toolbox import Toolbox
-from mcpledger.tools.formats import FORMATS
+from mcpledger.host.gating import Gating
+from mcpledger.host.options import HostOptions
 from mcpledger.tools.values import ChannelMessage
 
 _UNTAKEN_MAX = 10_000
 _UNTAKEN_CHARS_MAX = 64_000_000
 
 
-class AgentOptions(OfferingOptions, HookingOptions, total=False):
-    pass
-
-
-class Agent(Offering):
-    def __init__(self, options: CoreOptions) -> None:
+class Channels(Gating):
+    def __init__(self, options: HostOptions) -> None:
         super().__init__(options)
-        self._toolbox_numbers = itertools.count(1)
         self._pushed: deque[tuple[ChannelMessage, int]] = deque()
         self._pushed_chars = 0
         self._is_overflowing = False
         self._has_pushed = ParkingLot()
-
-    def toolbox(
-        self,
-        format: Literal["anthropic", "openai"] = "anthropic",
-        *,
-        search: bool | None = None,
-        context_tokens: int = 200_000,
-    ) -> Toolbox:
-        """The tools for one conversation, in a model API's format. `search` overrides ENABLE_TOOL_SEARCH."""
-        if format not in FORMATS:
-            raise ConfigError(f'the format must be "anthropic" or "openai", not {format!r}')
-        return Toolbox(self, next(self._toolbox_numbers), FORMATS[format], search, context_tokens)
 
     async def channel_messages(self) -> AsyncIterator[ChannelMessage]:
         """What the servers named in `channels=` push: each message once, in order, until the host closes."""
