@@ -1,1 +1,1 @@
-from tests.config.machine import command, machine  # noqa: F401
+from tests.config.machine import machine  # noqa: F401

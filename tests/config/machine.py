@@ -1,14 +1,10 @@
 """A user's machine in a scratch folder: a project, a home and a managed folder."""
 
-import functools
 import json
-import sys
 from pathlib import Path
 
 import pytest
-import typer
 
-from mcpledger.cli import app
 from mcpledger.config.locations import Locations
 from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.redaction import Digester
@@ -73,24 +69,3 @@ def warnings(plan):
 @pytest.fixture
 def machine(scratch):
     return Machine(scratch.project.parent)
-
-
-@functools.cache
-def _program(build, *args):
-    return typer.main.get_command(build(*args))
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs the program in this process, which is many times cheaper than starting it."""
-    monkeypatch.setattr(app, "build", functools.partial(_program, app.build))
-
-    def run(*args, status=0):
-        monkeypatch.setattr(sys, "argv", ["mcpledger", *map(str, args)])
-        with pytest.raises(SystemExit) as ended:
-            app.main()
-        printed = capsys.readouterr()
-        assert ended.value.code == status, printed
-        return printed
-
-    return run

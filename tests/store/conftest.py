@@ -1,3 +1,1 @@
-from tests.store.logs import command, path
-
-__all__ = ["command", "path"]
+from tests.store.logs import path  # noqa: F401

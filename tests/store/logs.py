@@ -1,7 +1,6 @@
-"""Writes logs to order through the real journal, and runs commands in this process."""
+"""Writes logs to order through the real journal."""
 
 import sqlite3
-import sys
 import time
 from contextlib import closing
 from types import SimpleNamespace
@@ -12,7 +11,6 @@ import trio
 
 from mcpledger.actors import machine
 from mcpledger.audit.verifying import verify
-from mcpledger.cli.app import main
 from mcpledger.events.kinds import lifecycle, runs, traffic
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import Item
@@ -20,6 +18,7 @@ from mcpledger.events.specs import Handle, Listing, ServerSpec, Verdict
 from mcpledger.store.history import events_of
 from mcpledger.store.journal import Journal
 from mcpledger.store.sqlite import SqliteLog, SqliteWriter
+from tests.commands import command  # noqa: F401
 
 TUESDAY = 1_772_528_400_000  # 2026-03-03T09:00Z
 ALLOWED = Verdict(True, "permission", "mcp__db", "settings.json")
@@ -114,18 +113,3 @@ def events_in(path, *types):
 @pytest.fixture
 def path(scratch):
     return scratch.project / "log.db"
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    """As the `cli` fixture, without the cost of a process."""
-
-    def run(*args, status=0):
-        monkeypatch.setattr(sys, "argv", ["mcpledger", *map(str, args)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        printed = capsys.readouterr()
-        assert ended.value.code == status, printed
-        return printed
-
-    return run
