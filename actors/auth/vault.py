@@ -95,9 +95,8 @@ class Vault:
         return FileOAuthStore(self.key.folder, encryption_key=key.encode(errors="surrogateescape"))
 
 
-def store_client_secret(state: Path, url: str, oauth: Mapping[str, Any] | str, secret: str) -> None:
+def store_client_secret(state: Path, url: str, oauth: Mapping[str, Any], secret: str) -> None:
     """Keep a pre-registered client's secret out of the configuration. Blocks, and raises `ConfigError`."""
-    oauth = {"clientId": oauth} if isinstance(oauth, str) else oauth
     try:
         trio.run(Vault(state).keep_secret, url, read_settings(oauth), secret.strip())
     except (AuthFailure, ValueError) as failure:

@@ -1,9 +1,8 @@
 """Signing in and out on request, and keeping in step with the sign-ins of other processes."""
 
 import time
-from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
-from typing import Literal, TypedDict, cast
+from typing import Literal
 
 from mcpledger.actors.auth.credentials import Keeper, OAuthCredentials
 from mcpledger.actors.auth.failures import AuthFailure
@@ -21,22 +20,15 @@ from mcpledger.events.specs import ServerSpec
 from mcpledger.gates.approval import command_for
 from mcpledger.gates.planning import PlannedServer
 from mcpledger.host.callbacks import consult
-from mcpledger.host.core import CoreOptions
 from mcpledger.host.gating import Gating
+from mcpledger.host.options import HostOptions, SignInCallback
 from mcpledger.store.decisions import current_user
 
 _COARSE_MTIME_S = 3  # Within this time, a second change may leave a folder's time as it was.
 
-# Returns the URL that the browser came back to, if the user pasted it; False gives up; anything else waits.
-SignInCallback = Callable[[SignInRequest], Awaitable[object] | object]
-
-
-class SignInOptions(TypedDict, total=False):
-    sign_in: SignInCallback | None  # Called whenever a server needs a person, in place of `needs-auth`.
-
 
 class Accounts(Gating):
-    def __init__(self, options: CoreOptions) -> None:
+    def __init__(self, options: HostOptions) -> None:
         super().__init__(options)
         self._oauth: dict[str, OAuthCredentials] = {}
         self._glanced: tuple[float, dict[str, str]] = 0.0, {}
@@ -108,7 +100,7 @@ class Accounts(Gating):
 
     @cached_property
     def _keeper(self) -> Keeper:
-        callback = cast(SignInOptions, self._options).get("sign_in")
+        callback = self._options.get("sign_in")
         vault = Vault(self._plan.locations.state, self._redactor.learn, self._note_key)
         show = self._showing(callback) if callback else None
         command = partial(command_for, "login")

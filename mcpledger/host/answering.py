@@ -1,35 +1,28 @@
 """Answers to what servers ask of the host."""
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any
 
-from mcpledger.actors.services import Question
-from mcpledger.config.options import StrPath, several
+from mcpledger.actors.services import Question, Refusal
+from mcpledger.config.options import several
 from mcpledger.events.errors import ServerError
 from mcpledger.events.kinds.traffic import InputGiven, InputRequested
 from mcpledger.host.callbacks import consult
 from mcpledger.host.calling import Invocation, Request
 from mcpledger.host.gating import Gating
 from mcpledger.host.tasks import asking
-from mcpledger.tools.questions import ElicitAnswer, SampleRequest
-from mcpledger.tools.questions import ElicitRequest as ElicitRequest
+from mcpledger.tools.questions import ElicitRequest, SampleRequest
 from mcpledger.tools.values import objects_at
 
-_VISIT_REQUIRED = -32042
-SampleAnswer = str | Mapping[str, Any] | None
-
-
-class AnsweringOptions(TypedDict, total=False):
-    roots: Sequence[StrPath] | None  # By default the project's folder, if `project` is given.
-    elicit: Callable[[ElicitRequest], Awaitable[ElicitAnswer] | ElicitAnswer] | None
-    sample: Callable[[SampleRequest], Awaitable[SampleAnswer] | SampleAnswer] | None
+_REFUSED, _INVALID_PARAMS, _VISIT_REQUIRED = -1, -32602, -32042
 
 
 class Answering(Gating):
     def _offers(self) -> tuple[str, ...]:
-        sample = cast(AnsweringOptions, self._options).get("sample")
+        sample = self._options.get("sample")
         offers = {"roots": self._roots(), "elicitation": self._can_elicit(), "sampling": sample}
         return tuple(name for name, has in offers.items() if has)
 
@@ -37,21 +30,33 @@ class Answering(Gating):
         return self._options.get("elicit") is not None
 
     def _roots(self) -> list[Path]:
-        roots = cast(AnsweringOptions, self._options).get("roots")
+        roots = self._options.get("roots")
         if roots is None:
             return [self._plan.project] if self._options.get("project") is not None else []
         return [Path(root).resolve() for root in several(roots)]
 
     async def _answer(self, question: Question) -> dict[str, Any]:
         if question.method == "roots/list":
-            return {"roots": [{"uri": root.as_uri(), "name": root.name} for root in self._roots()]}
-        notes = question.context.notes if isinstance(question.context, Invocation) else {}
+            present = filter(os.path.exists, self._roots())
+            return {"roots": [{"uri": root.as_uri(), "name": root.name} for root in present]}
         if question.method == "sampling/createMessage":
-            request = SampleRequest(question.server, question.params)
-            sample: Any = notes.get("sample") or self._options.get("sample")
-            return request._result(await _consult_quietly(sample, request))
+            return await self._sample(SampleRequest(question.server, question.params))
+        try:
+            request = ElicitRequest._of(question.server, question.params)
+        except ValueError as flaw:
+            raise Refusal(_INVALID_PARAMS, str(flaw)) from None
+        notes = question.context.notes if isinstance(question.context, Invocation) else {}
         with asking(notes):
-            return await self._elicit(ElicitRequest._of(question.server, question.params), notes)
+            return await self._elicit(request, notes)
+
+    async def _sample(self, request: SampleRequest) -> dict[str, Any]:
+        if request.params.get("tools") or request.params.get("toolChoice"):
+            raise Refusal(_INVALID_PARAMS, "the host does not offer sampling with tools")
+        sample: Any = self._options.get("sample")
+        answer = await _consult_quietly(sample, request)
+        if answer is None:
+            raise Refusal(_REFUSED, "the completion was refused")
+        return request._result(answer)
 
     async def _elicit(self, request: ElicitRequest, notes: dict[str, Any]) -> dict[str, Any]:
         elicit: Any = notes.get("elicit") or self._options.get("elicit")
@@ -76,6 +81,8 @@ class Answering(Gating):
             await self._record(server, InputRequested((question.method,)))
             try:
                 given = InputGiven(actions=((await self._answer(question))["action"],))
+            except Refusal as refusal:
+                given = InputGiven(reason=str(refusal))
             except Exception as error:
                 given = InputGiven(reason=self._redactor.redact(f"the host's callback failed: {error!r}"))
             await self._record(server, given)

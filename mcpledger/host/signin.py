@@ -6,18 +6,18 @@ from typing import Any
 import trio
 
 from mcpledger.actors.auth.login import SIGN_IN_S, SignInRequest
+from mcpledger.actors.endpoint import Endpoint
+from mcpledger.actors.transports.base import Credentials
 from mcpledger.events.errors import HostError, PermissionDenied, ServerUnavailable
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted, Outcome
 from mcpledger.events.names import renamed_tools
-from mcpledger.events.specs import Verdict
+from mcpledger.events.specs import ServerSpec, Verdict
 from mcpledger.gates.approval import command_for
 from mcpledger.gates.permissions import Ruling
-from mcpledger.host.accounts import Accounts, SignInOptions
+from mcpledger.host.accounts import Accounts
 from mcpledger.host.calling import Invocation, Request
-from mcpledger.host.core import CoreOptions
-from mcpledger.tools.values import Tool
-
-__all__ = ["SignIn", "SignInOptions", "SignInRequest"]
+from mcpledger.host.options import HostOptions
+from mcpledger.tools.values import Tool, text_result
 
 _NAME = "authenticate"
 _OURS = "built-in"  # In place of a definition's hash.
@@ -36,14 +36,19 @@ class _Offer:
 
 
 class SignIn(Accounts):
-    def __init__(self, options: CoreOptions) -> None:
+    def __init__(self, options: HostOptions) -> None:
         super().__init__(options)
         self._sign_ins_offered: dict[str, _Offer] = {}
+        self._authenticated_by: dict[str, str] = {}  # Servers, by the full name that this tool has had.
 
     def tools(self) -> list[Tool]:
         tools = super().tools()
         ours = [tool for tool in map(self._authenticator, self._oauth) if tool and not self._hides(tool)]
         return sorted([*tools, *ours], key=lambda tool: tool.name) if ours else tools
+
+    def _credentials(self, server: str, spec: ServerSpec, endpoint: Endpoint) -> Credentials:
+        self._authenticated_by[_full_name(spec.prefix)] = server
+        return super()._credentials(server, spec, endpoint)
 
     def _authenticator(self, server: str) -> Tool | None:
         standing = self._standings.get(server)
@@ -68,22 +73,21 @@ class SignIn(Accounts):
         return f" (to mend: {for_model}{command_for('login', server)})"
 
     async def _find(self, invocation: Invocation) -> Tool:
-        if "__au" in invocation.name:  # All that is left of the name behind the longest prefix.
-            for server in self._registry.owners(invocation.name):
-                standing = self._standings[server]
-                if _full_name(standing.spec.prefix) == invocation.name and self._signs_in_people(server):
-                    if standing.state != "needs-auth" and not self._registry.find(invocation.name):
-                        await self._await_listings([server])
-                    if tool := self._authenticator(server):
-                        return tool
+        name = invocation.name
+        server = self._authenticated_by.get(name, "")
+        if server and self._signs_in_people(server) and server in self._registry.owners(name):
+            if self._standings[server].state != "needs-auth" and not self._registry.find(name):
+                await self._await_listings([server])
+            if tool := self._authenticator(server):
+                return tool
         return await super()._find(invocation)
 
     def _holds(self, tool: Tool) -> Verdict | None:
-        return None if tool.hash == _OURS else super()._holds(tool)
+        return None if tool._hash == _OURS else super()._holds(tool)
 
     def _rule(self, tool: Tool, arguments: Mapping[str, Any]) -> Ruling:
         ruling = super()._rule(tool, arguments)
-        if tool.hash == _OURS and ruling.by_mode:
+        if tool._hash == _OURS and ruling.by_mode:
             # It only hands out a URL, and the person who opens that is asked there.
             return Ruling("allow", Verdict(True, "permission", "built-in"), by_mode=True)
         return ruling
@@ -119,7 +123,7 @@ class SignIn(Accounts):
             "minutes. If their browser is elsewhere, they can run: "
             + command_for("login --no-browser", server)
         )
-        return {"content": [{"type": "text", "text": text}]}
+        return text_result(text).raw
 
     async def _offer_sign_in(self, server: str, timeout: float | None) -> str:
         """A model that asks again gets the same URL, since the user may have opened it already."""

@@ -112,3 +112,8 @@ async def test_sampling_is_offered_only_with_a_callback(asker):
     async with hosted(server, sample=lambda request: request.messages[0]["content"]["text"] + "!") as host:
         assert (await answer_to(host))["content"] == {"type": "text", "text": "Hi!"}
     assert "'sampling'" in str(server.received)
+
+
+async def test_a_root_that_is_not_there_is_not_offered(asker, scratch):
+    async with hosted(asker({}, "roots/list"), roots=[scratch.project, "missing"]) as host:
+        assert await answer_to(host) == {"roots": [{"uri": scratch.project.as_uri(), "name": "project"}]}
