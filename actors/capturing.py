@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import trio
 
-from mcpledger.actors import processes
+from mcpledger.actors import platforms
 
 _LAST_OUTPUT_S = 0.5  # Something that it left running may hold the pipes open for good.
 
@@ -30,7 +30,7 @@ async def capture(
     """A string goes to a shell. Raises `OSError` or `ValueError` if the command cannot start."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     options: dict[str, Any] = {"shell": isinstance(command, str), "cwd": cwd, "env": env}
-    options |= pipes | processes.own_group()
+    options |= pipes | platforms.own_group()
     process: trio.Process = await trio.lowlevel.open_process(command, **options)
     assert process.stdin is not None and process.stdout is not None and process.stderr is not None
     printed, complaints = bytearray(), bytearray()
@@ -58,7 +58,7 @@ async def capture(
     finally:
         with trio.CancelScope(shield=True):
             if process.returncode is None:
-                processes.Tree(process.pid).stop(force=True)
+                platforms.Tree(process.pid).stop(force=True)
                 await process.wait()
             for stream in (process.stdin, process.stdout, process.stderr):
                 await stream.aclose()

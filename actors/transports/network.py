@@ -12,17 +12,12 @@ from urllib.request import getproxies_environment, proxy_bypass_environment  # t
 
 import certifi
 
+from mcpledger.actors.platforms import KEEPALIVE as KEEPALIVE
 from mcpledger.actors.transports.base import Unusable, Wiring
 from mcpledger.events.version import __version__
 
 CONNECT_S = 10
 _FRAMING = ("content-length", "transfer-encoding")  # Pasted from some request, they fit no other.
-# The kernel then notices a peer that vanished while a stream was quiet.
-KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
-    (socket.IPPROTO_TCP, getattr(socket, name), value)
-    for name, value in (("TCP_KEEPIDLE", 60), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
-    if hasattr(socket, name)
-]
 
 
 def request_headers(wiring: Wiring) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Literal
 import trio
 from trio.lowlevel import ParkingLot
 
-from mcpledger.actors import processes
+from mcpledger.actors import platforms, processes
 from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiring
 from mcpledger.actors.transports.framing import LineFramer, Oversize
 
@@ -53,7 +53,7 @@ class StdioTransport(Transport):
     def flush(self) -> None:
         if self._unsent and self._idle_writer:
             data = b"".join(self._unsent)
-            written = processes.write_at_once(self._process.stdin, data)
+            written = platforms.write_at_once(self._process.stdin, data)
             self._unsent = [data[written:]] if written < len(data) else []
             if self._unsent:
                 self._idle_writer.unpark_all()
@@ -66,7 +66,7 @@ class StdioTransport(Transport):
         if program is None:
             raise Unusable(self._why_not_found(), permanent=True)
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        options = {"env": dict(endpoint.env), "cwd": endpoint.cwd, **pipes, **processes.own_group()}
+        options = {"env": dict(endpoint.env), "cwd": endpoint.cwd, **pipes, **platforms.own_group()}
         try:
             process: trio.Process = await trio.lowlevel.open_process([program, *endpoint.args], **options)
         except (OSError, ValueError) as error:
@@ -131,9 +131,9 @@ class StdioTransport(Transport):
     async def _read_stdout(self, stdout: trio.abc.ReceiveStream) -> None:
         framer, sink = LineFramer(self.limits.message_bytes_max), self.sink
         size = _READ_BYTES
-        while chunk := await processes.read_some(stdout, size):
+        while chunk := await platforms.read_some(stdout, size):
             if len(chunk) == _READ_BYTES:
-                processes.widen(stdout, _WIDE_BYTES)
+                platforms.widen(stdout, _WIDE_BYTES)
             size = _WIDE_BYTES if len(chunk) >= _READ_BYTES else _READ_BYTES
             for count, line in enumerate(framer.feed(chunk), 1):
                 self._deliver(line)
@@ -161,7 +161,7 @@ class StdioTransport(Transport):
     async def _end_tree(self) -> Literal["exit", "stdin", "term", "kill"]:
         process, grace_s = self._process, self.limits.stop_grace_ms / 1000
         assert process.stdin is not None
-        tree = processes.Tree(process.pid)
+        tree = platforms.Tree(process.pid)
         had_exited = process.poll() is not None
         await process.stdin.aclose()
         with trio.move_on_after(grace_s):
@@ -175,7 +175,7 @@ class StdioTransport(Transport):
         await self._is_gone_within(tree, grace_s)
         return "kill"
 
-    async def _is_gone_within(self, tree: processes.Tree, seconds: float) -> bool:
+    async def _is_gone_within(self, tree: platforms.Tree, seconds: float) -> bool:
         with trio.move_on_after(seconds):
             await self._process.wait()
             while tree.members():

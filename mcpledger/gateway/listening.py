@@ -50,7 +50,7 @@ def take_token() -> str:
 def listen(where: str, further_names: Sequence[str]) -> Listener:
     """`where` is `PORT` or `HOST:PORT`."""
     if importlib.util.find_spec("hypercorn") is None:
-        raise ConfigError("--http needs the http extra: pip install 'mcpledger[http]'")
+        raise ConfigError("--http needs Hypercorn: install mcpledger with its extra `http`")
     host, _, port = where.lower().rpartition(":")
     host = host.strip("[]") or _LOOPBACK_NAMES[0]
     if not re.fullmatch("[0-9]{1,5}", port) or int(port) > 65_535 or "/" in host:
