@@ -39,6 +39,7 @@ def through_proxy(nursery, scratch, monkeypatch):
     return opened
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "https"])
 async def test_fault_19_a_sign_in_takes_the_same_proxy_and_authorities_as_calls(through_proxy, scheme):
     with Authority() as authority:
