@@ -147,11 +147,11 @@ class Explainer:
                 return Explanation("config", note.describe(), fix, file=note.file, server=name)
         prefixes = self._prefixes()
         spellings = {server: server for server in prefixes}
-        tail = name.rpartition("__")[2]
+        head, _, tail = name.rpartition("__")
         for server, prefix in prefixes.items():
             tools = self._tools(server)
             spellings |= {item.name: full for full, item in tools.items()} | {full: full for full in tools}
-            if tail != name and not tools:
+            if head and not tools and difflib.get_close_matches(_label(head), [_label(prefix)]):
                 spellings[prefix + tail] = prefix + tail
         by_case = {spelling.casefold(): meant for spelling, meant in spellings.items()}
         reason = f"no server or tool is named {name!r}"
@@ -177,6 +177,11 @@ class Explainer:
             withheld = standing.known.listings.get("tools", Listing()).withheld
             notes += [f"{tool} is withheld: {flaw}" for tool, flaw in withheld.items()]
         return (*notes, *(drift.describe() for drift in self.plan.decisions.drifts.get(server, {}).values()))
+
+
+def _label(prefix: str) -> str:
+    """Without what all prefixes share, which would make any two look alike."""
+    return prefix.casefold().removeprefix("mcp").strip("_")
 
 
 def _stopped_by(verdict: Verdict) -> Explanation:

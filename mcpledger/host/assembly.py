@@ -14,6 +14,7 @@ from mcpledger.host.core import Core, suggestion
 from mcpledger.host.leftovers import Leftovers
 from mcpledger.host.offering import Offering
 from mcpledger.host.options import HostOptions as HostOptions
+from mcpledger.host.options import checked
 from mcpledger.host.signin import SignIn
 from mcpledger.host.toolbox import Toolbox
 from mcpledger.host.upkeep import Upkeep
@@ -26,7 +27,7 @@ class Host(Upkeep, Channels, Offering, SignIn, Bridging, Leftovers):
     """A running host. `open_host` makes one, and any task may use it."""
 
     def __init__(self, options: HostOptions) -> None:
-        super().__init__(options)
+        super().__init__(checked(options))
         self._toolbox_numbers = itertools.count(1)
 
     def toolbox(

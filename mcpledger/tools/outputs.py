@@ -180,7 +180,7 @@ def _as_image(block: Block) -> Block | None:
 
 def _set_aside(text: str, store: SavedOutputs) -> tuple[str, str]:
     lines = text.count("\n") + 1
-    size = f"The output is too large to show ({len(text):,} characters in {lines:,} lines)."
+    size = f"The output is too large to show ({len(text):,} characters in {lines:,} line{'s' * (lines > 1)})."
     try:
         path = store.save(text.encode(errors="replace"), "text/plain")
     except OSError as error:

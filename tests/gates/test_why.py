@@ -25,6 +25,8 @@ async def test_each_of_the_eight_gates_is_named(machine):
                 "unset": ("config", "export WHERE="),
                 "Banned": ("config", "did you mean banned?"),
                 "mcp__dv__read": ("config", "did you mean mcp__db__read?"),
+                "mcp__baned__drop_table": ("config", "did you mean mcp__banned__drop_table?"),
+                "mcp__pg__drop_table": ("config", "the servers are"),
                 "mcp__banned__read": ("policy", str(file)),
                 "theirs": ("approval", "mcpledger approve theirs"),
                 "mcp__absent": ("connection", "no-such-program"),

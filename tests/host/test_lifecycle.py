@@ -4,6 +4,7 @@ import pytest
 import trio
 
 import mcpledger
+from mcpledger.host.options import HostOptions
 from tests.support import Fault, FaultyServer, events, hosting, is_running, reaches, skip_time, story, until
 
 
@@ -92,6 +93,9 @@ async def test_reconnect_starts_a_new_process_after_the_old_one_is_gone():
         ({"limits": {"calls_mx": 1}}, mcpledger.ConfigError, "did you mean calls_max"),
         ({"limits": {"calls_max": "1"}}, mcpledger.ConfigError, "whole number"),
         ({"limits": {"posts_max": 0}}, mcpledger.ConfigError, "at least 1"),
+        ({"elicit": "accept"}, mcpledger.ConfigError, "elicit= takes a function, not text"),
+        ({"settings": {"permissions": {}}}, mcpledger.ConfigError, "takes files or JSON text, not an object"),
+        ({"allow": [print]}, mcpledger.ConfigError, "allow= takes rules"),
         ({"log": "."}, mcpledger.LogUnavailable, "is a folder"),
     ],
 )
@@ -99,3 +103,9 @@ async def test_a_wrong_option_is_named(options, error, cause):
     with pytest.raises(error, match=cause):
         async with mcpledger.open_host(**options):
             pass
+
+
+async def test_none_is_any_options_default():
+    """So a program can pass its own optional settings straight on."""
+    async with hosting(host=dict.fromkeys(HostOptions.__optional_keys__ - {"servers"})) as (host, _):
+        assert host.status()["s"].state == "connected"
