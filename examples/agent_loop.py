@@ -33,6 +33,9 @@ async def main(question: str) -> None:
                 messages=messages,
             )
             messages.append({"role": "assistant", "content": reply.content})
+            if reply.stop_reason != "tool_use":
+                for task in box.tasks():  # Calls that took so long that they went on in the background.
+                    await box.wait(task)
             answers = await box.respond(reply)
             if not answers:
                 break

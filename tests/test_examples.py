@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import FaultyServer
+from tests.support import Fault, FaultyServer
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +37,8 @@ def next_block(request):
             "input": {"query": "select:mcp__notes__echo"},
         }
     called, result = (message["content"][0] for message in request["messages"][-2:])
+    if result["type"] == "text":  # A background call's.
+        return result
     assert result["tool_use_id"] == called["id"]
     if called["name"] == "ToolSearch":
         assert "mcp__notes__echo" in offered
@@ -74,19 +76,23 @@ def model_api():
             server.shutdown()
 
 
-def test_the_agent_loop(scratch, monkeypatch):
+@pytest.mark.parametrize(
+    ("background_ms", "answer"),
+    [
+        (0, "The tool said 42."),
+        (1, '<task-result task="task-1" tool="mcp__notes__echo" status="completed">42</task-result>'),
+    ],
+)
+def test_the_agent_loop(scratch, monkeypatch, background_ms, answer):
     """Through the `anthropic` client, a model finds a tool, the user allows it, and its result comes back."""
-    with FaultyServer() as server, model_api() as url:
+    with FaultyServer(Fault("tools/call", delay=2 * background_ms)) as server, model_api() as url:
         (scratch.claude / ".claude.json").write_text(json.dumps({"mcpServers": {"notes": server.entry}}))
-        for name, value in (
-            ("ANTHROPIC_BASE_URL", url),
-            ("ANTHROPIC_API_KEY", "unused"),
-            ("ENABLE_TOOL_SEARCH", "true"),
-        ):
-            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "unused")
+        monkeypatch.setenv("CLAUDE_CODE_MCP_AUTO_BACKGROUND_MS", str(background_ms))
         said = run("agent_loop.py", "What is the answer?", stdin="y\n")
         assert server.runs("echo") == 1
-    assert said == "Allow mcp__notes__echo {'text': '42'}? [y/N] The tool said 42.\n"
+    assert said == f"Allow mcp__notes__echo {{'text': '42'}}? [y/N] {answer}\n"
 
 
 def test_the_replayed_outage():
@@ -105,4 +111,4 @@ def test_the_trio_host():
     said = run("trio_host.py")
     assert "1200 g of flour" in said
     assert "> loaves {'grams': 1200}\n2\n" in said
-    assert "the flour is gone" not in said
+    assert "discard denied" in said and "the flour is gone" not in said

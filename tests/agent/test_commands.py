@@ -4,20 +4,16 @@ import json
 import os
 import pty
 import re
-import runpy
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import pytest
 
 from tests.support import Fault, FaultyServer
 
 pytestmark = pytest.mark.slow
-
-ROOT = Path(__file__).parents[2]
 
 
 def config_of(server):
@@ -124,10 +120,3 @@ def test_progress_shows_as_a_bar(monkeypatch):
     ):
         shown = after("echo\r\n")
         assert "━" in shown and "3/4 [bold]packing" in shown and process.wait() == 0
-
-
-def test_the_trio_example(capsys):
-    """It searches, calls a server and a function through a hook, and is refused what no rule allows."""
-    runpy.run_path(str(ROOT / "examples" / "trio_host.py"), run_name="__main__")
-    printed = capsys.readouterr().out
-    assert "1200 g of flour" in printed and "{'grams': 1200}\n2\n" in printed and "discard denied" in printed
