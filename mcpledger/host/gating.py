@@ -1,10 +1,12 @@
 """The gates at work in a running host: which tools are hidden, and each call's verdict."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
+import trio
 from msgspec import structs
 
 from mcpledger.actors.facts import object_at
@@ -87,10 +89,23 @@ class Gating(Deciding):
             return ruling.verdict
         # A copy, so that what is sent is what was judged, whatever the caller does while somebody decides.
         invocation.arguments = deepcopy(dict(invocation.arguments))
-        verdict = await self._put_question(ruling, tool, invocation)
+        with self._while_open(tool.server):
+            verdict = await self._put_question(ruling, tool, invocation)
         # The rules may have been reloaded meanwhile.
         now = self._rule(tool, invocation.arguments)
         return now.verdict if verdict.allowed and now.action == "deny" else verdict
+
+    @contextmanager
+    def _while_open(self, server: str) -> Iterator[None]:
+        """For a wait at a gate. It is in the caller's task, which would otherwise outlast the host."""
+        self._require_open(server)
+        with trio.CancelScope() as scope:
+            self._background.add(scope)
+            try:
+                yield
+            finally:
+                self._background.discard(scope)
+        self._require_open(server)
 
     async def _put_question(self, ruling: Ruling, tool: Tool, invocation: Invocation) -> Verdict:
         open_, annotations = ruling.verdict, object_at(tool.definition, "annotations")

@@ -71,7 +71,9 @@ class Hooking(Checking, Answering):
 
     async def _permit(self, tool: Tool, invocation: Invocation) -> Verdict:
         if self._handlers() and self._hides(tool) is None:
-            answers = await self._run_hooks("PreToolUse", tool.server, tool.name, **_about(tool, invocation))
+            with self._while_open(tool.server):
+                about = _about(tool, invocation)
+                answers = await self._run_hooks("PreToolUse", tool.server, tool.name, **about)
             _note_context(invocation, answers)
             if said := hooks.strictest(answers):
                 invocation.notes["hook"] = verdict = self._hook_verdict(said)

@@ -139,6 +139,21 @@ async def test_a_failing_function_hook_fails_its_own_call_only(autojump_clock, e
         assert ran.outcome == "failed" and reason in ran.reason
 
 
+@pytest.mark.parametrize("options", [{"ask": hang, "allow": []}, {"hooks": [Hook("PreToolUse", hang)]}])
+async def test_closing_the_host_ends_a_call_that_waits_at_a_gate(autojump_clock, options):
+    """A prompt that nobody answers must not keep a program from ending."""
+
+    async def call(host):
+        with pytest.raises(mcpledger.ServerUnavailable, match="the host is closed"):
+            await host.call("mcp__s__echo")
+
+    with trio.fail_after(60):
+        async with trio.open_nursery() as nursery, hosted(server := echo(), **options) as host:
+            nursery.start_soon(call, host)
+            await trio.sleep(1)
+    assert server.params_of("tools/call") == []
+
+
 async def test_a_command_reads_the_call_and_blocks_with_status_2(scratch):
     """Whatever it prints. It runs in the project, and once though it is named twice."""
     command = (
