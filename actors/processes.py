@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Mapping
 
-from mcpledger.actors.platforms import Tree, own_group, read_some, which, widen, write_at_once  # noqa: F401
+from mcpledger.actors.platforms import Tree, which
 
 _START_SLACK_S = 2  # Start times count from the boot time, which is whole seconds and moves with the clock.
 

@@ -1,9 +1,11 @@
 """The `mcpledger` program: its commands, and how their errors become an exit status."""
 
 import importlib
+import inspect
 import io
 import os
 import pkgutil
+import re
 import sys
 from typing import Annotated, TextIO
 
@@ -13,7 +15,7 @@ from mcpledger.cli import commands, output
 from mcpledger.events.errors import ConfigError, HostError, LogUnavailable
 from mcpledger.events.version import __version__
 
-_FIRST = ("servers", "call", "status", "log")  # The rest follow by name.
+_FIRST = ("servers", "call", "status", "log", "configure", "why")  # The rest follow by name.
 _READER_GONE = 141  # As a shell reports a program that SIGPIPE ended.
 
 
@@ -27,6 +29,8 @@ def build() -> typer.Typer:
     found = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     for name in dict.fromkeys([*_FIRST, *found]):
         importlib.import_module(f"{commands.__name__}.{name}").register(app)
+    for command in app.registered_commands:  # The overview has room for one sentence of each.
+        command.short_help = re.split(r"(?<=\.)\s", inspect.getdoc(command.callback) or "")[0]
     return app
 
 

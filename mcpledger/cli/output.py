@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +53,9 @@ def console(*, stderr: bool = False) -> "Console":
 def say(*parts: Styled, stderr: bool = False) -> None:
     """One line, never wrapped."""
     stream = sys.stderr if stderr else sys.stdout
+    if stderr:  # Where both go to one file, a remark must not overtake what it is about.
+        with suppress(OSError):
+            sys.stdout.flush()
     pairs = [
         (printable(part), "") if isinstance(part, str) else (printable(part[0]), part[1]) for part in parts
     ]

@@ -19,6 +19,10 @@ class Locations:
     user_dir: Path  # Holds the user's settings.json and plugins.
     user_file: Path  # Holds the servers of the user and local scopes.
 
+    def __post_init__(self) -> None:
+        for name, given in list(vars(self).items()):  # Absolute, as the program may change folder later.
+            object.__setattr__(self, name, Path(given).expanduser().absolute())
+
     @classmethod
     def from_environment(cls) -> Self:
         moved = _folder("CLAUDE_CONFIG_DIR")
@@ -59,7 +63,7 @@ def main_checkout(project: Path) -> Path:
 
 def _folder(variable: str) -> Path | None:
     value = os.environ.get(variable)
-    return Path(value).expanduser().absolute() if value else None
+    return Path(value) if value else None
 
 
 def _platform_state() -> Path:

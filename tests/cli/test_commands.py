@@ -134,6 +134,12 @@ def test_the_demo_tells_its_story_and_touches_nothing_of_the_users(cli, scratch)
     assert [*scratch.state.iterdir(), *scratch.home.iterdir()] == []
 
 
+def test_a_first_try_says_what_to_do_next(command):
+    assert "`mcpledger add`" in command("list").err
+    assert command("tools") == ("", "No server offers any tools.\n")
+    assert "`mcpledger tools`" in command("call", "read_graph", status=1).err
+
+
 def test_a_file_that_does_not_parse_is_not_reported_as_no_servers(cli, scratch):
     (scratch.project / ".mcp.json").write_text('{"mcpServers": {')
     said = cli("list", status=1).stderr

@@ -10,7 +10,7 @@ from mcpledger.cli import completing, flags, output
 from mcpledger.cli.blocks import show_blocks
 from mcpledger.cli.forms import terminal
 from mcpledger.cli.hosting import on_host
-from mcpledger.events.errors import ConfigError, ServerError
+from mcpledger.events.errors import ConfigError, ServerError, UnknownTool
 from mcpledger.host.assembly import Host
 from mcpledger.host.options import HostOptions
 from mcpledger.tools.values import ToolResult, text_block
@@ -27,7 +27,7 @@ def call(
         str,
         typer.Argument(help="Its full name, as `mcpledger tools` shows it.", autocompletion=completing.tools),
     ],
-    arguments: Annotated[str, typer.Argument(metavar="[JSON]", help="An object, or - to read stdin.")] = "{}",
+    arguments: Annotated[str, typer.Argument(metavar="JSON", help="An object, or - to read stdin.")] = "{}",
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", min=0, help="Give up after this.")
     ] = None,
@@ -56,6 +56,10 @@ def call(
         with terminal() as person:
             options["elicit"] = person.elicit
             result = on_host(options, work)
+    except UnknownTool as error:
+        output.complain(str(error))
+        output.say(("`mcpledger tools` shows the names", "dim"), stderr=True)
+        raise typer.Exit(1) from None
     except ServerError as error:
         if error.code is None and isinstance(error.data, dict):  # It ran, but broke its own outputSchema.
             _show(ToolResult(error.data), as_json)

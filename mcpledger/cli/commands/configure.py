@@ -43,9 +43,7 @@ def register(app: typer.Typer) -> None:
 
 def add(
     name: NewName,
-    target: Annotated[
-        list[str], typer.Argument(metavar="URL | -- COMMAND [ARG]...", help="What to reach or run.")
-    ],
+    target: Annotated[list[str], typer.Argument(help="Its URL, or -- and its command.")],
     transport: Annotated[
         Literal["stdio", "http", "sse", "ws"] | None,
         typer.Option("--transport", "-t", help="By default, what the URL or command suggests."),

@@ -33,9 +33,7 @@ def register(app: typer.Typer) -> None:
 
 def import_servers(
     host: Annotated[HostName, typer.Argument(metavar="HOST", help=", ".join(OTHER_HOSTS))],
-    names: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these servers.")
-    ] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="NAME", help="Only these servers.")] = None,
     file: Annotated[Path | None, typer.Option(help="Read this file, not the host's usual ones.")] = None,
     scope: Annotated[
         ScopeName | None,

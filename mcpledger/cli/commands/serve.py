@@ -32,7 +32,7 @@ def serve(
     options: HostOptions,
     target: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[-- COMMAND... | URL]", help="Front this server, which needs no entry."),
+        typer.Argument(help="Front a server that has no entry: its URL, or -- and its command."),
     ] = None,
     server: Annotated[
         str | None,

@@ -1,6 +1,5 @@
 """`list` and `tools`: connect, and report what is there."""
 
-from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -76,13 +75,15 @@ def list_tools(
     _print_tools(on_host({**options, "connect": True}, work), as_json)
 
 
-def _print_tools(tools: Iterable[Tool], as_json: bool) -> None:
+def _print_tools(tools: list[Tool], as_json: bool) -> None:
     if as_json:
         keys = ("name", "server", "description", "input_schema")
         output.print_json([{key: getattr(tool, key) for key in keys} for tool in tools])
-    else:
+    elif tools:
         rows = [((tool.name, "bold"), _first_sentence(tool.description)) for tool in tools]
         output.table(("TOOL", "DESCRIPTION"), rows)
+    else:
+        output.say("No server offers any tools.", stderr=True)
 
 
 def _first_sentence(description: str) -> str:

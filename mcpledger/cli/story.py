@@ -1,0 +1,87 @@
+"""A replay on the terminal: its steps, its divergences and its counts."""
+
+from collections.abc import Collection, Iterable
+from datetime import datetime
+
+from mcpledger.actors.machine import RULES
+from mcpledger.cli import output
+from mcpledger.replay import wording
+from mcpledger.replay.replayer import Divergence, LogReplayer, Report
+from mcpledger.replay.steps import Step, steps_of
+from mcpledger.store.history import as_json as event_json
+from mcpledger.store.history import iso_time
+from mcpledger.store.reading import Log, Row
+
+_INDENT = " " * 8
+
+
+def tell(log: Log, rows: Iterable[Row], servers: Collection[str] = (), as_json: bool = False) -> Report:
+    replayer, last_heading = LogReplayer(log.page), ""
+    for step, divergence in steps_of(rows, replayer, servers):
+        if as_json:
+            output.print_json(_step_json(step), as_line=True)
+        elif step.type != "tick" or step.events or step.actions or divergence:
+            heading = f"run {step.run}, {datetime.fromtimestamp(step.time):%Y-%m-%d}"
+            if heading != last_heading:
+                last_heading = heading
+                output.say((output.one_line(heading), "bold"))
+            _print_step(step)
+        if divergence is not None:
+            _show(divergence, stderr=as_json)
+    return replayer.report
+
+
+def print_report(report: Report, as_json: bool = False) -> None:
+    for divergence in report.divergences:
+        _show(divergence, stderr=as_json)
+    for rules in sorted(report.other_rules):
+        output.warn(f"recorded under rules {rules}, and these are rules {RULES}: only events are compared")
+    counts = {"records": report.records, "diverged": report.diverged, "skipped": report.skipped}
+    if as_json:
+        output.print_json(counts)
+    else:
+        style = "bold red" if report.diverged else "bold green"
+        output.say(
+            ("{records} records replayed: {diverged} diverged, {skipped} skipped".format(**counts), style)
+        )
+
+
+def _print_step(step: Step) -> None:
+    clock = datetime.fromtimestamp(step.time).time().isoformat(timespec="milliseconds")
+    place = (f"{step.seq:>5} {clock} ", "dim"), (f"{output.one_line(step.server) or '-'}  ", "bold")
+    is_decided = step.type not in ("observed", "checkpoint")
+    if is_decided:
+        output.say(*place, output.one_line(step.summary))
+    for event in step.events:
+        if step.type == "call" and event.type == "call-started":
+            continue  # The input's line says as much.
+        summary = output.one_line(event.summary)
+        output.say(
+            *([_INDENT] if is_decided else place), output.coloured(event.type), summary and f": {summary}"
+        )
+    if step.actions:
+        output.say((f"{_INDENT}then {output.one_line('; '.join(step.actions))}", "dim"))
+
+
+def _step_json(step: Step) -> dict[str, object]:
+    return {
+        "seq": step.seq,
+        "time": iso_time(step.time),
+        "run": step.run,
+        "server": step.server or None,
+        "input": {"type": step.type} | step.data,
+        "events": [event_json(event) for event in step.events],
+        "state": step.state or None,
+        "diverged": step.diverged,
+    }
+
+
+def _show(divergence: Divergence, stderr: bool) -> None:
+    record = divergence.record
+    heading = (
+        f"record {divergence.seq} of run {divergence.run}, server {record.server}, is decided differently"
+    )
+    output.say((output.one_line(heading), "bold red"), stderr=stderr)
+    output.say(("  input    ", "dim"), output.one_line(wording.describe_input(record.input)), stderr=stderr)
+    for label, text in zip(("recorded", "now"), wording.first_difference(divergence), strict=True):
+        output.say((f"  {label:<9}", "dim"), output.one_line(text), stderr=stderr)
