@@ -29,6 +29,7 @@ COMMANDS = [
     "replay",
     "replay --explain",
     "verify",
+    "verify --against verify.json",
     *(f"audit {report}" for report in ("calls", "decisions", "health", "exposure", "what-if strict.json")),
     "export -o bug.jsonl --last-failure",
     "shrink bug.jsonl -o small.jsonl",
@@ -62,6 +63,7 @@ def test_stored_fields():
 def test_json_keys(scratch):
     def keys_of(command):
         printed = CliRunner().invoke(build(), [*command.split(), "--json"], catch_exceptions=True).stdout
+        Path(f"{command.split()[0]}.json").write_text(printed)
         values = [json.loads(printed)] if "\n " in printed else map(json.loads, printed.splitlines())
         objects = [one for value in values for one in (value if isinstance(value, list) else [value])]
         assert objects or command == "call mcp__s__count", command
