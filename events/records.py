@@ -62,7 +62,7 @@ def _decoder(base: type[Struct]) -> "msgspec.json.Decoder[Any]":
 
 
 _encode = msgspec.json.Encoder().encode
-_decode_record = _decoder(Record).decode
+decode_known_record: Callable[[bytes], Record] = _decoder(Record).decode
 decode_known_entry: Callable[[bytes], Entry] = _decoder(Entry).decode
 
 
@@ -78,14 +78,13 @@ def encode(value: Any) -> bytes:
 def decode_record(body: bytes) -> Record:
     """Raises `msgspec.DecodeError` if it is no record. An input from a later release reads as observed."""
     try:
-        record: Record = _decode_record(body)
+        return decode_known_record(body)
     except msgspec.ValidationError:
         loose = msgspec.json.decode(body, type=_LooseRecord)
         stimulus = _known_or(Observed(), loose.input, _INPUT_TAGS, AnyInput)
         return Record(
             loose.time, loose.mono, loose.server, stimulus, loose.kinds(), loose.effects, loose.payload
         )
-    return record
 
 
 def decode_entry(body: bytes) -> Entry:

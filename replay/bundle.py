@@ -6,11 +6,13 @@ CRC-32 of all lines so far, so that the first line that was changed or lost can 
 
 import bisect
 import codecs
+import io
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import lru_cache
+from itertools import chain, repeat
 from pathlib import Path
 from typing import BinaryIO
 from zlib import crc32
@@ -34,6 +36,7 @@ _SUM = b',"sum":"%08x"}'
 _TAIL = len(_SUM % 0)
 _BYTES_AT_ONCE = 64 * 1024
 _HEAD = 256  # A checkpoint says what it is within so many bytes.
+_RECORD = b'{"seq":'
 _CHECKPOINT = b'"input":{"type":"checkpoint"'  # Inside a string, its quotes would be escaped.
 _PAGE_FIELD = re.compile(rb'"pages?":(\[[^\]]*\]|"\w+")')
 _DIGEST = re.compile(rb"[0-9a-f]{32}")
@@ -121,6 +124,12 @@ class Bundle:
         with self._opened() as file:
             self.header = self._check(file)
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "page"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, page=lru_cache(maxsize=256)(self._read_page))
+
     def runs(self) -> list[str]:
         return list(self._segments)
 
@@ -129,25 +138,31 @@ class Bundle:
 
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
         """They have no `hash`: records may have been left out, so the log's chain is gone."""
-        if run is not None:
-            after = max(after, self._segments.get(run, [0])[0] - 1)
-        place = bisect.bisect_right(self._places, max(0, after + 1), key=lambda place: place[0]) - 1
-        with self._opened() as file:
-            file.seek(self._places[place][1])
-            while lines := file.read(_BYTES_AT_ONCE) + file.readline():
-                yield from as_rows(
-                    [
-                        (line.seq, line.run, bytes(line.record), b"")
-                        for line in _decode_lines(lines)
-                        if line.seq > after and line.record and (run is None or line.run == run)
-                    ]
-                )
+        return chain.from_iterable(self._batches(run, after))
+
+    def checkpoints(self, after: int, until: int) -> set[int]:
+        return {seq for seq, _ in self._places if after < seq <= until}
 
     def segment_start(self, run: str, at: int | None = None) -> int:
         return max((seq for seq in self._segments.get(run, ()) if at is None or seq <= at), default=0)
 
     def close(self) -> None:
         """It holds no file open."""
+
+    def _batches(self, run: str | None, after: int) -> Iterator[Iterator[Row]]:
+        if run is not None:
+            after = max(after, self._segments.get(run, [0])[0] - 1)
+        place = bisect.bisect_right(self._places, max(0, after + 1), key=lambda place: place[0]) - 1
+        with self._opened() as file:
+            file.seek(self._places[place][1])
+            while lines := file.read(_BYTES_AT_ONCE) + file.readline():
+                yield as_rows(
+                    [
+                        (line.seq, line.run, bytes(line.record), b"")
+                        for line in _decode_lines(lines)
+                        if line.seq > after and line.record and (run is None or line.run == run)
+                    ]
+                )
 
     def _read_page(self, digest: str) -> Page:
         if digest not in self._page_offsets:
@@ -172,20 +187,22 @@ class Bundle:
         header, last_sum, number, end = None, 0, 0, None
         offset = file.seek(3 if file.read(3) == codecs.BOM_UTF8 else 0)
         self._places[0] = (0, offset)
-        for number, read in enumerate(iter(partial(file.readline, LINE_BYTES_MAX), b""), 1):
-            offset += len(read)
-            text = read.strip()
-            if not text:
+        while chunk := file.read(_BYTES_AT_ONCE) + file.readline(LINE_BYTES_MAX):
+            if header is not None and end is None and (sums := _sums_of_records(chunk, last_sum)):
+                last_sum, number, offset = sums[-1], number + len(sums), offset + len(chunk)
                 continue
-            if header is None:
-                header = self._header_of(text, number)
-            if end is not None:
-                raise self._flaw(number, "there is more after the bundle's end")
-            last_sum = crc32(text[:-_TAIL], last_sum)
-            if text[-_TAIL:] != _SUM % last_sum:
-                raise self._flaw(number, _why_no_match(read))
-            if not text.startswith(b'{"seq":') or text.find(_CHECKPOINT, 0, _HEAD) >= 0:
-                end = self._index(text, number, offset - len(read))
+            for read in io.BytesIO(chunk):
+                number, offset, text = number + 1, offset + len(read), read.strip()
+                if not text:
+                    continue
+                header = header or self._header_of(text, number)
+                if end is not None:
+                    raise self._flaw(number, "there is more after the bundle's end")
+                last_sum = crc32(text[:-_TAIL], last_sum)
+                if text[-_TAIL:] != _SUM % last_sum:
+                    raise self._flaw(number, _why_no_match(read))
+                if not text.startswith(_RECORD) or text.find(_CHECKPOINT, 0, _HEAD) >= 0:
+                    end = self._index(text, number, offset - len(read))
         if header is None:
             raise LogUnavailable(f"{self.path} is not an mcpledger log or bundle: it is empty")
         if end is None:
@@ -253,6 +270,15 @@ def _head(path: Path) -> bytes:
             return file.read(64)
     except OSError:
         return b""
+
+
+def _sums_of_records(chunk: bytes, last_sum: int) -> tuple[int, ...]:
+    """The sum of each line, if all are sound records and none is a checkpoint. That is most chunks."""
+    *lines, rest = chunk.split(b"\n")
+    if rest or _CHECKPOINT in chunk or not all(map(bytes.startswith, lines, repeat(_RECORD))):
+        return ()
+    sums = tuple([last_sum := crc32(line[:-_TAIL], last_sum) for line in lines])
+    return sums if b"".join([line[-_TAIL:] for line in lines]) == _SUM * len(sums) % sums else ()
 
 
 def _why_no_match(read: bytes) -> str:

@@ -16,7 +16,7 @@ from mcpledger.events.kinds.traffic import CallDeferred, CallEnded, CallResumed,
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import PageSource
 from mcpledger.events.records import NO_EFFECTS, Record, encode
-from mcpledger.store.reading import Row, restore_verdict
+from mcpledger.store.reading import Row
 
 DIVERGENCES_KEPT = 100
 
@@ -191,37 +191,23 @@ class LogReplayer:
         return divergence
 
 
-class _Undecoded(msgspec.Struct, gc=False):
-    time: int
-    mono: int
-    server: str
-    input: inputs.AnyInput
-    events: msgspec.Raw = NO_EFFECTS
-    effects: msgspec.Raw = NO_EFFECTS
-
-
 def replay_rows(rows: Iterable[Row], pages: PageSource) -> Report:
-    """Most records are decided as they were, and comparing bytes shows that without decoding their events."""
+    """As `LogReplayer.feed` for each row, with a short way for those that are decided as they were."""
     replayer = LogReplayer(pages)
-    decode, step, raw = msgspec.json.Decoder(_Undecoded).decode, machine.step, msgspec.Raw
+    to_json, step, raw, observed = msgspec.json.Encoder().encode, machine.step, msgspec.Raw, inputs.Observed
     machines: Mapping[str, machine.Machine | None] = {}
     run, agreed = None, 0
     for row in rows:
         if row.run != run:
             run, machines = row.run, replayer.exact_machines(row.run)
-        try:
-            seen = decode(row.body)
-            if type(seen.input) is inputs.Call:
-                restore_verdict(seen.input, seen.events)
-            m = machines.get(seen.server) if type(seen.input) is not inputs.Observed else None
-        except (ValueError, RecursionError):
-            m = None
-        if m is None:
-            replayer.feed(row, row.record())
+        record = row.record()
+        m = machines.get(record.server)
+        if m is None or type(record.input) is observed:
+            replayer.feed(row, record)
             run = None
             continue
-        events, effects = step(m, seen.input, seen.time, seen.mono)
-        if raw(encode(events)) == seen.events and raw(encode(effects)) == seen.effects:
+        events, effects = step(m, record.input, record.time, record.mono)
+        if tuple(events) == record.events and raw(to_json(effects)) == record.effects:
             agreed += 1
         else:
             replayer.judge(row, events, effects)

@@ -2,9 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import msgspec
 from msgspec.structs import force_setattr, replace
@@ -13,20 +13,15 @@ from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.inputs import Call
 from mcpledger.events.kinds.traffic import CallStarted
 from mcpledger.events.pages import Page
-from mcpledger.events.records import Entry, Record, decode_entry, decode_record
-from mcpledger.events.specs import Handle, Verdict
+from mcpledger.events.records import Entry, Record, decode_entry, decode_known_record, decode_record
+from mcpledger.events.specs import Handle
+
+T = TypeVar("T")
 
 RETENTION = "retention-"  # Starts the name of a run that holds one `pruned` event and had no host.
 PAGE_MARK = b'"page'  # Every record that names a page holds this.
 _DIGEST = re.compile(rb'"([0-9a-f]{32})"')
 _NO_VERDICT = Call(0, "", Handle(0, "")).verdict  # Only this very object is left out when it is encoded.
-
-
-class _Judged(msgspec.Struct, gc=False):
-    verdict: Verdict = _NO_VERDICT
-
-
-_decode_verdicts = msgspec.json.Decoder(tuple[_Judged, ...]).decode
 
 
 class LogDamaged(LogUnavailable):
@@ -41,17 +36,22 @@ class Row(NamedTuple):
 
     def record(self) -> Record:
         try:
-            record = decode_record(self.body)
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise LogDamaged(f"record {self.seq} is damaged: {error}") from None
-        given, first = record.input, record.events[0] if record.events else None
-        if type(given) is Call and type(first) is CallStarted and given.verdict == _NO_VERDICT:
-            force_setattr(given, "verdict", first.verdict)
+            record = decode_known_record(self.body)
+        except (msgspec.DecodeError, UnicodeError):
+            record = self._decoded(decode_record)
+        given = record.input
+        if type(given) is Call and given.verdict is _NO_VERDICT:
+            for event in record.events:
+                if type(event) is CallStarted:
+                    force_setattr(given, "verdict", event.verdict)
         return record
 
     def entry(self) -> Entry:
+        return self._decoded(decode_entry)
+
+    def _decoded(self, decode: Callable[[bytes], T]) -> T:
         try:
-            return decode_entry(self.body)
+            return decode(self.body)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise LogDamaged(f"record {self.seq} is damaged: {error}") from None
 
@@ -137,12 +137,6 @@ def as_stored(record: Record) -> Record:
     if type(given) is Call and type(first) is CallStarted and given.verdict == first.verdict:
         return replace(record, input=replace(given, verdict=_NO_VERDICT))
     return record
-
-
-def restore_verdict(given: Call, events: msgspec.Raw) -> None:
-    """For a reader that has just decoded the input, and not the events."""
-    if given.verdict == _NO_VERDICT and (judged := _decode_verdicts(events)):
-        force_setattr(given, "verdict", judged[0].verdict)
 
 
 def digests_in(body: bytes) -> set[str]:

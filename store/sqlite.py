@@ -52,8 +52,8 @@ _WAL_LOOK_BYTES = 256 * 1024
 class SqliteLog:
     """Reads a log. It never writes, and in WAL mode it never waits for a writer."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, reads_ahead: bool = True) -> None:
+        self.path, self._reads_ahead = path, reads_ahead
         self._turn = threading.Lock()  # Held by the thread that reads ahead.
         self.page = functools.lru_cache(maxsize=256)(self._read_page)
         with translated(path, "read"):
@@ -141,7 +141,7 @@ class SqliteLog:
         # In batches, since a read that stays open keeps the WAL from being reused.
         began = plain_until = after
         for size in batch_sizes(_ROWS_AT_ONCE):
-            if run is None and size == _ROWS_AT_ONCE and after >= plain_until:
+            if run is None and self._reads_ahead and size == _ROWS_AT_ONCE and after >= plain_until:
                 after = yield from stretches(self._db, self._turn, after)
                 plain_until = after + STRETCH
             try:
