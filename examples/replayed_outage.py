@@ -26,19 +26,15 @@ def record(log: Path) -> None:
 
 
 async def relive(recording: Recording) -> None:
-    """The real host meets the recorded server. The clock is virtual, so the backoff takes no time."""
-    async with recording.host() as host:
-        await host.play()
+    """A real host lives the recording again. The clock is virtual, so the backoff takes no time."""
+    async with recording.play() as host:
         async for event in host.events():
             if event.type in ("connected", "reconnecting", "call-ended"):
                 print("replayed:", event.type, event.summary)
-            if event.type == "call-ended" and event.data["call"] == 3:
-                break
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         record(Path(folder, "outage.db"))
         recording = Recording(Path(folder, "outage.db"))
-        recording.check()  # Today's host decides every step as the recording has it.
         trio.run(relive, recording, clock=trio.testing.MockClock(autojump_threshold=0))

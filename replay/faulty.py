@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -22,6 +22,7 @@ class Fault:
     """
 
     on: str
+    _: KW_ONLY
     times: int = 1  # 0 is always.
     skip: int = 0  # Matches to let pass first.
     run: bool = False  # Run the tool.

@@ -6,9 +6,10 @@ from typing import NamedTuple, TypeVar
 
 from mcpledger.events import inputs
 from mcpledger.replay.failures import Mark, failing, failures_in, marks_of
-from mcpledger.replay.script import Move, Script, script_of, sole_server
+from mcpledger.replay.script import Move, Script
 from mcpledger.replay.simulation.referee import first_violation
 from mcpledger.replay.steps import Step, steps_played
+from mcpledger.replay.transcribing import script_of, sole_server
 from mcpledger.store.reading import Log
 
 T = TypeVar("T")
@@ -86,7 +87,7 @@ def same_violation(check: str) -> Goal:
 def satisfying(predicate: Callable[[list[Step]], object]) -> Goal:
     def reach(script: Script) -> Sequence[Move] | None:
         steps = steps_played(script)
-        return script.moves if steps and predicate(steps) else None
+        return [move for move, _ in script.play()] if steps and predicate(steps) else None
 
     return reach
 
@@ -105,35 +106,48 @@ def shrink(script: Script, goal: Goal) -> Script | None:
         if (fewer := attempt(_with_last_calls(moves, kept))) is not None:
             moves = fewer
             break
-    return replace(script, moves=minimize(moves, attempt))
+    return replace(script, moves=minimize(moves, attempt, _is_answer))
+
+
+def _is_answer(move: Move) -> bool:
+    """A plain answer goes only with its request, or it would leave a silence that the server never kept."""
+    match move.input:
+        case inputs.Reply(error=None) | inputs.Accepted() | inputs.Rejected(status=405):
+            return bool(move.about)
+        case inputs.Notified(method=method):
+            return method.endswith("/acknowledged")
+    return move.about == "probe"
 
 
 def minimize(
-    items: Sequence[T], attempt: Callable[[Sequence[T]], Sequence[T] | None], *, windows: bool = True
+    items: Sequence[T],
+    attempt: Callable[[Sequence[T]], Sequence[T] | None],
+    stays: Callable[[T], bool] = lambda _item: False,
+    *,
+    windows: bool = True,
 ) -> Sequence[T]:
-    """Takes out ever smaller stretches, for as long as `attempt` accepts what is left."""
+    """Takes out ever smaller stretches, for as long as `attempt` accepts what is left, or makes of it."""
+
+    def sweep(items: Sequence[T], size: int, stride: int) -> Sequence[T]:
+        end = len(items)
+        while end > 0 and (end >= size or stride > 1):
+            start = max(0, end - size)
+            rest = [*items[:start], *filter(stays, items[start:end]), *items[end:]]
+            fewer = attempt(rest) if len(rest) < len(items) else None
+            items, end = (items, end - stride) if fewer is None else (fewer, min(start, len(fewer)))
+        return items
+
     size = len(items) // 2
     while size > 1:
-        items = _sweep(items, size, size, attempt)
+        items = sweep(items, size, size)
         size = min(size, len(items)) // 2
     while True:
         before = len(items)
         # What belongs together, such as a loss and the handshake after it, can only go together.
         for size in range(1, 2 + windows * min(_WINDOW_MAX, _POLISH_STEPS // (1 + before**2))):
-            items = _sweep(items, size, 1, attempt)
+            items = sweep(items, size, 1)
         if len(items) == before:
             return items
-
-
-def _sweep(
-    items: Sequence[T], size: int, stride: int, attempt: Callable[[Sequence[T]], Sequence[T] | None]
-) -> Sequence[T]:
-    end = len(items)
-    while end > 0 and (end >= size or stride > 1):
-        start = max(0, end - size)
-        fewer = attempt([*items[:start], *items[end:]])
-        items, end = (items, end - stride) if fewer is None else (fewer, min(start, len(fewer)))
-    return items
 
 
 def _with_last_calls(moves: Sequence[Move], count: int) -> list[Move]:

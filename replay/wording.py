@@ -7,6 +7,8 @@ import msgspec
 
 from mcpledger.events import inputs
 from mcpledger.events.kinds import tag_of
+from mcpledger.events.records import encode
+from mcpledger.replay.replayer import Divergence
 
 _REQUESTS = {
     "probe": "server/discover",
@@ -34,11 +36,10 @@ _EFFECTS = {
     "abandon": "abandon request {request}",
     "consult": "ask the embedder",
     "respond": "answer the server's question",
-    "answer": "tell the caller of #{call}",
     "authorize": "renew the credentials ({purpose})",
     "deliver": "hand the message to the embedder",
 }
-_UNREMARKABLE = ("wake", "forget", "dismiss")
+_UNREMARKABLE = ("answer", "wake", "forget", "dismiss")
 
 
 def describe_input(given: inputs.Input, about: str = "") -> str:
@@ -59,11 +60,18 @@ def describe_effects(effects: list[dict[str, Any]]) -> list[str]:
     return described
 
 
-def first_difference(was: bytes, now: bytes) -> tuple[str, str]:
-    """Of two encoded lists of events or effects. Where the kind is the same, only the fields that differ."""
-    lists = [
-        found if isinstance(found := msgspec.json.decode(text), list) else [found] for text in (was, now)
-    ]
+def divergence(found: Divergence) -> str:
+    record, (was, now) = found.record, first_difference(found)
+    place = f"record {found.seq} of {record.server!r} ({describe_input(record.input)})"
+    return f"{place} is decided differently. Recorded: {was}. Now: {now}."
+
+
+def first_difference(found: Divergence) -> tuple[str, str]:
+    """In its events, or else its effects. Where the kind is the same, only the fields that differ."""
+    was, now = encode(found.record.events), encode(found.events)
+    if was == now:
+        was, now = bytes(found.record.effects), found.effects or b"[]"
+    lists = [some if isinstance(some := msgspec.json.decode(text), list) else [some] for text in (was, now)]
     a, b = next(((a, b) for a, b in zip_longest(*lists) if a != b), (None, None))
     if isinstance(a, dict) and isinstance(b, dict) and _kind(a) == _kind(b):
         keys = [key for key in a | b if a.get(key) != b.get(key)]

@@ -3,6 +3,5 @@
 from mcpledger.replay.faulty import Fault, FaultyServer
 from mcpledger.replay.steps import Step
 from mcpledger.testing.recording import Recording
-from mcpledger.testing.replayed import ReplayedHost
 
-__all__ = ["Fault", "FaultyServer", "Recording", "ReplayedHost", "Step"]
+__all__ = ["Fault", "FaultyServer", "Recording", "Step"]

@@ -5,22 +5,22 @@ import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from mcpledger.actors.endpoint import Endpoint
 from mcpledger.actors.transports.base import Credentials, Transport, Wiring
 from mcpledger.config.locations import Locations
 from mcpledger.events import inputs
+from mcpledger.events.limits import Limits
 from mcpledger.events.names import server_prefixes
 from mcpledger.events.specs import ServerSpec, Wire
-from mcpledger.host.assembly import Host, HostOptions, opened
+from mcpledger.host.assembly import AnyHost, Host, opened
+from mcpledger.host.options import HostOptions
 from mcpledger.replay.peers.line import Peer
 from mcpledger.replay.peers.transport import PlayedCredentials, PlayedTransport, TrioAgenda
 from mcpledger.store.clock import RunClock
-
-AnyPlayed = TypeVar("AnyPlayed", bound="PlayedHost")
 
 
 class PlayedHost(Host):
@@ -36,9 +36,9 @@ class PlayedHost(Host):
         rules = [prefix.removesuffix("__") for prefix in server_prefixes(entries).values()]
         allowed = {} if options.get("ask") else {"allow": rules}
         super().__init__(cast(HostOptions, {**allowed, **options, "servers": stubs}))
-        self._peers, self._entries = peers, dict(entries)
+        self._peers, self._entries = peers, entries
         self._agenda = TrioAgenda()
-        self._epoch_ms = epoch_ms  # The wall clock when the agenda's was 0. It can jump.
+        self._epoch_ms = epoch_ms  # The wall clock when the agenda's was 0.
         self._line_numbers = itertools.count(1)
 
     async def _start(self) -> None:
@@ -57,7 +57,7 @@ class PlayedHost(Host):
             for listing in entry.memory.listings.values():
                 for digest in listing.pages:
                     self._journal.keep_page(self._peers[server].page(digest))
-            is_disabled = given.blocked == "disabled" and given is not entry
+            is_disabled = given.blocked == "disabled"
             given = replace(entry, blocked=given.blocked, verdict=given.verdict) if is_disabled else entry
         super()._post(server, given, payload)
 
@@ -70,10 +70,12 @@ class PlayedHost(Host):
         )
 
 
+def with_limits(options: HostOptions, recorded: Limits) -> HostOptions:
+    return {**options, "limits": asdict(recorded) | dict(options.get("limits", {}))}
+
+
 @asynccontextmanager
-async def in_scratch(
-    make: Callable[[HostOptions], AnyPlayed], options: HostOptions
-) -> AsyncIterator[AnyPlayed]:
+async def in_scratch(make: Callable[[HostOptions], AnyHost], options: HostOptions) -> AsyncIterator[AnyHost]:
     """Opens a host that reads nobody's configuration, and leaves nothing behind but a `log` that is named."""
     with tempfile.TemporaryDirectory(prefix="mcpledger-played-") as name:
         folder = Path(name)

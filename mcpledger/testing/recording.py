@@ -8,17 +8,20 @@ from typing import Any, Self, Unpack
 
 from mcpledger.config.options import StrPath
 from mcpledger.events.errors import LogUnavailable
-from mcpledger.host.assembly import HostOptions, check_names
-from mcpledger.replay import regression, shrinking
+from mcpledger.host.assembly import Host, check_names
+from mcpledger.host.options import HostOptions
+from mcpledger.replay import shrinking, wording, written
 from mcpledger.replay.bundle import open_recording, save_bundle
 from mcpledger.replay.memory import MemoryLog
 from mcpledger.replay.replayer import LogReplayer, replay_rows
-from mcpledger.replay.script import Script, script_of, servers_in
+from mcpledger.replay.script import Script
 from mcpledger.replay.simulation.referee import first_violation
 from mcpledger.replay.steps import Step, steps_of
+from mcpledger.replay.transcribing import script_of, servers_in
 from mcpledger.store.reading import Log
 from mcpledger.store.views import fold_run, offered_items
 from mcpledger.testing.played import in_scratch
+from mcpledger.testing.relived import relived
 from mcpledger.testing.replayed import ReplayedHost
 from mcpledger.tools.values import ServerStatus, status_of
 
@@ -33,7 +36,13 @@ class Recording:
             found = [name for name in log.runs() if name.startswith(run or "")]
         if not found:
             raise LogUnavailable(f"{path} has no run" + (f" that matches {run!r}" if run else ""))
-        self.run = found[-1]
+        if run and len(found) > 1:
+            raise LogUnavailable(f"{path} has {len(found)} runs that match {run!r}")
+        self._run = found[-1]
+
+    @property
+    def run(self) -> str:
+        return self._run
 
     @classmethod
     def from_inputs(
@@ -45,12 +54,12 @@ class Recording:
         limits: Mapping[str, int] | None = None,
     ) -> Self:
         """What today's host decides on these inputs. `mcpledger shrink --pytest` writes such a list."""
-        return cls._of(regression.script_from(server, inputs, listings or {}, limits or {}), "written")
+        return cls._of(written.script_from(server, inputs, listings or {}, limits or {}), "written")
 
     def steps(self, server: str | None = None, *, until: int | None = None) -> Iterator[Step]:
         """Replay, record by record, up to and including the one whose `seq` is `until`."""
         with self._log() as log:
-            for step, _ in steps_of(log.rows(self.run), LogReplayer(log.page), [server] if server else ()):
+            for step, _ in steps_of(log.rows(self._run), LogReplayer(log.page), [server] if server else ()):
                 if until is not None and step.seq > until:
                     return
                 yield step
@@ -58,23 +67,22 @@ class Recording:
     def status(self, *, at: int | None = None) -> dict[str, ServerStatus]:
         """As `Host.status`, after the record whose `seq` is `at`, or after the last."""
         with self._log() as log:
-            servers = fold_run(log, self.run, 2**62 if at is None else at).servers
+            servers = fold_run(log, self._run, 2**62 if at is None else at).servers
         return {name: status_of(name, standing) for name, standing in sorted(servers.items())}
 
     def tools(self, *, at: int | None = None) -> list[str]:
         """The names in the registry, likewise."""
         with self._log() as log:
-            servers = fold_run(log, self.run, 2**62 if at is None else at).servers
+            servers = fold_run(log, self._run, 2**62 if at is None else at).servers
             return sorted(name for one in servers.values() for name in offered_items(one, "tools", log.page))
 
     def check(self) -> None:
         """Raises `AssertionError` if today's host decides otherwise, or fails a check of the simulator."""
         with self._log() as log:
-            for divergence in replay_rows(log.rows(self.run), log.page).divergences[:1]:
-                was, now = divergence.record.events, divergence.events
-                raise AssertionError(f"record {divergence.seq} is decided differently: was {was}, now {now}")
-            for server in servers_in(log, self.run):
-                if violation := first_violation(script_of(log, self.run, server))[0]:
+            for divergence in replay_rows(log.rows(self._run), log.page).divergences[:1]:
+                raise AssertionError(wording.divergence(divergence))
+            for server in servers_in(log, self._run):
+                if violation := first_violation(script_of(log, self._run, server))[0]:
                     raise AssertionError(f"{server!r}: {violation}")
 
     def shrink(
@@ -85,36 +93,41 @@ class Recording:
         Raises `ValueError` if there is no such failure, or if the whole recording does not satisfy it.
         """
         with self._log() as log:
-            aim = shrinking.aim_at(log, self.run, server, predicate)
-            return self._of(shrinking.shrunk(aim), self.run)
+            aim = shrinking.aim_at(log, self._run, server, predicate)
+            return self._of(shrinking.shrunk(aim), self._run)
 
     def save(self, path: StrPath) -> None:
         """As a bundle, with whatever payloads it holds."""
         with self._log() as log:
-            save_bundle(Path(path), log.rows(self.run), log.page)
+            save_bundle(Path(path), log.rows(self._run), log.page)
 
-    def host(self, **options: Unpack[HostOptions]) -> AbstractAsyncContextManager[ReplayedHost]:
+    def host(self, **options: Unpack[HostOptions]) -> AbstractAsyncContextManager[Host]:
         """As `open_host`, with the recorded servers. Under Trio's autojumping clock, waits take no time."""
-        check_names(options)
-        for name in options.keys() & {
-            "project",
-            "servers",
-            "mcp_config",
-            "plugins",
-            "connectors",
-            "locations",
-        }:
-            raise TypeError(f"a replayed host has only the recording's servers, so it takes no {name!r}")
+        _check(options)
         with self._log() as log:
-            scripts = [script_of(log, self.run, server) for server in servers_in(log, self.run)]
+            scripts = [script_of(log, self._run, server) for server in servers_in(log, self._run)]
         return in_scratch(lambda given: ReplayedHost(given, scripts), options)
+
+    def play(self, **options: Unpack[HostOptions]) -> AbstractAsyncContextManager[Host]:
+        """A host that lives the recording again, its calls and commands too, while your block watches.
+
+        Leaving the block waits for the end. It raises `AssertionError` if the host has decided otherwise.
+        """
+        _check(options)
+        return relived(self._open, self._run, options)
 
     @classmethod
     def _of(cls, script: Script, run: str) -> Self:
         made = cls.__new__(cls)
         log = MemoryLog(script.rows(run), script.pages)
-        made.run, made._open = run, lambda: log
+        made._run, made._open = run, lambda: log
         return made
 
     def _log(self) -> AbstractContextManager[Log]:
         return closing(self._open())
+
+
+def _check(options: Mapping[str, object]) -> None:
+    check_names(options)
+    for name in options.keys() & {"project", "servers", "mcp_config", "plugins", "connectors", "locations"}:
+        raise TypeError(f"a replayed host has only the recording's servers, so it takes no {name!r}")

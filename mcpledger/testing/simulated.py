@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -14,10 +15,12 @@ from msgspec.structs import replace
 
 from mcpledger.events import inputs
 from mcpledger.events.errors import HostError, LogUnavailable
+from mcpledger.events.kinds.gates import ToolsPinned
 from mcpledger.events.kinds.lifecycle import Faulted
 from mcpledger.events.kinds.runs import Gap
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted
-from mcpledger.host.assembly import HostOptions
+from mcpledger.events.records import Record
+from mcpledger.host.options import HostOptions
 from mcpledger.replay.memory import MemoryLog, copy_pages
 from mcpledger.replay.replayer import replay_rows
 from mcpledger.replay.simulation.referee import Violation
@@ -46,11 +49,18 @@ class _SimulatedHost(PlayedHost):
         specs = {name: replace(random_spec(dice), prefix=f"mcp__{name}__") for name in _SERVERS}
         self._models = {name: ModelServer(dice, spec) for name, spec in specs.items()}
         entries = {name: inputs.Configure(spec, seed=seed) for name, spec in specs.items()}
+        options = {**options, "elicit": self._fill_form, "drift": "hold" if seed % 2 else "warn"}
         super().__init__(options, self._models, entries, EPOCH_MS)
+        self._approving: Counter[str] = Counter()
+        self._accepted: dict[tuple[str, str], set[str]] = {}  # By server and tool: its definitions.
         self._labels = itertools.count(1)
         self._log_fails = False
         self._users = 0  # Calls and commands that have not returned.
-        self._escaped: list[BaseException] = []
+        self._violations: list[Violation] = []
+
+    async def _start(self) -> None:
+        self._journal.observers.append(self._check_drift)
+        await super()._start()
 
     async def live(self, turns: Iterable[int]) -> None:
         dice, write = self._dice, self._journal._writer.write
@@ -70,7 +80,7 @@ class _SimulatedHost(PlayedHost):
                 ),
                 *[self._fail_log] * 3,
                 *[lambda: users.start_soon(self._use, self._call_one)] * 12,
-                *[lambda: users.start_soon(self._use, self._command)] * 3,
+                *[lambda: users.start_soon(self._use, self._command)] * 4,
             ]
             for turn in turns:
                 dice.seed(self._seed * TROUBLES + turn)
@@ -83,8 +93,8 @@ class _SimulatedHost(PlayedHost):
             await trio.sleep(CALM_MS / 1000)
             stuck = self._users
             users.cancel_scope.cancel()
-        if self._escaped:
-            raise Violation("no-fault", f"a caller got {self._escaped[0]!r}")
+        if self._violations:
+            raise self._violations[0]
         if stuck:
             raise Violation("recovers", f"{stuck} calls or commands never return")
         for name in _SERVERS:
@@ -100,7 +110,7 @@ class _SimulatedHost(PlayedHost):
             with suppress(HostError):
                 await use()
         except Exception as error:
-            self._escaped.append(error)
+            self._violations.append(Violation("no-fault", f"a caller got {error!r}"))
         self._users -= 1
 
     async def _call_one(self) -> None:
@@ -110,11 +120,38 @@ class _SimulatedHost(PlayedHost):
             await self.call(name, {"call": f"{name} {label}"}, timeout=dice.choice((None, 2)))
 
     async def _command(self) -> None:
-        await self._dice.choice((self.reconnect, self.disable, self.enable))(self._dice.choice(_SERVERS))
+        commands = (self.reconnect, self.disable, self.enable, self._approve_changes, self._change_account)
+        await self._dice.choice(commands)(self._dice.choice(_SERVERS))
 
-    async def _answer(self, _question: Any) -> dict[str, Any]:
+    async def _approve_changes(self, server: str) -> None:
+        self._approving[server] += 1
+        try:
+            await self.approve(server)
+        finally:
+            self._approving[server] -= 1
+
+    async def _change_account(self, server: str) -> None:
+        if self._entries[server].spec.auth == "oauth":
+            self._models[server].accepts_token = True
+            self._post(server, inputs.AccountChanged(self._dice.choice(("", "ada", "bo"))))
+
+    async def _fill_form(self, _request: object) -> Any:
         await trio.sleep(self._dice.choice((0, 0.5, 100)))
-        return {"action": "decline"}
+        return self._dice.choice(("accept", "decline", "cancel"))
+
+    def _check_drift(self, record: Record) -> None:
+        """A tool's first definition is accepted, and a later one only when somebody approves it."""
+        server, given = record.server, record.input
+        for event in record.events:
+            for tool, definition in event.hashes.items() if isinstance(event, ToolsPinned) else ():
+                accepted = self._accepted.setdefault((server, tool), set())
+                if self._approving[server] or not accepted:
+                    accepted.add(definition)
+        if self._options.get("drift") == "hold" and isinstance(given, inputs.Call) and given.verdict.allowed:
+            accepted = self._accepted.get((server, given.name), set())
+            if given.definition and given.definition not in accepted:
+                detail = f"call {given.call} is allowed, and nobody has approved the change of its tool"
+                self._violations.append(Violation("gates", detail))
 
     async def _check_recovery(self, name: str) -> None:
         try:

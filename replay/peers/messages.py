@@ -1,5 +1,6 @@
 """Between JSON-RPC and a played server: requests are heard, and recorded facts become messages again."""
 
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
@@ -10,7 +11,8 @@ from mcpledger.actors.facts import object_at, text_at
 from mcpledger.actors.machine.state import LEGACY, MODERN
 from mcpledger.events import inputs
 from mcpledger.events.kinds.traffic import ServerLogged
-from mcpledger.events.pages import PageSource
+from mcpledger.events.limits import Limits
+from mcpledger.events.pages import Item, PageSource
 from mcpledger.replay.peers.line import Request
 
 Message = dict[str, Any]
@@ -21,6 +23,12 @@ _QUESTIONS: dict[str, Message] = {
         "messages": [{"role": "user", "content": {"type": "text", "text": PLACEHOLDER}}],
         "maxTokens": 1,
     },
+}
+# By a word of the edge's complaint: a result that earns it.
+_FLAWS: dict[str, Message] = {
+    "of a type": {"resultType": PLACEHOLDER},
+    "no protocol revision": {},
+    **{f"`{key}`": {key: PLACEHOLDER} for key in ("content", *(key for key, _ in SHAPES.values()))},
 }
 _ASKED = "asked-"
 
@@ -37,6 +45,13 @@ def question_answered(message: Message) -> int | None:
     return int(number) if "method" not in message and number.isdecimal() and len(number) < 16 else None
 
 
+def questions_in(reply: inputs.Reply, payload: str | None) -> list[tuple[str, str | None]]:
+    """Of an `input_required` result: each one's method, and its message where the recording has that."""
+    asked = object_at(parse(payload), "result", "inputRequests").values()
+    messages = [msgspec.json.encode(question).decode() for question in asked]
+    return list(zip_longest(reply.needs or (), messages[: len(reply.needs or ())]))
+
+
 def error_message(their_id: Any, error: inputs.RpcError) -> Message:
     data = {"data": {"supported": error.supported, "requested": ""}} if error.supported else {}
     return {"jsonrpc": "2.0", "id": their_id, "error": {"code": error.code, "message": error.message} | data}
@@ -47,10 +62,14 @@ def logged(event: ServerLogged) -> bytes:
     return msgspec.json.encode({"jsonrpc": "2.0", "method": "notifications/message", "params": params})
 
 
-def refusal(rejected: inputs.Rejected, their_id: Any) -> tuple[bytes, str]:
+def refusal(rejected: inputs.Rejected, their_id: Any, payload: str | None) -> tuple[bytes, str]:
     """The body, and the `WWW-Authenticate` header."""
     error, challenge = rejected.error, rejected.challenge
     body = msgspec.json.encode(error_message(their_id, error)) if error else rejected.text.encode()
+    if payload is not None:  # Whether it has an id at all decides how some clients take it.
+        message = parse(payload) or {}
+        has_id = error is not None and message.get("id") is not None
+        body = msgspec.json.encode(message | {"id": their_id}) if has_id else payload.encode()
     if challenge is None:
         return body, ""
     stated = {name: "".join(filter(_fits_a_header, getattr(challenge, name))) for name in ("error", "scope")}
@@ -100,9 +119,8 @@ class Conversation:
                 "params": {"requestId": f"{_ASKED}{said.question}"},
             }
         elif isinstance(said, inputs.Unreadable):
-            return b'{"jsonrpc":"2.0","id":%b,"result":{"cut short' % msgspec.json.encode(
-                self.their_id(said.request)
-            )
+            their_id = msgspec.json.encode(self.their_id(said.request))
+            return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (their_id, _unreadable(said.cause))
         else:
             return None
         return msgspec.json.encode({"jsonrpc": "2.0"} | message)
@@ -111,7 +129,8 @@ class Conversation:
         if reply.error is not None:
             return error_message(None, reply.error)
         if reply.flaw or reply.request not in self._heard:
-            return {"result": PLACEHOLDER}
+            flawed = (result for word, result in _FLAWS.items() if word in reply.flaw)
+            return {"result": next(flawed, PLACEHOLDER)}
         request = self._heard[reply.request][1]
         if reply.needs is not None:
             asked = {
@@ -132,7 +151,7 @@ class Conversation:
         if reply.hello is not None:
             return _greeting(reply.hello, request)
         if request.method in SHAPES:
-            items = [item.definition for item in self._pages(reply.page)] if reply.page else []
+            items = [_for_placeholders(item) for item in self._pages(reply.page)] if reply.page else []
             return {SHAPES[request.method][0]: items} | (
                 {"nextCursor": reply.cursor.digest} if reply.cursor else {}
             )
@@ -155,8 +174,28 @@ class Conversation:
         if request is not None and request.method == "subscriptions/listen":
             news["_meta"] = {f"{META}subscriptionId": message.get("id")}
             if said.method.endswith("/acknowledged"):
-                news["notifications"] = params.get("notifications", {})
+                news["notifications"] = _granted(object_at(params, "notifications"), said.declined)
         return news
+
+
+def _granted(wanted: Message, declined: tuple[str, ...]) -> Message:
+    granted = {key: value for key, value in wanted.items() if key.removesuffix("ListChanged") not in declined}
+    if isinstance(uris := granted.get("resourceSubscriptions"), list):
+        granted["resourceSubscriptions"] = [uri for uri in uris if uri not in declined]
+    return granted
+
+
+def _for_placeholders(item: Item) -> object:
+    """A client refuses a result that does not fit its tool's `outputSchema`."""
+    definition = parse(bytes(item.definition)) or {}
+    return definition if definition.pop("outputSchema", None) is not None else item.definition
+
+
+def _unreadable(cause: str) -> bytes:
+    """A result that is unreadable in the same way, under the default limits."""
+    if "nested" in cause:
+        return b'{"a":' * Limits().nesting_max + b"0" + b"}" * Limits().nesting_max
+    return b'{"padding":"%b"}' % (b"x" * Limits().message_bytes_max) if "bytes" in cause else b'{"cut short'
 
 
 def _greeting(hello: inputs.Hello, request: Request) -> Message:

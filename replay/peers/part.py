@@ -1,7 +1,10 @@
 """The server's side of a recording: each request that it got, and what it did next."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from mcpledger.events import effects, inputs
 from mcpledger.events.kinds import traffic
@@ -12,9 +15,9 @@ from mcpledger.replay.script import Decided, Script
 
 OPEN = "open"  # In place of a method: the connection itself.
 ENDINGS = (inputs.Reply, inputs.Rejected, inputs.Broken, inputs.Unreadable)
-_HANDSHAKE = ("server/discover", "initialize")
-_TELLING = (*CALLS, *_HANDSHAKE, "tools/list")  # What every client sends.
-Key = tuple[str, str]  # A method, and the tool's name or the page's cursor.
+HANDSHAKE = ("server/discover", "initialize")
+_TELLING = (*CALLS, *HANDSHAKE, "tools/list")  # What every client sends.
+Key = tuple[str, str]  # A method, and the tool's name, the page's cursor or the stream that is resumed.
 
 
 class Cue(NamedTuple):
@@ -28,8 +31,13 @@ class Exchange:
     key: Key
     at: int
     attempt: int
+    request: int | None  # None for the opening.
     cues: list[Cue] = field(default_factory=list)
     has_ended: bool = False
+
+    @property
+    def resumption(self) -> Key:
+        return RESUME, f"{self.attempt}/{self.request}"
 
     @property
     def ending(self) -> Cue | None:
@@ -48,8 +56,10 @@ class Exchange:
 
 @dataclass
 class Part:
+    server: str
     spec: ServerSpec
     pages: PageSource
+    caveats: Sequence[str]
     exchanges: list[Exchange] = field(default_factory=list)
     renewals: list[tuple[int, inputs.Authorized]] = field(default_factory=list)  # Each with its delay.
     answers: list[tuple[int, inputs.Consulted]] = field(default_factory=list)
@@ -58,7 +68,7 @@ class Part:
 
 def part_of(script: Script, *, by_clock: bool = False) -> Part:
     """What the server did unasked follows the last call before it, or `by_clock`, the opening."""
-    reader = _Reader(Part(ServerSpec(""), script.pages), by_clock)
+    reader = _Reader(Part(script.server, ServerSpec(""), script.pages, script.caveats), by_clock)
     for _, step in script.play():
         reader.read(step)
     return reader.part
@@ -67,9 +77,8 @@ def part_of(script: Script, *, by_clock: bool = False) -> Part:
 class _Reader:
     def __init__(self, part: Part, by_clock: bool) -> None:
         self.part, self._by_clock = part, by_clock
-        self._sent: dict[
-            tuple[int, int | None], Exchange
-        ] = {}  # By attempt and request; None for its opening.
+        # By attempt and request; None for its opening.
+        self._sent: dict[tuple[int, int | None], Exchange] = {}
         self._on: dict[int, list[Exchange]] = {}  # By attempt.
         self._names: dict[int, str] = {}
         self._questions: dict[tuple[int, int], Exchange] = {}
@@ -101,7 +110,8 @@ class _Reader:
         number: Any = getattr(given, "request", None)
         exchange = self._sent.get((given.attempt, number)) if number or type(given) is inputs.Opened else None
         if exchange is None:
-            self._cue(self._anchor(given.attempt), step, given)
+            # An id that was never ours must not become that of the request which it follows.
+            self._cue(self._anchor(given.attempt), step, replace(given, request=None) if number else given)
         else:
             self._cue(exchange, step, given)
             exchange.has_ended |= isinstance(given, ENDINGS)
@@ -114,7 +124,7 @@ class _Reader:
             return unanswered[-1]
         if self._by_clock:
             return earlier[0]
-        return next((one for one in reversed(earlier) if one.key[0] in (*CALLS, *_HANDSHAKE)), earlier[0])
+        return next((one for one in reversed(earlier) if one.key[0] in (*CALLS, *HANDSHAKE)), earlier[0])
 
     def _cue(self, exchange: Exchange, step: Decided, said: Said) -> None:
         exchange.cues.append(Cue(step.mono - exchange.at, said, step.payload))
@@ -127,14 +137,16 @@ class _Reader:
                 self._queued_at = at
             case effects.Open(attempt):
                 # The wait for a turn counts as a slow opening, so that all that follows is on time.
-                self._begin(Exchange((OPEN, ""), self._queued_at, attempt), None)
+                self._begin(Exchange((OPEN, ""), self._queued_at, attempt, None))
             case effects.Respond(attempt, question) if (attempt, question) in self._questions:
                 exchange = self._questions.pop((attempt, question))
                 exchange.cues.append(Cue(at - exchange.at, inputs.Consulted(attempt, question), None))
             case effects.Send(attempt, request, method, _, call, cursor):
-                self._begin(Exchange((method, self._names.get(call or 0, cursor)), at, attempt), request)
+                self._begin(Exchange((method, self._names.get(call or 0, cursor)), at, attempt, request))
             case effects.Listen(attempt, request, _, resume):
-                self._begin(Exchange((RESUME if resume else STREAM, ""), at, attempt), request)
+                stream = Exchange((STREAM, ""), at, attempt, request)
+                stream.key = stream.resumption if resume else stream.key
+                self._begin(stream)
             case effects.Abandon(attempt, request) if (attempt, request) in self._sent:
                 self._sent[attempt, request].has_ended = True
             case effects.Authorize():
@@ -142,7 +154,7 @@ class _Reader:
             case effects.Consult():
                 self._consulted_at = at
 
-    def _begin(self, exchange: Exchange, request: int | None) -> None:
+    def _begin(self, exchange: Exchange) -> None:
         self.part.exchanges.append(exchange)
-        self._sent[exchange.attempt, request] = exchange
+        self._sent[exchange.attempt, exchange.request] = exchange
         self._on.setdefault(exchange.attempt, []).append(exchange)

@@ -1,61 +1,71 @@
 """Plays a server's part to any client.
 
-Requests of one kind get the recorded outcomes in their order, and after those the last good one. An outage
-lasts as long as it is known to have lasted, however often the client tries.
+Requests of one kind get the recorded outcomes in their order, and after those the last good one.
+What is made up is logged.
 """
 
+import logging
 from collections import deque
-from itertools import groupby
+from itertools import count
 from typing import Any
 
 from msgspec.structs import replace
 
 from mcpledger.actors.machine.diagnosis import METHOD_NOT_FOUND
-from mcpledger.actors.machine.state import LEGACY
+from mcpledger.actors.machine.state import LEGACY, MODERN
 from mcpledger.events import effects, inputs
 from mcpledger.events.pages import Page
 from mcpledger.events.specs import Handle
-from mcpledger.replay.peers.line import RESUME, STREAM, Line, Request, Said
-from mcpledger.replay.peers.part import OPEN, Cue, Exchange, Key, Part
+from mcpledger.replay.peers.line import CALLS, RESUME, STREAM, Line, Request, Said
+from mcpledger.replay.peers.messages import questions_in
+from mcpledger.replay.peers.outages import Outages
+from mcpledger.replay.peers.part import HANDSHAKE, OPEN, Cue, Exchange, Key, Part
 
 _BODY = Handle(0, "")
-_SLACK_MS = 1_000  # A client that tries at the recorded times may still be a little late.
+_MADE_UP_QUESTIONS = 1_000_000  # Their numbers begin past the recorded ones.
 
 
 class Player:
     def __init__(self, part: Part, *, speed: float = 1, by_clock: bool = False, attempt: int = 0) -> None:
-        """`by_clock`, outages also begin at their recorded time. Play begins at `attempt`."""
+        """Play begins at `attempt`."""
         self._part, self._speed = part, speed
         self._queues: dict[Key, deque[Exchange]] = {}
         self._last_good: dict[Key, Cue] = {}
-        self._outage_of: dict[Exchange, list[Exchange]] = {}
+        self._outages = Outages(part, speed, by_clock)
         self._renewals = deque(part.renewals)
-        self._outage: list[Exchange] = []
-        self._outage_ends = 0
         self._questions: dict[tuple[int, int], tuple[list[Cue], int]] = {}  # What waits for each answer.
+        self._question_numbers = count(_MADE_UP_QUESTIONS)
+        self._resumptions: dict[tuple[int, int], Key] = {}  # By line and request.
         self._answered: set[tuple[int, int]] = set()
         for exchange in part.exchanges:
             if exchange.attempt >= attempt:
                 self._queues.setdefault(exchange.key, deque()).append(exchange)
-            if (ending := exchange.ending) and _is_good(ending.said, exchange.key):
+            if (ending := exchange.ending) and _is_good(ending.said):
                 self._last_good[exchange.key] = ending._replace(delay_ms=0)
-        # Opening an HTTP transport touches no server, so it says nothing of an outage.
-        telling = [one for one in part.exchanges if one.cues and (one.is_down or one.key[0] != OPEN)]
-        outages = [list(run) for is_down, run in groupby(telling, lambda one: one.is_down) if is_down]
-        self._outage_of = {exchange: outage for outage in outages for exchange in outage}
-        self._scheduled = deque(outages if by_clock else ())
+        handshakes = [one for one in part.exchanges if one.key[0] in HANDSHAKE]
+        has_greeted = any(key[0] in HANDSHAKE for key in self._last_good)
+        self._turns_all_away = handshakes[-1].cues if handshakes and not has_greeted else []
+        self._is_modern = all(one.key[0] != "initialize" for one in handshakes)
+        self._warned: set[str] = set()
+        for caveat in part.caveats:
+            self._warn(caveat)
 
     def page(self, digest: str) -> Page:
         return self._part.pages(digest)
 
     def open(self, line: Line) -> None:
-        cues = self._cues_for((OPEN, ""), line)
+        cues = self._cues_for((OPEN, ""), line, 0)
         self._perform(line, [Cue(0, inputs.Opened(0), None)] if cues is None else cues, 0)
 
     def request(self, line: Line, request: Request) -> None:
         key = (request.method, request.cursor or (request.name if "subscribe" not in request.method else ""))
-        cues = self._cues_for(key, line)
-        self._perform(line, self._unrecorded(key) if cues is None else cues, request.id)
+        if request.method == RESUME:
+            key = self._resumptions.get((line.attempt, request.id), key)
+        elif request.method == "initialize" and self._is_modern:
+            key = (HANDSHAKE[0], "")
+        is_of_old_era = request.method == "initialize" or request.revision not in MODERN
+        outcome = self._for_the_old_era if self._is_modern and is_of_old_era else self._outcome
+        self._perform(line, outcome(key, line, request.id), request.id)
 
     def answered(self, line: Line, question: int) -> None:
         self._answered.add((line.attempt, question))
@@ -67,43 +77,52 @@ class Player:
         )
         return delay_ms, replace(outcome, round=asked.round)
 
-    def _cues_for(self, key: Key, line: Line) -> list[Cue] | None:
-        now = line.agenda.time()
-        while self._scheduled and self._scheduled[0][0].at - self._part.began <= now:
-            outage = self._scheduled.popleft()
-            self._begin_outage(outage, outage[0].at - self._part.began)
-        if now > self._outage_ends + _SLACK_MS:
-            self._end_outage()
-        queue = self._queues.get(key, deque())
-        outage_next = self._outage_of.get(queue[0]) if queue else None
+    def _outcome(self, key: Key, line: Line, request: int) -> list[Cue]:
+        cues = self._cues_for(key, line, request)
+        return self._unrecorded(key) if cues is None else cues
+
+    def _for_the_old_era(self, key: Key, line: Line, request: int) -> list[Cue]:
+        """So that any client can be shown what a modern server did."""
+        told: list[Cue] = []
+        cues, start_ms = deque(self._outcome(key, line, request)), 0
+        while cues:
+            delay_ms, said, payload = cues.popleft()
+            delay_ms += start_ms
+            if isinstance(said, inputs.Reply) and said.needs is not None:
+                for method, question in questions_in(said, payload):
+                    number = next(self._question_numbers)
+                    told.append(Cue(delay_ms, inputs.Asked(0, number, method, request), question))
+                    told.append(Cue(delay_ms, inputs.Consulted(0, number), None))
+                cues, start_ms = deque(self._outcome(key, line, request)), delay_ms
+            elif isinstance(said, inputs.Reply) and said.hello is not None:
+                told.append(
+                    Cue(delay_ms, replace(said, hello=replace(said.hello, revisions=LEGACY[:1])), None)
+                )
+            else:
+                told.append(Cue(delay_ms, said, payload))
+        return told
+
+    def _cues_for(self, key: Key, line: Line, request: int) -> list[Cue] | None:
+        now, queue = line.agenda.time(), self._queues.get(key, deque())
+        self._outages.advance(now)
+        while queue and queue[0] in self._outages.bygone:
+            queue.popleft()
         touches_server = key[0] != OPEN or line.wire != "http"
-        is_on_time = bool(queue) and queue[0].at - self._part.began == now
-        is_recorded = is_on_time or outage_next is self._outage
-        if self._outage and now < self._outage_ends and touches_server and not is_recorded:
-            return self._outage[-1].cues[:1]
+        if touches_server and (refusal := self._outages.instead_of(queue[0] if queue else None, now)):
+            return refusal
         if not queue:
             return None
         exchange = queue.popleft()
-        if outage_next is not None:
-            self._begin_outage(outage_next, now - self._scaled(exchange.at - outage_next[0].at))
+        self._resumptions[line.attempt, request] = exchange.resumption
+        self._outages.reach(exchange, now)
         return exchange.cues
-
-    def _begin_outage(self, outage: list[Exchange], start: int) -> None:
-        if outage[0] in self._outage_of and outage is not self._outage:
-            self._end_outage()
-            self._outage, self._outage_ends = outage, start + self._scaled(outage[-1].at - outage[0].at)
-
-    def _end_outage(self) -> None:
-        """The tries that the client did not make in its time are dropped."""
-        for exchange in self._outage:
-            del self._outage_of[exchange]
-            if exchange in self._queues.get(exchange.key, ()):
-                self._queues[exchange.key].remove(exchange)
-        self._outage = []
 
     def _unrecorded(self, key: Key) -> list[Cue]:
         method = key[0]
         said: Said = inputs.Reply(0, 1, _BODY)
+        if method in CALLS:
+            instead = "its last good answer" if key in self._last_good else "a placeholder"
+            self._warn(f"the recording has no outcome left for {' '.join(key)!r}, so it gets {instead}")
         if method in (STREAM, RESUME):
             said = inputs.Rejected(0, 1, 405)
         elif method == "subscriptions/listen":
@@ -112,15 +131,11 @@ class Player:
             said = inputs.Accepted(0, 1)
         elif key in self._last_good:
             return [self._last_good[key]]
-        elif method == "initialize" and (greeting := self._last_good.get(("server/discover", ""))):
-            # So that a client of the old era, too, can be shown what a modern server did.
-            assert isinstance(greeting.said, inputs.Reply)
-            hello = greeting.said.hello
-            said = inputs.Reply(0, 1, _BODY, hello=hello and replace(hello, revisions=LEGACY[:1]))
-        elif method in ("server/discover", "initialize"):
-            said = inputs.Reply(
-                0, 1, _BODY, inputs.RpcError(METHOD_NOT_FOUND, f"{method} is not in the recording")
-            )
+        elif method in HANDSHAKE and self._turns_all_away:
+            return self._turns_all_away
+        elif method in HANDSHAKE:
+            missing = inputs.RpcError(METHOD_NOT_FOUND, f"{method} is not in the recording")
+            said = inputs.Reply(0, 1, _BODY, missing)
         return [Cue(0, said, None)]
 
     def _perform(self, line: Line, cues: list[Cue], request: int) -> None:
@@ -141,11 +156,13 @@ class Player:
                     said = inputs.Lost(line.attempt, said.cause)
                 elif isinstance(said, inputs.Asked):
                     self._answered.discard((line.attempt, said.question))
-            line.tell(said, self._scaled(delay_ms), payload)
+            line.tell(said, round(delay_ms / self._speed), payload)
 
-    def _scaled(self, delay_ms: int) -> int:
-        return round(delay_ms / self._speed)
+    def _warn(self, caveat: str) -> None:
+        if caveat not in self._warned:
+            self._warned.add(caveat)
+            logging.getLogger("mcpledger").warning("playing %r: %s", self._part.server, caveat)
 
 
-def _is_good(said: Said, key: Key) -> bool:
+def _is_good(said: Said) -> bool:
     return isinstance(said, inputs.Reply) and not (said.error or said.flaw) and said.needs is None

@@ -3,6 +3,7 @@
 import itertools
 import math
 import secrets
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -10,6 +11,8 @@ from urllib.parse import urlsplit
 import h11
 import trio
 
+from mcpledger.actors.machine.diagnosis import is_refused_for_session
+from mcpledger.actors.machine.state import Link
 from mcpledger.events import inputs
 from mcpledger.events.kinds.traffic import ServerLogged
 from mcpledger.events.limits import Limits
@@ -18,6 +21,7 @@ from mcpledger.replay.peers.messages import Conversation, logged, parse, questio
 from mcpledger.replay.peers.transport import TrioAgenda
 
 _Told = tuple[Said, str | None]
+_PATH = "/mcp"
 _LOOPBACK = ("127.0.0.1", "localhost")
 
 
@@ -28,14 +32,16 @@ class _Response:
         self.is_streaming = False
         self._stream, self._http = stream, h11.Connection(h11.SERVER)
 
-    async def read_request(self) -> tuple[str, dict[str, str], bytes] | None:
+    async def read_request(self) -> tuple[str, str, dict[str, str], bytes] | None:
+        """Its method, path, headers and body."""
         head, body = None, bytearray()
         while len(body) <= Limits().message_bytes_max:
             event = self._http.next_event()
             if event is h11.NEED_DATA:
                 self._http.receive_data(await self._stream.receive_some())
             elif isinstance(event, h11.Request):
-                head = event.method.decode(), {k.decode(): v.decode("latin-1") for k, v in event.headers}
+                headers = {name.decode(): value.decode("latin-1") for name, value in event.headers}
+                head = event.method.decode(), event.target.decode().partition("?")[0], headers
             elif isinstance(event, h11.Data):
                 body += event.data
             else:
@@ -79,12 +85,14 @@ class HttpStandIn:
         self._numbers = itertools.count(1)
         self._open: dict[int, trio.MemorySendChannel[_Told]] = {}
         self._stream = 0  # The exchange that carries what belongs to no request.
-        self._dead_sessions: dict[str, inputs.Rejected] = {}
+        self._has_streamed = False
+        self._unheard: deque[_Told] = deque()  # The connection's own failures wait for a request to meet.
+        self._dead_sessions: dict[str, tuple[inputs.Rejected, str | None]] = {}
 
     async def serve(self, port: int, announce: Callable[[str], None]) -> None:
         """Until cancelled. Raises `OSError` if the port cannot be had."""
         listeners = await trio.open_tcp_listeners(port, host=_LOOPBACK[0])
-        announce(f"http://{_LOOPBACK[0]}:{listeners[0].socket.getsockname()[1]}/mcp")
+        announce(f"http://{_LOOPBACK[0]}:{listeners[0].socket.getsockname()[1]}{_PATH}")
         agenda = TrioAgenda()
         self._line = Line(1, "http", agenda, self._route)
         self._peer.open(self._line)
@@ -93,7 +101,10 @@ class HttpStandIn:
             await trio.serve_listeners(self._serve_one, listeners)
 
     def _route(self, said: Said, payload: str | None) -> None:
-        number = getattr(said, "request", None) or self._stream or max(self._open, default=0)
+        shared = self._stream if self._stream in self._open else max(self._open, default=0)
+        number = getattr(said, "request", None) or shared
+        if not number and isinstance(said, inputs.Lost | inputs.Rejected):
+            self._unheard.append((said, payload))
         for target in list(self._open) if isinstance(said, inputs.Lost) else [number]:
             if target in self._open:
                 self._open[target].send_nowait((said, payload))
@@ -104,12 +115,18 @@ class HttpStandIn:
             if request := await response.read_request():
                 await self._dispatch(response, *request)
 
-    async def _dispatch(self, response: _Response, method: str, headers: dict[str, str], body: bytes) -> None:
+    async def _dispatch(
+        self, response: _Response, method: str, path: str, headers: dict[str, str], body: bytes
+    ) -> None:
         message, session = parse(body), headers.get("mcp-session-id", "")
         if not _is_local(headers):
             await response.whole(403, b"the stand-in serves only this machine's programs")
+        elif path.rstrip("/") != _PATH:
+            await response.whole(
+                404, b"the stand-in has only %b, and no authorization server" % _PATH.encode()
+            )
         elif session in self._dead_sessions:
-            await _refuse(response, self._dead_sessions[session], (message or {}).get("id"))
+            await _refuse(response, *self._dead_sessions[session], (message or {}).get("id"))
         elif method == "GET":
             resumed = headers.get("last-event-id", "")
             number = int(resumed) if resumed.isdecimal() and len(resumed) < 16 else next(self._numbers)
@@ -133,7 +150,10 @@ class HttpStandIn:
         self._open[request.id], told = trio.open_memory_channel[_Told](math.inf)
         if request.method in (STREAM, "subscriptions/listen"):
             self._stream = request.id
-        self._peer.request(self._line, request)
+        if self._unheard:
+            self._open[request.id].send_nowait(self._unheard.popleft())
+        else:
+            self._peer.request(self._line, request)
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(notice_leaving)
@@ -143,7 +163,6 @@ class HttpStandIn:
                 nursery.cancel_scope.cancel()
         finally:
             self._open.pop(request.id, None)
-            self._stream = 0 if self._stream == request.id else self._stream
 
     async def _relay(
         self, response: _Response, request: Request, session: str, said: Said, payload: str | None
@@ -152,10 +171,13 @@ class HttpStandIn:
         is_get = request.method in (STREAM, RESUME)
         match said:
             case inputs.Rejected():
-                if session and _ends_session(said) and not is_get:
-                    self._dead_sessions[session] = said
-                await _refuse(response, said, self._conversation.their_id(request.id))
+                # A server with no stream answers a GET with 404 too.
+                link = Link(0, "http", has_session=bool(session) and (self._has_streamed or not is_get))
+                if is_refused_for_session(link, said):
+                    self._dead_sessions[session] = said, payload
+                await _refuse(response, said, payload, self._conversation.their_id(request.id))
             case inputs.Accepted() if is_get:
+                self._has_streamed = True
                 await response.event(b": open")
                 return True
             case inputs.Accepted() if self._was_http:
@@ -174,10 +196,10 @@ class HttpStandIn:
             case ServerLogged():
                 await response.event(b"data: " + logged(said))
                 return True
+            case inputs.AttemptInput() if data := self._conversation.render(said, payload):
+                await response.event(b"data: " + data)
+                return True
             case _:
-                is_message = isinstance(said, inputs.AttemptInput)
-                if is_message and (data := self._conversation.render(said, payload)):  # type: ignore[arg-type]
-                    await response.event(b"data: " + data)
                 return True
         return False
 
@@ -190,15 +212,12 @@ class HttpStandIn:
         await response.whole(200, data, mcp_session_id=secrets.token_hex(8) if has_session else "")
 
 
-async def _refuse(response: _Response, rejected: inputs.Rejected, their_id: object) -> None:
-    body, challenge = refusal(rejected, their_id)
+async def _refuse(
+    response: _Response, rejected: inputs.Rejected, payload: str | None, their_id: object
+) -> None:
+    body, challenge = refusal(rejected, their_id, payload)
     status = rejected.status if 200 <= rejected.status < 600 else 500
     await response.whole(status, body, www_authenticate=challenge)
-
-
-def _ends_session(rejected: inputs.Rejected) -> bool:
-    wording = rejected.error.message if rejected.error else rejected.text
-    return rejected.status in (404, 410) or (rejected.status == 400 and "session" in wording.lower())
 
 
 def _is_local(headers: dict[str, str]) -> bool:

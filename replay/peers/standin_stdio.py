@@ -14,7 +14,7 @@ from msgspec import json
 from mcpledger.events import inputs
 from mcpledger.events.kinds.traffic import Noise, ServerLogged, Stderr
 from mcpledger.events.limits import Limits
-from mcpledger.replay.peers.line import Line, Peer, Said
+from mcpledger.replay.peers.line import RESUME, Line, Peer, Request, Said
 from mcpledger.replay.peers.messages import Conversation, error_message, logged, parse, question_answered
 from mcpledger.replay.peers.transport import TrioAgenda
 
@@ -24,6 +24,8 @@ _FATAL = ("SIGKILL", "SIGTERM", "SIGSEGV", "SIGABRT", "SIGBUS", "SIGHUP", "SIGIN
 
 
 class StdioStandIn:
+    _line: Line
+
     def __init__(self, peer: Peer, for_terminal: Callable[[str], str]) -> None:
         self._peer, self._for_terminal = peer, for_terminal
         self._conversation = Conversation(peer.page)
@@ -33,7 +35,7 @@ class StdioStandIn:
         """Ends the process, as the recorded one ended."""
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python cannot shut down while a thread reads stdin.
         agenda = TrioAgenda()
-        line = Line(1, "stdio", agenda, self._say)
+        self._line = line = Line(1, "stdio", agenda, self._say)
         self._peer.open(line)
         numbers, size_max = itertools.count(1), Limits().message_bytes_max
         async with trio.open_nursery() as nursery:
@@ -57,6 +59,8 @@ class StdioStandIn:
                 unsaid = (text for text in stderr.splitlines(True) if text.strip() not in self._stderr_tail)
                 self._write(sys.stderr, "".join(unsaid) if self._stderr_tail else stderr)
                 _exit(1 if exit_code is None else exit_code)
+            case inputs.Broken(_, request, resumable=True):
+                self._peer.request(self._line, Request(request, RESUME))
             case inputs.Broken():
                 _exit(1)  # Recorded over HTTP. One pipe has no other way to break.
             case inputs.Rejected(_, request, status, text, error):

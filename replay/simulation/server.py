@@ -28,6 +28,7 @@ HTTP_MISHAPS = ("drop", "pause", "gateway", "accepted", "session-error")
 FAULTS = (*TURNED_AWAY, *MISHAPS, *HTTP_MISHAPS)
 # What a server does every time, with or without faults.
 _QUIRKS = ("", "", "", "exits at a probe", "ignores a probe", "speaks an old revision", "wants SSE")
+_ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 _CHANGED = "notifications/tools/list_changed"
 
 
@@ -62,6 +63,7 @@ class ModelServer:
         self._eras = ("legacy",) if self._quirk else self._eras
         self._sore_spot = dice.choice(("", "tools/list", "tools/call", "initialize", "server/discover"))
         self._page_size = dice.choice((1, 3, 3))
+        self._declined = dice.choice(((), (), ("resources", "note://a")))
         self._sessions: dict[int, _Session] = {}
         self._pages: dict[str, Page] = {}
         self._edition = 0
@@ -288,7 +290,7 @@ class ModelServer:
             self._deliver(session, request, session.paused.pop(request.id))
             return
         if request.method == "subscriptions/listen":
-            line.tell(inputs.Notified(attempt, "notifications/subscriptions/acknowledged", request.id))
+            line.tell(inputs.Notified(attempt, _ACKNOWLEDGED, request.id, declined=self._declined))
         else:
             line.tell(inputs.Accepted(attempt, request.id))
         if request.method == RESUME and session.has_missed:

@@ -237,7 +237,8 @@ class World:
                 self.server.answered(self._lines[attempt], question)
             case effects.Consult(attempt, question, call):
                 failure = "the host's callback failed" if dice.random() < 0.1 else ""
-                answer = inputs.Consulted(attempt, question, call, BODY, ("accept",), failure)
+                action, code = dice.choice((("accept", 0), ("decline", 0), ("cancel", -32602)))
+                answer = inputs.Consulted(attempt, question, call, BODY, (action,), failure, code)
                 later(dice.choice((1, 500, 100_000)), self._post, answer)
             case effects.Authorize():
                 delay_ms, outcome = self.server.renew(effect)

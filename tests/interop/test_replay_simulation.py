@@ -2,9 +2,13 @@
 
 import pytest
 
+from mcpledger.actors.actor import Actor
+from mcpledger.gates import drift
 from mcpledger.replay.simulation import bugs
 from mcpledger.replay.simulation.runner import simulate
+from mcpledger.testing import Recording
 from mcpledger.testing.simulated import live_as_host
+from tests.replay.lives import host_life, played_again, simulated_bundle, story
 
 pytestmark = pytest.mark.timeout(1_200)
 
@@ -30,3 +34,33 @@ def test_the_checks_can_fail(name):
         seed = simulate(range(2_000)).failed_seed
     assert seed is not None
     assert simulate([seed]).violation is None
+
+
+def overlooking_calls_that_wait(actor, work, real=Actor._only_endings):
+    """A call whose record is lost waits for a reconnect, and then runs."""
+    return real(actor, [(None, *rest) for _given, *rest in work])
+
+
+@pytest.mark.parametrize(
+    ("place", "name", "bug", "check"),
+    [
+        (Actor, "_only_endings", overlooking_calls_that_wait, "on-record"),
+        (drift, "held", lambda *_args: None, "gates"),
+    ],
+)
+def test_the_checks_of_whole_hosts_can_fail(monkeypatch, place, name, bug, check):
+    with monkeypatch.context() as planting:
+        planting.setattr(place, name, bug)
+        tally = simulate(range(1_000), live_as_host)
+    assert tally.violation.check == check
+    assert simulate([tally.failed_seed], live_as_host).violation is None
+
+
+@pytest.mark.provokes_bug
+@pytest.mark.parametrize(
+    ("recorded", "count"), [(lambda seed: Recording(simulated_bundle([seed])), 150), (host_life, 50)]
+)
+def test_the_real_host_lives_every_life_again(recorded, count):
+    for seed in range(count):
+        recording = recorded(seed)
+        assert story(played_again(recording, f"{seed}.db")) == story(recording), f"seed {seed}"

@@ -1,8 +1,12 @@
 """Recordings for the tests: those that are kept, and simulated ones."""
 
+import subprocess
 from pathlib import Path
 
 import msgspec
+import pytest
+import trio
+from trio.testing import MockClock
 
 from mcpledger.actors import machine
 from mcpledger.events import inputs
@@ -10,12 +14,21 @@ from mcpledger.events.kinds import runs
 from mcpledger.events.records import Record, encode
 from mcpledger.replay.bundle import Bundle, save_bundle
 from mcpledger.replay.script import rows_of
-from mcpledger.replay.simulation.world import SERVER, World
+from mcpledger.replay.simulation.world import SERVER, TROUBLES, World
 from mcpledger.store.reading import Row
 from mcpledger.store.views import RunView
+from mcpledger.testing import Recording
+from mcpledger.testing.simulated import live_as_host
 
 BUNDLES = Path(__file__).parents[1] / "bundles"
 CRASH, EXPIRY, OUTAGE = (BUNDLES / f"{name}.jsonl" for name in ("crash", "expiry", "outage"))
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_started(monkeypatch):
+    """In the modules that import it."""
+    monkeypatch.setattr(subprocess.Popen, "__init__", lambda *_args, **_options: pytest.fail("a process"))
+    monkeypatch.setattr(trio, "open_tcp_stream", lambda *_args, **_options: pytest.fail("a connection"))
 
 
 def life(seed):
@@ -56,3 +69,25 @@ def forged(source, old, new, path=Path("forged.jsonl")):
 
 def told(recording, *types):
     return [event for step in recording.steps() for event in step.events if event.type in types]
+
+
+def host_life(seed):
+    """A simulated whole host: two servers, segments and gaps."""
+    log = live_as_host(seed, range(TROUBLES)).evidence()
+    save_bundle(Path("host.jsonl"), log.rows(), log.page)
+    return Recording("host.jsonl")
+
+
+def played_again(recording, path="again.db"):
+    async def play():
+        async with recording.play(log=path):
+            pass
+
+    trio.run(play, clock=MockClock(autojump_threshold=0))
+    return Recording(path)
+
+
+def story(recording):
+    """All that befell its servers and calls, with the time."""
+    events = (event for step in recording.steps() for event in step.events if event.server)
+    return [(one.time, one.server, one.type, one.data) for one in events if one.type != "process-started"]

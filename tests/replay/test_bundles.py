@@ -18,14 +18,14 @@ from tests.replay.lives import BUNDLES, CRASH, OUTAGE, forged, told
 def test_kept_bundles_replay(command, path):
     """If a decision has changed on purpose, run `python -m tests.bundles.record`."""
     must_diverge = path.name == "must-diverge.jsonl"
-    counts = json.loads(command("replay", path, "--json", status=must_diverge).stdout)
+    counts = json.loads(command("replay", path, "--json", status=must_diverge).out)
     assert counts["records"] == Bundle(path).records > 10
     assert counts["diverged"] == must_diverge
     assert must_diverge or path.parent != BUNDLES or counts["skipped"] == 0
 
 
 def test_a_divergence_names_its_record_and_field(command):
-    shown = command("replay", BUNDLES / "must-diverge.jsonl", status=1).stdout
+    shown = command("replay", BUNDLES / "must-diverge.jsonl", status=1).out
     assert "recorded call-ended: outcome='not-sent'\n  now      call-ended: outcome='unknown'\n" in shown
 
 
@@ -58,8 +58,8 @@ def test_damage_is_named_with_its_line(command, damage):
     name = "bug.jsonl" if damage == "empty" else "attachment"  # Only its content says what a file is.
     Path(name).write_bytes(change(CRASH.read_bytes()))
     done = command("replay", name, status=2)
-    assert cause in done.stderr
-    assert done.stdout == ""
+    assert cause in done.err
+    assert done.out == ""
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_nonsense_with_right_checksums_is_no_crash(command, old, new):
 def test_recorded_text_cannot_drive_the_terminal(command):
     path = forged(CRASH, b"the process", rb"\u001b]0;title\u0007\u009b2J\u202e\nforged line")
     for args, status in ((["replay", "--explain"], 0), (["shrink"], 0), (["diff", CRASH], 1)):
-        shown = command(*args, path, status=status).stdout
+        shown = command(*args, path, status=status).out
         assert r"\x1b]0;title" in shown
         assert not {"\x1b", "\x07", "\x9b", "\u202e"} & set(shown)
         assert "\nforged line" not in shown
@@ -119,7 +119,7 @@ async def test_export(command):
 
     def export(*flags):
         command("export", "--log", "log.db", "-o", "out.jsonl", *flags)
-        counts = json.loads(command("replay", "out.jsonl", "--json").stdout)
+        counts = json.loads(command("replay", "out.jsonl", "--json").out)
         assert (counts["diverged"], counts["skipped"]) == (0, 0)
         assert "hunter2" not in Path("out.jsonl").read_text()
         return Path("out.jsonl").read_text()
@@ -139,7 +139,7 @@ async def test_export(command):
     ):
         command("export", "--log", "log.db", "-o", "none.jsonl", *flags, status=2)
     assert not Path("none.jsonl").exists()
-    assert "left alone" in command("export", "--log", "log.db", "-o", "log.db", status=2).stderr
+    assert "left alone" in command("export", "--log", "log.db", "-o", "log.db", status=2).err
     with closing(sqlite3.connect("log.db")) as log:
         assert log.execute("PRAGMA integrity_check").fetchone() == ("ok",)
 
@@ -152,4 +152,4 @@ def test_a_cut_by_time_begins_with_a_checkpoint_of_that_moment(command):
     first, *rest = Recording("cut.jsonl").steps()
     assert first.type == "checkpoint"
     assert [step.seq for step in rest] == [s.seq for s in whole if since.time <= s.time <= until.time + 1]
-    assert json.loads(command("replay", "cut.jsonl", "--json").stdout)["skipped"] == 0
+    assert json.loads(command("replay", "cut.jsonl", "--json").out)["skipped"] == 0

@@ -25,7 +25,7 @@ def test_the_last_failure_may_be_in_a_run_that_began_earlier(command):
     save_bundle(Path("two.jsonl"), mixed, bundle.page)
     command("export", "--log", "two.jsonl", "--last-failure", "-o", "bug.jsonl")
     assert Recording("bug.jsonl").run == "early"
-    first_line = command("replay", "bug.jsonl", "--explain").stdout.splitlines()[0]
+    first_line = command("replay", "bug.jsonl", "--explain").out.splitlines()[0]
     assert "db failed: the process exited with status 3" in first_line
 
 
@@ -39,7 +39,7 @@ async def test_shrinking_a_log_passes_on_no_payloads(command):
     command("export", "--log", "log.db", "--payloads", "-o", "full.jsonl")
     for source in ("log.db", "full.jsonl"):
         command("shrink", source, "-o", "small.jsonl")
-        assert json.loads(command("replay", "small.jsonl", "--json").stdout)["skipped"] == 0
+        assert json.loads(command("replay", "small.jsonl", "--json").out)["skipped"] == 0
         assert ("private words" in Path("small.jsonl").read_text()) == (source == "full.jsonl")
 
 
@@ -54,7 +54,7 @@ async def test_shrinking_a_log_passes_on_no_payloads(command):
     ],
 )
 def test_no_option_is_passed_over_in_silence(command, args, cause):
-    assert cause in command(*args, "--log", CRASH, status=2).stderr
+    assert cause in command(*args, "--log", CRASH, status=2).err
 
 
 def cut_while_connected(command):
@@ -65,23 +65,22 @@ def cut_while_connected(command):
 
 def test_replaying_nothing_is_no_success(command):
     assert (
-        "begins after record 1"
-        in command("replay", cut_while_connected(command), "--until", 1, status=2).stderr
+        "begins after record 1" in command("replay", cut_while_connected(command), "--until", 1, status=2).err
     )
 
 
 def test_a_cut_does_not_part_from_the_run_that_it_was_cut_from(command):
-    assert "db: the same in both" in command("diff", cut_while_connected(command), OUTAGE).stdout
+    assert "db: the same in both" in command("diff", cut_while_connected(command), OUTAGE).out
 
 
 def test_diff_names_a_server_that_one_run_lacks(command):
-    shown = command("diff", CRASH, forged(CRASH, b'"server":"db"', b'"server":"web"'), status=1).stdout
+    shown = command("diff", CRASH, forged(CRASH, b'"server":"db"', b'"server":"web"'), status=1).out
     assert shown == "db: only A has this server\nweb: only B has this server\n"
 
 
 def test_the_stand_in_refuses_a_missing_listing_at_the_start(command):
     path = forged(CRASH, b'"page":"', b'"page":"0')
-    assert "is missing" in command("stand-in", path, "--cues", status=2).stderr
+    assert "is missing" in command("stand-in", path, "--cues", status=2).err
 
 
 def test_the_stand_in_says_its_last_words_once(capsys, monkeypatch):

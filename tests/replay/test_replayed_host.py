@@ -1,45 +1,17 @@
-import subprocess
-from pathlib import Path
+"""`Recording.host`: the embedder's own calls meet the recorded servers."""
 
 import pytest
 import trio
 
 import mcpledger
-from mcpledger.replay.bundle import save_bundle
+from mcpledger.store.history import iso_time
 from mcpledger.testing import Recording
-from tests.replay.lives import CRASH, EXPIRY, OUTAGE, life, told
-
-LIFE = ("pending", "connected", "expired", "reconnecting", "needs-auth", "failed", "idle", "call-ended")
-
-
-def story(recording):
-    return [(event.type, event.data.get("outcome"), event.data["reason"]) for event in told(recording, *LIFE)]
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_started(monkeypatch):
-    monkeypatch.setattr(subprocess.Popen, "__init__", lambda *_args, **_options: pytest.fail("a process"))
-    monkeypatch.setattr(trio, "open_tcp_stream", lambda *_args, **_options: pytest.fail("a connection"))
-
-
-@pytest.mark.parametrize("path", [CRASH, EXPIRY, OUTAGE], ids=lambda path: path.stem)
-async def test_the_real_host_lives_the_recording_again(autojump_clock, scratch, path):
-    async with Recording(path).host(log="again.db") as host:
-        await host.play()
-    assert story(Recording("again.db")) == story(Recording(path))
-    assert list(scratch.state.iterdir()) == []
-
-
-@pytest.mark.provokes_bug
-@pytest.mark.parametrize("seed", [2, 5, 7])
-async def test_so_it_does_with_simulated_troubles(autojump_clock, seed):
-    world, rows = life(seed)
-    save_bundle(Path("life.jsonl"), rows, world.server.page)
-    async with Recording("life.jsonl").host(log="again.db") as host:
-        await host.play()
-    assert [one[:2] for one in story(Recording("again.db"))] == [
-        one[:2] for one in story(Recording("life.jsonl"))
-    ]
+from tests.replay.lives import (
+    CRASH,
+    EXPIRY,
+    OUTAGE,
+    nothing_is_started,  # noqa: F401
+)
 
 
 async def test_an_embedder_meets_the_crash_with_its_own_calls(autojump_clock):
@@ -72,6 +44,17 @@ async def test_an_outage_lasts_its_hours_however_often_one_tries(autojump_clock)
             except mcpledger.ServerUnavailable:
                 worked[minute] = False
     assert worked == {minute: not 60 < minute < 181 for minute in worked}
+
+
+async def test_what_is_made_up_is_told(autojump_clock, command, caplog):
+    since = next(step for step in Recording(OUTAGE).steps() if step.state == "connected").time + 1
+    command("export", "--log", OUTAGE, "-o", "cut.jsonl", "--since", iso_time(since))
+    async with Recording("cut.jsonl").host() as host:
+        await host.call("mcp__db__count")
+        await host.call("mcp__db__count")
+    beginning, call = caplog.messages
+    assert "a new connection stands in" in beginning
+    assert "no outcome left for 'tools/call count', so it gets a placeholder" in call
 
 
 def test_it_takes_no_servers_of_its_own():

@@ -39,7 +39,7 @@ def test_under_other_rules_replay_joins_at_an_attempt():
 
 def test_under_other_rules_only_events_are_compared(command):
     other = forged(CRASH, b'"rules":%d' % RULES, b'"rules":0')
-    assert "only events are compared" in command("replay", forged(other, b'"do":', b'"act":')).stderr
+    assert "only events are compared" in command("replay", forged(other, b'"do":', b'"act":')).err
     command("replay", forged(other, b'"outcome":"unknown"', b'"outcome":"refused"'), status=1)
     command("replay", forged(CRASH, b'"do":', b'"act":'), status=1)
 
@@ -65,12 +65,12 @@ def test_memory_does_not_grow_with_runs_or_divergences():
 
 
 def test_explain_tells_input_decision_and_reason(command):
-    story = command("replay", EXPIRY, "--explain").stdout
+    story = command("replay", EXPIRY, "--explain").out
     assert "db  call #2 gets HTTP 404: Session not found\n        expired: session: HTTP 404" in story
     assert "then send initialize as request 1" in story
-    assert command("replay", EXPIRY, "--explain", "--server", "db").stdout == story
+    assert command("replay", EXPIRY, "--explain", "--server", "db").out == story
     command("replay", EXPIRY, "--server", "bd", status=2)
-    lines = command("replay", EXPIRY, "--explain", "--json", "--until", 5).stdout.splitlines()
+    lines = command("replay", EXPIRY, "--explain", "--json", "--until", 5).out.splitlines()
     assert [json.loads(line)["seq"] for line in lines] == [1, 2, 3, 4, 5]
 
 
@@ -86,7 +86,7 @@ def test_steps_and_views_as_they_were(bundle):
 
 
 def test_diff_shows_where_two_runs_part(command):
-    (found,) = json.loads(command("diff", CRASH, EXPIRY, "--json", status=1).stdout)
+    (found,) = json.loads(command("diff", CRASH, EXPIRY, "--json", status=1).out)
     assert (found["a"]["outcome"], found["b"]["type"]) == ("unknown", "expired")
     assert found["differences"]["transport"] == ["stdio", "http"]
 
@@ -95,6 +95,6 @@ def test_diff_overlooks_what_differs_between_any_two_machines(command):
     elsewhere = forged(forged(CRASH, b"/app/", b"/home/bo/"), b"[secret:", b"[secret:0")
     assert (
         "db: the same in both (pending > connected > call-ended > failed)"
-        in command("diff", CRASH, elsewhere).stdout
+        in command("diff", CRASH, elsewhere).out
     )
     command("diff", CRASH, forged(CRASH, b"pool closed", b"disk full"), status=1)

@@ -7,8 +7,8 @@ import pytest
 from mcpledger.replay.bundle import save_bundle
 from mcpledger.replay.failures import failures_in, marks_of
 from mcpledger.replay.memory import MemoryLog
-from mcpledger.replay.script import script_of
 from mcpledger.replay.simulation import bugs
+from mcpledger.replay.transcribing import script_of
 from mcpledger.testing import Recording
 from tests.replay.lives import CRASH, EXPIRY, checkpoint_before, forged, life, told
 
@@ -55,6 +55,23 @@ def test_ten_thousand_records_shrink_to_the_seven_that_matter():
     small.check()
 
 
+def test_shrinking_invents_no_silence():
+    """Without its answer, the list of prompts would time out, and any timer would do for that."""
+    hello = HELLO | {"capabilities": ["prompts", "tools"]}
+    inputs = [
+        {"type": "configure", "spec": {"transport": "stdio", "probe": False}},
+        *(one | {"hello": hello} if "hello" in one else one for one in CONNECTING),
+        {"type": "reply", "to": "list prompts", "page": "prompts"},
+        {"at": 20_000, "type": "tick"},
+        {"type": "call", "call": 1, "name": "q"},
+        {"type": "lost", "cause": "it exited"},
+    ]
+    small = Recording.from_inputs("db", inputs, listings={"f" * 32: [{"name": "q"}], "prompts": []}).shrink()
+    assert [step.type for step in small.steps()][-4:] == ["reply", "reply", "call", "lost"]
+    small.save("small.jsonl")
+    assert Recording("small.jsonl").tools(at=7) == ["q"]
+
+
 def test_a_predicate_keeps_what_it_needs():
     def connects_twice(steps):
         return sum(event.type == "connected" for step in steps for event in step.events) == 2
@@ -69,10 +86,8 @@ def test_a_predicate_from_a_file(command):
     Path("mine.py").write_text(
         "def listed(steps):\n    return steps[-1].state == 'connected' or len(steps) > 9\n"
     )
-    assert (
-        json.loads(command("shrink", CRASH, "--predicate", "mine.py:listed", "--json").stdout)["after"] <= 10
-    )
-    assert "FILE:FUNCTION" in command("shrink", CRASH, "--predicate", "mine.py:nope", status=2).stderr
+    assert json.loads(command("shrink", CRASH, "--predicate", "mine.py:listed", "--json").out)["after"] <= 10
+    assert "FILE:FUNCTION" in command("shrink", CRASH, "--predicate", "mine.py:nope", status=2).err
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -99,7 +114,7 @@ def test_the_written_bundle_and_test_hold_the_failure(command, path, failure):
     command("replay", "small.jsonl")
     assert told(Recording("small.jsonl"), failure)
     run_test_in("test_bug.py")
-    assert "exists already" in command("shrink", path, "--pytest", "test_bug.py", status=2).stderr
+    assert "exists already" in command("shrink", path, "--pytest", "test_bug.py", status=2).err
 
 
 def test_the_written_test_notices_another_decision(command):
@@ -118,7 +133,7 @@ def test_recorded_text_stays_text_in_the_written_test(command):
 
 
 def test_nothing_to_shrink(command):
-    assert "record 2 holds no failure" in command("shrink", CRASH, "--at", 2, status=2).stderr
+    assert "record 2 holds no failure" in command("shrink", CRASH, "--at", 2, status=2).err
 
 
 def test_a_wrong_written_input_is_named():

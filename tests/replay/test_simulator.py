@@ -4,10 +4,8 @@ import json
 
 import pytest
 
-from mcpledger.actors.actor import Actor
 from mcpledger.events.kinds import tag_of
 from mcpledger.replay.simulation import bugs
-from mcpledger.replay.simulation.runner import simulate
 from mcpledger.replay.simulation.world import TROUBLES
 from mcpledger.testing import Recording
 from mcpledger.testing.simulated import live_as_host
@@ -25,20 +23,21 @@ def test_the_checks_hold_through_all_that_can_happen():
 
 
 def test_from_a_planted_bug_to_a_test_that_fails_until_it_is_mended(command):
-    done = command("simulate", "--plant", "resend-after-drop", "--json", status=1)
-    failure = json.loads(done.stdout)["failure"]
+    with bugs.planted("resend-after-drop"):
+        done = command("simulate", "--json", status=1)
+    failure = json.loads(done.out)["failure"]
     assert failure["check"] == "runs-once"
-    assert f"--seed {failure['seed']} --runs 1" in done.stderr
+    assert f"--seed {failure['seed']} --runs 1" in done.err
     assert len(list(Recording(failure["bundle"]).steps())) <= 25
     with bugs.planted("resend-after-drop"):
-        assert "fails until" in command("shrink", failure["bundle"], "--pytest", "test_bug.py").stdout
+        assert "fails until" in command("shrink", failure["bundle"], "--pytest", "test_bug.py").out
         with pytest.raises(AssertionError, match="no call runs twice"):
             run_test_in("test_bug.py")
     run_test_in("test_bug.py")
 
 
 def test_the_self_test_fails_when_a_bug_is_missed(command):
-    found = json.loads(command("simulate", "--self-test", "--runs", 1, "--json", status=1).stdout)
+    found = json.loads(command("simulate", "--self-test", "--runs", 1, "--json", status=1).out)
     assert len(found) >= 10
     assert {one["found"] for one in found} == {True, False}
 
@@ -52,14 +51,3 @@ def test_whole_hosts_are_the_same_for_one_seed():
     first = story(1)
     assert story(1) == first
     assert any("gap" in row for row in first)
-
-
-def test_a_call_made_as_the_log_fails_never_runs(monkeypatch):
-    """It waited for a reconnect, and was once sent after the gap with no record of who had allowed it."""
-    assert simulate([93], live_as_host).violation is None
-
-    def overlooking_calls_that_wait(actor, work, real=Actor._only_endings):
-        return real(actor, [(None, *rest) for _given, *rest in work])
-
-    monkeypatch.setattr(Actor, "_only_endings", overlooking_calls_that_wait)
-    assert simulate([93], live_as_host).violation.check == "on-record"

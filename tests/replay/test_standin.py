@@ -1,39 +1,22 @@
 import json
-import signal
 import subprocess
-import sys
-from contextlib import contextmanager
 
 import httpx
 import pytest
-from mcp import Client, MCPError, StdioServerParameters, stdio_client
+from mcp import Client, MCPError
 
 import mcpledger
 from mcpledger.testing import Fault, FaultyServer
 from tests.replay.lives import CRASH, EXPIRY, OUTAGE, forged
+from tests.replay.standins import STAND_IN, over_stdio, serving
 from tests.support import events
 
 pytestmark = pytest.mark.slow
 
-STAND_IN = [sys.executable, "-m", "mcpledger", "stand-in"]
-
-
-@contextmanager
-def serving(*args):
-    with subprocess.Popen(
-        [*STAND_IN, *args], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            yield server.stdout.readline().strip()
-        finally:
-            server.send_signal(signal.SIGINT)
-            assert "Traceback" not in server.communicate(timeout=30)[1]
-
 
 async def test_the_sdk_meets_the_recorded_crash(tmp_path):
-    program = StdioServerParameters(command=STAND_IN[0], args=[*STAND_IN[1:], str(CRASH), "--server", "db"])
     with (tmp_path / "stderr").open("w") as stderr:
-        async with Client(stdio_client(program, stderr)) as client:
+        async with Client(over_stdio(CRASH, "--server", "db", stderr=stderr)) as client:
             assert [tool.name for tool in (await client.list_tools()).tools] == ["echo", "count"]
             assert "placeholder" in (await client.call_tool("echo", {})).content[0].text
             with pytest.raises(MCPError, match="Connection closed"):
@@ -53,12 +36,12 @@ async def test_the_sdk_meets_the_recorded_expiry():
             assert (await client.call_tool("echo", {})).content[0].text == "second"
 
 
-async def test_the_sdk_is_served_by_a_modern_recording_in_either_era():
+@pytest.mark.parametrize(("mode", "revision"), [("auto", "2026-07-28"), ("legacy", "2025-11-25")])
+async def test_the_sdk_is_served_by_a_modern_recording_in_either_era(mode, revision):
     with serving(OUTAGE) as url:
-        for mode in ("auto", "legacy"):
-            async with Client(url, mode=mode) as client:
-                assert client.protocol_version == ("2026-07-28" if mode == "auto" else "2025-11-25")
-                assert len((await client.list_tools()).tools) == 2
+        async with Client(url, mode=mode) as client:
+            assert client.protocol_version == revision
+            assert len((await client.list_tools()).tools) == 2
         assert httpx.post(url, json={}, headers={"origin": "http://example.com"}).status_code == 403
         assert httpx.post(url, content=b"\xff").status_code == 400
 
@@ -73,20 +56,24 @@ def test_the_exit_status_is_the_recorded_one(status):
     assert (done.returncode, done.stdout) == (status, "")
 
 
-async def test_drops_silence_and_statuses_are_met_again():
+async def test_drops_silence_statuses_and_broken_answers_are_met_again():
     async def outcomes(entry, log):
         async with mcpledger.open_host(servers={"s": entry}, allow=["mcp__s"], log=log) as host:
             await host.wait_ready()
-            for timeout in (30, 0.2, 30, 30):
+            for way in ways:
                 with pytest.raises(mcpledger.HostError):
-                    await host.call("mcp__s__echo", {"text": "x"}, timeout=timeout)
-            return [(end.outcome, end.reason[:24]) for end in events(host, "call-ended")]
+                    await host.call("mcp__s__echo", {"text": "x"}, timeout=0.2 if "silent" in way else 30)
+            return [(end.outcome, end.reason[:40]) for end in events(host, "call-ended")]
 
     ways = (
         {"drop": True},
         {"silent": True},
         {"status": 500, "body": "oops"},
         {"error": {"code": 7, "message": "no"}},
+        {"result": {"content": 7}},
+        {"result": {"resultType": "new"}},
+        {"result": {"deep": json.loads("[" * 300 + "]" * 300)}},
+        {"status": 200, "body": '{"jsonrpc":"2.0","id":999,"result":{}}'},
     )
     with FaultyServer(*(Fault("tools/call", **way) for way in ways), transport="http") as server:
         recorded = await outcomes(server.entry, "first.db")
@@ -94,7 +81,20 @@ async def test_drops_silence_and_statuses_are_met_again():
         assert await outcomes({"type": "http", "url": url}, "second.db") == recorded
 
 
+async def test_with_payloads_a_refusal_is_played_as_it_came():
+    """Without an id, which makes the SDK overlook its wording."""
+    body = '{"jsonrpc":"2.0","error":{"code":-32000,"message":"Too soon"}}'
+    with FaultyServer(Fault("tools/call", status=400, body=body), transport="http") as server:
+        options = {"servers": {"s": server.entry}, "allow": ["mcp__s"], "log": "log.db", "capture": "full"}
+        async with mcpledger.open_host(**options) as host:
+            with pytest.raises(mcpledger.ServerError):
+                await host.call("mcp__s__count")
+    with serving("log.db") as url:
+        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "count"}}
+        assert httpx.post(url, json=call).text == body
+
+
 def test_a_wrong_server_or_attempt_is_refused(command):
-    assert "has db" in command("stand-in", CRASH, "--server", "web", status=2).stderr
-    assert "no attempt 9" in command("stand-in", CRASH, "--attempt", 9, status=2).stderr
-    assert "exited with status 3" in command("stand-in", CRASH, "--cues").stdout
+    assert "has db" in command("stand-in", CRASH, "--server", "web", status=2).err
+    assert "no attempt 9" in command("stand-in", CRASH, "--attempt", 9, status=2).err
+    assert "exited with status 3" in command("stand-in", CRASH, "--cues").out

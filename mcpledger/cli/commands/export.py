@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.commands.replay import check_names
 from mcpledger.cli.logs import find_run, open_log
+from mcpledger.cli.recordings import check_names
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.replay.bundle import save_bundle, write_bundle
 from mcpledger.replay.cutting import Cut, around, cut_rows, last_failure

@@ -1,25 +1,21 @@
 """`shrink`: from a long recording to the few inputs that matter, and to a test."""
 
 import runpy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.commands.replay import Bundle, check_names, source, tell
-from mcpledger.cli.logs import find_run, open_log
+from mcpledger.cli.logs import open_log
+from mcpledger.cli.recordings import Bundle, Server, refusing, run_of_interest, source
+from mcpledger.cli.story import tell
 from mcpledger.events.errors import ConfigError
 from mcpledger.replay.bundle import Bundle as BundleFile
 from mcpledger.replay.bundle import save_bundle
-from mcpledger.replay.cutting import Cut, cut_rows, last_failure
+from mcpledger.replay.cutting import Cut, cut_rows
 from mcpledger.replay.memory import MemoryLog
-from mcpledger.replay.script import servers_in
-from mcpledger.store.reading import Log
-
-Server = Annotated[str | None, typer.Option("--server", metavar="NAME", help="This server.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -72,7 +68,7 @@ def shrink(
     counts = {"before": len(aim.script.moves), "after": sum(1 for _ in script.play())}
     notes = [
         "{before} inputs shrank to {after}".format(**counts)
-        + f" that still give {output.one_line(aim.description)}"
+        + f" that still lead to {output.one_line(aim.description)}"
     ]
     if path is not None:
         save_bundle(Path(path).expanduser(), cut_rows(small, kept), small.page, aim.description)
@@ -92,32 +88,6 @@ def shrink(
     tell(small, small.rows())
     for note in notes:
         output.say((note, "bold"))
-
-
-def run_of_interest(log: Log, run: str | None, server: str | None, seq: int | None = None) -> str:
-    """The one named, the one with that record, the last with a failure, or the last with that server."""
-    check_names(log, [server] if server else ())
-    if run:
-        return find_run(log, run)
-    if seq is not None:
-        row = next(log.rows(after=seq - 1), None) if 0 < seq < 2**62 else None
-        if row is None or row.seq != seq:
-            raise ConfigError(f"there is no record {seq}")
-        return row.run
-    failure = last_failure(log, Cut([server] if server else ()))
-    if failure:
-        return failure.run
-    having = (name for name in reversed(log.runs()) if server is None or server in servers_in(log, name))
-    return next(having, None) or find_run(log, "last")
-
-
-@contextmanager
-def refusing() -> Iterator[None]:
-    """For the `ValueError` of a server or a failure that is not there."""
-    try:
-        yield
-    except ValueError as error:
-        raise ConfigError(output.one_line(str(error))) from None
 
 
 def _load(given: str) -> Callable[[Any], object]:

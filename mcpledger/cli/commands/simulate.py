@@ -1,7 +1,6 @@
 """`simulate`: the real machine against model servers, under seeded faults."""
 
 import time
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -27,9 +26,6 @@ def simulate(
     hosts: Annotated[
         bool, typer.Option("--hosts", help="Whole hosts on a virtual clock, with log failures.")
     ] = False,
-    plant: Annotated[
-        str | None, typer.Option("--plant", metavar="BUG", help="With one of the known bugs.")
-    ] = None,
     self_test: Annotated[
         bool, typer.Option("--self-test", help="Plant each known bug in turn. Exits with 1 if one is missed.")
     ] = False,
@@ -42,34 +38,29 @@ def simulate(
 
     Example: mcpledger simulate --seed 7 --runs 1000
     """
-    from mcpledger.replay.simulation import bugs, runner
+    from mcpledger.replay.simulation import runner
 
+    if self_test and (hosts or path):
+        raise typer.BadParameter("--self-test takes neither --hosts nor -o")
     if self_test:
         _self_test(range(seed, seed + (runs or _RUNS_FOR_A_BUG)), as_json)
         return
-    if plant is not None and plant not in bugs.BUGS:
-        raise typer.BadParameter(f"the known bugs are {', '.join(bugs.BUGS)}", param_hint="--plant")
     live: runner.Live = runner.live_as_machine
     if hosts:
         from mcpledger.testing.simulated import live_as_host
 
         live = live_as_host
-    began, seeds = time.perf_counter(), range(seed, seed + (runs or (_HOST_RUNS if hosts else _RUNS)))
-    with bugs.planted(plant) if plant else nullcontext():
-        tally = runner.simulate(seeds, live)
-        failure = None
-        if tally.violation is not None and tally.failed_seed is not None:
-            again = f"mcpledger simulate --seed {tally.failed_seed} --runs 1" + " --hosts" * hosts
-            again += f" --plant {plant}" if plant else ""
-            output.say(
-                (f"seed {tally.failed_seed} fails: ", "bold red"), str(tally.violation), stderr=as_json
-            )
-            output.say(f"to see it again: {again}", stderr=as_json)
-            small = runner.shrunk_failure(tally.failed_seed, tally.violation.check, live)
-            path = path or f"simulation-{tally.failed_seed}.jsonl"
-            count = save_bundle(Path(path), small.rows(), small.page, f"{again}: {tally.violation}")
-            output.say(f"shrunk to {count} records in {path}", stderr=as_json)
-            failure = {"seed": tally.failed_seed, "check": tally.violation.check, "bundle": path}
+    began, failure = time.perf_counter(), None
+    tally = runner.simulate(range(seed, seed + (runs or (_HOST_RUNS if hosts else _RUNS))), live)
+    if tally.violation is not None and tally.failed_seed is not None:
+        again = f"mcpledger simulate --seed {tally.failed_seed} --runs 1" + " --hosts" * hosts
+        output.say((f"seed {tally.failed_seed} fails: ", "bold red"), str(tally.violation), stderr=as_json)
+        output.say(f"to see it again: {again}", stderr=as_json)
+        small = runner.shrunk_failure(tally.failed_seed, tally.violation.check, live)
+        path = path or f"simulation-{tally.failed_seed}.jsonl"
+        count = save_bundle(Path(path).expanduser(), small.rows(), small.page, f"{again}: {tally.violation}")
+        output.say(f"shrunk to {count} records in {path}", stderr=as_json)
+        failure = {"seed": tally.failed_seed, "check": tally.violation.check, "bundle": path}
     if as_json:
         output.print_json({"runs": tally.runs, "inputs": tally.inputs, "failure": failure})
     elif failure is None:

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.commands.replay import Bundle, source
-from mcpledger.cli.commands.shrink import Server, refusing, run_of_interest
 from mcpledger.cli.logs import open_log
+from mcpledger.cli.recordings import Bundle, Server, refusing, run_of_interest, source
 from mcpledger.events import inputs
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.specs import REMOTE_WIRES, WIRES
 from mcpledger.replay import wording
-from mcpledger.replay.script import script_of, sole_server
+from mcpledger.replay.peers.line import RESUME
+from mcpledger.replay.transcribing import script_of, sole_server
 
 if TYPE_CHECKING:
     from mcpledger.replay.peers.part import Part
@@ -31,13 +31,14 @@ def stand_in(
         typer.Option("--http/--stdio", help="By default, as the server was recorded.", show_default=False),
     ] = None,
     port: Annotated[
-        int, typer.Option("--port", min=0, max=65_535, help="On 127.0.0.1; 0 is any that is free.")
+        int,
+        typer.Option("--port", metavar="N", min=0, max=65_535, help="On 127.0.0.1; 0 is any that is free."),
     ] = 0,
     attempt: Annotated[
         int, typer.Option("--attempt", metavar="N", min=1, help="Begin at this connection.")
     ] = 1,
     speed: Annotated[
-        float, typer.Option("--speed", min=0.001, help="Divide the recorded delays by this.")
+        float, typer.Option("--speed", metavar="N", min=0.001, help="Divide the recorded delays by this.")
     ] = 1,
     cues: Annotated[bool, typer.Option("--cues", help="List what each request will meet, and exit.")] = False,
     run: flags.Run = None,
@@ -65,12 +66,15 @@ def stand_in(
             else "was never connected to, so it has no part to play"
         )
         raise ConfigError(f"{output.one_line(name)} {problem}")
-    for cue in (cue for exchange in part.exchanges for cue in exchange.cues):
+    every_cue = [cue for exchange in part.exchanges for cue in exchange.cues]
+    for cue in every_cue:
         if isinstance(cue.said, inputs.Reply) and cue.said.page:
             part.pages(cue.said.page)  # A missing listing is refused now, not in a client's session.
     if cues:
         _print_cues(part, attempt)
         return
+    if any(isinstance(cue.said, inputs.Rejected) and cue.said.status == 401 for cue in every_cue):
+        output.warn("the recorded 401s are played, but no authorization server, so nobody can sign in")
     player, wire = Player(part, speed=speed, attempt=attempt), WIRES.get(part.spec.transport)
     try:
         if bool(port) or wire in REMOTE_WIRES if over_http is None else over_http:
@@ -95,7 +99,7 @@ def _print_cues(part: "Part", attempt: int) -> None:
     rows = (
         (
             str(exchange.attempt),
-            " ".join(exchange.key),
+            " ".join(exchange.key[:1] if exchange.key[0] == RESUME else exchange.key),
             "; ".join(f"{told(cue.said)} (+{cue.delay_ms} ms)" for cue in exchange.cues) or "silence",
         )
         for exchange in part.exchanges
