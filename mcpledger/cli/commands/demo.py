@@ -9,8 +9,8 @@ import trio
 import typer
 
 from mcpledger.cli import output
-from mcpledger.cli.commands.replay import print_report
 from mcpledger.cli.hosting import until_signalled
+from mcpledger.cli.story import print_report
 from mcpledger.config.locations import Locations
 from mcpledger.events.errors import HostError
 from mcpledger.host.assembly import Host, open_host

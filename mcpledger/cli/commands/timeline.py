@@ -9,7 +9,7 @@ import typer
 from mcpledger.audit.timeline import timeline
 from mcpledger.cli import flags, output
 from mcpledger.cli.commands.audit import walking
-from mcpledger.cli.commands.replay import Bundle, source
+from mcpledger.cli.recordings import Bundle, source
 from mcpledger.events.errors import ConfigError
 
 
