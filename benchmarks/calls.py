@@ -11,7 +11,9 @@ from benchmarks.peers import CLIENTS, run
 
 ROUNDS = 5
 SECONDS = 1.0
-SMALL, BIG = ("echo", {"text": "hello"}), ("big", {"size": 10_000_000})
+SMALL = ("echo", {"text": "hello"})
+LINES = ("big", {"size": 10_000_000, "unit": "A line of some tool's output.\n"})
+BASE64 = ("big", {"size": 10_000_000, "unit": "bWNwbGVkZ2Vy"})  # As an image has it: nothing to unescape.
 
 
 def rate(name, entry, in_flight, request):
@@ -48,15 +50,17 @@ def main():
             ("stdio, one at a time", stdio, 1, SMALL, 1),
             ("HTTP, 32 in flight", http, 32, SMALL, 1.3),
             ("HTTP, one at a time", http, 1, SMALL, 1),
-            ("a 10 MB result, stdio", stdio, 1, BIG, 2),
-            ("a 10 MB result, HTTP", http, 1, BIG, 2),
+            ("10 MB of lines, stdio", stdio, 1, LINES, 2),
+            ("10 MB of lines, HTTP", http, 1, LINES, 2),
+            ("10 MB of base64, stdio", stdio, 1, BASE64, 2),
+            ("10 MB of base64, HTTP", http, 1, BASE64, 2),
         ):
             if not all(word in label for word in sys.argv[1:]):
                 continue
             rounds = [
                 {name: rate(name, entry, in_flight, request) for name in CLIENTS} for _ in range(ROUNDS)
             ]
-            rates = [spread([one[name] for one in rounds], int(request is BIG)) for name in CLIENTS]
+            rates = [spread([one[name] for one in rounds], int(request is not SMALL)) for name in CLIENTS]
             ratios = [one["mcpledger"] / one["SDK"] for one in rounds]
             verdict = "" if statistics.median(ratios) >= floor else ", missed"
             print(f"| {label} | {' | '.join(rates)} | {spread(ratios, 2)} | {floor}{verdict} |", flush=True)

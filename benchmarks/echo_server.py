@@ -1,7 +1,7 @@
 """A server that costs next to nothing, so that a benchmark measures the client. Usage: echo_server.py [http]
 
-`echo(text)` returns its text, and `big(size)` that many characters. It speaks revision 2026-07-28, and holds
-a `subscriptions/listen` stream open as a real server would.
+`echo(text)` returns its text, and `big(size, unit)` repeats a text to that length. It speaks revision
+2026-07-28, and holds a `subscriptions/listen` stream open as a real server would.
 """
 
 import functools
@@ -18,43 +18,42 @@ RESULTS = {
     },
     "tools/list": {"tools": TOOLS},
 }
-REPLY = b'{"jsonrpc":"2.0","id":%b,"result":%b}'
+START = b'{"jsonrpc":"2.0","id":%b,"result":'
 TEXT = b'{"resultType":"complete","content":[{"type":"text","text":%b}]}'
 
 
 @functools.cache
-def big(size):
-    return TEXT % json.dumps(("A line of some tool's output.\n" * size)[:size]).encode()
+def big(size, unit):
+    return TEXT % json.dumps((unit * (size // len(unit) + 1))[:size]).encode()
 
 
 def answer(line):
-    """The reply, and whether the request's stream stays open."""
+    """The reply in parts, so that a large one is never copied, and whether its stream stays open."""
     request = json.loads(line)
     if "id" not in request:
-        return b"", False
+        return [], False
     number, method, params = json.dumps(request["id"]).encode(), request["method"], request.get("params", {})
     if method == "tools/call":
         arguments = params["arguments"]
-        result = (
-            big(arguments["size"]) if "size" in arguments else TEXT % json.dumps(arguments["text"]).encode()
-        )
-        return REPLY % (number, result), False
+        result = big(**arguments) if "size" in arguments else TEXT % json.dumps(arguments["text"]).encode()
+        return [START % number, result, b"}"], False
     if method == "subscriptions/listen":
         meta = {"io.modelcontextprotocol/subscriptionId": request["id"]}
         acknowledged = {
             "method": "notifications/subscriptions/acknowledged",
             "params": params | {"_meta": meta},
         }
-        return json.dumps({"jsonrpc": "2.0"} | acknowledged).encode(), True
-    return REPLY % (number, json.dumps(RESULTS.get(method, {}) | COMPLETE).encode()), False
+        return [json.dumps({"jsonrpc": "2.0"} | acknowledged).encode()], True
+    return [START % number, json.dumps(RESULTS.get(method, {}) | COMPLETE).encode(), b"}"], False
 
 
 def serve_stdio():
-    rest = b""
+    rest, out = b"", open(1, "wb", 1 << 16)  # noqa: SIM115
     while chunk := os.read(0, 1 << 16):
         *lines, rest = (rest + chunk).split(b"\n")
-        sys.stdout.buffer.write(b"".join(reply + b"\n" for reply, _ in map(answer, lines) if reply))
-        sys.stdout.buffer.flush()
+        for reply, _ in map(answer, lines):
+            out.writelines([*reply, b"\n"] if reply else ())
+        out.flush()
 
 
 def serve_http():
@@ -76,12 +75,15 @@ def serve_http():
             reply, stays_open = answer(body or b"{}")
             if stays_open:
                 self.transport.write(
-                    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: %b\n\n" % reply
+                    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: %b\n\n" % reply[0]
                 )
                 return
             status = b"200 OK" if reply else b"202 Accepted" if body else b"405 Method Not Allowed"
             head = b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
-            self.transport.write(head % (status, len(reply)) + reply)
+            size = sum(map(len, reply))
+            parts = [head % (status, size), *reply]
+            for part in parts if size > 1 << 16 else [b"".join(parts)]:
+                self.transport.write(memoryview(part))
 
     async def main():
         server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", 0, backlog=4096)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from mcpledger.actors.decoding import EDGE_BYTES
 
 _FIELD_BYTES = len(b"retry: ")  # Only so much of a line is searched, so that its value is copied once.
+_PART_BYTES_MIN = 1_024  # Tiny parts would cost more than they hold.
 _ENDLESS = 4  # Times the limit: a line this long is taken to have no end.
 
 
@@ -21,8 +22,7 @@ class Gatherer:
     def __init__(self, bytes_max: int) -> None:
         self.size = 0
         self._bytes_max = bytes_max
-        # Not a list of parts, which cost more than they hold if they are tiny. A lone part is not copied.
-        self._gathered: bytes | bytearray = b""
+        self._parts: list[bytes] = []
         self._oversize: Oversize | None = None
 
     @property
@@ -37,25 +37,23 @@ class Gatherer:
         self.size += len(part)
         if self._oversize is not None or self.size > self._bytes_max:
             self._keep_ends(part, part)
-        elif not self._gathered:
-            self._gathered = part
-        elif isinstance(self._gathered, bytearray):
-            self._gathered += part
+        elif self._parts and len(self._parts[-1]) + len(part) < _PART_BYTES_MIN:
+            self._parts[-1] += part
         else:
-            self._gathered = bytearray(self._gathered) + part
+            self._parts.append(part)
 
     def add_oversize(self, part: Oversize) -> None:
         self.size += self._bytes_max + 1
         self._keep_ends(*part)
 
     def finish(self) -> bytes | Oversize:
-        message = self._oversize or bytes(self._gathered)
-        self._gathered, self.size, self._oversize = b"", 0, None
+        message = self._oversize or b"".join(self._parts)
+        self._parts, self.size, self._oversize = [], 0, None
         return message
 
     def _keep_ends(self, start: bytes, end: bytes) -> None:
-        head, tail = self._oversize or map(bytes, (self._gathered[:EDGE_BYTES], self._gathered[-EDGE_BYTES:]))
-        self._gathered = b""
+        gathered, self._parts = b"".join(self._parts), []
+        head, tail = self._oversize or (gathered[:EDGE_BYTES], gathered[-EDGE_BYTES:])
         self._oversize = Oversize(
             (head + start[:EDGE_BYTES])[:EDGE_BYTES], (tail + end[-EDGE_BYTES:])[-EDGE_BYTES:]
         )

@@ -1,8 +1,8 @@
 """One HTTP exchange at a time for each lane, as both HTTP transports need it."""
 
 import ssl
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import httpx
 import trio
@@ -15,6 +15,7 @@ _IDLE_LANES_MAX = 64
 _KEEP_ALIVE_S = 4  # Under the 5 s of uvicorn and Node: a POST that meets their close has an unknown outcome.
 _ERROR_BYTES_MAX = 64 * 1024
 _ERROR_BODY_S = 2
+_WIDE_BYTES = 1024 * 1024
 _EXTENSIONS = {"timeout": {"connect": network.CONNECT_S}}
 _PLAIN = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx would load every certificate for an http URL too.
 _UNSENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.UnsupportedProtocol)
@@ -76,7 +77,7 @@ class HttpClient:
         # httpx inflates a chunk whole. Once is bounded; twice over, a few bytes would fill the memory.
         if response.headers.get("content-encoding", "").lower() not in ("", "identity", "gzip", "deflate"):
             raise httpx.DecodingError("its answer is compressed in a way that was not asked for")
-        with trio.CancelScope() as scope:
+        with trio.CancelScope() as scope, _wide_reads(response):
             async for chunk in response.aiter_bytes():
                 if not scope.cancel_called and not take(chunk):
                     scope.cancel()
@@ -164,6 +165,21 @@ class HttpClient:
 def media_type(response: httpx.Response) -> str:
     content_type: str = response.headers.get("content-type", "")
     return content_type.partition(";")[0].strip().lower()
+
+
+@contextmanager
+def _wide_reads(response: httpx.Response) -> Iterator[None]:
+    """httpcore reads 64 KiB at a time, with no setting for it, and each read costs more than its bytes."""
+    stream, length = response.extensions["network_stream"], response.headers.get("content-length", "")
+    if not (length.isdecimal() and int(length) > _WIDE_BYTES):
+        yield
+        return
+    read = stream.read
+    stream.read = lambda _size, timeout=None: read(_WIDE_BYTES, timeout)
+    try:
+        yield
+    finally:
+        del stream.read
 
 
 def _redirect_target(response: httpx.Response) -> httpx.URL | None:

@@ -7,7 +7,7 @@ import httpx
 import trio
 
 from mcpledger.actors.transports.base import Outgoing, Transport, Wiring
-from mcpledger.actors.transports.framing import EventParser, Oversize
+from mcpledger.actors.transports.framing import EventParser, Gatherer, Oversize
 from mcpledger.actors.transports.http import Failed, HttpClient, media_type
 
 EVENT_STREAM = "text/event-stream"
@@ -134,19 +134,17 @@ class StreamableHttpTransport(Transport):
         return True
 
     async def _read_json(self, exchange: _Exchange, response: httpx.Response) -> None:
-        parts: list[bytes] = []
-        room = self.limits.message_bytes_max
+        body = Gatherer(self.limits.message_bytes_max)
 
         def take(chunk: bytes) -> bool:
-            nonlocal room
-            parts.append(chunk)
-            room -= len(chunk)
-            return room >= 0
+            body.add(chunk)
+            return not body.is_over_limit
 
         await self._client.read(response, take)
-        if room < 0:
+        data = body.finish()
+        if isinstance(data, Oversize):
             self.sink.oversize(b"", b"", exchange.id)
-        elif not self.sink.message(b"".join(parts), exchange.id):
+        elif not self.sink.message(data, exchange.id):
             self.sink.rejected(exchange.id, response.status_code, b"the body holds no answer to the request")
 
     async def _read_events(self, exchange: _Exchange, response: httpx.Response) -> None:
