@@ -6,6 +6,7 @@ held against the tool, so `mcp__a__*` says nothing about a server called `a__b`.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 from msgspec import structs
@@ -59,6 +60,7 @@ class Permissions:
         self._mode_file = mode_file
         self._rules = list(rules)
         self._servers = servers
+        self._prefixes = {one.prefix for one in servers.values()}
         self._indexes: dict[str, _Index] = {}
         self._remembered: dict[tuple[str, str, str], tuple[list[tuple[Any, Ruling]], Ruling]] = {}
 
@@ -137,10 +139,9 @@ class Permissions:
         return [self._rules[at] for at in sorted(found)]
 
     def _index(self, server: str, prefix: str) -> _Index:
-        others = tuple(one.prefix for name, one in self._servers.items() if name != server and one.prefix)
         stems = _stems(server, prefix)
         # An allowance must not reach a server through a spelling that belongs to another.
-        unshared = {stem for stem in stems if f"{stem}__" == prefix or not f"{stem}__".startswith(others)}
+        unshared = {stem for stem in stems if f"{stem}__" == prefix or not self._is_anothers(stem, prefix)}
         index = _Index()
         for at, rule in enumerate(self._rules):
             if rule.spans_servers:
@@ -153,6 +154,10 @@ class Permissions:
                 elif pattern:
                     index.exact.setdefault(pattern, []).append(at)
         return index
+
+    def _is_anothers(self, stem: str, own_prefix: str) -> bool:
+        starts = set(accumulate(f"{stem}__"))
+        return bool((starts - {own_prefix}) & self._prefixes)
 
     def _by_mode(self, name: str) -> Ruling:
         if self.mode == "bypassPermissions":
