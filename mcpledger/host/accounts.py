@@ -136,7 +136,8 @@ class Accounts(Gating):
 
     def _on_poll(self) -> None:
         super()._on_poll()
-        self._follow_accounts()
+        if self._glanced[1]:
+            self._follow_accounts()
 
     def _changed_accounts(self) -> dict[str, str]:
         """Sign-ins are the user's, not a project's, so they are read from the store and not from commands."""

@@ -244,11 +244,17 @@ class Core:
         names = list(servers)
         await trio.lowlevel.checkpoint()
         await self._supervisor.settle(names)
-        while any(name in self._standings and self._standings[name].state in CONNECTING for name in names):
-            if self._journal.failure:
-                await self._journal.require_writable()
-            await self._journal.changed.park()
+        # One at a time, so that a change costs one look however many servers there are.
+        while connecting := [name for name in names if self._is_connecting(name)]:
+            for name in connecting:
+                while self._is_connecting(name):
+                    if self._journal.failure:
+                        await self._journal.require_writable()
+                    await self._journal.changed.park()
         await self._supervisor.settle(names)
+
+    def _is_connecting(self, name: str) -> bool:
+        return name in self._standings and self._standings[name].state in CONNECTING
 
     # Opening and closing.
 

@@ -21,6 +21,7 @@ class SseServer:
     """Like the real ones, it answers -32602 until a session has had its handshake."""
 
     def __init__(self, greeting="event: endpoint\ndata: /messages?session={session}\n\n", head=STREAM):
+        self._pushing = trio.Lock()
         self.greeting, self.head = greeting, head
         self.streams, self.greeted, self.posts, self.ran = {}, set(), [], 0
         self.on_call = []  # Each replaces the handling of one call.
@@ -50,7 +51,8 @@ class SseServer:
 
     async def push(self, message, session=None):
         data = message if isinstance(message, bytes) else b"data: %b\r\n\r\n" % json.dumps(message).encode()
-        await self.streams[session or max(self.streams)].send_all(data)
+        async with self._pushing:  # A ping and a call may be answered at once.
+            await self.streams[session or max(self.streams)].send_all(data)
 
 
 @asynccontextmanager
