@@ -6,11 +6,11 @@ from typing import Any
 
 import trio
 
+from mcpledger.actors.machine.diagnosis import INTERNAL_ERROR
 from mcpledger.actors.services import Question, Refusal
 from mcpledger.events import inputs
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.host.options import HostOptions
-from mcpledger.replay.peers.messages import PLACEHOLDER
 from mcpledger.replay.peers.part import part_of
 from mcpledger.replay.peers.player import Player
 from mcpledger.replay.script import Script
@@ -41,5 +41,5 @@ class ReplayedHost(PlayedHost):
         delay_ms, recorded = answers.popleft() if answers else (0, inputs.Consulted(0))
         await trio.sleep(delay_ms / 1000)
         if recorded.failure:
-            raise Refusal(recorded.code, recorded.failure) if recorded.code else RuntimeError(PLACEHOLDER)
+            raise Refusal(recorded.code or INTERNAL_ERROR, recorded.failure)
         return {"action": recorded.actions[0]} if recorded.actions else {}

@@ -82,7 +82,7 @@ class _Reader:
         self._on: dict[int, list[Exchange]] = {}  # By attempt.
         self._names: dict[int, str] = {}
         self._questions: dict[tuple[int, int], Exchange] = {}
-        self._asked_at = self._consulted_at = self._queued_at = 0
+        self._asked_at = self._consulted_at = 0
 
     def read(self, step: Decided) -> None:
         given = step.input
@@ -133,11 +133,8 @@ class _Reader:
 
     def _did(self, at: int, effect: effects.Effect) -> None:
         match effect:
-            case effects.Admit():
-                self._queued_at = at
             case effects.Open(attempt):
-                # The wait for a turn counts as a slow opening, so that all that follows is on time.
-                self._begin(Exchange((OPEN, ""), self._queued_at, attempt, None))
+                self._begin(Exchange((OPEN, ""), at, attempt, None))
             case effects.Respond(attempt, question) if (attempt, question) in self._questions:
                 exchange = self._questions.pop((attempt, question))
                 exchange.cues.append(Cue(at - exchange.at, inputs.Consulted(attempt, question), None))

@@ -134,6 +134,9 @@ class World:
                 "recovers", f"it is {m.state}, and a call gets {end.describe() if end else 'no end'}"
             )
         if m.state == "connected" and self.server.announces_changes(m.attempt):
+            for _ in range(0 if m.spec.idle_stop_ms else self._dice.randrange(4)):
+                self.server.change_tools()  # Soon enough after the last to overtake its fetch.
+                self._wait(self._dice.randrange(60))
             self._wait(0 if m.spec.idle_stop_ms else 120_000)
             if [tool.hash for tool in m.tools.values()] != [tool.hash for tool in self.server.tools]:
                 raise Violation("recovers", "the registry has missed a change of the tools")

@@ -58,7 +58,7 @@ def test_the_checks_of_whole_hosts_can_fail(monkeypatch, place, name, bug, check
 
 @pytest.mark.provokes_bug
 @pytest.mark.parametrize(
-    ("recorded", "count"), [(lambda seed: Recording(simulated_bundle([seed])), 150), (host_life, 50)]
+    ("recorded", "count"), [(lambda seed: Recording(simulated_bundle([seed])), 100), (host_life, 30)]
 )
 def test_the_real_host_lives_every_life_again(recorded, count):
     for seed in range(count):

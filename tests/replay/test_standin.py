@@ -6,7 +6,7 @@ import pytest
 from mcp import Client, MCPError
 
 import mcpledger
-from mcpledger.testing import Fault, FaultyServer
+from mcpledger.testing import Fault, FaultyServer, Recording
 from tests.replay.lives import CRASH, EXPIRY, OUTAGE, forged
 from tests.replay.standins import STAND_IN, over_stdio, serving
 from tests.support import events
@@ -92,6 +92,27 @@ async def test_with_payloads_a_refusal_is_played_as_it_came():
     with serving("log.db") as url:
         call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "count"}}
         assert httpx.post(url, json=call).text == body
+
+
+def test_an_expiry_that_the_stream_met_holds_for_calls_too():
+    hello = {"revisions": ["2025-11-25"], "session": [1, "s"]}
+    inputs = [
+        {"type": "configure", "spec": {"transport": "http", "probe": False}},
+        {"type": "begin"},
+        {"type": "opened"},
+        {"type": "reply", "to": "initialize", "hello": hello},
+        {"type": "accepted", "to": "initialized"},
+        {"type": "accepted", "to": "listen"},
+        {"type": "broken", "to": "listen", "cause": "the stream ended"},
+        {"at": 100, "type": "tick"},
+        {"type": "rejected", "to": "listen", "status": 404},
+    ]
+    Recording.from_inputs("db", inputs).save("bug.jsonl")
+    call, said = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "q"}}, []
+    with serving("bug.jsonl", said=said) as url, httpx.Client(headers={"mcp-session-id": "a"}) as client:
+        answers = [client.get(url), client.post(url, json=call), client.get(url), client.post(url, json=call)]
+    assert [answer.status_code for answer in answers] == [200, 200, 404, 404]
+    assert "no outcome left for 'tools/call q'" in said[0]
 
 
 def test_a_wrong_server_or_attempt_is_refused(command):

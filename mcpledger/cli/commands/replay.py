@@ -8,11 +8,8 @@ import typer
 
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import find_run, open_log
-from mcpledger.cli.recordings import Bundle as Bundle
-from mcpledger.cli.recordings import check_names
-from mcpledger.cli.recordings import source as source
-from mcpledger.cli.story import print_report as print_report
-from mcpledger.cli.story import tell
+from mcpledger.cli.recordings import Bundle, check_names, source
+from mcpledger.cli.story import print_report, tell
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.replay.bundle import Bundle as BundleFile
 from mcpledger.replay.bundle import Header
