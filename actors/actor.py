@@ -16,6 +16,7 @@ from mcpledger.actors.services import Caller, Services
 from mcpledger.events import effects, inputs
 from mcpledger.events.kinds import Event
 from mcpledger.events.records import NO_EFFECTS, Record, encode
+from mcpledger.store.journal import Batch
 
 _MAILBOX_MAX = 1_024  # Past this, the server's traffic waits. Commands and timers never do.
 _STARTS_SOMETHING = (effects.Admit, effects.Open, effects.Send, effects.Listen, effects.Authorize)
@@ -34,7 +35,7 @@ class Actor:
         self._is_awaited = False
         self._is_working = False
         self._is_quiet = True  # Its last turn had one input, so this is no first of many.
-        self._uncommitted: Work = []
+        self._uncommitted: tuple[Work, Batch] | None = None
         self._context = contextvars.Context()
 
     def post(self, given: inputs.Input, payload: Any = None) -> None:
@@ -92,8 +93,9 @@ class Actor:
                     self._is_awaited = False
                     self._journal.expected -= 1
                 self._is_working = True
-                work, self._uncommitted = self._uncommitted or self._decide(), []
-                self._act(work, await self._journal.commit())
+                work, batch = self._uncommitted or (self._decide(), None)
+                self._uncommitted = None
+                self._act(work, await self._journal.commit(batch))
                 if self._mailbox:
                     await trio.lowlevel.checkpoint()
 
@@ -108,7 +110,7 @@ class Actor:
         work = self._decide()
         is_committed = self._journal.commit_at_once()
         if is_committed is None:
-            self._uncommitted = work
+            self._uncommitted = work, self._journal.batch
         else:
             self._act(work, is_committed)
 

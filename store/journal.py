@@ -114,9 +114,14 @@ class Journal:
         page = self._pages.get(digest)
         return self.log.page(digest) if page is None else page
 
-    async def commit(self) -> bool:
-        """Returns whether all that has been appended so far is in the log."""
-        batch = self._batch
+    @property
+    def batch(self) -> Batch:
+        """The one that the latest records are in."""
+        return self._batch
+
+    async def commit(self, batch: Batch | None = None) -> bool:
+        """Returns whether this batch, or else all that has been appended so far, is in the log."""
+        batch = batch or self._batch
         if self.expected:
             await trio.lowlevel.cancel_shielded_checkpoint()
         while batch.is_committed is None:

@@ -1,6 +1,7 @@
 """A host in an asyncio program."""
 
 import asyncio
+import contextvars
 import gc
 import json
 import time
@@ -28,6 +29,26 @@ async def test_many_tasks_get_their_own_answers():
         await host.call("mcp__s__sleep", {"seconds": 0.003, "step": 0.001}, progress=steps.append)
         assert [step.progress for step in steps] == [1, 2, 3]
         assert (await host.toolbox(search=False).call("mcp__s__count")).text == "1"
+
+
+@on_asyncio
+async def test_each_call_has_its_own_callers_variables():
+    """One task of the host serves call after call, and must carry nothing over."""
+    user, seen = contextvars.ContextVar("user", default=None), []
+
+    async def call_as(name):
+        if name:
+            user.set(name)
+        await host.call("mcp__s__count")
+
+    def ask(_request):
+        seen.append(user.get())
+        return True
+
+    async with aio_host(allow=[], ask=ask) as (host, _):
+        for name in ("ada", None, "bob", "ada", None):
+            await asyncio.create_task(call_as(name))
+    assert seen == ["ada", None, "bob", "ada", None]
 
 
 @on_asyncio

@@ -263,6 +263,13 @@ async def test_an_oversize_http_answer_fails_its_call_alone(huge):
         assert (await host.call("mcp__s__count")).text == "1"
 
 
+async def test_a_large_answer_arrives_whole_and_leaves_its_connection_usable():
+    text = "".join(f"{number} é\n" for number in range(300_000))
+    async with remote() as (host, _):
+        assert (await host.call("mcp__s__echo", {"text": text})).text == text
+        assert (await host.call("mcp__s__count")).text == "1"
+
+
 async def test_a_header_mismatch_lists_the_tools_again_and_resends_once():
     mismatch = Fault("tools/call", status=400, error={"code": -32020, "message": "Header mismatch"})
     async with remote(mismatch, era="modern") as (host, server):
