@@ -5,7 +5,7 @@ import hashlib
 import json
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import Raw, Struct
@@ -44,6 +44,7 @@ class Entry(Struct, frozen=True, gc=False):
     time: int
     server: str
     events: tuple[Event, ...] = ()
+    payload: str | None = None
 
 
 class UnknownEvent(Event, frozen=True, tag="unknown"):
@@ -63,7 +64,8 @@ def _decoder(base: type[Struct]) -> "msgspec.json.Decoder[Any]":
 
 _encode = msgspec.json.Encoder().encode
 decode_known_record: Callable[[bytes], Record] = _decoder(Record).decode
-decode_known_entry: Callable[[bytes], Entry] = _decoder(Entry).decode
+_ENTRIES = _decoder(Entry)
+decode_known_entries: Callable[[bytes], list[Entry]] = _ENTRIES.decode_lines
 
 
 def encode(value: Any) -> bytes:
@@ -89,10 +91,10 @@ def decode_record(body: bytes) -> Record:
 
 def decode_entry(body: bytes) -> Entry:
     try:
-        return decode_known_entry(body)
+        return cast(Entry, _ENTRIES.decode(body))
     except msgspec.ValidationError:
         loose = msgspec.json.decode(body, type=_LooseRecord)
-        return Entry(loose.time, loose.server, loose.kinds())
+        return Entry(loose.time, loose.server, loose.kinds(), loose.payload)
 
 
 def event_fields(event: Event) -> dict[str, Any]:

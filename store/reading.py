@@ -17,6 +17,8 @@ from mcpledger.events.records import Entry, Record, decode_entry, decode_known_r
 from mcpledger.events.specs import Handle
 
 T = TypeVar("T")
+Cells = tuple[int, str, bytes, bytes]  # A `Row` as a plain tuple, which is quicker to make and to unpack.
+Placed = tuple[int, str, Entry]  # With its `seq` and run.
 
 RETENTION = "retention-"  # Starts the name of a run that holds one `pruned` event and had no host.
 PAGE_MARK = b'"page'  # Every record that names a page holds this.
@@ -142,6 +144,10 @@ def as_stored(record: Record) -> Record:
 def digests_in(body: bytes) -> set[str]:
     """Every page that this JSON names, wherever it does, among other digests of the same shape."""
     return {digest.decode() for digest in _DIGEST.findall(body)}
+
+
+def entries_of(rows: Iterable[Row]) -> Iterator[Placed]:
+    return ((row.seq, row.run, row.entry()) for row in rows)
 
 
 def batch_sizes(largest: int) -> Iterator[int]:

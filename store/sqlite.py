@@ -5,7 +5,7 @@ import itertools
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from operator import itemgetter
 from pathlib import Path
@@ -19,17 +19,20 @@ from mcpledger.events.pages import Page, decode_page
 from mcpledger.events.specs import Memory
 from mcpledger.store import database
 from mcpledger.store.database import LOCK_WAIT_S, translated
-from mcpledger.store.packing import STRETCH, stretches
+from mcpledger.store.packing import STRETCH, Stretch, stretches
 from mcpledger.store.presence import Presence
 from mcpledger.store.reading import (
     PAGE_MARK,
     RETENTION,
+    Cells,
     LogDamaged,
+    Placed,
     Removals,
     Row,
     as_rows,
     batch_sizes,
     digests_in,
+    entries_of,
 )
 from mcpledger.store.salvage import salvage
 
@@ -76,7 +79,17 @@ class SqliteLog:
             return [name for (name,) in self._db.execute(query, (msgspec.json.encode(live).decode(),))]
 
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
+        return as_rows(self.cells(run, after))
+
+    def cells(self, run: str | None = None, after: int = 0) -> Iterator[Cells]:
         return itertools.chain.from_iterable(self._batches(run, after))
+
+    def entries(self, run: str | None = None) -> Iterator[Placed]:
+        """As `entries_of` its rows, and quicker."""
+        return itertools.chain.from_iterable(
+            batch.entries() if isinstance(batch, Stretch) else entries_of(as_rows(batch))
+            for batch in self._batches(run, 0)
+        )
 
     def segment_start(self, run: str, at: int | None = None) -> int:
         query = f"SELECT max(seq) FROM segments WHERE run = {_RUN_ID} AND seq <= ?"
@@ -136,7 +149,7 @@ class SqliteLog:
         with self._turn:
             self._db.close()
 
-    def _batches(self, run: str | None, after: int) -> Iterator[Iterator[Row]]:
+    def _batches(self, run: str | None, after: int) -> Iterator[Iterable[Cells]]:
         query = f"{_ROWS} WHERE seq > ? {'' if run is None else f'AND run = {_RUN_ID}'} ORDER BY seq LIMIT ?"
         # In batches, since a read that stays open keeps the WAL from being reused.
         began = plain_until = after
@@ -149,7 +162,7 @@ class SqliteLog:
             except LogDamaged as damage:
                 yield self._rows_before(damage, run, after, began)
                 return
-            yield as_rows(batch)
+            yield batch
             if len(batch) < size:
                 return
             after = batch[-1][0]

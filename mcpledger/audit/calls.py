@@ -12,7 +12,6 @@ from mcpledger.events.kinds.traffic import CallDeferred, CallEnded, CallStarted
 from mcpledger.events.records import Entry
 from mcpledger.events.specs import CALL_TOOL, Handle
 from mcpledger.store.history import iso_ms
-from mcpledger.store.reading import Row
 
 
 class Call(Struct, gc=False):
@@ -34,7 +33,7 @@ class Call(Struct, gc=False):
     reason: str = ""
 
 
-def paired(entries: Iterable[tuple[Row, Run, Entry]], scope: Scope) -> Iterator[tuple[Run, int, Call]]:
+def paired(entries: Iterable[tuple[int, Run, Entry]], scope: Scope) -> Iterator[tuple[Run, int, Call]]:
     """In the order of their ends, each with the time at which it began."""
     # By number, with the time of its start. None stands for a call out of scope.
     open_calls: defaultdict[Run, dict[int, tuple[Run, int, Call] | None]] = defaultdict(dict)
@@ -54,16 +53,16 @@ def paired(entries: Iterable[tuple[Row, Run, Entry]], scope: Scope) -> Iterator[
             Call(seq, at, run.name, run.host, server, method, tool, name, by.rule, by.file, by.who),
         )
 
-    for row, run, entry in entries:
+    for seq, run, entry in entries:
         for event in entry.events:
             if type(event) is CallStarted:
-                open_calls[run][event.call] = begin(row[0], run, entry.server, entry.time, event)
+                open_calls[run][event.call] = begin(seq, run, entry.server, entry.time, event)
             elif type(event) is CallEnded:
                 try:
                     found = open_calls[run].pop(event.call)
                 except KeyError:
                     lost = CallStarted(event.call, event.name, Handle(0, ""))
-                    if found := begin(row.seq, run, entry.server, entry.time - event.duration_ms, lost):
+                    if found := begin(seq, run, entry.server, entry.time - event.duration_ms, lost):
                         found[2].method = None
                 if found:
                     call = found[2]

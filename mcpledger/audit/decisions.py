@@ -42,10 +42,10 @@ class Decision(Struct, gc=False):
 def decisions(walk: Walk, standing: Iterable[tuple[str, gates.Decision]] = ()) -> list[Decision]:
     """By time. `standing` is the project's own log of decisions, which hosts copy only as they run."""
     changes = _Changes(walk.scope)
-    for row, run, entry in walk.entries():
+    for seq, run, entry in walk.entries():
         for event in entry.events:
             if type(event) not in changes.ignored:
-                changes.consider(row.seq, run, entry, event)
+                changes.consider(seq, run, entry, event)
     for server, decision in standing if walk.scope.run is None else ():
         changes.add_word(None, None, server, decision)
     return sorted(changes.found, key=lambda decision: decision.time)

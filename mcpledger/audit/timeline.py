@@ -15,7 +15,6 @@ from mcpledger.events.kinds import Event, tag_of
 from mcpledger.events.kinds.runs import Checkpointed, RunEnded
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted
 from mcpledger.events.records import Entry, event_fields
-from mcpledger.store.reading import Row
 
 ITEMS_MAX = 300_000  # Of each kind. The newest are kept.
 
@@ -50,16 +49,16 @@ def timeline(walk: Walk) -> Page:
     scope, seen = walk.scope, 0
     runs: list[Run] = []
 
-    def marking() -> Iterator[tuple[Row, Run, Entry]]:
+    def marking() -> Iterator[tuple[int, Run, Entry]]:
         nonlocal seen
-        for row, run, entry in walk.entries(spans.append):
+        for seq, run, entry in walk.entries(spans.append):
             for event in entry.events:
                 if isinstance(event, RunEnded):
                     runs.append(run)
                 elif not isinstance(event, _UNMARKED) and scope.covers(entry.server, entry.time):
-                    marks.append(_Mark(run, entry.server, row.seq, entry.time, event))
+                    marks.append(_Mark(run, entry.server, seq, entry.time, event))
                     seen += 1
-            yield row, run, entry
+            yield seq, run, entry
 
     for call_in_run in paired(marking(), scope):
         calls.append(call_in_run)

@@ -9,7 +9,8 @@ from mcpledger.events import inputs
 from mcpledger.events.kinds import lifecycle, runs
 from mcpledger.events.pages import content_digest
 from mcpledger.events.records import Record, chain, chain_start
-from mcpledger.store.reading import PAGE_MARK, Head, LogDamaged, Removals, Row, Store, digests_in
+from mcpledger.store.reading import PAGE_MARK, Cells, Head, LogDamaged, Removals, Row, Store, digests_in
+from mcpledger.store.sqlite import SqliteLog
 
 _BEFORE_ALL = -(2**63)  # A row can be inserted under any number.
 
@@ -64,26 +65,27 @@ class _Check:
         return self._records() or self._listings() or self._saved_heads() or self._index()
 
     def _records(self) -> Damage | None:
-        lasts: dict[str, Row] = {}
-        unseen, seq, count = self._unseen, 0, 0
+        lasts: dict[str, Cells] = {}
+        log, unseen, seq, count = self._log, self._unseen, 0, 0
         try:
-            for row in self._log.rows(after=_BEFORE_ALL):
-                following, run, body, digest = row
+            for cells in (log.cells if isinstance(log, SqliteLog) else log.rows)(after=_BEFORE_ALL):
+                following, run, body, digest = cells
                 if following != seq + 1 and (damage := self._hole(seq, following)):
                     return damage
                 seq = following
                 last = lasts.get(run)
-                if (last is None or chain(last.hash, body) != digest) and (damage := self._break(last, row)):
+                follows = last is not None and chain(last[3], body) == digest
+                if not follows and (damage := self._break(last and Row(*last), Row(*cells))):
                     return damage
-                if body.find(PAGE_MARK) >= 0 and (damage := self._pages_of(row)):
+                if body.find(PAGE_MARK) >= 0 and (damage := self._pages_of(Row(*cells))):
                     return damage
                 if unseen:
                     unseen.discard(digest)
-                lasts[run] = row
+                lasts[run] = cells
                 count += 1
         finally:
             self._findings.records = count
-            self._findings.heads = {run: Head(row.seq, row.hash.hex()) for run, row in lasts.items()}
+            self._findings.heads = {run: Head(at, digest.hex()) for at, run, _, digest in lasts.values()}
         if self._holes != self._removals.total:
             counts = f"{self._holes} records are gone, but retention removed {self._removals.total}"
             return Damage(f"up to record {self._removals.horizon}, {counts}")

@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from msgspec import DecodeError
-
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.lifecycle import ToolsHidden
 from mcpledger.events.kinds.runs import Gap, RunEnded
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted
-from mcpledger.events.records import Entry, decode_known_entry
+from mcpledger.events.records import Entry
 from mcpledger.events.specs import Listing, Standing
 from mcpledger.gates.globs import glob
-from mcpledger.store.reading import RETENTION, Log, Row
+from mcpledger.store.reading import RETENTION, Log, Placed, entries_of
+from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import RunView
 
 _NO_LISTING = Listing()
@@ -88,7 +87,7 @@ class Walk:
         self.log, self.scope = log, scope
         self.damage: LogUnavailable | None = None
 
-    def entries(self, on_span: Callable[[Span], None] | None = None) -> Iterator[tuple[Row, Run, Entry]]:
+    def entries(self, on_span: Callable[[Span], None] | None = None) -> Iterator[tuple[int, Run, Entry]]:
         """Every record, whatever the scope. A run that has no `run-ended` is given one at the log's end."""
         runs: dict[str, Run] = {}
         try:
@@ -96,12 +95,7 @@ class Walk:
         except LogUnavailable:
             live = set()  # If the damage touches the records, it is met again below.
         try:
-            for row in self.log.rows(self.scope.run):
-                seq, name, body, _ = row
-                try:
-                    entry = decode_known_entry(body)
-                except (DecodeError, UnicodeError):
-                    entry = row.entry()  # It reads later kinds of event, and names damage.
+            for seq, name, entry in self._placed():
                 try:
                     run = runs[name]
                 except KeyError:
@@ -110,10 +104,10 @@ class Walk:
                 # Most records are of one end of a call, which changes no view.
                 if len(events) != 1 or type(events[0]) not in _CALL_EVENTS:
                     self._apply(run, entry, on_span)
-                    if run.view.has_ended or row.run.startswith(RETENTION):
-                        del runs[row.run]
+                    if run.view.has_ended or name.startswith(RETENTION):
+                        del runs[name]
                 run.time, run.seq = entry.time, seq
-                yield row, run, entry
+                yield seq, run, entry
         except LogUnavailable as error:
             self.damage = error
         for run in runs.values():
@@ -121,7 +115,11 @@ class Walk:
             run.time = max(run.time, int(time.time() * 1000)) if run.is_live else run.time
             for server in list(run.spans):
                 self._end_span(run, server, run.time, on_span)
-            yield Row(run.seq, run.name, b"", b""), run, Entry(run.time, "", (RunEnded(),))
+            yield run.seq, run, Entry(run.time, "", (RunEnded(),))
+
+    def _placed(self) -> Iterator[Placed]:
+        log, run = self.log, self.scope.run
+        return log.entries(run) if isinstance(log, SqliteLog) else entries_of(log.rows(run))
 
     def _apply(self, run: Run, entry: Entry, on_span: Callable[[Span], None] | None) -> None:
         view, version = run.view, run.view.version

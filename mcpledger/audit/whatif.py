@@ -16,13 +16,13 @@ from mcpledger.config.settings import Layer, Settings
 from mcpledger.events.kinds.lifecycle import Configured
 from mcpledger.events.kinds.runs import SegmentOpened
 from mcpledger.events.kinds.traffic import CallStarted
+from mcpledger.events.records import Entry
 from mcpledger.events.redaction import Digester
 from mcpledger.events.specs import ServerSpec, Standing
 from mcpledger.gates.permissions import Permissions, Ruling, Subject
 from mcpledger.gates.policy import ALLOWED, DENIED, Policy
 from mcpledger.gates.rules import read_mode, read_rules
 from mcpledger.store.history import iso_ms
-from mcpledger.store.reading import Row
 
 _REMEMBERED_MAX = 10_000
 _MASKED = re.compile(r"\$\{|\[secret:")
@@ -79,7 +79,8 @@ class Proposal:
             self._servers[key] = self._judge(server, spec)
         return self._servers[key]
 
-    def on_call(self, row: Row, run: Run, server: str, started: CallStarted) -> _Effect | None:
+    def on_call(self, entry: Entry, run: Run, started: CallStarted) -> _Effect | None:
+        server = entry.server
         standing = run.view.servers.get(server)
         if standing is None:
             return None
@@ -89,10 +90,11 @@ class Proposal:
         if last is None or last[0] is not standing or self._tests_arguments:
             if len(self._calls) >= _REMEMBERED_MAX:
                 self._calls.clear()
-            last = self._calls[key] = standing, self._judge_call(row, run, server, started)
+            last = self._calls[key] = standing, self._judge_call(entry, run, started)
         return last[1]
 
-    def _judge_call(self, row: Row, run: Run, server: str, started: CallStarted) -> _Effect | None:
+    def _judge_call(self, entry: Entry, run: Run, started: CallStarted) -> _Effect | None:
+        server = entry.server
         standing = run.view.servers[server]
         of_server = self.on_server(server, standing.spec)
         if started.method != "tools/call" or (of_server and of_server.effect == "refused"):
@@ -102,7 +104,7 @@ class Proposal:
         effect = self._effect_of(exact.check(*subject, {}), started)
         at_worst = self._effect_of(widened.check(*subject, {}), started) if self._tests_arguments else effect
         if at_worst and (effect is None or effect.effect != at_worst.effect):
-            arguments = _arguments(row)
+            arguments = _arguments(entry.payload)
             if arguments is None:
                 return _Effect(
                     "undecided", at_worst.rule, "the rule tests an argument, which the log does not hold"
@@ -146,21 +148,21 @@ def what_if(walk: Walk, proposal: Proposal) -> Iterator[Finding]:
     scope = walk.scope
     reported: set[Hashable] = set()
 
-    def of_server(row: Row, run: Run, server: str, spec: ServerSpec, time: int) -> Iterator[Finding]:
+    def of_server(seq: int, run: Run, server: str, spec: ServerSpec, time: int) -> Iterator[Finding]:
         effect, key = proposal.on_server(server, spec), _identity(server, spec)
         if effect and key not in reported and scope.covers(server, time):
             reported.add(key)
-            yield Finding(row.seq, iso_ms(time), run.name, run.host, "server", server, "", *effect)
+            yield Finding(seq, iso_ms(time), run.name, run.host, "server", server, "", *effect)
 
     early: set[Run] = set()  # Runs that began before the period, whose servers stand into it.
-    for row, run, entry in walk.entries():
+    for seq, run, entry in walk.entries():
         server, time = entry.server, entry.time
         if time < scope.since:
             (early.discard if run.view.has_ended else early.add)(run)
         elif early and run in early:
             early.remove(run)
             for name, standing in run.view.servers.items():
-                yield from of_server(row, run, name, standing.spec, math.ceil(scope.since))
+                yield from of_server(seq, run, name, standing.spec, math.ceil(scope.since))
         for event in entry.events:
             if type(event) is CallStarted:
                 tool = event.name
@@ -168,21 +170,20 @@ def what_if(walk: Walk, proposal: Proposal) -> Iterator[Finding]:
                     continue
                 if scope.tools and not scope.covers_tool(tool, run.full_name(server, tool)):
                     continue
-                if effect := proposal.on_call(row, run, server, event):
-                    yield Finding(row.seq, iso_ms(time), run.name, run.host, "call", server, tool, *effect)
+                if effect := proposal.on_call(entry, run, event):
+                    yield Finding(seq, iso_ms(time), run.name, run.host, "call", server, tool, *effect)
             elif type(event) is Configured:
-                yield from of_server(row, run, server, event.spec, time)
+                yield from of_server(seq, run, server, event.spec, time)
             elif not server and isinstance(event, SegmentOpened):
                 for name, standing in event.servers.items():
-                    yield from of_server(row, run, name, standing.spec, time)
+                    yield from of_server(seq, run, name, standing.spec, time)
 
 
 def _identity(server: str, spec: ServerSpec) -> Hashable:
     return server, spec.scope, spec.command, spec.args, spec.url
 
 
-def _arguments(row: Row) -> dict[str, Any] | None:
-    payload = row.record().payload
+def _arguments(payload: str | None) -> dict[str, Any] | None:
     try:
         return None if payload is None else object_at(msgspec.json.decode(payload), "arguments")
     except msgspec.DecodeError:

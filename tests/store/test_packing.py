@@ -8,6 +8,7 @@ import pytest
 from mcpledger.audit.verifying import verify
 from mcpledger.events.inputs import Call
 from mcpledger.store import database, packing
+from mcpledger.store.reading import LogDamaged, entries_of
 from mcpledger.store.sqlite import SqliteLog
 from tests.store.logs import Scribe, sql
 from tests.support import hosting
@@ -21,6 +22,7 @@ _CELLS = (
 @pytest.fixture
 def mixed(path, monkeypatch):
     monkeypatch.setattr(packing, "STRETCH", 100)
+    monkeypatch.setattr(packing, "_PIECE_BYTES", 1_000)
     scribes = [Scribe(path, run) for run in "ab"]
     for scribe in scribes * 2:
         scribe.fill(1, records=150, size=1)
@@ -30,7 +32,9 @@ def mixed(path, monkeypatch):
 
 def test_an_ordinary_log_is_read_packed_to_its_end(path, mixed):
     with closing(database.connect_to_read(path)) as db:
-        assert [row for rows in packing.stretches(db, threading.Lock(), 0) for row in rows] == sql(path, _CELLS)
+        assert [row for rows in packing.stretches(db, threading.Lock(), 0) for row in rows] == sql(
+            path, _CELLS
+        )
 
 
 @pytest.mark.unreplayable
@@ -40,6 +44,8 @@ def test_an_ordinary_log_is_read_packed_to_its_end(path, mixed):
         "UPDATE records SET body = body || char(10) WHERE seq = 250",
         "UPDATE records SET body = x'00ff' WHERE seq = 250",
         "UPDATE records SET body = x'' WHERE seq = 250",
+        "UPDATE records SET body = CAST(body || body AS BLOB) WHERE seq = 250",
+        """UPDATE records SET body = CAST(replace(body, '"stderr"', '"later"') AS BLOB) WHERE seq = 250""",
         "UPDATE records SET hash = x'00' WHERE seq = 250",
         "UPDATE records SET run = 9 WHERE seq = 250",
         "UPDATE records SET run = 'a' WHERE seq = 250",
@@ -52,6 +58,16 @@ def test_packing_hides_no_change(path, mixed, harm):
     with closing(SqliteLog(path)) as log:
         assert list(log.rows()) == sql(path, _CELLS)
         assert verify(log).damage.seq == 250
+        assert until_damage(log.entries()) == until_damage(entries_of(log.rows()))
+
+
+def until_damage(entries):
+    found = []
+    try:
+        found.extend(entries)
+    except LogDamaged as damage:
+        found.append(str(damage))
+    return found
 
 
 async def test_a_calls_verdict_is_stored_once_and_read_back_whole():

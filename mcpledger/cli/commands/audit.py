@@ -17,7 +17,7 @@ from mcpledger.audit.exposure import Exposure, exposure
 from mcpledger.audit.health import Health, health
 from mcpledger.audit.walking import Scope, Walk
 from mcpledger.audit.whatif import Finding, Proposal, what_if
-from mcpledger.cli import flags, output, reports
+from mcpledger.cli import completing, flags, output, reports
 from mcpledger.cli.logs import find_run, open_log
 from mcpledger.cli.output import Styled
 from mcpledger.cli.reports import AnyRow, duration, local_time
@@ -29,7 +29,10 @@ from mcpledger.store.moments import whole_since
 from mcpledger.store.reading import EmptyLog
 
 Tools = Annotated[
-    list[str] | None, typer.Option("--tool", metavar="NAME", help="Only this tool; * is any text.")
+    list[str] | None,
+    typer.Option(
+        "--tool", metavar="NAME", help="Only this tool; * is any text.", autocompletion=completing.tools
+    ),
 ]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 JsonLines = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each row.")]
@@ -64,7 +67,8 @@ class _Question:
 
 
 def register(app: typer.Typer) -> None:
-    audit = typer.Typer(no_args_is_help=True, help="Answer from the log what was allowed, called and broken.")
+    about = "Answer from the log what was allowed, called and broken.\n\nExample: mcpledger audit health"
+    audit = typer.Typer(no_args_is_help=True, help=about)
     app.add_typer(audit, name="audit", rich_help_panel="Read the log")
     for name, show in (
         ("calls", _show_calls),

@@ -40,7 +40,9 @@ def verify_log(
 ) -> None:
     """Check the log's hash chains and listings, and print its heads. Exits with 1 on damage.
 
-    Only saved heads can show a cut or rewritten log. Example: mcpledger verify --against heads.txt
+    Only saved heads can show a cut or rewritten log.
+
+    Example: mcpledger verify --against heads.txt
     """
     if log and not is_url(log) and is_bundle(path := log_path(log)) and path.is_file():
         if against is not None:
