@@ -6,8 +6,6 @@ PostgreSQL and Chromium, which `make interop` installs.
 
 import functools
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -17,17 +15,16 @@ import trio
 
 import mcpledger
 from benchmarks.common import ECHO_ENTRY, scratch_world
+from benchmarks.large_logs import SIZES, command_figures, multiply
 from mcpledger.audit.timeline import timeline
 from mcpledger.audit.walking import Scope, Walk
 from mcpledger.cli.logs import find_moment, open_log
-from mcpledger.events.records import chain, chain_start
 from mcpledger.store.shipping import Shipper
-from mcpledger.store.sqlite import SqliteLog, SqliteWriter
+from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import fold_run
 from tests.interop import devtools, postgres
 
 CALLS = 5_000
-SIZES = (100_000, 1_000_000)
 COMMANDS = (
     ["verify"],
     ["audit", "calls", "--json"],
@@ -38,15 +35,6 @@ COMMANDS = (
     ["audit", "exposure"],
     ["audit", "what-if", '{"permissions": {"deny": ["mcp__s__drop"]}}'],
 )
-# Times a command past its imports, and reports its peak memory.
-_MEASURED = """
-import re, sys, time
-from mcpledger.cli.app import build
-app, start = build(), time.perf_counter()
-app(sys.argv[1:], standalone_mode=False)
-peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
-print(time.perf_counter() - start, peak, file=sys.stderr)
-"""
 
 
 async def record(path: Path, settings: Path | None = None) -> None:
@@ -65,24 +53,6 @@ async def opening_ms(path: Path) -> float:
     return statistics.median(samples)
 
 
-def multiply(source: Path, target: Path, records: int) -> int:
-    with closing(SqliteLog(source)) as log:
-        rows = [(row.entry().time, row.body.partition(b",")[2]) for row in log.rows()]
-        checkpoints = log.checkpoints(0, log.last_seq())
-        pages = {digest: log.page_content(digest) for digest in log.page_digests()}
-    copies = round(records / len(rows))
-    for copy in range(copies):
-        run, shift = f"run{copy}", (copies - copy) * (rows[-1][0] - rows[0][0] + 1)
-        head, chained = chain_start(run), []
-        for at, rest in rows:
-            body = b'{"time":%d,%s' % (at - shift, rest)
-            chained.append((body, head := chain(head, body)))
-        segments = {seq - 1: rows[seq - 1][0] - shift for seq in checkpoints}
-        with closing(SqliteWriter(target, run, fsync=False)) as writer:
-            writer.write(chained, segments, pages, {}, 0, wait=True)
-    return copies * len(rows)
-
-
 def status(path: Path) -> None:
     with open_log(str(path)) as log:
         fold_run(log, *find_moment(log, None))
@@ -95,13 +65,6 @@ def median_ms(work: Callable[[], object], times: int = 9) -> float:
         work()
         samples.append((time.perf_counter() - start) * 1000)
     return statistics.median(samples)
-
-
-def command_figures(args: list[str], path: Path, records: int) -> str:
-    command = [sys.executable, "-c", _MEASURED, *args, "--log", path]
-    done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, check=True)
-    seconds, peak_kib = map(float, done.stderr.split()[-2:])
-    return f"{records / seconds:,.0f}/s, {peak_kib / 1024:.0f} MiB"
 
 
 def shipping_rate(path: Path, records: int) -> float:
@@ -150,8 +113,12 @@ def main() -> None:
         ):
             show(label, *(f"{ms:.1f} ms" for ms in times), "floor: the same, and under 50 ms")
         for args in COMMANDS:
-            figures = (command_figures(args, path, records) for path, records in logs.items())
-            show(" ".join(args[:3]).partition(" {")[0], *figures, "floor: 100,000/s, in flat memory")
+            figures = (command_figures(args, real, path, records) for path, records in logs.items())
+            show(
+                " ".join(args[:3]).partition(" {")[0],
+                *figures,
+                "thousands a second; floor: 100",
+            )
         small = paths[SIZES[0]]
         show("ship", f"{shipping_rate(small, logs[small]):,.0f}/s", "", "floor: 20,000/s")
         show("timeline", timeline_figures(small))

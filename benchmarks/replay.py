@@ -1,7 +1,6 @@
 """Replay's speed and memory, and shrinking, on the log of a real run that ends in a crash."""
 
 import time
-import tracemalloc
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import trio
 
 import mcpledger
 from benchmarks.common import scratch_world, spread
+from benchmarks.large_logs import SIZES, command_figures, multiply
 from mcpledger.replay.bundle import open_recording, save_bundle
 from mcpledger.replay.replayer import replay_rows
 from mcpledger.replay.simulation.runner import simulate
@@ -41,33 +41,25 @@ def replay(path: Path) -> int:
     return report.records
 
 
-def rate(path: Path) -> float:
+def rate_on_one_core(path: Path) -> float:
     began = time.perf_counter()
-    return replay(path) / (time.perf_counter() - began)
-
-
-def peak_kib(path: Path) -> tuple[int, float]:
-    tracemalloc.start()
-    records = replay(path)
-    peak = tracemalloc.get_traced_memory()[1] / 1024
-    tracemalloc.stop()
-    return records, peak
+    return replay(path) / (time.perf_counter() - began) / 1000
 
 
 def main() -> None:
     with scratch_world() as folder:
-        short, long, bundle = folder / "short.db", folder / "long.db", folder / "long.jsonl"
-        trio.run(record, short, 5_000)
-        trio.run(record, long, 15_000)
-        with closing(open_recording(long)) as log:
-            save_bundle(bundle, log.rows(), log.page)
-
-        for name, path in (("a log", long), ("a bundle, checksums included", bundle)):
-            print(
-                f"replay of {name}: {spread([rate(path) for _ in range(ROUNDS)])} records/s (floor 100,000)"
-            )
-        for path in (short, long):
-            print("peak memory for {:,} records: {:,.0f} KiB".format(*peak_kib(path)))
+        trio.run(record, short := folder / "short.db", 5_000)
+        print("thousands of records a second (floor 100), and peak memory")
+        for size in SIZES:
+            log, bundle = folder / f"{size}.db", folder / f"{size}.jsonl"
+            records = multiply(short, log, size)
+            with closing(open_recording(log)) as opened:
+                save_bundle(bundle, opened.rows(), opened.page)
+            for name, path in (("log", log), ("bundle", bundle)):
+                figures = command_figures(["replay"], short, path, records)
+                print(f"replay of a {name} of {records:,}: {figures}", flush=True)
+            if size == SIZES[0]:
+                print(f"  the log on one core: {spread([rate_on_one_core(log) for _ in range(ROUNDS)])}")
 
         records, began = replay(short), time.perf_counter()
         inputs = sum(bool(step.server) for step in Recording(short).shrink().steps())

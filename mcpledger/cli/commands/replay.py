@@ -1,20 +1,21 @@
 """`replay`: the same decisions again, with no server."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Annotated
 
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.logs import find_run, open_log
+from mcpledger.cli.logs import find_run, log_path, open_log
 from mcpledger.cli.recordings import Bundle, check_names, source
 from mcpledger.cli.story import print_report, tell
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.replay.bundle import Bundle as BundleFile
 from mcpledger.replay.bundle import Header
-from mcpledger.replay.replayer import replay_rows
-from mcpledger.store.reading import Row
+from mcpledger.replay.replayer import Report, replay_rows
+from mcpledger.store.postgres import is_url
+from mcpledger.store.reading import Log, Row
 
 
 def register(app: typer.Typer) -> None:
@@ -36,18 +37,14 @@ def replay(
 
     Example: mcpledger replay bug.jsonl --explain
     """
-    with open_log(source(bundle, log)) as opened:
-        check_names(opened, servers or ())
-        rows: Iterable[Row] = opened.rows(find_run(opened, run) if run else None)
-        if until is not None:
-            rows = itertools.takewhile(lambda row: row.seq <= until, rows)
-        if explain and not as_json and isinstance(opened, BundleFile):
-            _introduce(opened.header)
-        if explain:
-            report = tell(opened, rows, servers or (), as_json)
-        else:
-            chosen = (row for row in rows if row.entry().server in ("", *servers)) if servers else rows
-            report = replay_rows(chosen, opened.page)
+    given = source(bundle, log)
+    if explain or servers or run or until or is_url(given or ""):
+        with open_log(given) as opened:
+            report = _replay_part(opened, run, servers or (), until, explain, as_json)
+    else:
+        from mcpledger.replay.sharing import replay_file  # It imports multiprocessing.
+
+        report = replay_file(log_path(given))
     if until is not None and not report.records:
         raise LogUnavailable(f"the recording begins after record {until}, so nothing was replayed")
     if explain:
@@ -56,6 +53,21 @@ def replay(
         print_report(report, as_json)
     if report.diverged:
         raise typer.Exit(1)
+
+
+def _replay_part(
+    log: Log, run: str | None, servers: Collection[str], until: int | None, explain: bool, as_json: bool
+) -> Report:
+    check_names(log, servers)
+    rows: Iterable[Row] = log.rows(find_run(log, run) if run else None)
+    if until is not None:
+        rows = itertools.takewhile(lambda row: row.seq <= until, rows)
+    if not explain:
+        chosen = (row for row in rows if row.entry().server in ("", *servers)) if servers else rows
+        return replay_rows(chosen, log.page)
+    if not as_json and isinstance(log, BundleFile):
+        _introduce(log.header)
+    return tell(log, rows, servers, as_json)
 
 
 def _introduce(header: Header) -> None:

@@ -1,0 +1,52 @@
+"""Large logs, and commands timed on them."""
+
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from benchmarks.common import spread
+from mcpledger.events.records import chain, chain_start
+from mcpledger.store.sqlite import SqliteLog, SqliteWriter
+
+SIZES = (100_000, 1_000_000)
+# A first run, on a small log, does the imports. The peak is that of the largest process.
+_MEASURED = """
+import re, resource, sys, time
+import typer.main
+from mcpledger.cli.app import build
+command, (rounds, small, large, *args) = typer.main.get_command(build()), sys.argv[1:]
+seconds = []
+for log in [small] + [large] * int(rounds):
+    start = time.perf_counter()
+    assert not command([*args, "--log", log], standalone_mode=False)
+    seconds.append(time.perf_counter() - start)
+own = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+print(max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss), *seconds[1:], file=sys.stderr)
+"""
+
+
+def command_figures(args: list[str], small: Path, large: Path, records: int, rounds: int = 5) -> str:
+    command = [sys.executable, "-c", _MEASURED, str(rounds), small, large, *args]
+    done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, check=True)
+    peak_kib, *seconds = map(float, done.stderr.splitlines()[-1].split())
+    return f"{spread([records / one / 1000 for one in seconds])}, {peak_kib / 1024:.0f} MiB"
+
+
+def multiply(source: Path, target: Path, records: int) -> int:
+    """Copies of one run, as further runs. Returns the number of records."""
+    with closing(SqliteLog(source)) as log:
+        rows = [(row.entry().time, row.body.partition(b",")[2]) for row in log.rows()]
+        checkpoints = log.checkpoints(0, log.last_seq())
+        pages = {digest: log.page_content(digest) for digest in log.page_digests()}
+    copies = round(records / len(rows))
+    for copy in range(copies):
+        run, shift = f"run{copy}", (copies - copy) * (rows[-1][0] - rows[0][0] + 1)
+        head, chained = chain_start(run), []
+        for at, rest in rows:
+            body = b'{"time":%d,%s' % (at - shift, rest)
+            chained.append((body, head := chain(head, body)))
+        segments = {seq - 1: rows[seq - 1][0] - shift for seq in checkpoints}
+        with closing(SqliteWriter(target, run, fsync=False)) as writer:
+            writer.write(chained, segments, pages, {}, 0, wait=True)
+    return copies * len(rows)
