@@ -99,7 +99,7 @@ def add_json(
 ) -> None:
     """Add a server from its entry.
 
-    Example: mcpledger add-json wiki '{"url": "https://example.com/mcp"}'
+    Example: mcpledger add-json wiki '{"type":"http","url":"https://example.com"}'
     """
     given = parse_object(entry, "the entry", Notes())
     wrapped = list(object_at(given, "mcpServers").values())  # As servers' own instructions print it.
