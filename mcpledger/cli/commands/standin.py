@@ -85,6 +85,8 @@ def stand_in(
                     "waiting for JSON-RPC on stdin: have an MCP client start this command", stderr=True
                 )
             trio.run(StdioStandIn(player, output.printable).serve)
+    except BrokenPipeError:
+        raise  # Nobody reads the URL, and the port is not to blame.
     except OSError as error:
         raise ConfigError(f"cannot listen on port {port}: {error.strerror}") from None
     except BaseExceptionGroup as group:
