@@ -12,6 +12,7 @@ from mcpledger.actors.performer import StartSlots
 from mcpledger.actors.services import Services
 from mcpledger.events import inputs
 from mcpledger.events.errors import LogUnavailable
+from mcpledger.store.clock import is_time_virtual
 
 _WATCH_S = 5
 _RETRY_LOG_S = 1
@@ -53,7 +54,7 @@ class Supervisor:
     async def _watch_clock(self) -> None:
         """Monotonic time stands still while the machine sleeps. The wall clock does not."""
         clock = self._journal.clock
-        while True:
+        while not is_time_virtual():  # There, these looks would be most of the work.
             offset = clock.wall_ms() - clock.mono_ms()
             await trio.sleep(_WATCH_S)
             if clock.wall_ms() - clock.mono_ms() - offset >= self._services.limits.clock_jump_ms:

@@ -29,8 +29,13 @@ class RunClock:
         return self._start + (mono_ms + 0.001) / 1000
 
 
+def is_time_virtual() -> bool:
+    """Trio's clock jumps ahead whenever all tasks wait."""
+    return getattr(trio.lowlevel.current_clock(), "autojump_threshold", math.inf) < math.inf
+
+
 async def off_loop(work: Callable[[], T]) -> T:
     """Run blocking work in a thread. A virtual clock would jump while it waits, so there it runs in place."""
-    if getattr(trio.lowlevel.current_clock(), "autojump_threshold", math.inf) < math.inf:
+    if is_time_virtual():
         return work()
     return await trio.to_thread.run_sync(work)
