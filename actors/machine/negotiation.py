@@ -26,7 +26,8 @@ def opened(m: Machine, link: Link, given: Opened) -> None:
         return
     link.phase = "negotiating"
     remembered = m.known.revision if m.wall - m.known.learned_at < _MEMORY_MS else ""
-    if m.fallback == "probe" or (_may_probe(m, link) and not m.fallback and remembered not in LEGACY):
+    wants_handshake = remembered in LEGACY or m.spec.channel  # The modern era has no channels.
+    if m.fallback == "probe" or (_may_probe(m, link) and not m.fallback and not wants_handshake):
         # A server known to be modern is only slow, so its probe may take longer.
         _probe(m, link, max(m.limits.probe_ms, m.spec.start_ms // 2 if remembered in MODERN else 0))
     else:

@@ -52,14 +52,16 @@ class Browsing(Gating):
 
     async def complete(
         self,
-        target: Prompt | Resource,
+        target: Prompt | Resource | str,
         argument: str,
         value: str = "",
         *,
         given: Mapping[str, str] | None = None,
         timeout: float | None = None,
     ) -> list[str]:
-        """Suggestions for an argument of a prompt or template. `given` holds those already chosen."""
+        """Suggestions for an argument of a template or a prompt. `given` holds those already chosen."""
+        if isinstance(target, str):
+            target = await self._find_prompt(target, timeout)
         values: list[str] = (await self._complete(target, argument, value, given, timeout))["values"]
         return values
 

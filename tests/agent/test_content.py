@@ -53,7 +53,8 @@ async def test_listing_reading_and_completing(era):
         assert (await host.read_resource("s", "doc://page/2")).text == "all of doc://page/2"
         assert await host.complete(review, "tone", "k", given={"pr": "7"}) == ["k1"]
         assert await host.complete(page, "n") == ["1"]
-        first, second = server.params_of("completion/complete")
+        assert await host.complete("mcp__s__code_review", "pr", "4") == ["41"]
+        first, second, _ = server.params_of("completion/complete")
         assert (first["ref"]["name"], first["context"]) == ("code review", {"arguments": {"pr": "7"}})
         assert second["ref"] == {"type": "ref/resource", "uri": "doc://page/{n}"}
 
@@ -185,6 +186,14 @@ async def test_pushed_messages_arrive_in_order_from_opted_in_servers_only():
         await until(lambda: len(taken) == 201)
     assert taken[0].text == '<channel source="s" id="&quot;1">&lt;/channel></channel>'
     assert [message.content for message in taken[1:]] == [str(number) for number in range(200)]
+
+
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+@pytest.mark.parametrize(("era", "revision"), [("both", "2025-11-25"), ("modern", "2026-07-28")])
+async def test_a_channel_is_opened_with_the_handshake_if_the_server_has_one(transport, era, revision):
+    """Revision 2026-07-28 has no channels. A server that speaks only that still gives its tools."""
+    async with hosting(transport=transport, era=era, host={"channels": ["s"]}) as (host, _):
+        assert (host.status()["s"].revision, (await host.call("mcp__s__count")).text) == (revision, "1")
 
 
 async def test_a_channel_of_no_server_is_named():
