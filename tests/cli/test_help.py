@@ -11,7 +11,8 @@ COMMANDS = dict(every_command())
 EXAMPLES = {path: re.findall(r"(?m)^Example: (.*)", one.help) for path, one in COMMANDS.items()}
 # These need a network, a client or some seconds. Their own tests run them.
 ONLY_PARSED = ("serve", "login", "logout", "ship", "stand-in", "demo", "simulate")
-LAST = ("decline", "disable", "reset-project-choices", "remove")
+# In this order: they take `db` away, or add servers that only a network has.
+LAST = ("decline", "disable", "reset-project-choices", "remove", "add", "add-json")
 FINDS_SOMETHING = ("diff",)
 
 
@@ -30,7 +31,7 @@ def test_an_example_is_one_line_that_the_command_accepts(path):
 @pytest.mark.slow
 def test_the_examples_run(scratch, command):
     examples = [shlex.split(one)[1:] for found in EXAMPLES.values() for one in found]
-    examples.sort(key=lambda words: words[0] in LAST)
+    examples.sort(key=lambda words: LAST.index(words[0]) if words[0] in LAST else -1)
     with used_project(scratch, command):
         for name in ("bug.jsonl", "theirs.jsonl"):
             command("export", "--run", "last", "-o", name)
@@ -38,8 +39,6 @@ def test_the_examples_run(scratch, command):
         (scratch.project / "managed-settings.json").write_text('{"permissions": {"deny": ["mcp__db"]}}')
         (scratch.home / ".cursor").mkdir()
         (scratch.home / ".cursor" / "mcp.json").write_text('{"mcpServers": {"new": {"command": "run-it"}}}')
-        # Before `add` has added servers that only a network has.
-        examples.sort(key=lambda words: words[0].startswith("add"))
         for words in examples:
             if words[0] not in ONLY_PARSED:
                 command(*words, status=int(words[0] in FINDS_SOMETHING))
