@@ -14,6 +14,7 @@ import trio
 from mcpledger.faces.blocking_side import Waiter
 from mcpledger.faces.thread import Delivery, HostThread, Job
 from mcpledger.host.assembly import Host, HostOptions, opened
+from mcpledger.host.calling import require_plain
 from mcpledger.host.toolbox import Toolbox
 
 P = ParamSpec("P")
@@ -117,6 +118,7 @@ class Relay(Generic[T]):
 def reroute_progress(options: dict[str, Any], soon: Callable[..., None]) -> None:
     """Makes a call's `progress` callback run where its caller is."""
     if report := options.get("progress"):
+        require_plain(report)
 
         def report_quietly(progress: object) -> None:
             with suppress(Exception):  # As on Trio, a broken progress bar does not cost the call.

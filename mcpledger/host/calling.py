@@ -1,5 +1,6 @@
 """A call's way from its caller, through the gates, to its server's actor and back."""
 
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -198,7 +199,14 @@ class Calling(Core):
             raise errors.UnknownTool(f"{name} is withheld: {flaw}", server=server)
 
 
+def require_plain(report: object) -> None:
+    if inspect.iscoroutinefunction(report):
+        raise TypeError("progress must be a plain function: nothing waits for it")
+
+
 def _reporter(report: Callable[[Progress], object]) -> Callable[[dict[str, Any]], None]:
+    require_plain(report)
+
     def on_progress(params: dict[str, Any]) -> None:
         # It runs in the server's reader, and a broken progress bar is no reason to lose the call.
         with suppress(Exception, SystemExit):

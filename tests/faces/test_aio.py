@@ -28,6 +28,8 @@ async def test_many_tasks_get_their_own_answers():
         steps = []
         await host.call("mcp__s__sleep", {"seconds": 0.003, "step": 0.001}, progress=steps.append)
         assert [step.progress for step in steps] == [1, 2, 3]
+        with pytest.raises(TypeError, match="plain function"):
+            await host.call("mcp__s__count", progress=asyncio.sleep)
         assert (await host.toolbox(search=False).call("mcp__s__count")).text == "1"
 
 

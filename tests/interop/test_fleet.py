@@ -21,10 +21,10 @@ from mcpledger.store.sqlite import SqliteLog
 from tests.interop import postgres
 from tests.interop.postgres import query
 from tests.store.contract import *  # noqa: F403
-from tests.store.logs import Scribe, command, path, sql
+from tests.store.logs import Scribe, path, sql
 from tests.support import events, hosting, until
 
-__all__ = ["command", "path"]
+__all__ = ["path"]
 
 
 @pytest.fixture(scope="module")
