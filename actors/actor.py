@@ -34,6 +34,7 @@ class Actor:
         self._held: list[effects.Effect] = []  # Decided while the log could not be written.
         self._is_awaited = False
         self._is_working = False
+        self._turns = 0
         self._is_quiet = True  # Its last turn had one input, so this is no first of many.
         self._uncommitted: tuple[Work, Batch] | None = None
         self._context = contextvars.Context()
@@ -75,7 +76,8 @@ class Actor:
 
     async def settle(self) -> None:
         """Until all that has been posted so far is decided, committed and acted on."""
-        for _ in range(bool(self._mailbox) + self._is_working):
+        last = self._turns + bool(self._mailbox) + self._is_working
+        while self._turns < last:
             await self._drained.park()
 
     def resume(self) -> None:
@@ -117,6 +119,7 @@ class Actor:
     def _act(self, work: Work, is_committed: bool) -> None:
         self.performer.perform(work if is_committed else self._only_endings(work))
         self._is_working, self._is_quiet = False, len(work) <= 1
+        self._turns += 1
         if self._drained:
             self._drained.unpark_all()
 

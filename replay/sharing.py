@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -50,9 +50,10 @@ def replay_file(path: Path) -> Report:
 
 def _shares_of(log: SqliteLog | Bundle) -> list[Share]:
     cuts = [0]
-    for seq in sorted(log.checkpoints(0, _END)):
-        if seq >= cuts[-1] + SHARE:
-            cuts.append(seq)
+    with suppress(LogUnavailable):  # The records may be readable all the same.
+        for seq in sorted(log.checkpoints(0, _END)):
+            if seq >= cuts[-1] + SHARE:
+                cuts.append(seq)
     return [Share(*ends) for ends in pairwise([*cuts, _END])]
 
 
@@ -60,10 +61,11 @@ def _added_up(source: Path | Bundle, shares: list[Share], tried: Iterator[Report
     total = Report()
     with _opened(source) as log:
         for share, report in zip(shares, tried, strict=True):
-            if report is None or (report.diverged and len(total.divergences) < DIVERGENCES_KEPT):
-                report = replay_rows(_rows_of(log, share), log.page)
-            if report.other_rules:  # Their checkpoints cannot be read, so their segments do not stand alone.
+            # Damage, other rules and a lost checkpoint each keep a segment from standing alone.
+            if report is None or report.other_rules or (report.skipped and not report.diverged):
                 return replay_rows(log.rows(), log.page)
+            if report.diverged and len(total.divergences) < DIVERGENCES_KEPT:
+                report = replay_rows(_rows_of(log, share), log.page)
             total.records += report.records
             total.diverged += report.diverged
             total.skipped += report.skipped
@@ -91,7 +93,8 @@ def _rows_of(log: Log, share: Share) -> Iterator[Row]:
         seq, run, _, _ = row
         if seq >= end:
             break
-        if run not in ours and not is_checkpoint(row) and (run in earlier or log.segment_start(run, seq)):
+        may_be_earlier = run not in ours and not is_checkpoint(row)
+        if may_be_earlier and (run in earlier or 0 < log.segment_start(run, seq) < share.start):
             earlier.add(run)
             continue
         ours[run] = row

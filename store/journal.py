@@ -149,7 +149,7 @@ class Journal:
             head = self._write(batch, wait=False)
         except Busy:
             return None
-        except LogUnavailable as error:
+        except Exception as error:
             self._batch = Batch()
             self._fail(batch, error)
         else:
@@ -185,7 +185,7 @@ class Journal:
         try:
             with trio.CancelScope(shield=True):
                 head = await off_loop(partial(self._write, batch, wait=True))
-        except LogUnavailable as error:
+        except Exception as error:
             self._fail(batch, error)
         else:
             self._succeed(batch, head)
@@ -219,12 +219,13 @@ class Journal:
             self._announced_version = self.view.version
             self.changed.unpark_all()
 
-    def _fail(self, batch: Batch, error: LogUnavailable) -> None:
+    def _fail(self, batch: Batch, error: Exception) -> None:
         # What was appended meanwhile builds on the records just lost, so it goes with them.
         self._lost += len(batch.bodies) + len(self._batch.bodies)
         batch.is_committed = self._batch.is_committed = False
         self._batch = Batch(False, batch, self._batch)
-        self.failure = str(error).encode(errors="backslashreplace").decode()  # Its path may be no UTF-8.
+        cause = str(error) or type(error).__name__
+        self.failure = cause.encode(errors="backslashreplace").decode()  # Its path may be no UTF-8.
         self.changed.unpark_all()
 
     def _open_segment(self, event: runs.SegmentOpened) -> None:

@@ -171,7 +171,8 @@ def media_type(response: httpx.Response) -> str:
 def _wide_reads(response: httpx.Response) -> Iterator[None]:
     """httpcore reads 64 KiB at a time, with no setting for it, and each read costs more than its bytes."""
     stream, length = response.extensions["network_stream"], response.headers.get("content-length", "")
-    if not (length.isdecimal() and int(length) > _WIDE_BYTES):
+    is_compressed = "content-encoding" in response.headers  # Each read is inflated whole.
+    if is_compressed or not (length.isdecimal() and int(length) > _WIDE_BYTES):
         yield
         return
     read = stream.read

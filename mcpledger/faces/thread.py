@@ -64,12 +64,17 @@ class Standby:
         finally:
             self._bell.send(b"!")
 
-    async def wait(self) -> None:
+    async def next_job(self) -> Job:
         task = trio.lowlevel.current_task()
         task.context = contextvars.Context()  # Lets go of the last caller's variables.
         self.task = task
-        await trio.lowlevel.wait_readable(self._ear)
-        self._ear.recv(1)
+        while True:
+            await trio.lowlevel.wait_readable(self._ear)
+            self._ear.recv(1)
+            # With no lock: a signal handler that waits for a job of its own may be holding it.
+            if (job := self.job) is not None:
+                self.task, self.job = None, None
+                return job
 
     def close(self) -> None:
         self._bell.close()
@@ -108,6 +113,7 @@ class HostThread(trio.abc.Instrument):
                     standby.hand(task, job)
                     return
         self.enqueue(job)
+        self._is_woken = False  # This may be a signal handler, in the middle of another wake-up.
         self.wake()
 
     def enqueue(self, job: Job) -> None:
@@ -155,19 +161,16 @@ class HostThread(trio.abc.Instrument):
             self._running += 1
             trio.lowlevel.spawn_system_task(self._work, job, name="job", context=job.context)
 
-    async def _work(self, job: Job | None) -> None:
+    async def _work(self, job: Job) -> None:
         token, standby = self._token, self._standby
         assert token is not None and standby is not None
         while True:
-            if job is not None:
-                await job.run(token)
+            await job.run(token)
             self._running -= 1
             if (not self._running and self._ends(standby)) or standby.task is not None:
                 return
-            job = None
-            await standby.wait()
-            with self._lock:
-                job, standby.job, standby.task = standby.job, None, None
+            del job  # It holds its arguments and its result.
+            job = await standby.next_job()
             self._running += 1
 
     def _ends(self, standby: Standby) -> bool:

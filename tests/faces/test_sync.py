@@ -113,6 +113,24 @@ def stubborn_pid():
         return None
 
 
+def test_a_signal_handler_can_read_the_host_in_the_middle_of_a_read():
+    def handler(*_):
+        seen.append(host.status())
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
+
+    seen = []
+    with sync.open_host(servers={}) as host:
+        before = signal.signal(signal.SIGVTALRM, handler)
+        handler()
+        try:
+            while len(seen) < 150:
+                assert host.status() == {}
+        finally:
+            signal.signal(signal.SIGVTALRM, signal.SIG_IGN)
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, before)
+
+
 def test_a_forked_child_is_told_and_does_no_harm():
     """It gets an error in place of a hang, and leaving the block does not touch its parent's servers."""
     with FaultyServer() as server:

@@ -85,7 +85,7 @@ def test_a_busy_port_and_a_missing_extra_are_named(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as busy, pytest.raises(ConfigError, match=r"already in use$"):
         listen(str(busy.getsockname()[1]), [])
     monkeypatch.setattr(importlib.util, "find_spec", lambda _name: None)
-    with pytest.raises(ConfigError, match=r"pip install 'mcpledger\[http\]'"):
+    with pytest.raises(ConfigError, match="its extra `http`"):
         listen("0", [])
 
 

@@ -85,3 +85,7 @@ def test_other_rules_and_damage_are_told_as_on_one_core(log):
     edit(log, '"time"', '"time', "seq IN (400, 500)")
     with pytest.raises(mcpledger.LogUnavailable, match="record 400 is damaged"):
         sharing.replay_file(log)
+    second_run = sql(log, "SELECT min(seq) FROM segments GROUP BY run ORDER BY 1")[1][0]
+    sql(log, "UPDATE records SET body = x'00' WHERE seq = ?", second_run)
+    with pytest.raises(mcpledger.LogUnavailable, match=f"record {second_run} is damaged"):
+        sharing.replay_file(log)

@@ -7,8 +7,10 @@ from contextlib import closing, contextmanager
 
 import pytest
 import trio
+import trio.testing
 
 import mcpledger
+from mcpledger.events import inputs
 from mcpledger.store.sqlite import SqliteLog, SqliteWriter
 from mcpledger.store.views import fold_run
 from tests.store.killing import run_rounds
@@ -84,6 +86,37 @@ async def test_a_full_disk_stops_new_calls_ends_old_ones_and_leaves_a_gap():
     assert (gap.lost, gap.servers["s"]["state"]) == (3, "connected")  # A call, its cancellation, an answer.
     assert "cannot write the log" in gap.reason
     verified(host.log_path)
+
+
+async def test_an_unforeseen_failure_to_commit_is_a_gap_and_the_caller_gets_its_answer(monkeypatch):
+    async with hosting() as (host, _):
+        write = host._journal._writer.write
+
+        def fail_at_an_end(records, *rest, wait):
+            if b"call-ended" in records[0][0]:
+                raise MemoryError
+            write(records, *rest, wait=wait)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(host._journal._writer, "write", fail_at_an_end)
+            assert (await host.call("mcp__s__count")).text == "1"
+        assert (await host.call("mcp__s__count")).text == "2"
+        assert "MemoryError" in events(host, "gap")[0].summary
+
+
+async def test_settling_counts_the_turns_that_end_before_its_waiter_runs():
+    """Two turns may end on one wake-up. A host that waited for a wake-up for each would never close."""
+    async with hosting() as (host, _):
+        actor = host._supervisor.actor("s")
+        await actor.settle()
+        actor._is_working = True
+        actor._mailbox.append((inputs.Refresh(), None))
+        with trio.fail_after(30):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(actor.settle)
+                await trio.testing.wait_all_tasks_blocked()
+                actor._act([], True)
+                actor._work_at_once()
 
 
 async def test_a_restart_waits_for_the_log_and_then_happens_unasked():
