@@ -110,13 +110,14 @@ async def test_settling_counts_the_turns_that_end_before_its_waiter_runs():
         actor = host._supervisor.actor("s")
         await actor.settle()
         actor._is_working = True
-        actor._mailbox.append((inputs.Refresh(), None))
-        with trio.fail_after(30):
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(actor.settle)
-                await trio.testing.wait_all_tasks_blocked()
-                actor._act([], True)
-                actor._work_at_once()
+        actor._mailbox.append((inputs.Cancel(0), None))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(actor.settle)
+            await trio.testing.wait_all_tasks_blocked()
+            actor._act([], True)
+            actor._work_at_once()
+            await trio.testing.wait_all_tasks_blocked()
+            assert not nursery.child_tasks
 
 
 async def test_a_restart_waits_for_the_log_and_then_happens_unasked():

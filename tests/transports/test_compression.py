@@ -33,6 +33,6 @@ async def test_a_long_compressed_answer_is_given_up_in_bounded_memory(nursery):
         try:
             with pytest.raises(mcpledger.ServerError, match="over the limit"):
                 await host.call("mcp__s__t")
-            assert tracemalloc.get_traced_memory()[1] < 50_000_000
+            assert tracemalloc.get_traced_memory()[1] < 22_000_000
         finally:
             tracemalloc.stop()
