@@ -129,13 +129,12 @@ class Actor:
         time, mono = journal.clock.wall_ms(), journal.clock.mono_ms()
         while mailbox:
             given, payload = mailbox.popleft()
-            kind = type(given)
-            if kind is inputs.Observed:
+            if type(given) is inputs.Observed:
                 self._append(Record(time, mono, self.name, inputs.Observed(), payload))
                 continue
-            if isinstance(given, inputs.Begin):
+            if type(given) is inputs.Begin:
                 given = machine.opening(m, given.attempt)
-            elif isinstance(given, inputs.Configure):
+            elif type(given) is inputs.Configure:
                 self.performer.configure(given.spec, payload)
             events, decided = machine.step(m, given, time, mono)
             stored = msgspec.Raw(encode(decided)) if decided else NO_EFFECTS

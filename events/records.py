@@ -4,8 +4,7 @@ import functools
 import hashlib
 import json
 import operator
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
@@ -53,19 +52,18 @@ class UnknownEvent(Event, frozen=True, tag="unknown"):
     fields: dict[str, Any] = {}
 
 
-def _decoder(base: type[Struct]) -> "msgspec.json.Decoder[Any]":
+def _stored(base: type[Struct]) -> Any:
     """The stored form of `base`: its events are the union of all kinds."""
     any_event = functools.reduce(operator.or_, EVENT_TYPES.values())
     field = ("events", tuple[any_event, ...], ())  # type: ignore[valid-type]
-    return msgspec.json.Decoder(
-        msgspec.defstruct(base.__name__, [field], bases=(base,), frozen=True, gc=False)
-    )
+    return msgspec.defstruct(base.__name__, [field], bases=(base,), frozen=True, gc=False)
 
 
+# These refuse the inputs and events of a later release, which `decode_record` and `decode_entry` take.
+KnownRecord = _stored(Record)
+KNOWN_RECORDS: "msgspec.json.Decoder[Record]" = msgspec.json.Decoder(KnownRecord)
+KNOWN_ENTRIES: "msgspec.json.Decoder[Entry]" = msgspec.json.Decoder(_stored(Entry))
 _encode = msgspec.json.Encoder().encode
-decode_known_record: Callable[[bytes], Record] = _decoder(Record).decode
-_ENTRIES = _decoder(Entry)
-decode_known_entries: Callable[[bytes], list[Entry]] = _ENTRIES.decode_lines
 
 
 def encode(value: Any) -> bytes:
@@ -80,7 +78,7 @@ def encode(value: Any) -> bytes:
 def decode_record(body: bytes) -> Record:
     """Raises `msgspec.DecodeError` if it is no record. An input from a later release reads as observed."""
     try:
-        return decode_known_record(body)
+        return KNOWN_RECORDS.decode(body)
     except msgspec.ValidationError:
         loose = msgspec.json.decode(body, type=_LooseRecord)
         stimulus = _known_or(Observed(), loose.input, _INPUT_TAGS, AnyInput)
@@ -91,7 +89,7 @@ def decode_record(body: bytes) -> Record:
 
 def decode_entry(body: bytes) -> Entry:
     try:
-        return cast(Entry, _ENTRIES.decode(body))
+        return KNOWN_ENTRIES.decode(body)
     except msgspec.ValidationError:
         loose = msgspec.json.decode(body, type=_LooseRecord)
         return Entry(loose.time, loose.server, loose.kinds(), loose.payload)

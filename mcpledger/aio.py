@@ -26,7 +26,8 @@ def _awaited(
 ) -> Callable[Concatenate[Face[Inner], P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
     async def crossing(face: Face[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        reroute_progress(kwargs, functools.partial(soon_on, asyncio.get_running_loop()))
+        if kwargs:
+            reroute_progress(kwargs, functools.partial(soon_on, asyncio.get_running_loop()))
         return await face._thread.callers_loop.back(functools.partial(method, face._inner, *args, **kwargs))
 
     return crossing

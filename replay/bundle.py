@@ -1,7 +1,7 @@
 """A piece of a log as one text file, which reads like any other log.
 
 Each line is a JSON object: a header, then listings and records, then an end. Each ends in a `sum`, the
-CRC-32 of all lines so far, so that the first line that was changed or lost can be named. It is no signature.
+CRC-32 of the text before it, so that the first changed or lost line can be named. It is no signature.
 """
 
 import bisect
@@ -9,12 +9,12 @@ import codecs
 import io
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from itertools import chain, repeat
+from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from zlib import crc32
 
 import msgspec
@@ -22,7 +22,7 @@ from msgspec import Raw, Struct
 
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.pages import Page, PageSource, decode_page, encode_page
-from mcpledger.events.records import FORMAT, encode
+from mcpledger.events.records import FORMAT, KnownRecord, Record, encode
 from mcpledger.events.version import __version__
 from mcpledger.store.reading import Log, Row, as_rows
 from mcpledger.store.sqlite import SqliteLog
@@ -37,6 +37,7 @@ _TAIL = len(_SUM % 0)
 _BYTES_AT_ONCE = 64 * 1024
 _HEAD = 256  # A checkpoint says what it is within so many bytes.
 _RECORD = b'{"seq":'
+_LISTING = b'{"listing":'
 _CHECKPOINT = b'"input":{"type":"checkpoint"'  # Inside a string, its quotes would be escaped.
 _PAGE_FIELD = re.compile(rb'"pages?":(\[[^\]]*\]|"\w+")')
 _DIGEST = re.compile(rb"[0-9a-f]{32}")
@@ -58,6 +59,10 @@ class _Line(Struct, omit_defaults=True, gc=False):
     end: int | None = None  # How many records came before.
 
 
+_RecordLine: Any = msgspec.defstruct(
+    "_RecordLine", [("seq", int, 0), ("run", str, ""), ("record", KnownRecord | None, None)], gc=False
+)
+_decode_record_lines = msgspec.json.Decoder(_RecordLine).decode_lines
 _decode_line = msgspec.json.Decoder(_Line).decode
 _decode_lines = msgspec.json.Decoder(_Line).decode_lines
 
@@ -79,7 +84,9 @@ def write_bundle(out: BinaryIO, rows: Iterable[Row], pages: PageSource, about: s
         nonlocal last_sum
         content = encode(line)[:-1]
         last_sum = crc32(content, last_sum)
-        out.write(content + _SUM % last_sum + b"\n")
+        ending = _SUM % last_sum + b"\n"
+        last_sum = crc32(ending, last_sum)
+        out.write(content + ending)
 
     put(Header(BUNDLE_FORMAT, FORMAT, __version__, about))
     for row in rows:
@@ -140,6 +147,17 @@ class Bundle:
         """They have no `hash`: records may have been left out, so the log's chain is gone."""
         return chain.from_iterable(self._batches(run, after))
 
+    def decoded(self, after: int, until: int) -> Iterator[tuple[list[str], list[Record]]]:
+        """As `SqliteLog.decoded`."""
+        for lines in self._lines(after, _decode_record_lines):
+            chosen = [line for line in lines if after < line.seq <= until and line.record is not None]
+            yield [line.run for line in chosen], [line.record for line in chosen]
+            if lines and lines[-1].seq >= until:
+                return
+
+    def last_seq(self) -> int:
+        return max((row.seq for row in self.rows(after=self._places[-1][0] - 1)), default=0)
+
     def checkpoints(self, after: int, until: int) -> set[int]:
         return {seq for seq, _ in self._places if after < seq <= until}
 
@@ -152,17 +170,22 @@ class Bundle:
     def _batches(self, run: str | None, after: int) -> Iterator[Iterator[Row]]:
         if run is not None:
             after = max(after, self._segments.get(run, [0])[0] - 1)
+        for lines in self._lines(after, _decode_lines):
+            yield as_rows(
+                [
+                    (line.seq, line.run, bytes(line.record), b"")
+                    for line in lines
+                    if line.seq > after and line.record and (run is None or line.run == run)
+                ]
+            )
+
+    def _lines(self, after: int, decode: Callable[[bytes], list[Any]]) -> Iterator[list[Any]]:
+        """Many at a time, from the last checkpoint that is not past the wanted record."""
         place = bisect.bisect_right(self._places, max(0, after + 1), key=lambda place: place[0]) - 1
         with self._opened() as file:
             file.seek(self._places[place][1])
             while lines := file.read(_BYTES_AT_ONCE) + file.readline():
-                yield as_rows(
-                    [
-                        (line.seq, line.run, bytes(line.record), b"")
-                        for line in _decode_lines(lines)
-                        if line.seq > after and line.record and (run is None or line.run == run)
-                    ]
-                )
+                yield decode(lines)
 
     def _read_page(self, digest: str) -> Page:
         if digest not in self._page_offsets:
@@ -188,8 +211,8 @@ class Bundle:
         offset = file.seek(3 if file.read(3) == codecs.BOM_UTF8 else 0)
         self._places[0] = (0, offset)
         while chunk := file.read(_BYTES_AT_ONCE) + file.readline(LINE_BYTES_MAX):
-            if header is not None and end is None and (sums := _sums_of_records(chunk, last_sum)):
-                last_sum, number, offset = sums[-1], number + len(sums), offset + len(chunk)
+            if header is not None and end is None and (new_sum := _sum_if_plain(chunk, last_sum)):
+                last_sum, number, offset = new_sum, number + chunk.count(b"\n"), offset + len(chunk)
                 continue
             for read in io.BytesIO(chunk):
                 number, offset, text = number + 1, offset + len(read), read.strip()
@@ -201,6 +224,7 @@ class Bundle:
                 last_sum = crc32(text[:-_TAIL], last_sum)
                 if text[-_TAIL:] != _SUM % last_sum:
                     raise self._flaw(number, _why_no_match(read))
+                last_sum = crc32(text[-_TAIL:] + b"\n", last_sum)
                 if not text.startswith(_RECORD) or text.find(_CHECKPOINT, 0, _HEAD) >= 0:
                     end = self._index(text, number, offset - len(read))
         if header is None:
@@ -272,13 +296,14 @@ def _head(path: Path) -> bytes:
         return b""
 
 
-def _sums_of_records(chunk: bytes, last_sum: int) -> tuple[int, ...]:
-    """The sum of each line, if all are sound records and none is a checkpoint. That is most chunks."""
-    *lines, rest = chunk.split(b"\n")
-    if rest or _CHECKPOINT in chunk or not all(map(bytes.startswith, lines, repeat(_RECORD))):
-        return ()
-    sums = tuple([last_sum := crc32(line[:-_TAIL], last_sum) for line in lines])
-    return sums if b"".join([line[-_TAIL:] for line in lines]) == _SUM * len(sums) % sums else ()
+def _sum_if_plain(lines: bytes, last_sum: int) -> int | None:
+    """The sum after these lines, if their last one vouches for all, and none belongs in the index."""
+    ends_in_record = lines.startswith(_RECORD, lines.rfind(b"\n", 0, -1) + 1)
+    if not ends_in_record or _CHECKPOINT in lines or _LISTING in lines:
+        return None
+    last_sum = crc32(memoryview(lines)[: -_TAIL - 1], last_sum)
+    ending = _SUM % last_sum + b"\n"
+    return crc32(ending, last_sum) if lines.endswith(ending) else None
 
 
 def _why_no_match(read: bytes) -> str:

@@ -1,6 +1,6 @@
 """Gives recorded inputs to today's machine, performs nothing, and compares the decisions."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -78,9 +78,9 @@ class RunReplayer:
             return None
         if self._joined and record.server in self._joined:
             return self._feed_joined(row, record, m)
-        return self.judge(row, record, *machine.step(m, given, record.time, record.mono))
+        return self._judge(row, record, *machine.step(m, given, record.time, record.mono))
 
-    def judge(
+    def _judge(
         self, row: Row, record: Record, events: list[Event], effects: list[Effect]
     ) -> Divergence | None:
         encoded = encode(effects) if self.has_same_rules else None
@@ -171,16 +171,6 @@ class LogReplayer:
     def machine_of(self, run: str, server: str) -> machine.Machine | None:
         return self._runs[run].machines.get(server) if run in self._runs else None
 
-    def exact_machines(self, run: str) -> Mapping[str, machine.Machine | None]:
-        """Those that follow a run under its own rules."""
-        found = self._runs.get(run)
-        return found.machines if found is not None and found.has_same_rules else {}
-
-    def judge(self, row: Row, events: list[Event], effects: list[Effect]) -> None:
-        """For a record that one of `exact_machines` has been given directly."""
-        self.report.records += 1
-        self._runs[row.run].judge(row, row.record(), events, effects)
-
     def feed(self, row: Row, record: Record) -> Divergence | None:
         run = self._runs.get(row.run)
         if run is None:
@@ -192,24 +182,7 @@ class LogReplayer:
 
 
 def replay_rows(rows: Iterable[Row], pages: PageSource) -> Report:
-    """As `LogReplayer.feed` for each row, with a short way for those that are decided as they were."""
     replayer = LogReplayer(pages)
-    to_json, step, raw, observed = msgspec.json.Encoder().encode, machine.step, msgspec.Raw, inputs.Observed
-    machines: Mapping[str, machine.Machine | None] = {}
-    run, agreed = None, 0
     for row in rows:
-        if row.run != run:
-            run, machines = row.run, replayer.exact_machines(row.run)
-        record = row.record()
-        m = machines.get(record.server)
-        if m is None or type(record.input) is observed:
-            replayer.feed(row, record)
-            run = None
-            continue
-        events, effects = step(m, record.input, record.time, record.mono)
-        if tuple(events) == record.events and raw(to_json(effects)) == record.effects:
-            agreed += 1
-        else:
-            replayer.judge(row, events, effects)
-    replayer.report.records += agreed
+        replayer.feed(row, row.record())
     return replayer.report

@@ -1,120 +1,149 @@
-"""Replays a large file on several cores: a segment opens with a checkpoint, so it stands alone."""
+"""Replays a large file on several cores: a segment opens with a checkpoint, so it stands alone.
+
+The workers only count records that are decided as they were. Unless that is all of them, the file is
+replayed the plain way, which says what is wrong.
+"""
 
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
+import msgspec
+from msgspec.structs import force_setattr
+
+from mcpledger.actors.machine import Machine, step
 from mcpledger.events.errors import LogUnavailable
-from mcpledger.events.kinds.runs import RunEnded
+from mcpledger.events.inputs import Call, Checkpoint, Observed
+from mcpledger.events.kinds.traffic import CallStarted
+from mcpledger.events.records import Record
 from mcpledger.replay.bundle import Bundle, is_checkpoint, open_recording
-from mcpledger.replay.replayer import DIVERGENCES_KEPT, Report, replay_rows
-from mcpledger.store.reading import Log, Row
+from mcpledger.replay.replayer import Report, RunReplayer, replay_rows
+from mcpledger.store.reading import NO_VERDICT, Log, Row
 from mcpledger.store.sqlite import SqliteLog
 
-SHARE = 10_000  # Numbers of `seq`.
-_SHARES_MIN = 4  # Fewer are done before a process has started.
+SHARE = 5_000  # Numbers of `seq`, at least.
+_SHARES_MIN = 6  # Fewer are done before a process has started.
 _WORKERS_MAX = 8
-_END = 2**62
+_NOWHERE = Row(0, "", b"", b"")
 
 
-class Share(NamedTuple):
-    """The segments that open in a range of `seq`, each to its end."""
-
-    start: int
-    end: int
+class _Doubt(Exception):
+    pass
 
 
 def replay_file(path: Path) -> Report:
     """As `replay_rows`. It may fork, so it is for the command line and not for an embedder's process."""
     with closing(open_recording(path)) as log:
         assert isinstance(log, SqliteLog | Bundle)
-        shares = _shares_of(log)
-        workers = min(len(shares), os.cpu_count() or 1, _WORKERS_MAX)
-        if workers == 1 or len(shares) < _SHARES_MIN:
+        cuts = _cuts_of(log)
+        if len(cuts) <= _SHARES_MIN:
             return replay_rows(log.rows(), log.page)
     source = log if isinstance(log, Bundle) else path  # A connection must not cross a fork.
+    with suppress(_Doubt):
+        return Report(records=_count_if_all_agree(source, cuts))
+    with _opened(source) as log:
+        return replay_rows(log.rows(), log.page)
+
+
+def _cuts_of(log: SqliteLog | Bundle) -> list[int]:
+    """Each share is the records after one cut, up to the next."""
+    cuts = [0]
+    try:
+        last = log.last_seq()
+        for seq in sorted(log.checkpoints(0, last)):
+            if seq > cuts[-1] + SHARE:
+                cuts.append(seq - 1)
+    except LogUnavailable:
+        return []
+    return [*cuts, last]
+
+
+def _count_if_all_agree(source: Path | Bundle, cuts: list[int]) -> int:
+    workers = min(len(cuts) - 1, os.cpu_count() or 1, _WORKERS_MAX)
     with ProcessPoolExecutor(workers, initializer=_follow_parent) as pool:
         try:
-            return _added_up(source, shares, pool.map(partial(_try_share, source), shares))
+            counts = list(pool.map(partial(_count_share, source, cuts[-1]), pairwise(cuts)))
         finally:
             pool.shutdown(cancel_futures=True)
+    records, agreed = map(sum, zip(*counts, strict=True))
+    if agreed != records:  # Some follow no checkpoint.
+        raise _Doubt
+    return int(records)
 
 
-def _shares_of(log: SqliteLog | Bundle) -> list[Share]:
-    cuts = [0]
-    with suppress(LogUnavailable):  # The records may be readable all the same.
-        for seq in sorted(log.checkpoints(0, _END)):
-            if seq >= cuts[-1] + SHARE:
-                cuts.append(seq)
-    return [Share(*ends) for ends in pairwise([*cuts, _END])]
-
-
-def _added_up(source: Path | Bundle, shares: list[Share], tried: Iterator[Report | None]) -> Report:
-    total = Report()
-    with _opened(source) as log:
-        for share, report in zip(shares, tried, strict=True):
-            # Damage, other rules and a lost checkpoint each keep a segment from standing alone.
-            if report is None or report.other_rules or (report.skipped and not report.diverged):
-                return replay_rows(log.rows(), log.page)
-            if report.diverged and len(total.divergences) < DIVERGENCES_KEPT:
-                report = replay_rows(_rows_of(log, share), log.page)
-            total.records += report.records
-            total.diverged += report.diverged
-            total.skipped += report.skipped
-            total.divergences += report.divergences
-    total.divergences = sorted(total.divergences, key=lambda one: one.seq)[:DIVERGENCES_KEPT]
-    return total
-
-
-def _try_share(source: Path | Bundle, share: Share) -> Report | None:
-    """Only counts come back. The parent meets damage and divergences again, to tell of them."""
+def _count_share(source: Path | Bundle, last: int, share: tuple[int, int]) -> tuple[int, int]:
+    """How many records it has, and how many agree in the segments that open in it, each to its end."""
     try:
         with _opened(source) as log:
-            report = replay_rows(_rows_of(log, share), log.page)
-    except LogUnavailable:
-        return None
-    report.divergences.clear()
-    return report
+            tally, records = _Tally(log), 0
+            for runs, batch in log.decoded(*share):
+                tally.follow(zip(runs, batch, strict=True))
+                records += len(batch)
+            for run in list(tally.runs):
+                tally.follow(_rest_of_segment(log, run, share[1], last))
+            return records, tally.agreed
+    except (LogUnavailable, ValueError, RecursionError):
+        raise _Doubt from None
 
 
-def _rows_of(log: Log, share: Share) -> Iterator[Row]:
-    ours: dict[str, Row] = {}  # Each run's latest.
-    earlier: set[str] = set()  # Runs that began this range in a segment of an earlier share.
-    end = share.end
-    for row in log.rows(after=max(0, share.start - 1)):
-        seq, run, _, _ = row
-        if seq >= end:
-            break
-        may_be_earlier = run not in ours and not is_checkpoint(row)
-        if may_be_earlier and (run in earlier or 0 < log.segment_start(run, seq) < share.start):
-            earlier.add(run)
-            continue
-        ours[run] = row
-        yield row
-    for run, last in ours.items():
-        if RunEnded() not in last.entry().events:
-            yield from _rest_of_segment(log, run, end)
-
-
-def _rest_of_segment(log: Log, run: str, start: int) -> Iterator[Row]:
-    for row in log.rows(run, start - 1) if log.segment_start(run, start - 1) else ():
-        if is_checkpoint(row):
+def _rest_of_segment(log: Log, run: str, after: int, last: int) -> Iterator[tuple[str, Record]]:
+    for row in log.rows(run, after):
+        if row.seq > last or is_checkpoint(row):
             return
-        yield row
+        if type((record := row.record()).input) is not Observed:  # Its own share counts that.
+            yield run, record
 
 
-def _opened(source: Path | Bundle) -> AbstractContextManager[Log]:
-    if isinstance(source, Bundle):
-        return nullcontext(source)
-    return closing(SqliteLog(source, reads_ahead=False))  # No core is spare for that.
+class _Tally:
+    def __init__(self, log: Log) -> None:
+        self.agreed = 0
+        self.runs: dict[str, RunReplayer] = {}
+        self._log = log
+
+    def follow(self, records: Iterable[tuple[str, Record]]) -> None:
+        to_json, raw, agreed = msgspec.json.Encoder().encode, msgspec.Raw, 0
+        current: str | None = None
+        machines: Mapping[str, Machine | None] = {}
+        for run, record in records:
+            if run != current:
+                current, machines = run, self.runs[run].machines if run in self.runs else {}
+            given: Any = record.input
+            if type(given) is Call and given.verdict is NO_VERDICT:  # As in `Row.record`.
+                for event in record.events:
+                    if type(event) is CallStarted:
+                        force_setattr(given, "verdict", event.verdict)
+            m = machines.get(record.server)
+            if m is None or type(given) is Observed:
+                self._feed(run, record)
+                current = None
+                continue
+            events, effects = step(m, given, record.time, record.mono)
+            if tuple(events) != record.events or raw(to_json(effects)) != record.effects:
+                raise _Doubt
+            agreed += 1
+        self.agreed += agreed
+
+    def _feed(self, run: str, record: Record) -> None:
+        if type(record.input) is Checkpoint and run not in self.runs:
+            self.runs[run] = RunReplayer(self._log.page)
+        if replayer := self.runs.get(run):
+            if replayer.feed(_NOWHERE, record) or replayer.report.skipped or not replayer.has_same_rules:
+                raise _Doubt
+            if replayer.has_ended:
+                del self.runs[run]
+        self.agreed += replayer is not None or type(record.input) is Observed
+
+
+def _opened(source: Path | Bundle) -> "nullcontext[Bundle] | closing[SqliteLog]":
+    return nullcontext(source) if isinstance(source, Bundle) else closing(SqliteLog(source))
 
 
 def _follow_parent() -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from mcpledger.events.limits import KIB, MIB
-from mcpledger.events.records import Entry, decode_known_entries
+from mcpledger.events.records import KNOWN_ENTRIES, Entry
 from mcpledger.store.reading import Cells, Placed, Row, as_rows
 
 STRETCH = 8_000  # Numbers of `seq`. Fewer would be read before the thread has had its turn at the lock.
@@ -50,7 +50,7 @@ class Stretch:
         done = 0
         for lines in self._pieces():
             try:
-                entries = decode_known_entries(lines)
+                entries = KNOWN_ENTRIES.decode_lines(lines)
             except (msgspec.DecodeError, UnicodeError):
                 entries = []
             if len(entries) != lines.count(b"\n") + 1:  # Damage, or events of a later release.

@@ -13,7 +13,7 @@ from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.inputs import Call
 from mcpledger.events.kinds.traffic import CallStarted
 from mcpledger.events.pages import Page
-from mcpledger.events.records import Entry, Record, decode_entry, decode_known_record, decode_record
+from mcpledger.events.records import Entry, Record, decode_entry, decode_record
 from mcpledger.events.specs import Handle
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ Placed = tuple[int, str, Entry]  # With its `seq` and run.
 RETENTION = "retention-"  # Starts the name of a run that holds one `pruned` event and had no host.
 PAGE_MARK = b'"page'  # Every record that names a page holds this.
 _DIGEST = re.compile(rb'"([0-9a-f]{32})"')
-_NO_VERDICT = Call(0, "", Handle(0, "")).verdict  # Only this very object is left out when it is encoded.
+NO_VERDICT = Call(0, "", Handle(0, "")).verdict  # Only this very object is left out when it is encoded.
 
 
 class LogDamaged(LogUnavailable):
@@ -37,12 +37,9 @@ class Row(NamedTuple):
     hash: bytes
 
     def record(self) -> Record:
-        try:
-            record = decode_known_record(self.body)
-        except (msgspec.DecodeError, UnicodeError):
-            record = self._decoded(decode_record)
+        record = self._decoded(decode_record)
         given = record.input
-        if type(given) is Call and given.verdict is _NO_VERDICT:
+        if type(given) is Call and given.verdict is NO_VERDICT:
             for event in record.events:
                 if type(event) is CallStarted:
                     force_setattr(given, "verdict", event.verdict)
@@ -137,7 +134,7 @@ def as_stored(record: Record) -> Record:
     """A call's verdict is a large part of it, so it is stored only in its event. `Row.record` undoes this."""
     given, first = record.input, record.events[0] if record.events else None
     if type(given) is Call and type(first) is CallStarted and given.verdict == first.verdict:
-        return replace(record, input=replace(given, verdict=_NO_VERDICT))
+        return replace(record, input=replace(given, verdict=NO_VERDICT))
     return record
 
 

@@ -16,6 +16,7 @@ import msgspec
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.runs import Pruned
 from mcpledger.events.pages import Page, decode_page
+from mcpledger.events.records import KNOWN_RECORDS, Record
 from mcpledger.events.specs import Memory
 from mcpledger.store import database
 from mcpledger.store.database import LOCK_WAIT_S, translated
@@ -41,6 +42,11 @@ _ROWS = (
     "SELECT seq, coalesce(name, ''), CAST(body AS BLOB), CAST(hash AS BLOB)"
     " FROM records LEFT JOIN runs ON runs.id = run"
 )
+_LINES = (
+    "SELECT json_group_array(run), CAST(group_concat(body, char(10)) AS BLOB)"
+    " FROM records WHERE seq > ? AND seq <= ?"
+)
+_NAME = "SELECT coalesce(max(name), '') FROM runs WHERE id = ?"
 _HOST_RUNS = (
     f"SELECT name FROM runs WHERE name NOT GLOB '{RETENTION}*'"
     " AND EXISTS (SELECT 1 FROM segments WHERE run = id)"
@@ -55,8 +61,8 @@ _WAL_LOOK_BYTES = 256 * 1024
 class SqliteLog:
     """Reads a log. It never writes, and in WAL mode it never waits for a writer."""
 
-    def __init__(self, path: Path, *, reads_ahead: bool = True) -> None:
-        self.path, self._reads_ahead = path, reads_ahead
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self._turn = threading.Lock()  # Held by the thread that reads ahead.
         self.page = functools.lru_cache(maxsize=256)(self._read_page)
         with translated(path, "read"):
@@ -90,6 +96,14 @@ class SqliteLog:
             batch.entries() if isinstance(batch, Stretch) else entries_of(as_rows(batch))
             for batch in self._batches(run, 0)
         )
+
+    def decoded(self, after: int, until: int) -> Iterator[tuple[list[str], list[Record]]]:
+        """In batches, beside their runs, as they are stored. It names no damage, and refuses later kinds."""
+        with translated(self.path, "read"):
+            name_of = functools.cache(lambda run: self._db.execute(_NAME, (run,)).fetchone()[0])
+            for start in range(after, until, _ROWS_AT_ONCE):
+                runs, lines = self._db.execute(_LINES, (start, min(until, start + _ROWS_AT_ONCE))).fetchone()
+                yield list(map(name_of, msgspec.json.decode(runs))), KNOWN_RECORDS.decode_lines(lines or b"")
 
     def segment_start(self, run: str, at: int | None = None) -> int:
         query = f"SELECT max(seq) FROM segments WHERE run = {_RUN_ID} AND seq <= ?"
@@ -154,7 +168,7 @@ class SqliteLog:
         # In batches, since a read that stays open keeps the WAL from being reused.
         began = plain_until = after
         for size in batch_sizes(_ROWS_AT_ONCE):
-            if run is None and self._reads_ahead and size == _ROWS_AT_ONCE and after >= plain_until:
+            if run is None and size == _ROWS_AT_ONCE and after >= plain_until:
                 after = yield from stretches(self._db, self._turn, after)
                 plain_until = after + STRETCH
             try:

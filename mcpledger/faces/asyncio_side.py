@@ -11,7 +11,8 @@ from typing import Any, TypeVar, TypeVarTuple
 import trio
 
 from mcpledger.actors.embedder import CallersLoop
-from mcpledger.faces.thread import HostThread, Job
+from mcpledger.faces.jobs import Job
+from mcpledger.faces.thread import HostThread
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -30,6 +31,7 @@ class AsyncioLoop(CallersLoop):
         self._tasks: set[asyncio.Task[Any]] = set()
         self._outcomes: deque[Outcome] = deque()
         self._jobs = 0
+        self._waker: asyncio.AbstractEventLoop | None = None
         thread.after_each_turn = self._hand_over
 
     async def run(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
@@ -51,12 +53,12 @@ class AsyncioLoop(CallersLoop):
     async def back(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         loop = asyncio.get_running_loop()
         future: asyncio.Future[T] = loop.create_future()
-        job = Job(
-            partial(function, *args), lambda result, error: self._outcomes.append((future, result, error))
-        )
+        job = Job(partial(function, *args), partial(self._keep, future))
         if self._jobs:
             self._thread.enqueue(job)
-            loop.call_soon(self._thread.wake)  # The first of these takes all the jobs of this turn along.
+            if self._waker is not loop:  # One wake-up takes all the jobs of this turn along.
+                self._waker = loop
+                loop.call_soon(self._wake)
         else:
             self._thread.submit(job)
         self._jobs += 1
@@ -72,6 +74,13 @@ class AsyncioLoop(CallersLoop):
         """The host never waits for a task that it has cancelled, since this loop might be blocked or gone."""
         if tasks := self._tasks - {asyncio.current_task()}:
             await asyncio.wait(tasks, timeout=CLEAN_UP_S)
+
+    def _wake(self) -> None:
+        self._waker = None
+        self._thread.wake()
+
+    def _keep(self, future: "asyncio.Future[Any]", result: Any, error: BaseException | None) -> None:
+        self._outcomes.append((future, result, error))
 
     def _hand_over(self) -> None:
         if self._outcomes:

@@ -12,7 +12,8 @@ from typing import Any, TypeVar, TypeVarTuple, cast
 
 from mcpledger.actors.embedder import CallersLoop
 from mcpledger.faces.asyncio_side import CLEAN_UP_S, AsyncioLoop, result_of, wait_on_trio
-from mcpledger.faces.thread import HostThread, Job
+from mcpledger.faces.jobs import Job
+from mcpledger.faces.thread import HostThread
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

@@ -12,7 +12,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 import trio
 
 from mcpledger.faces.blocking_side import Waiter
-from mcpledger.faces.thread import Delivery, HostThread, Job
+from mcpledger.faces.jobs import Delivery, Job
+from mcpledger.faces.thread import HostThread
 from mcpledger.host.assembly import Host, HostOptions, opened
 from mcpledger.host.calling import require_plain
 from mcpledger.host.toolbox import Toolbox

@@ -1,84 +1,18 @@
-"""The thread in which a host's Trio loop runs, and the jobs that other threads give it."""
+"""The thread in which a host's Trio loop runs."""
 
-import contextvars
 import os
-import socket
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
-from typing import Any
+from collections.abc import Callable
+from contextlib import closing
 
 import trio
 
 from mcpledger.actors.embedder import CALLERS_LOOP, CallersLoop
 from mcpledger.events.errors import ServerUnavailable
+from mcpledger.faces.jobs import Job, Standby
 
-Work = Callable[[], Awaitable[Any]]
-Delivery = Callable[[Any, BaseException | None], None]  # A result, or else an error. It must not raise.
-
-
-class Job:
-    """Work that has a task to itself while it runs, with the context variables of whoever made it."""
-
-    __slots__ = ("_deliver", "_is_cancelled", "_scope", "_token", "_work", "context")
-
-    def __init__(self, work: Work, deliver: Delivery) -> None:
-        self.context = contextvars.copy_context()
-        self._work, self._deliver = work, deliver
-        self._scope = trio.CancelScope()
-        self._token: trio.lowlevel.TrioToken | None = None
-        self._is_cancelled = False
-
-    def cancel(self) -> None:
-        """From any thread, at any time. A cancelled job delivers None."""
-        self._is_cancelled = True
-        if self._token is not None:
-            with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(self._scope.cancel)
-
-    async def run(self, token: trio.lowlevel.TrioToken) -> None:
-        self._token, result = token, None
-        if self._is_cancelled:
-            self._scope.cancel()
-        try:
-            with self._scope:
-                result = await self._work()
-        except BaseException as error:
-            self._deliver(None, error)
-        else:
-            self._deliver(result, None)
-
-
-class Standby:
-    """A task that has done its job waits here for another. Making a task would double a lone call's cost."""
-
-    def __init__(self) -> None:
-        self.task: trio.lowlevel.Task | None = None
-        self.job: Job | None = None
-        self._bell, self._ear = socket.socketpair()
-
-    def hand(self, task: trio.lowlevel.Task, job: Job) -> None:
-        try:
-            task.context, self.job = job.context, job
-        finally:
-            self._bell.send(b"!")
-
-    async def next_job(self) -> Job:
-        task = trio.lowlevel.current_task()
-        task.context = contextvars.Context()  # Lets go of the last caller's variables.
-        self.task = task
-        while True:
-            await trio.lowlevel.wait_readable(self._ear)
-            self._ear.recv(1)
-            # With no lock: a signal handler that waits for a job of its own may be holding it.
-            if (job := self.job) is not None:
-                self.task, self.job = None, None
-                return job
-
-    def close(self) -> None:
-        self._bell.close()
-        self._ear.close()
+_SPARES_MAX = 64
 
 
 class HostThread(trio.abc.Instrument):
@@ -159,19 +93,27 @@ class HostThread(trio.abc.Instrument):
         while self._waiting and self.is_current:
             job = self._waiting.popleft()
             self._running += 1
-            trio.lowlevel.spawn_system_task(self._work, job, name="job", context=job.context)
+            if self._standby is not None and self._standby.spares:
+                self._standby.call_up(job)
+            else:
+                trio.lowlevel.spawn_system_task(self._work, job, name="job", context=job.context)
 
     async def _work(self, job: Job) -> None:
         token, standby = self._token, self._standby
         assert token is not None and standby is not None
-        while True:
-            await job.run(token)
-            self._running -= 1
-            if (not self._running and self._ends(standby)) or standby.task is not None:
-                return
-            del job  # It holds its arguments and its result.
-            job = await standby.next_job()
-            self._running += 1
+        with trio.CancelScope() as scope:
+            while True:
+                await job.run(token, scope)
+                self._running -= 1
+                has_ended = not self._running and self._ends(standby)
+                if has_ended or scope.cancel_called or len(standby.spares) >= _SPARES_MAX:
+                    return
+                del job  # It holds its arguments and its result.
+                if standby.task is None:
+                    job = await standby.wait_at_the_bell()
+                    self._running += 1
+                else:
+                    job = await standby.wait_as_spare()  # `_admit` counts it.
 
     def _ends(self, standby: Standby) -> bool:
         with self._lock:

@@ -84,12 +84,14 @@ class Calling(Core):
         return await self._call(Invocation(name, {} if arguments is None else arguments, timeout, progress))
 
     async def _call(self, invocation: Invocation) -> ToolResult:
-        if not isinstance(invocation.arguments, Mapping):
+        if not isinstance(invocation.arguments, (dict, Mapping)):
             raise TypeError(f"a tool's arguments are a mapping, not {type(invocation.arguments).__name__}")
         self._require_open()
         for _ in range(_DEFINITION_TRIES - 1):
-            with suppress(DefinitionChanged):
+            try:
                 return await self._call_tool(await self._find(invocation), invocation)
+            except DefinitionChanged:
+                continue
         return await self._call_tool(await self._find(invocation), invocation)
 
     async def _call_tool(self, tool: Tool, invocation: Invocation) -> ToolResult:

@@ -65,6 +65,7 @@ class Core:
         self._options = options
         self._applied: dict[str, PlannedServer] = {}
         self._reviewed: dict[str, tuple[Listing | None, ServerSpec]] = {}
+        self._reviewed_version = -1
         self._background: set[trio.CancelScope] = set()
         self._is_open = False
         self._stopping = trio.CancelScope(shield=True)
@@ -332,7 +333,10 @@ class Core:
 
     def _review_if_listed(self, record: Record) -> None:
         """Runs as a record is appended, so that no reader sees a listing before the gates have."""
-        standing = self._standings.get(record.server)
+        view = self._journal.view
+        if view.version == self._reviewed_version:
+            return
+        self._reviewed_version, standing = view.version, view.servers.get(record.server)
         if standing is not None:
             listing, reviewed = standing.known.listings.get("tools"), self._reviewed.get(record.server)
             if reviewed is None or reviewed[0] is not listing or reviewed[1] is not standing.spec:

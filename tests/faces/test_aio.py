@@ -5,7 +5,8 @@ import contextvars
 import gc
 import json
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from random import Random
 
 import pytest
 from fastapi import FastAPI
@@ -51,6 +52,24 @@ async def test_each_call_has_its_own_callers_variables():
         for name in ("ada", None, "bob", "ada", None):
             await asyncio.create_task(call_as(name))
     assert seen == ["ada", None, "bob", "ada", None]
+
+
+@on_asyncio
+async def test_a_cancellation_never_reaches_the_next_call_of_the_same_task():
+    """Calls are cancelled at any moment, also as they end, while others take over the host's tasks."""
+
+    async def impatient(dice):
+        for _ in range(25):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(host.call("mcp__s__echo"), dice.random() / 100)
+
+    async def patient():
+        return [(await host.call("mcp__s__echo", {"text": n})).text for n in range(25)]
+
+    async with aio_host() as (host, _):
+        done = await asyncio.gather(*(patient() if n % 2 else impatient(Random(n)) for n in range(8)))
+    assert done[1::2] == [list(map(str, range(25)))] * 4
+    await until(lambda: not our_threads())
 
 
 @on_asyncio

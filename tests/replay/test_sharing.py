@@ -19,7 +19,8 @@ pytestmark = pytest.mark.unreplayable
 @pytest.fixture
 def log(scratch, monkeypatch, tmp_path):
     """Three hosts write at once, so every cut falls in the middle of a segment and of a call."""
-    monkeypatch.setattr(sharing, "SHARE", 60)
+    monkeypatch.setattr(sharing, "SHARE", 20)
+    monkeypatch.setattr(sharing, "_SHARES_MIN", 2)
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     path = tmp_path / "shared.db"
 
@@ -45,7 +46,7 @@ def log(scratch, monkeypatch, tmp_path):
 
 def alone(path):
     with closing(open_recording(path)) as opened:
-        assert len(sharing._shares_of(opened)) >= sharing._SHARES_MIN
+        assert len(sharing._cuts_of(opened)) > sharing._SHARES_MIN
         return replay_rows(opened.rows(), opened.page)
 
 
@@ -64,6 +65,9 @@ def test_shares_add_up_to_the_whole(log):
         return report
 
     assert (compared().diverged, compared().skipped) == (0, 0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(sharing, "replay_rows")  # Where all agree, the workers' word is enough.
+        compared()
 
     edit(log, '"outcome":"answered"', '"outcome":"unknown"', "seq % 50 = 0")
     assert compared().diverged > 1
