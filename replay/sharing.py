@@ -14,19 +14,16 @@ from contextlib import closing, nullcontext, suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import msgspec
-from msgspec.structs import force_setattr
 
 from mcpledger.actors.machine import Machine, step
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.inputs import Call, Checkpoint, Observed
-from mcpledger.events.kinds.traffic import CallStarted
 from mcpledger.events.records import Record
 from mcpledger.replay.bundle import Bundle, is_checkpoint, open_recording
 from mcpledger.replay.replayer import Report, RunReplayer, replay_rows
-from mcpledger.store.reading import NO_VERDICT, Log, Row
+from mcpledger.store.reading import Log, Row, restore_verdict
 from mcpledger.store.sqlite import SqliteLog
 
 SHARE = 5_000  # Numbers of `seq`, at least.
@@ -115,11 +112,9 @@ class _Tally:
         for run, record in records:
             if run != current:
                 current, machines = run, self.runs[run].machines if run in self.runs else {}
-            given: Any = record.input
-            if type(given) is Call and given.verdict is NO_VERDICT:  # As in `Row.record`.
-                for event in record.events:
-                    if type(event) is CallStarted:
-                        force_setattr(given, "verdict", event.verdict)
+            given = record.input
+            if type(given) is Call:
+                restore_verdict(record)
             m = machines.get(record.server)
             if m is None or type(given) is Observed:
                 self._feed(run, record)

@@ -23,7 +23,7 @@ Placed = tuple[int, str, Entry]  # With its `seq` and run.
 RETENTION = "retention-"  # Starts the name of a run that holds one `pruned` event and had no host.
 PAGE_MARK = b'"page'  # Every record that names a page holds this.
 _DIGEST = re.compile(rb'"([0-9a-f]{32})"')
-NO_VERDICT = Call(0, "", Handle(0, "")).verdict  # Only this very object is left out when it is encoded.
+_NO_VERDICT = Call(0, "", Handle(0, "")).verdict  # Only this very object is left out when it is encoded.
 
 
 class LogDamaged(LogUnavailable):
@@ -38,11 +38,7 @@ class Row(NamedTuple):
 
     def record(self) -> Record:
         record = self._decoded(decode_record)
-        given = record.input
-        if type(given) is Call and given.verdict is NO_VERDICT:
-            for event in record.events:
-                if type(event) is CallStarted:
-                    force_setattr(given, "verdict", event.verdict)
+        restore_verdict(record)
         return record
 
     def entry(self) -> Entry:
@@ -131,11 +127,20 @@ class Store(Log, Protocol):
 
 
 def as_stored(record: Record) -> Record:
-    """A call's verdict is a large part of it, so it is stored only in its event. `Row.record` undoes this."""
+    """A call's verdict is a large part of it, so it is stored only in its event."""
     given, first = record.input, record.events[0] if record.events else None
     if type(given) is Call and type(first) is CallStarted and given.verdict == first.verdict:
-        return replace(record, input=replace(given, verdict=NO_VERDICT))
+        return replace(record, input=replace(given, verdict=_NO_VERDICT))
     return record
+
+
+def restore_verdict(record: Record) -> None:
+    """In a record that has just been decoded."""
+    given = record.input
+    if type(given) is Call and given.verdict is _NO_VERDICT:
+        for event in record.events:
+            if type(event) is CallStarted:
+                force_setattr(given, "verdict", event.verdict)
 
 
 def digests_in(body: bytes) -> set[str]:

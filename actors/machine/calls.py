@@ -98,9 +98,7 @@ def replied(m: Machine, link: Link, call: OpenCall, reply: Reply) -> None:
     else:
         del m.calls[asked.call]
         m.events.append(CallEnded(asked.call, asked.name, "answered", m.now - call.began, reply.is_error))
-        m.effects.append(
-            Answer(asked.call, keep=_keep(m, link, call, reply)) if reply.ttl_ms else Answer(asked.call)
-        )
+        m.effects.append(Answer(asked.call, keep=_keep(m, link, call, reply) if reply.ttl_ms else ""))
 
 
 def ended_badly(m: Machine, link: Link, request: Request, ending: Ending) -> None:
@@ -161,7 +159,7 @@ def _send(m: Machine, link: Link, call: OpenCall) -> None:
         requests.give_up(m, call, "its time was up before it could be sent", "timeout")
         return
     if asked.method == "tools/call":
-        tool = (m.tools_cache or m.tools).get(asked.name)
+        tool = m.tools.get(asked.name)
         if tool is None or tool.hash != asked.definition:
             _definition_changed(
                 m, call, "it is no longer offered" if tool is None else "its definition changed"
