@@ -10,8 +10,8 @@ from trio.lowlevel import ParkingLot
 
 from mcpledger.actors import machine
 from mcpledger.actors.edge import Received
+from mcpledger.actors.effect_runner import EffectRunner, StartSlots, Work
 from mcpledger.actors.machine import discovery
-from mcpledger.actors.performer import Performer, StartSlots, Work
 from mcpledger.actors.services import Caller, Services
 from mcpledger.events import effects, inputs
 from mcpledger.events.kinds import Event
@@ -26,7 +26,7 @@ class Actor:
     def __init__(self, name: str, services: Services, slots: StartSlots) -> None:
         self.name = name
         self.machine = machine.Machine(limits=services.limits, pages=services.journal.page)
-        self.performer = Performer(name, self, self.machine, services, slots)
+        self.performer = EffectRunner(name, self, self.machine, services, slots)
         self._services, self._journal = services, services.journal
         self._mailbox: deque[tuple[inputs.Input, Any]] = deque()
         self._has_mail = ParkingLot()
@@ -147,7 +147,7 @@ class Actor:
         try:
             self._journal.append(record)
         except Exception as bug:
-            if not isinstance(record.input, inputs.Fault):
+            if not isinstance(record.input, inputs.HostFault):
                 self.performer.report(bug)
 
     def _only_endings(self, work: Work) -> Work:

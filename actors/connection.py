@@ -4,11 +4,11 @@ from typing import Any
 
 import trio
 
-from mcpledger.actors import catalogue, encoding
+from mcpledger.actors.codec import encoder, listings
+from mcpledger.actors.codec.header_params import KEYWORD, Mirrored, find_mirrored
 from mcpledger.actors.edge import Edge
 from mcpledger.actors.machine import Machine
 from mcpledger.actors.machine.state import MODERN
-from mcpledger.actors.mirroring import KEYWORD, Mirrored, find_mirrored
 from mcpledger.actors.services import Caller, Services
 from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiring
 from mcpledger.events import effects
@@ -22,7 +22,7 @@ class Connection:
         self.scope = trio.CancelScope()
         self.closed = trio.Event()
         self._machine, self._services, self._is_http = machine, services, is_http
-        self._encoder = encoding.Encoder(machine.spec.offers)
+        self._encoder = encoder.Encoder(machine.spec.offers)
         self._mirrored: dict[str, Mirrored] = {}  # By the hash of the tool's definition.
 
     async def run(self, wire: Wire, wiring: Wiring) -> None:
@@ -41,11 +41,11 @@ class Connection:
         self.scope.cancel()
 
     def send(self, send: effects.Send, caller: Caller | None) -> None:
-        headers = encoding.protocol_headers(send.revision, send.method) if self._is_http else {}
+        headers = encoder.protocol_headers(send.revision, send.method) if self._is_http else {}
         if caller is not None:
             body = self._encoder.call(send, caller.params, caller.continuation, caller.meta)
             if self._is_http and send.revision in MODERN and caller.name:
-                headers |= encoding.call_headers(caller.name, self._mirrored_by(send, caller), caller.params)
+                headers |= encoder.call_headers(caller.name, self._mirrored_by(send, caller), caller.params)
         else:
             if send.method == "subscriptions/listen":
                 self.edge.listened = send
@@ -61,7 +61,7 @@ class Connection:
 
     def listen(self, listen: effects.Listen) -> None:
         assert self.transport is not None
-        self.transport.listen(listen.request, encoding.protocol_headers(listen.revision), listen.resume)
+        self.transport.listen(listen.request, encoder.protocol_headers(listen.revision), listen.resume)
 
     def abandon(self, abandon: effects.Abandon) -> None:
         assert self.transport is not None
@@ -69,13 +69,13 @@ class Connection:
         self.transport.abandon(abandon.request)
         if abandon.notify:
             self._put(
-                Outgoing(encoding.cancellation(abandon.request), encoding.protocol_headers(abandon.revision))
+                Outgoing(encoder.cancellation(abandon.request), encoder.protocol_headers(abandon.revision))
             )
 
     def respond(self, respond: effects.Respond, result: Any) -> None:
         their_id = self.edge.question_ids.pop(respond.question)
-        body = encoding.response(their_id, result, respond.error_code, respond.error)
-        self._put(Outgoing(body, encoding.protocol_headers(respond.revision)))
+        body = encoder.response(their_id, result, respond.error_code, respond.error)
+        self._put(Outgoing(body, encoder.protocol_headers(respond.revision)))
 
     def _put(self, outgoing: Outgoing) -> None:
         assert self.transport is not None
@@ -87,6 +87,6 @@ class Connection:
             return {}
         if tool.hash not in self._mirrored:
             has_any = KEYWORD.encode() in bytes(tool.definition)
-            schema = catalogue.definition_of(tool, self._services.redactor.restore).get("inputSchema")
+            schema = listings.definition_of(tool, self._services.redactor.restore).get("inputSchema")
             self._mirrored[tool.hash] = find_mirrored(schema) if has_any else {}
         return self._mirrored[tool.hash]

@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 import msgspec
 import trio
 
-from mcpledger.actors import catalogue, decoding, encoding, facts
-from mcpledger.actors.chatter import ChatterBox, Coalescer, Rations
-from mcpledger.actors.facts import object_at, request_number, text_at
+from mcpledger.actors.codec import decoder, encoder, facts, listings
+from mcpledger.actors.codec.facts import object_at, request_number, text_at
 from mcpledger.actors.machine.calls import INPUT_CAPABILITIES
+from mcpledger.actors.server_output import Coalescer, OutputRecorder, RateLimiters
 from mcpledger.actors.services import Caller, Services
 from mcpledger.events import inputs
 from mcpledger.events.effects import Send
@@ -48,7 +48,7 @@ class Edge:
     """The `Sink` of one attempt's transport."""
 
     def __init__(
-        self, attempt: int, mailbox: Mailbox, services: Services, rations: Rations, nursery: trio.Nursery
+        self, attempt: int, mailbox: Mailbox, services: Services, rations: RateLimiters, nursery: trio.Nursery
     ) -> None:
         self.attempt = attempt
         self.awaited: dict[int, tuple[str, Caller | None]] = {}  # By request: its method and caller.
@@ -65,7 +65,7 @@ class Edge:
         self._questions = 0
         self._their_ids: deque[int | None] = deque(maxlen=self._limits.questions_max)
         self._coalescer = Coalescer(nursery)
-        self._chatter = ChatterBox(
+        self._chatter = OutputRecorder(
             mailbox.observe, self._coalescer, rations.text, services.redactor, self._limits
         )
         self.stderr = self._chatter.stderr
@@ -116,8 +116,8 @@ class Edge:
         self.awaited.pop(exchange or 0, None)
         self.challenge = challenge or self.challenge
         try:
-            message = decoding.decode(body, self._limits.nesting_max)
-        except (decoding.NotJson, decoding.TooDeep):
+            message = decoder.decode(body, self._limits.nesting_max)
+        except (decoder.NotJson, decoder.TooDeep):
             message = None
         error = object_at(message, "error")
         # Gateways have `error` objects of their own, and those say nothing of whether a call ran.
@@ -131,19 +131,19 @@ class Edge:
 
     def oversize(self, head: bytes, tail: bytes, exchange: int | None = None) -> None:
         cause = f"it sent a message over the limit of {self._limits.message_bytes_max} bytes"
-        self._unreadable(exchange or decoding.request_of(head, tail), cause)
+        self._unreadable(exchange or decoder.request_of(head, tail), cause)
 
     def message(self, data: bytes, exchange: int | None = None) -> bool:
         if b"{" not in data:
             self._noise(data)
             return False
         try:
-            value = decoding.decode(data, self._limits.nesting_max)
-        except decoding.TooDeep:
+            value = decoder.decode(data, self._limits.nesting_max)
+        except decoder.TooDeep:
             cause = f"it sent a message nested deeper than the limit of {self._limits.nesting_max}"
-            self._unreadable(exchange or decoding.request_of(data, data), cause)
+            self._unreadable(exchange or decoder.request_of(data, data), cause)
             return True
-        except decoding.NotJson:
+        except decoder.NotJson:
             return self._salvage(data, exchange)
         if type(value) is list and value and all(type(part) is dict for part in value):
             answers = [self._take(part, msgspec.json.encode(part), exchange) for part in value]
@@ -215,10 +215,10 @@ class Edge:
             )
             return reply(hello=hello, flaw="" if hello else "its answer names no protocol revision")
         reply = partial(reply, ttl_ms=facts.ttl_ms(result), public=result.get("cacheScope") == "public")
-        return self._page(reply, method, result) if method in catalogue.SHAPES else reply()
+        return self._page(reply, method, result) if method in listings.SHAPES else reply()
 
     def _page(self, reply: Callable[..., inputs.Reply], method: str, result: dict[str, Any]) -> inputs.Reply:
-        key = catalogue.SHAPES[method][0]
+        key = listings.SHAPES[method][0]
         entries, cursor, handle = result.get(key) or [], result.get("nextCursor"), None
         if not isinstance(entries, list):
             return reply(flaw=f"the `{key}` of its result is not a list")
@@ -227,12 +227,12 @@ class Edge:
         if cursor is not None:
             handle = self._services.digester.handle(msgspec.json.encode(cursor))
             self.cursors[method] = cursor
-        page = catalogue.page_of(method, entries, self._services.redactor.redact)
+        page = listings.page_of(method, entries, self._services.redactor.redact)
         return reply(page=self._services.journal.keep_page(page), cursor=handle)
 
     def _notified(self, method: str, received: Received) -> None:
         params = object_at(received.message, "params")
-        stream = request_number(object_at(params, "_meta").get(f"{encoding.META}subscriptionId"))
+        stream = request_number(object_at(params, "_meta").get(f"{encoder.META}subscriptionId"))
         notified = partial(inputs.Notified, self.attempt, method)
         if method == "notifications/progress":
             request = request_number(params.get("progressToken"))
@@ -277,7 +277,7 @@ class Edge:
         """Text printed without a newline lands in front of the next answer."""
         start = max(data.find(b'{"'), 0)
         text = data[start:]
-        request = decoding.request_of(text, text) if b'"jsonrpc"' in text else None
+        request = decoder.request_of(text, text) if b'"jsonrpc"' in text else None
         # A server that prints what it receives shows our own requests and responses, which are no answers.
         is_echo = bool(start) and (request in self._their_ids or not _ANSWER.search(text))
         if request is None or request not in self.awaited or is_echo:

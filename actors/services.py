@@ -49,7 +49,7 @@ class Caller:
 
 
 @dataclass(frozen=True)
-class Question:
+class ServerRequest:
     """A server's request for roots, a form or a completion."""
 
     server: str
@@ -73,7 +73,7 @@ class Services:
     digester: Digester
     redactor: Redactor
     captures_bodies: bool
-    answer: Callable[[Question], Awaitable[dict[str, Any]]]
+    answer: Callable[[ServerRequest], Awaitable[dict[str, Any]]]
     deliver: Callable[[str, str, dict[str, Any]], None]  # A pushed message: server, method, params.
     credentials: Callable[[str, ServerSpec, Endpoint], Credentials]
     transport: TransportFactory = make_transport

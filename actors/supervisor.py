@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from mcpledger.actors import machine
 from mcpledger.actors.actor import Actor
-from mcpledger.actors.performer import StartSlots
+from mcpledger.actors.effect_runner import StartSlots
 from mcpledger.actors.services import Services
 from mcpledger.events import inputs
 from mcpledger.events.errors import LogUnavailable

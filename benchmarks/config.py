@@ -14,7 +14,7 @@ from benchmarks.common import scratch_world
 from mcpledger.config.locations import Locations
 from mcpledger.config.options import ConfigOptions
 from mcpledger.events.redaction import Digester
-from mcpledger.gates.planning import make_plan
+from mcpledger.gates.planner import make_plan
 
 DIGESTER = Digester(b"benchmark")
 SERVERS = {f"s{number}": {"command": "server", "env": {"TOKEN": f"secret-{number}"}} for number in range(20)}

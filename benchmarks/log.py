@@ -16,10 +16,10 @@ import trio
 import mcpledger
 from benchmarks.common import ECHO_ENTRY, scratch_world
 from benchmarks.large_logs import SIZES, command_figures, multiply
+from mcpledger.audit.reader import Scope, Walk
 from mcpledger.audit.timeline import timeline
-from mcpledger.audit.walking import Scope, Walk
 from mcpledger.cli.logs import find_moment, open_log
-from mcpledger.store.shipping import Shipper
+from mcpledger.store.shipper import Shipper
 from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import fold_run
 from tests.interop import devtools, postgres

@@ -58,7 +58,7 @@ class Abandon(Effect, frozen=True, tag="abandon"):
     notify: bool = False
 
 
-class Consult(Effect, frozen=True, tag="consult"):
+class RunCallback(Effect, frozen=True, tag="consult"):
     """Put a server's question, or the current `input_required` result, to the embedder."""
 
     attempt: int

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Raw
 
-from mcpledger.events.specs import CALL_TOOL, BlockedState, Handle, Memory, ServerSpec, Value, Verdict
+from mcpledger.events.specs import CALL_TOOL, BlockedState, Handle, ServerCache, ServerSpec, Value, Verdict
 
 
 class Input(Value, frozen=True, tag_field="type"):
@@ -20,7 +20,7 @@ class Configure(Input, frozen=True, tag="configure"):
     spec: ServerSpec
     verdict: Verdict = Verdict()
     blocked: BlockedState | None = None
-    memory: Memory = Memory()
+    memory: ServerCache = ServerCache()
     seed: int = 0  # For jitter.
     start: bool = True
 
@@ -113,7 +113,7 @@ class Begin(AttemptInput, frozen=True, tag="begin"):
     """The attempt has its turn. This restates all that it builds on, so that replay can start here."""
 
     spec: ServerSpec
-    known: Memory = Memory()
+    known: ServerCache = ServerCache()
     seed: int = 0
     state: str = "pending"
     reason: str = ""
@@ -147,7 +147,7 @@ class RpcError(Value, frozen=True):
     supported: tuple[str, ...] = ()  # Protocol revisions, if it names any.
 
 
-class Hello(Value, frozen=True):
+class Handshake(Value, frozen=True):
     """The facts of an answer to `server/discover` or `initialize`."""
 
     revisions: tuple[str, ...]
@@ -165,7 +165,7 @@ class Reply(AttemptInput, frozen=True, tag="reply"):
     is_error: bool = False
     flaw: str = ""  # Why the result has the wrong shape.
     needs: tuple[str, ...] | None = None  # The methods of an `input_required` result.
-    hello: Hello | None = None
+    hello: Handshake | None = None
     page: str = ""
     cursor: Handle | None = None
     ttl_ms: int = 0
@@ -236,7 +236,7 @@ class Withdrawn(AttemptInput, frozen=True, tag="withdrawn"):
     question: int
 
 
-class Consulted(AttemptInput, frozen=True, tag="consulted"):
+class CallbackReturned(AttemptInput, frozen=True, tag="consulted"):
     """The embedder has answered a question, or all that an `input_required` result asked of a call."""
 
     question: int | None = None
@@ -250,7 +250,7 @@ class Consulted(AttemptInput, frozen=True, tag="consulted"):
 # Past the machine.
 
 
-class Fault(Input, frozen=True, tag="fault"):
+class HostFault(Input, frozen=True, tag="fault"):
     """A bug in this server's actor."""
 
     error: str
@@ -289,8 +289,8 @@ AnyInput = (
     | Notified
     | Asked
     | Withdrawn
-    | Consulted
-    | Fault
+    | CallbackReturned
+    | HostFault
     | Observed
     | Checkpoint
 )

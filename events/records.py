@@ -37,7 +37,7 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     payload: str | None = None  # Only with capture="full".
 
 
-class Entry(Struct, frozen=True, gc=False):
+class RecordEvents(Struct, frozen=True, gc=False):
     """The part of a record that views fold: cheaper to decode, and independent of the inputs."""
 
     time: int
@@ -62,7 +62,7 @@ def _stored(base: type[Struct]) -> Any:
 # These refuse the inputs and events of a later release, which `decode_record` and `decode_entry` take.
 KnownRecord = _stored(Record)
 KNOWN_RECORDS: "msgspec.json.Decoder[Record]" = msgspec.json.Decoder(KnownRecord)
-KNOWN_ENTRIES: "msgspec.json.Decoder[Entry]" = msgspec.json.Decoder(_stored(Entry))
+KNOWN_ENTRIES: "msgspec.json.Decoder[RecordEvents]" = msgspec.json.Decoder(_stored(RecordEvents))
 _encode = msgspec.json.Encoder().encode
 
 
@@ -87,12 +87,12 @@ def decode_record(body: bytes) -> Record:
         )
 
 
-def decode_entry(body: bytes) -> Entry:
+def decode_entry(body: bytes) -> RecordEvents:
     try:
         return KNOWN_ENTRIES.decode(body)
     except msgspec.ValidationError:
         loose = msgspec.json.decode(body, type=_LooseRecord)
-        return Entry(loose.time, loose.server, loose.kinds(), loose.payload)
+        return RecordEvents(loose.time, loose.server, loose.kinds(), loose.payload)
 
 
 def event_fields(event: Event) -> dict[str, Any]:

@@ -104,7 +104,7 @@ class Listing(Value, frozen=True):
     renamed: dict[str, str] = {}  # Tools whose name is not simply the prefix and their own.
 
 
-class Memory(Value, frozen=True):
+class ServerCache(Value, frozen=True):
     """What earlier runs learned about an entry."""
 
     revision: str = ""
@@ -113,7 +113,7 @@ class Memory(Value, frozen=True):
     listings: dict[ListKind, Listing] = {}
 
 
-class Standing(Value, frozen=True):
+class ServerState(Value, frozen=True):
     """Where a server stands: the row of the status view, restated by every checkpoint."""
 
     spec: ServerSpec
@@ -124,6 +124,6 @@ class Standing(Value, frozen=True):
     fix: str = ""
     revision: str = ""
     capabilities: tuple[str, ...] = ()
-    known: Memory = Memory()  # Outlives the connection, so that a call can name a tool and wait.
+    known: ServerCache = ServerCache()  # Outlives the connection, so that a call can name a tool and wait.
     hidden: dict[str, Verdict] = {}  # Tools that a gate keeps out of the registry, by full name.
     processes: dict[int, float] = {}  # Not yet seen to end: pid to start time.

@@ -18,14 +18,14 @@ from mcpledger.events.errors import (
     UnknownTool,
 )
 from mcpledger.events.version import __version__
-from mcpledger.gates.explaining import Explanation
+from mcpledger.gates.explainer import Explanation
 from mcpledger.gates.hooks import Hook
 from mcpledger.host.assembly import Host, open_host
 from mcpledger.host.bridging import Bridge
-from mcpledger.host.toolbox import Toolbox
 from mcpledger.store.history import Event
+from mcpledger.toolbox.toolbox import Toolbox
 from mcpledger.tools.content import Prompt, PromptResult, Resource, ResourceResult
-from mcpledger.tools.questions import ElicitRequest, SampleRequest
+from mcpledger.tools.server_requests import ElicitRequest, SampleRequest
 from mcpledger.tools.values import ChannelMessage, Progress, ServerStatus, Tool, ToolResult
 
 __all__ = [

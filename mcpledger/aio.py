@@ -7,12 +7,20 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
-from mcpledger.faces.asyncio_side import AsyncioLoop, settle, soon_on
-from mcpledger.faces.face import Face, HostFace, Life, Relay, ToolboxFace, faced, reroute_progress
-from mcpledger.faces.thread import HostThread
 from mcpledger.host.assembly import Host as TrioHost
 from mcpledger.host.assembly import HostOptions, check_names
-from mcpledger.host.toolbox import Toolbox as TrioToolbox
+from mcpledger.loops.asyncio_loop import AsyncioLoop, settle, soon_on
+from mcpledger.loops.thread import HostThread
+from mcpledger.loops.wrapper import (
+    HostLifetime,
+    HostWrapper,
+    Relay,
+    ToolboxWrapper,
+    Wrapper,
+    faced,
+    reroute_progress,
+)
+from mcpledger.toolbox.toolbox import Toolbox as TrioToolbox
 
 __all__ = ["Host", "Toolbox", "open_host"]
 
@@ -23,9 +31,9 @@ Inner = TypeVar("Inner")
 
 def _awaited(
     method: Callable[Concatenate[Inner, P], Awaitable[T]],
-) -> Callable[Concatenate[Face[Inner], P], Coroutine[Any, Any, T]]:
+) -> Callable[Concatenate[Wrapper[Inner], P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
-    async def crossing(face: Face[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    async def crossing(face: Wrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
         if kwargs:
             reroute_progress(kwargs, functools.partial(soon_on, asyncio.get_running_loop()))
         return await face._thread.callers_loop.back(functools.partial(method, face._inner, *args, **kwargs))
@@ -35,9 +43,9 @@ def _awaited(
 
 def _iterated(
     method: Callable[Concatenate[TrioHost, P], AsyncIterator[T]], *, consumes: bool = False
-) -> Callable[Concatenate[HostFace, P], AsyncGenerator[T, None]]:
+) -> Callable[Concatenate[HostWrapper, P], AsyncGenerator[T, None]]:
     @functools.wraps(method)
-    async def crossing(face: HostFace, /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[T, None]:
+    async def crossing(face: HostWrapper, /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[T, None]:
         source = method(face._inner, *args, **kwargs)
         with closing(Relay(face._thread, source, face._unclaimed if consumes else deque())) as relay:
             while await face._thread.callers_loop.back(relay.fetch):
@@ -47,7 +55,7 @@ def _iterated(
     return crossing
 
 
-class Toolbox(ToolboxFace):
+class Toolbox(ToolboxWrapper):
     """`mcpledger.Toolbox` for asyncio. `Host.toolbox` makes one."""
 
     expand = _awaited(TrioToolbox.expand)
@@ -56,7 +64,7 @@ class Toolbox(ToolboxFace):
     wait = _awaited(TrioToolbox.wait)
 
 
-class Host(HostFace):
+class Host(HostWrapper):
     """`mcpledger.Host` for asyncio. `open_host` makes one, and any task may use it."""
 
     wait_ready = _awaited(TrioHost.wait_ready)
@@ -91,7 +99,7 @@ async def _opened(options: HostOptions) -> AsyncIterator[Host]:
     thread = HostThread()
     side = thread.callers_loop = AsyncioLoop(loop, thread)
     opening = loop.create_future()
-    life = Life(thread, options, functools.partial(soon_on, loop, settle, opening))
+    life = HostLifetime(thread, options, functools.partial(soon_on, loop, settle, opening))
     thread.submit(life.job)
     try:
         yield Host(await opening, thread)

@@ -6,12 +6,20 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Itera
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Concatenate, ParamSpec, TypeVar, Unpack
 
-from mcpledger.faces.blocking_side import NoLoop, Waiter
-from mcpledger.faces.face import Face, HostFace, Life, Relay, ToolboxFace, faced, reroute_progress
-from mcpledger.faces.thread import HostThread
 from mcpledger.host.assembly import Host as TrioHost
 from mcpledger.host.assembly import HostOptions, check_names
-from mcpledger.host.toolbox import Toolbox as TrioToolbox
+from mcpledger.loops.no_loop import NoLoop, Waiter
+from mcpledger.loops.thread import HostThread
+from mcpledger.loops.wrapper import (
+    HostLifetime,
+    HostWrapper,
+    Relay,
+    ToolboxWrapper,
+    Wrapper,
+    faced,
+    reroute_progress,
+)
+from mcpledger.toolbox.toolbox import Toolbox as TrioToolbox
 
 __all__ = ["Host", "Toolbox", "open_host"]
 
@@ -22,9 +30,9 @@ Inner = TypeVar("Inner")
 
 def _blocking(
     method: Callable[Concatenate[Inner, P], Awaitable[T]],
-) -> Callable[Concatenate[Face[Inner], P], T]:
+) -> Callable[Concatenate[Wrapper[Inner], P], T]:
     @functools.wraps(method)
-    def crossing(face: Face[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def crossing(face: Wrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
         waiter = Waiter(face._thread)
         reroute_progress(kwargs, waiter.soon)
         return waiter.run(functools.partial(method, face._inner, *args, **kwargs))
@@ -34,9 +42,9 @@ def _blocking(
 
 def _iterated(
     method: Callable[Concatenate[TrioHost, P], AsyncIterator[T]], *, consumes: bool = False
-) -> Callable[Concatenate[HostFace, P], Generator[T, None, None]]:
+) -> Callable[Concatenate[HostWrapper, P], Generator[T, None, None]]:
     @functools.wraps(method)
-    def crossing(face: HostFace, /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
+    def crossing(face: HostWrapper, /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
         source = method(face._inner, *args, **kwargs)
         with closing(Relay(face._thread, source, face._unclaimed if consumes else deque())) as relay:
             while Waiter(face._thread).run(relay.fetch):
@@ -45,7 +53,7 @@ def _iterated(
     return crossing
 
 
-class Toolbox(ToolboxFace):
+class Toolbox(ToolboxWrapper):
     """`mcpledger.Toolbox` with methods that block. `Host.toolbox` makes one."""
 
     expand = _blocking(TrioToolbox.expand)
@@ -54,7 +62,7 @@ class Toolbox(ToolboxFace):
     wait = _blocking(TrioToolbox.wait)
 
 
-class Host(HostFace):
+class Host(HostWrapper):
     """`mcpledger.Host` with methods that block. `open_host` makes one, and any thread may use it."""
 
     wait_ready = _blocking(TrioHost.wait_ready)
@@ -88,7 +96,7 @@ def _opened(options: HostOptions) -> Iterator[Host]:
     thread = HostThread()
     side = thread.callers_loop = NoLoop(thread)
     waiter = Waiter(thread)
-    life = Life(thread, options, waiter.deliver)
+    life = HostLifetime(thread, options, waiter.deliver)
     try:
         yield Host(waiter.wait_for(life.job), thread)
     finally:

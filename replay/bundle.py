@@ -24,7 +24,7 @@ from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.pages import Page, PageSource, decode_page, encode_page
 from mcpledger.events.records import FORMAT, KnownRecord, Record, encode
 from mcpledger.events.version import __version__
-from mcpledger.store.reading import Log, Row, as_rows
+from mcpledger.store.base import Log, Row, as_rows
 from mcpledger.store.sqlite import SqliteLog
 
 BUNDLE_FORMAT = 1

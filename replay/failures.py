@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mcpledger.events import inputs
 from mcpledger.events.kinds import Event, auth, lifecycle, tag_of, traffic
-from mcpledger.store.reading import Row
+from mcpledger.store.base import Row
 
 Mark = tuple[str, ...]
 

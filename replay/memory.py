@@ -6,7 +6,7 @@ from contextlib import suppress
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.pages import Page, PageSource
 from mcpledger.replay.bundle import is_checkpoint
-from mcpledger.store.reading import Row
+from mcpledger.store.base import Row
 
 
 def copy_pages(digests: Iterable[str], source: PageSource) -> PageSource:

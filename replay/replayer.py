@@ -16,7 +16,7 @@ from mcpledger.events.kinds.traffic import CallDeferred, CallEnded, CallResumed,
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import PageSource
 from mcpledger.events.records import NO_EFFECTS, Record, encode
-from mcpledger.store.reading import Row
+from mcpledger.store.base import Row
 
 DIVERGENCES_KEPT = 100
 

@@ -11,11 +11,11 @@ from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds import Event as Stored
 from mcpledger.events.kinds import tag_of
 from mcpledger.events.records import Record, encode
-from mcpledger.replay import wording
+from mcpledger.replay import describe
 from mcpledger.replay.replayer import Divergence, LogReplayer
-from mcpledger.replay.script import Script, purpose_of
+from mcpledger.replay.script.moves import Script, purpose_of
+from mcpledger.store.base import Row
 from mcpledger.store.history import Event, events_of
-from mcpledger.store.reading import Row
 from mcpledger.store.views import RunView
 
 _YEAR_9999_MS = 253_370_764_800_000
@@ -56,13 +56,13 @@ class Step:
     @property
     def summary(self) -> str:
         """The input, for a person. Its wording may change."""
-        return wording.describe_input(self._record.input, self._about)
+        return describe.describe_input(self._record.input, self._about)
 
     @property
     def actions(self) -> list[str]:
         """What the host then did, for a person. Their wording may change."""
         try:
-            return wording.describe_effects(
+            return describe.describe_effects(
                 msgspec.json.decode(self._record.effects, type=list[dict[str, Any]])
             )
         except msgspec.ValidationError:

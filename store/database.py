@@ -13,9 +13,9 @@ import msgspec
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.limits import KIB, MIB
 from mcpledger.events.records import FORMAT
+from mcpledger.store.base import LogDamaged
 from mcpledger.store.files import make_private_folder
 from mcpledger.store.presence import Presence
-from mcpledger.store.reading import LogDamaged
 
 APPLICATION_ID = 0x4D43504C  # "MCPL"
 LOCK_WAIT_S = 10
@@ -44,7 +44,7 @@ PRAGMA journal_mode = WAL;
 """
 
 
-class Settings(NamedTuple):
+class LogSettings(NamedTuple):
     """These live in the log, so that every process that opens it keeps the same bounds."""
 
     max_bytes: float = 1024 * MIB
@@ -57,9 +57,9 @@ class Settings(NamedTuple):
         return int(min(32 * MIB, max(self.max_bytes / 8, 256 * KIB)))
 
 
-def read_settings(db: sqlite3.Connection) -> Settings:
+def read_settings(db: sqlite3.Connection) -> LogSettings:
     stored = db.execute("SELECT name, value FROM settings").fetchall()
-    return Settings(**{name: value for name, value in stored if name in Settings._fields})
+    return LogSettings(**{name: value for name, value in stored if name in LogSettings._fields})
 
 
 def save_settings(path: Path, **values: float) -> None:

@@ -18,8 +18,8 @@ from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.gates import (
     ChoicesReset,
     Commanded,
-    Decision,
     EntryDecided,
+    SavedDecision,
     Switched,
     ToolDrifted,
     ToolsPinned,
@@ -62,14 +62,14 @@ class Decisions:
     drifts: dict[str, dict[str, ToolDrifted]] = field(default_factory=dict)  # Seen, and not approved.
     accepted: dict[str, ToolsPinned] = field(default_factory=dict)  # The latest approval of changes.
 
-    def in_force(self, servers: Container[str]) -> list[tuple[str, Decision]]:
+    def in_force(self, servers: Container[str]) -> list[tuple[str, SavedDecision]]:
         """What people have decided about the project and these servers, oldest first."""
-        found: list[tuple[str, Decision]] = [("", one) for one in (self.trust, self.reset) if one]
+        found: list[tuple[str, SavedDecision]] = [("", one) for one in (self.trust, self.reset) if one]
         for decided in (self.entries, self.switches, self.accepted):
             found += [(server, one) for server, one in decided.items() if server in servers]
         return sorted(found, key=lambda pair: pair[1].at)
 
-    def apply(self, server: str, decision: Decision) -> None:
+    def apply(self, server: str, decision: SavedDecision) -> None:
         match decision:
             case TrustDecided():
                 self.trust = decision
@@ -98,7 +98,7 @@ class Decisions:
 
 
 class News(NamedTuple):
-    decisions: list[tuple[str, Decision]]
+    decisions: list[tuple[str, SavedDecision]]
     position: int
     damaged: int
 
@@ -132,7 +132,7 @@ class DecisionLog:
         except OSError as error:
             raise LogUnavailable(f"{self.path} cannot be read: {error.strerror}") from None
         whole = data[: data.rfind(b"\n") + 1]  # A writer may be in the middle of the rest.
-        decisions: list[tuple[str, Decision]] = []
+        decisions: list[tuple[str, SavedDecision]] = []
         damaged = 0
         for text in whole.splitlines():
             try:
@@ -147,7 +147,7 @@ class DecisionLog:
                 damaged += 1
         return News(decisions, position + len(whole), damaged)
 
-    def append(self, *decisions: tuple[str, Decision]) -> None:
+    def append(self, *decisions: tuple[str, SavedDecision]) -> None:
         """Each with its server, or "" for the project. The time and the user are filled in."""
         from filelock import FileLock
 
@@ -178,11 +178,11 @@ def current_user() -> str:
         return "unknown"
 
 
-def stamped(decision: Decision) -> Decision:
+def stamped(decision: SavedDecision) -> SavedDecision:
     who, at = decision.who or current_user(), decision.at or time.time_ns() // 1_000_000
     return msgspec.structs.replace(decision, who=who, at=at)
 
 
-def _encode(server: str, decision: Decision) -> bytes:
+def _encode(server: str, decision: SavedDecision) -> bytes:
     event = msgspec.Raw(msgspec.json.encode(stamped(decision)))
     return msgspec.json.encode(_Line(FORMAT, server, event)) + b"\n"

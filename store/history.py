@@ -8,7 +8,7 @@ from typing import Any
 
 from mcpledger.events import kinds
 from mcpledger.events.records import UnknownEvent, event_fields
-from mcpledger.store.reading import Row
+from mcpledger.store.base import Row
 
 _FRACTIONS = [f".{ms:03}Z" for ms in range(1000)]
 

@@ -13,14 +13,14 @@ from mcpledger.events.inputs import Checkpoint, Observed
 from mcpledger.events.kinds import Event, runs
 from mcpledger.events.pages import Page, content_digest, encode_page
 from mcpledger.events.records import Record, chain, chain_start, encode
-from mcpledger.events.specs import Memory
+from mcpledger.events.specs import ServerCache
+from mcpledger.store.base import as_stored
 from mcpledger.store.clock import RunClock, off_loop
-from mcpledger.store.reading import as_stored
 from mcpledger.store.sqlite import Busy, SqliteLog, SqliteWriter
 from mcpledger.store.views import RunView
 
 _INLINE_BYTES_MAX = 256 * 1024
-_NO_MEMORY = Memory()
+_NO_MEMORY = ServerCache()
 
 
 class Batch:
@@ -32,7 +32,7 @@ class Batch:
         self.bodies: list[bytes] = []
         self.segments: dict[int, int] = {}
         self.pages: dict[str, bytes] = {}
-        self.memories: dict[str, Memory] = {}
+        self.memories: dict[str, ServerCache] = {}
         self.size = 0
         self.is_committed = is_committed  # None until it has been tried.
         for batch in lost:  # Later records still name these.

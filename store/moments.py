@@ -1,6 +1,6 @@
 """Turns a point in a log into a run and the last of its records that counts. None for that means all."""
 
-from mcpledger.store.reading import RETENTION, Log, Store
+from mcpledger.store.base import RETENTION, Log, Store
 
 Moment = tuple[str, int | None]
 

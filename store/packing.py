@@ -14,8 +14,8 @@ from typing import Any
 import msgspec
 
 from mcpledger.events.limits import KIB, MIB
-from mcpledger.events.records import KNOWN_ENTRIES, Entry
-from mcpledger.store.reading import Cells, Placed, Row, as_rows
+from mcpledger.events.records import KNOWN_ENTRIES, RecordEvents
+from mcpledger.store.base import Cells, Placed, Row, as_rows
 
 STRETCH = 8_000  # Numbers of `seq`. Fewer would be read before the thread has had its turn at the lock.
 _HASH_BYTES = 32
@@ -46,7 +46,7 @@ class Stretch:
     def entries(self) -> Iterator[Placed]:
         return zip(self.seqs, self.runs, chain.from_iterable(self._decoded()), strict=True)
 
-    def _decoded(self) -> Iterator[Iterable[Entry]]:
+    def _decoded(self) -> Iterator[Iterable[RecordEvents]]:
         done = 0
         for lines in self._pieces():
             try:

@@ -10,8 +10,8 @@ import msgspec
 
 from mcpledger.events.errors import ConfigError, LogUnavailable
 from mcpledger.events.pages import Page, decode_page
+from mcpledger.store.base import RETENTION, Head, Removals, Row, as_rows, batch_sizes
 from mcpledger.store.database import refuse_newer
-from mcpledger.store.reading import RETENTION, Head, Removals, Row, as_rows, batch_sizes
 
 _ROWS_AT_ONCE = 2_000
 _PATIENCE = {

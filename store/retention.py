@@ -14,9 +14,9 @@ from mcpledger.events.kinds.runs import Cut, Pruned
 from mcpledger.events.limits import MIB
 from mcpledger.events.records import Record, chain, chain_start, encode
 from mcpledger.store import database
-from mcpledger.store.database import Settings, translated
+from mcpledger.store.base import RETENTION, Row, digests_in
+from mcpledger.store.database import LogSettings, translated
 from mcpledger.store.presence import Presence
-from mcpledger.store.reading import RETENTION, Row, digests_in
 from mcpledger.store.sqlite import last_pruning
 
 _STEP_BYTES = 4 * MIB  # Of one transaction, for which other writers wait.
@@ -79,7 +79,9 @@ def prune(path: Path, who: str, *, dry_run: bool = False, **bounds: float) -> It
 
 
 class _Pruning:
-    def __init__(self, db: sqlite3.Connection, presence: Presence, settings: Settings, dry_run: bool) -> None:
+    def __init__(
+        self, db: sqlite3.Connection, presence: Presence, settings: LogSettings, dry_run: bool
+    ) -> None:
         self._db, self._settings, self._dry_run = db, settings, dry_run
         self.queue = [_Segment(*found) for found in db.execute(_SEGMENTS)][::-1]
         # Asked second: a run that starts in between is then not in the queue.
@@ -178,7 +180,7 @@ class _Pruning:
         db.executemany("DELETE FROM pages WHERE digest = ?", [row for row in unused if row[0] not in cached])
 
 
-def _room(settings: Settings) -> float:
+def _room(settings: LogSettings) -> float:
     """The WAL counts with its share, not its size: a reader that pins it must not cost any history."""
     return max(settings.max_bytes - settings.wal_bytes * 1.25, settings.max_bytes / 2)
 

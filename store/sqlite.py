@@ -17,12 +17,9 @@ from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.runs import Pruned
 from mcpledger.events.pages import Page, decode_page
 from mcpledger.events.records import KNOWN_RECORDS, Record
-from mcpledger.events.specs import Memory
+from mcpledger.events.specs import ServerCache
 from mcpledger.store import database
-from mcpledger.store.database import LOCK_WAIT_S, translated
-from mcpledger.store.packing import STRETCH, Stretch, stretches
-from mcpledger.store.presence import Presence
-from mcpledger.store.reading import (
+from mcpledger.store.base import (
     PAGE_MARK,
     RETENTION,
     Cells,
@@ -35,6 +32,9 @@ from mcpledger.store.reading import (
     digests_in,
     entries_of,
 )
+from mcpledger.store.database import LOCK_WAIT_S, translated
+from mcpledger.store.packing import STRETCH, Stretch, stretches
+from mcpledger.store.presence import Presence
 from mcpledger.store.salvage import salvage
 
 _RUN_ID = "(SELECT id FROM runs WHERE name = ?)"
@@ -119,11 +119,11 @@ class SqliteLog:
         with translated(self.path, "read"):
             return int(self._db.execute("SELECT max(seq) FROM records").fetchone()[0] or 0)
 
-    def memory(self, key: str) -> Memory:
+    def memory(self, key: str) -> ServerCache:
         """The listing cache: a fold over all runs, kept up to date by their writers."""
         with translated(self.path, "read"):
             found = self._db.execute("SELECT memory FROM memories WHERE key = ?", (key,)).fetchone()
-            return msgspec.json.decode(found[0], type=Memory) if found else Memory()
+            return msgspec.json.decode(found[0], type=ServerCache) if found else ServerCache()
 
     def page_content(self, digest: str) -> bytes | None:
         with translated(self.path, "read"):
@@ -145,7 +145,7 @@ class SqliteLog:
             found = str(db.execute("PRAGMA integrity_check(1)").fetchone()[0])
             return "" if found == "ok" else found.splitlines()[-1]
 
-    def settings(self) -> database.Settings:
+    def settings(self) -> database.LogSettings:
         with translated(self.path, "read"):
             return database.read_settings(self._db)
 
@@ -252,7 +252,7 @@ class SqliteWriter:
         records: Sequence[tuple[bytes, bytes]],
         segments: Mapping[int, int],
         pages: Mapping[str, bytes],
-        memories: Mapping[str, Memory],
+        memories: Mapping[str, ServerCache],
         size: int,
         *,
         wait: bool,
@@ -291,7 +291,7 @@ class SqliteWriter:
         records: Sequence[tuple[bytes, bytes]],
         segments: Mapping[int, int],
         pages: Mapping[str, bytes],
-        memories: Mapping[str, Memory],
+        memories: Mapping[str, ServerCache],
     ) -> int:
         """Returns the segment that is open afterwards."""
         db, run, segment = self._db, self._run, self._segment

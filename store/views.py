@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from mcpledger.events.kinds import Event, auth, lifecycle, runs, tag_of
 from mcpledger.events.pages import Item, PageSource, items_of
-from mcpledger.events.specs import LIST_CAPABILITIES, Listing, ListKind, Memory, Standing
-from mcpledger.store.reading import Log
+from mcpledger.events.specs import LIST_CAPABILITIES, Listing, ListKind, ServerCache, ServerState
+from mcpledger.store.base import Log
 
 ACTIVE_STATES = ("idle", "pending", "connected", "reconnecting")
 OFFERING_STATES = ("idle", "connected")
@@ -17,7 +17,7 @@ OFFERING_STATES = ("idle", "connected")
 class RunView:
     def __init__(self) -> None:
         self.header: runs.RunHeader | None = None
-        self.servers: dict[str, Standing] = {}
+        self.servers: dict[str, ServerState] = {}
         self.has_ended = False
         self._is_interrupted = False
         self.version = 0  # Rises with every change, so that readers can keep what they derive.
@@ -36,7 +36,9 @@ class RunView:
                 continue
             elif isinstance(event, lifecycle.Configured):
                 running = self.servers[server].processes if server in self.servers else {}
-                self.servers[server] = Standing(event.spec, since=time, known=event.known, processes=running)
+                self.servers[server] = ServerState(
+                    event.spec, since=time, known=event.known, processes=running
+                )
             elif isinstance(event, runs.SegmentOpened):
                 self.header, self.servers = event.header, dict(event.servers)
             elif isinstance(event, lifecycle.Removed):
@@ -70,7 +72,7 @@ def fold_run(log: Log, run: str, until: int | None = None) -> RunView:
     return view
 
 
-def known_items(standing: Standing, kind: ListKind, pages: PageSource) -> dict[str, Item]:
+def known_items(standing: ServerState, kind: ListKind, pages: PageSource) -> dict[str, Item]:
     """What the server last listed, by the name that callers use, whether or not it is connected."""
     listing = standing.known.listings.get(kind, Listing())
     prefix = standing.spec.prefix if kind == "tools" else ""
@@ -81,23 +83,23 @@ def known_items(standing: Standing, kind: ListKind, pages: PageSource) -> dict[s
     }
 
 
-def offered_items(standing: Standing, kind: ListKind, pages: PageSource) -> dict[str, Item]:
+def offered_items(standing: ServerState, kind: ListKind, pages: PageSource) -> dict[str, Item]:
     """The registry: what can be used now, or after a start on demand."""
     items = known_items(standing, kind, pages) if standing.state in OFFERING_STATES else {}
     return {name: item for name, item in items.items() if kind != "tools" or name not in standing.hidden}
 
 
-def tool_count(standing: Standing) -> int:
+def tool_count(standing: ServerState) -> int:
     listing = standing.known.listings.get("tools")
     return listing.count - len(standing.hidden) if listing and standing.state in OFFERING_STATES else 0
 
 
-def _entered(standing: Standing, event: Any, time: int) -> Standing:
+def _entered(standing: ServerState, event: Any, time: int) -> ServerState:
     gate, fix = getattr(event, "gate", ""), getattr(event, "fix", "")
     return replace(standing, state=tag_of(event), since=time, reason=event.reason, gate=gate, fix=fix)
 
 
-def _connected(standing: Standing, event: lifecycle.Connected, time: int) -> Standing:
+def _connected(standing: ServerState, event: lifecycle.Connected, time: int) -> ServerState:
     listings = standing.known.listings
     declared = {kind: listings[kind] for kind in listings if LIST_CAPABILITIES[kind] in event.capabilities}
     known = replace(standing.known, instructions=event.instructions, listings=declared)
@@ -105,31 +107,31 @@ def _connected(standing: Standing, event: lifecycle.Connected, time: int) -> Sta
     return replace(standing, revision=event.revision, capabilities=event.capabilities, known=known)
 
 
-def _listed(standing: Standing, event: lifecycle.Listed, _time: int) -> Standing:
+def _listed(standing: ServerState, event: lifecycle.Listed, _time: int) -> ServerState:
     known = replace(standing.known, listings=standing.known.listings | {event.kind: event.listing})
     has_recovered = event.kind == "tools" and standing.state == "connected"
     return replace(standing, known=known, reason="" if has_recovered else standing.reason)
 
 
-def _list_failed(standing: Standing, event: lifecycle.ListFailed, _time: int) -> Standing:
+def _list_failed(standing: ServerState, event: lifecycle.ListFailed, _time: int) -> ServerState:
     listings = {k: v for k, v in standing.known.listings.items() if event.kept or k != event.kind}
     return replace(standing, known=replace(standing.known, listings=listings))
 
 
-def _learned(standing: Standing, event: lifecycle.RevisionLearned, time: int) -> Standing:
+def _learned(standing: ServerState, event: lifecycle.RevisionLearned, time: int) -> ServerState:
     return replace(standing, known=replace(standing.known, revision=event.revision, learned_at=time))
 
 
-def _account_changed(standing: Standing, event: auth.SignedIn | auth.SignedOut, _time: int) -> Standing:
+def _account_changed(standing: ServerState, event: auth.SignedIn | auth.SignedOut, _time: int) -> ServerState:
     spec = replace(standing.spec, account=event.account if isinstance(event, auth.SignedIn) else "")
-    return replace(standing, spec=spec, known=Memory(standing.known.revision, standing.known.learned_at))
+    return replace(standing, spec=spec, known=ServerCache(standing.known.revision, standing.known.learned_at))
 
 
-def _process_started(standing: Standing, event: lifecycle.ProcessStarted, _time: int) -> Standing:
+def _process_started(standing: ServerState, event: lifecycle.ProcessStarted, _time: int) -> ServerState:
     return replace(standing, processes=standing.processes | {event.pid: event.started})
 
 
-def _process_ended(standing: Standing, event: lifecycle.ProcessEnded, _time: int) -> Standing:
+def _process_ended(standing: ServerState, event: lifecycle.ProcessEnded, _time: int) -> ServerState:
     return replace(
         standing, processes={pid: at for pid, at in standing.processes.items() if pid != event.pid}
     )
@@ -143,7 +145,7 @@ _STRUCTURAL = {
     runs.Gap,
     runs.RunEnded,
 }
-_FOLDS: dict[type[Event], Callable[[Standing, Any, int], Standing]] = {
+_FOLDS: dict[type[Event], Callable[[ServerState, Any, int], ServerState]] = {
     lifecycle.Invalid: _entered,
     lifecycle.PolicyRejected: _entered,
     lifecycle.NeedsApproval: _entered,

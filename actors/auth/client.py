@@ -11,10 +11,10 @@ from mcp.client import oauth
 
 from mcpledger.actors.auth import grants
 from mcpledger.actors.auth.failures import AuthFailure
-from mcpledger.actors.auth.login import Login, SignInRequest, Trip
+from mcpledger.actors.auth.login import AuthorizationFlow, Login, SignInRequest
 from mcpledger.actors.auth.notes import Note
-from mcpledger.actors.auth.settings import Settings
-from mcpledger.actors.auth.steps import Steps, Teaching, explained, http_client, registered
+from mcpledger.actors.auth.settings import OAuthSettings
+from mcpledger.actors.auth.steps import RedactingTokenStore, Steps, explained, http_client, registered
 from mcpledger.actors.auth.vault import Vault
 from mcpledger.events.redaction import Redactor
 
@@ -34,7 +34,7 @@ class Client:
         self,
         server: str,
         url: str,
-        settings: Settings,
+        settings: OAuthSettings,
         login: Login,
         vault: Vault,
         redactor: Redactor,
@@ -64,7 +64,7 @@ class Client:
                 return renewed
         raise AuthFailure("signed out")
 
-    async def start(self, header: str, redirect_uri: str) -> Trip:
+    async def start(self, header: str, redirect_uri: str) -> AuthorizationFlow:
         with explained(self._redactor):
             if self._is_granted:
                 steps, challenge = Steps(is_provider=True), None
@@ -83,7 +83,7 @@ class Client:
                 await auth.finish_authorization(url, session_id=session)
 
         request = SignInRequest(self._server, started.url, steps.issuer, " ".join(steps.scopes))
-        return Trip(request, started.state, finish)
+        return AuthorizationFlow(request, started.state, finish)
 
     async def sign_out(self) -> bool:
         """Returns whether the authorization server confirmed that the sign-in is void."""
@@ -166,7 +166,7 @@ class Client:
     ) -> oauth.UserAuth:
         app = oauth.OAuthApp(
             "mcpledger",
-            store=Teaching(store, self._vault),
+            store=RedactingTokenStore(store, self._vault),
             client_metadata_url=self._settings.client_metadata_url or None,
             server_settings={url: chosen},
             steps=steps,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.login import SIGN_IN_S, Login, Show, SignInRequest, login_name
-from mcpledger.actors.auth.settings import Settings, read_settings
+from mcpledger.actors.auth.settings import OAuthSettings, read_settings
 from mcpledger.actors.auth.vault import Vault
 from mcpledger.actors.endpoint import Endpoint
 from mcpledger.actors.transports.base import Credentials, Unusable
@@ -32,7 +32,7 @@ _GRANTS = {
 
 
 @dataclass
-class Keeper:
+class OAuthContext:
     """What the entries of one host share."""
 
     vault: Vault
@@ -43,13 +43,13 @@ class Keeper:
     command: Callable[[str], str]  # What to type to sign in to a server.
     logins: dict[str, Login] = field(default_factory=dict)
 
-    def login(self, server: str, url: str, settings: Settings) -> Login:
+    def login(self, server: str, url: str, settings: OAuthSettings) -> Login:
         name = login_name(server, url, settings)
         return self.logins.setdefault(name, Login(self.vault, name))
 
 
 class OAuthCredentials(Credentials):
-    def __init__(self, server: str, url: str, settings: Settings, keeper: Keeper) -> None:
+    def __init__(self, server: str, url: str, settings: OAuthSettings, keeper: OAuthContext) -> None:
         self.settings, self.login = settings, keeper.login(server, url, settings)
         self._server, self._url, self._keeper = server, url, keeper
         self._client: Client | None = None

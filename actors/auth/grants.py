@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from mcp.client import oauth
 
-from mcpledger.actors.auth.settings import Settings
+from mcpledger.actors.auth.settings import OAuthSettings
 from mcpledger.actors.auth.steps import discover_provider, http_client, registered
 from mcpledger.actors.auth.vault import Learn
 
@@ -26,7 +26,7 @@ _CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512", "se
 
 
 class Proofs:
-    def __init__(self, settings: Settings, project: Path, learn: Learn) -> None:
+    def __init__(self, settings: OAuthSettings, project: Path, learn: Learn) -> None:
         self._settings, self._project, self._learn = settings, project, learn
 
     async def assertion(self, _context: object = None) -> str:

@@ -7,8 +7,8 @@ import msgspec
 
 from mcpledger.actors import processes
 from mcpledger.actors.auth.failures import AuthFailure
-from mcpledger.actors.capturing import Captured, capture
 from mcpledger.actors.endpoint import HEADER_NAME, HeadersHelper
+from mcpledger.actors.subprocesses import Captured, capture
 from mcpledger.actors.transports.base import Credentials, Unusable
 from mcpledger.events.effects import Authorize
 from mcpledger.events.inputs import Authorized

@@ -11,7 +11,7 @@ import trio
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.loopback import Loopback
 from mcpledger.actors.auth.notes import name_for
-from mcpledger.actors.auth.settings import Settings
+from mcpledger.actors.auth.settings import OAuthSettings
 from mcpledger.actors.auth.vault import Vault
 from mcpledger.store.decisions import current_user
 
@@ -28,7 +28,7 @@ class SignInRequest:
     scope: str
 
 
-class Trip(NamedTuple):
+class AuthorizationFlow(NamedTuple):
     request: SignInRequest
     state: str
     finish: Callable[[str], Awaitable[object]]  # Trades the URL that the browser came back to for tokens.
@@ -45,7 +45,7 @@ async def open_browser(request: SignInRequest) -> bool:
     return await trio.to_thread.run_sync(webbrowser.open, request.url, abandon_on_cancel=True)
 
 
-def login_name(server: str, url: str, settings: Settings) -> str:
+def login_name(server: str, url: str, settings: OAuthSettings) -> str:
     """Entries share a sign-in if they agree on all of this. Two names for one URL are two accounts."""
     if settings.grant == "token_exchange":
         # Nobody is asked before an exchange, so an entry could otherwise collect another server's tokens.
@@ -96,7 +96,7 @@ class Login:
             self.interrupt()
 
     async def sign_in(
-        self, start: Callable[[str], Awaitable[Trip]], port: int, show: Show, timeout: float
+        self, start: Callable[[str], Awaitable[AuthorizationFlow]], port: int, show: Show, timeout: float
     ) -> None:
         """`start` takes the redirect URI. Whoever waits behind a sign-in that works needs none."""
         before = self.account()
@@ -118,7 +118,9 @@ class Login:
                 raise AuthFailure(f"nobody finished the sign-in within {timeout:g} s")
             raise AuthFailure(problem or "the sign-in was interrupted")
 
-    async def _wait(self, trip: Trip, loopback: Loopback, show: Show, waiting: trio.CancelScope) -> str:
+    async def _wait(
+        self, trip: AuthorizationFlow, loopback: Loopback, show: Show, waiting: trio.CancelScope
+    ) -> str:
         """Returns what went wrong, if anything is known to have."""
         problems: list[str] = []
         only_one = trio.Lock()
@@ -149,7 +151,7 @@ class Login:
                 nursery.start_soon(ask)
         return "".join(problems[:1])
 
-    async def _finish(self, trip: Trip, url: str) -> str:
+    async def _finish(self, trip: AuthorizationFlow, url: str) -> str:
         answer = parse_qs(url.partition("?")[2].partition("#")[0])
         self._learn(answer.get("code", ()))
         if not answer.keys() & {"state", "code", "error"}:

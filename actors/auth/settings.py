@@ -15,7 +15,7 @@ _PORT_VARIABLE = "MCP_OAUTH_CALLBACK_PORT"
 _URL_KEYS = ("issuer", "authServerMetadataUrl", "clientMetadataUrl", "idpIssuer")
 
 
-class Settings(msgspec.Struct, frozen=True, rename="camel"):
+class OAuthSettings(msgspec.Struct, frozen=True, rename="camel"):
     grant: Literal["authorization_code", "client_credentials", "jwt_bearer", "token_exchange"] = (
         "authorization_code"
     )
@@ -73,9 +73,9 @@ class Settings(msgspec.Struct, frozen=True, rename="camel"):
             raise AuthFailure(f"{_PORT_VARIABLE} must be a number from 1 to 65535") from None
 
 
-def read_settings(oauth: Mapping[str, Any], warn: Callable[[str], object] = str) -> Settings:
+def read_settings(oauth: Mapping[str, Any], warn: Callable[[str], object] = str) -> OAuthSettings:
     """Raises `ValueError`, with a message that names the key and holds no secret."""
-    known = Settings.__struct_encode_fields__
+    known = OAuthSettings.__struct_encode_fields__
     for key in sorted(oauth.keys() - known):
         near = difflib.get_close_matches(key, known, n=1)
         warn(f"oauth.{key} is unknown and has no effect" + (f"; did you mean {near[0]}?" if near else ""))
@@ -86,7 +86,7 @@ def read_settings(oauth: Mapping[str, Any], warn: Callable[[str], object] = str)
     }
     try:
         # Not strict, since a port that comes from a variable is text.
-        settings = msgspec.convert(given, Settings, strict=False)
+        settings = msgspec.convert(given, OAuthSettings, strict=False)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).rpartition(" - at `$")
         if place == ".grant`":
@@ -111,7 +111,7 @@ def is_safe_url(url: str) -> bool:
         return False
 
 
-def _check_together(settings: Settings) -> None:
+def _check_together(settings: OAuthSettings) -> None:
     grant, has_key = settings.grant, settings.has_key
     if not settings.client_id and (settings.client_secret or has_key):
         raise ValueError("oauth has a client's secret or key, but no clientId")

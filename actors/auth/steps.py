@@ -77,7 +77,7 @@ class Steps(oauth.OAuthSteps):
         return self.scopes
 
 
-class Teaching:
+class RedactingTokenStore:
     """A store that names every secret in it to the redactor, before anything can use or echo it."""
 
     def __init__(self, store: oauth.OAuthStore, vault: Vault) -> None:

@@ -11,7 +11,7 @@ import trio
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.keys import Key
 from mcpledger.actors.auth.notes import Note, name_for
-from mcpledger.actors.auth.settings import Settings, read_settings
+from mcpledger.actors.auth.settings import OAuthSettings, read_settings
 from mcpledger.events.errors import ConfigError
 from mcpledger.store.clock import off_loop
 
@@ -67,7 +67,7 @@ class Vault:
     async def secret(self, url: str, client_id: str) -> str:
         return await self._swap_secret(url, client_id, None) if self.has_secret(url, client_id) else ""
 
-    async def keep_secret(self, url: str, settings: Settings, secret: str) -> None:
+    async def keep_secret(self, url: str, settings: OAuthSettings, secret: str) -> None:
         client_id = settings.client_id
         await self._swap_secret(url, client_id, secret)
         self.issuer_of_secret(url, client_id).write(f"{settings.issuer} {settings.auth_server_metadata_url}")

@@ -5,9 +5,9 @@ no clock, randomness or I/O: time comes with each input, and jitter from a recor
 always give the same decisions, and that is all that replay needs.
 """
 
+from mcpledger.actors.machine.dispatch import step
 from mcpledger.actors.machine.links import opening
 from mcpledger.actors.machine.state import Machine, checkpoint, restore
-from mcpledger.actors.machine.stepping import step
 
 # Raise this whenever a recorded input would now be decided differently, or the state's shape changes.
 RULES = 1

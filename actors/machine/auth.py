@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from mcpledger.actors.machine import diagnosis, lifecycle, links, requests
-from mcpledger.actors.machine.state import Link, Machine, Request
+from mcpledger.actors.machine.state import Link, Machine, PendingRequest
 from mcpledger.actors.machine.transitions import BLOCKED, CONNECTING, enter
 from mcpledger.events.effects import Authorize
 from mcpledger.events.inputs import AccountChanged, Authorized, Lost, Opened, Rejected
@@ -19,7 +19,7 @@ from mcpledger.events.kinds.auth import (
     StepUpNeeded,
 )
 from mcpledger.events.kinds.lifecycle import Expired
-from mcpledger.events.specs import LIST_CAPABILITIES, Memory
+from mcpledger.events.specs import LIST_CAPABILITIES, ServerCache
 
 _STEP_UPS_MAX = 2
 _KEY_HEADER = re.compile(r"(?i)key|token|secret|auth")
@@ -32,7 +32,7 @@ def is_challenge(m: Machine, rejected: Rejected) -> bool:
     return rejected.status == 401
 
 
-def challenged(m: Machine, link: Link, request: Request | None, rejected: Rejected) -> bool:
+def challenged(m: Machine, link: Link, request: PendingRequest | None, rejected: Rejected) -> bool:
     """Returns whether better credentials are here or on their way, so that the work may be tried again."""
     credentials, reason = m.credentials, diagnosis.explain(rejected)
     if link is not m.link:
@@ -153,10 +153,10 @@ def _change_account(m: Machine, account: str, who: str) -> None:
     if not account:
         m.credentials.generation = 0
     # What one account was shown is not offered to the next.
-    m.remember(Memory(m.known.revision, m.known.learned_at))
+    m.remember(ServerCache(m.known.revision, m.known.learned_at))
 
 
-def _step_up(m: Machine, link: Link, request: Request | None, rejected: Rejected) -> bool:
+def _step_up(m: Machine, link: Link, request: PendingRequest | None, rejected: Rejected) -> bool:
     scope = rejected.challenge.scope if rejected.challenge else ""
     m.events.append(StepUpNeeded(scope))
     if request is not None and _is_dispensable(link, request):
@@ -170,7 +170,7 @@ def _step_up(m: Machine, link: Link, request: Request | None, rejected: Rejected
     return False
 
 
-def _is_dispensable(link: Link, request: Request) -> bool:
+def _is_dispensable(link: Link, request: PendingRequest) -> bool:
     """Nobody is asked for a wider scope, and no tool is lost, over work that nobody is waiting for."""
     if request.purpose == "list":
         return request.subject != "tools" and link.declares("tools")

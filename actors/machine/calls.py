@@ -2,9 +2,9 @@
 
 from mcpledger.actors.machine import auth, diagnosis, discovery, lifecycle, links, liveness, requests
 from mcpledger.actors.machine.diagnosis import Ending
-from mcpledger.actors.machine.state import Link, Machine, OpenCall, Request
+from mcpledger.actors.machine.state import Link, Machine, OpenCall, PendingRequest
 from mcpledger.actors.machine.transitions import CONNECTING
-from mcpledger.events.effects import Answer, Consult, Listen, Send
+from mcpledger.events.effects import Answer, Listen, RunCallback, Send
 from mcpledger.events.inputs import Broken, Call, Cancel, Rejected, Reply, Unreadable
 from mcpledger.events.kinds.traffic import CallEnded, CallResumed, CallStarted, InputRequested
 
@@ -101,7 +101,7 @@ def replied(m: Machine, link: Link, call: OpenCall, reply: Reply) -> None:
         m.effects.append(Answer(asked.call, keep=_keep(m, link, call, reply) if reply.ttl_ms else ""))
 
 
-def ended_badly(m: Machine, link: Link, request: Request, ending: Ending) -> None:
+def ended_badly(m: Machine, link: Link, request: PendingRequest, ending: Ending) -> None:
     """Everything else, once `routing` has dealt with what it means for the connection."""
     call, reason, error = m.calls[request.call], diagnosis.explain(ending), diagnosis.error_of(ending)
     if isinstance(ending, Unreadable):
@@ -128,7 +128,7 @@ def turned_away(m: Machine, call: OpenCall, reason: str) -> None:
     requests.defer(m, call, "refused", reason)
 
 
-def resume_later(m: Machine, link: Link, number: int, request: Request, broken: Broken) -> bool:
+def resume_later(m: Machine, link: Link, number: int, request: PendingRequest, broken: Broken) -> bool:
     """A stream with an event id can be asked for its rest. That does not run the call again."""
     if broken.messages or m.now - request.sent_at >= _LASTING_STREAM_MS:
         request.barren_resumes = 0
@@ -196,7 +196,7 @@ def _continue_with_input(m: Machine, link: Link, call: OpenCall, needs: tuple[st
         call.request, call.silent_at, call.outcome = 0, None, "unknown"
         requests.pause(m, call)
         m.events.append(InputRequested(needs, call.asked.call))
-        m.effects.append(Consult(link.attempt, call=call.asked.call))
+        m.effects.append(RunCallback(link.attempt, call=call.asked.call))
 
 
 def _keep(m: Machine, link: Link, call: OpenCall, reply: Reply) -> str:

@@ -4,9 +4,9 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from mcpledger.actors.machine import diagnosis, lifecycle, listening, requests
+from mcpledger.actors.machine import diagnosis, lifecycle, notifications, requests
 from mcpledger.actors.machine.diagnosis import Ending
-from mcpledger.actors.machine.state import Fetch, Link, Machine, Request
+from mcpledger.actors.machine.state import Fetch, Link, Machine, PendingRequest
 from mcpledger.events.inputs import Reply
 from mcpledger.events.kinds.lifecycle import Listed, ListFailed
 from mcpledger.events.names import renamed_tools
@@ -26,7 +26,7 @@ _UNANNOUNCED_MS = 60_000  # The life of a list that has no time to live and no n
 
 def start(m: Machine, link: Link) -> None:
     link.lists = {kind: Fetch() for kind, needs in LIST_CAPABILITIES.items() if link.declares(needs)}
-    listening.start(m, link)
+    notifications.start(m, link)
     for kind in link.lists:
         _first_page(m, link, kind)
     finish_if_settled(m, link)
@@ -81,7 +81,7 @@ def timer_fired(m: Machine, link: Link, subject: str) -> None:
         _first_page(m, link, kind)
 
 
-def page_ended(m: Machine, link: Link, request: Request, ending: Ending) -> None:
+def page_ended(m: Machine, link: Link, request: PendingRequest, ending: Ending) -> None:
     kind = cast(ListKind, request.subject)
     fetch = link.lists[kind]
     if isinstance(ending, Reply) and ending.page:
@@ -95,7 +95,7 @@ def page_ended(m: Machine, link: Link, request: Request, ending: Ending) -> None
         _give_up(m, link, kind, diagnosis.explain(ending))
 
 
-def retry(m: Machine, link: Link, request: Request, reason: str) -> None:
+def retry(m: Machine, link: Link, request: PendingRequest, reason: str) -> None:
     kind = cast(ListKind, request.subject)
     fetch = link.lists[kind]
     if fetch.retries >= m.limits.list_retries:
@@ -162,7 +162,7 @@ def _complete(m: Machine, link: Link, kind: ListKind, reason: str = "") -> None:
     fetch.unchanged = fetch.unchanged + 1 if is_unchanged else 0
     if fetch.ttl_ms:
         fetch.stale_at = m.now + max(fetch.ttl_ms, _FRESH_MIN_MS)
-    elif link.is_modern and not listening.tells_of(link, LIST_CAPABILITIES[kind]):
+    elif link.is_modern and not notifications.tells_of(link, LIST_CAPABILITIES[kind]):
         fetch.stale_at = m.now + _UNANNOUNCED_MS
     _rest(m, link, kind)
 

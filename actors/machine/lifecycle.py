@@ -3,7 +3,7 @@
 from msgspec.structs import asdict, replace
 
 from mcpledger.actors.machine import links, requests
-from mcpledger.actors.machine.state import Credentials, Link, Machine, OpenCall
+from mcpledger.actors.machine.state import CredentialState, Link, Machine, OpenCall
 from mcpledger.actors.machine.transitions import BLOCKED, CONNECTING, enter
 from mcpledger.events import inputs
 from mcpledger.events.effects import Open
@@ -47,7 +47,7 @@ def configure(m: Machine, given: inputs.Configure) -> None:
 def connect(m: Machine, reason: str = "") -> None:
     """Start afresh, with a full budget."""
     m.failures, m.exits, m.fallback = 0, [], ""
-    m.credentials = Credentials(m.credentials.round, generation=m.credentials.generation)
+    m.credentials = CredentialState(m.credentials.round, generation=m.credentials.generation)
     is_live = m.state in ("connected", "reconnecting")
     enter(m, events.Reconnecting(reason) if is_live else events.Pending(reason))
     links.queue_attempt(m)
@@ -215,7 +215,7 @@ def _adopt(m: Machine, given: inputs.Begin) -> None:
     m.spec, m.seed, m.state, m.since = given.spec, given.seed, given.state, m.now
     m.attempt, m.failures, m.exits = given.attempt, given.failures, list(given.exits)
     m.subscriptions, m.fallback = list(given.subscriptions), given.fallback
-    m.reason, m.credentials = given.reason, Credentials(**asdict(given.credentials))
+    m.reason, m.credentials = given.reason, CredentialState(**asdict(given.credentials))
     m.remember(given.known)
     m.link = Link(m.attempt, "sse" if m.fallback == "sse" else m.wire)
     for call in given.waiting:

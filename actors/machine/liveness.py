@@ -2,7 +2,7 @@
 
 from mcpledger.actors.machine import diagnosis, lifecycle, requests
 from mcpledger.actors.machine.diagnosis import Ending
-from mcpledger.actors.machine.state import Link, Machine, Request
+from mcpledger.actors.machine.state import Link, Machine, PendingRequest
 from mcpledger.events.inputs import Lost
 from mcpledger.events.kinds.lifecycle import Probed
 from mcpledger.events.specs import LIST_METHODS
@@ -28,7 +28,7 @@ def heard(m: Machine, link: Link) -> None:
     _drop_checks(m, link)
 
 
-def check_ended(m: Machine, link: Link, _request: Request, ending: Ending) -> None:
+def check_ended(m: Machine, link: Link, _request: PendingRequest, ending: Ending) -> None:
     # A proxy's 5xx or a dropped stream says nothing good about the server behind it.
     if diagnosis.is_transient(ending):
         unanswered(m, link, diagnosis.explain(ending))

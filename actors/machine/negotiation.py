@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from mcpledger.actors.machine import auth, diagnosis, discovery, lifecycle, links, requests
 from mcpledger.actors.machine.diagnosis import Ending
-from mcpledger.actors.machine.state import LEGACY, MODERN, Link, Machine, Request
-from mcpledger.events.inputs import Hello, Lost, Opened, Reply
+from mcpledger.actors.machine.state import LEGACY, MODERN, Link, Machine, PendingRequest
+from mcpledger.events.inputs import Handshake, Lost, Opened, Reply
 from mcpledger.events.kinds.lifecycle import FellBack, ProcessStarted, RevisionLearned, Routed
 
 _MEMORY_MS = 7 * 24 * 3_600_000  # Servers get upgraded, so a remembered answer is asked for again.
@@ -35,7 +35,7 @@ def opened(m: Machine, link: Link, given: Opened) -> None:
         _initialize(m, link, LEGACY[0])
 
 
-def probe_ended(m: Machine, link: Link, _request: Request, ending: Ending) -> None:
+def probe_ended(m: Machine, link: Link, _request: PendingRequest, ending: Ending) -> None:
     link.timers.pop("probe", None)
     hello = ending.hello if isinstance(ending, Reply) else None
     if link.phase != "negotiating" or link.hello.revisions:
@@ -79,7 +79,7 @@ def handshake_ignored(m: Machine, link: Link) -> None:
     _settle(m, link, _first_of(MODERN, link.hello.revisions), link.hello)
 
 
-def initialize_ended(m: Machine, link: Link, _request: Request, ending: Ending) -> None:
+def initialize_ended(m: Machine, link: Link, _request: PendingRequest, ending: Ending) -> None:
     hello = ending.hello if isinstance(ending, Reply) else None
     if hello is not None:
         _shake_hands(m, link, hello)
@@ -91,7 +91,7 @@ def initialize_ended(m: Machine, link: Link, _request: Request, ending: Ending) 
         _handshake_refused(m, link, ending)
 
 
-def initialized_ended(m: Machine, link: Link, _request: Request, ending: Ending | None) -> None:
+def initialized_ended(m: Machine, link: Link, _request: PendingRequest, ending: Ending | None) -> None:
     # A server that turns the notification away may serve all the same; the lists will show.
     if ending is not None and diagnosis.is_unreachable(ending):
         lifecycle.lose(m, link, _as_lost(link, ending))
@@ -127,7 +127,7 @@ def _initialize(m: Machine, link: Link, revision: str) -> None:
     requests.send(m, link, "initialize", "initialize")
 
 
-def _shake_hands(m: Machine, link: Link, hello: Hello) -> None:
+def _shake_hands(m: Machine, link: Link, hello: Handshake) -> None:
     revision = _first_of(LEGACY, hello.revisions)
     link.has_session = hello.session is not None or link.wire == "sse"
     if not revision:
@@ -173,7 +173,7 @@ def _start_over(m: Machine, link: Link, fallback: Literal["probe", "legacy", "ss
     links.queue_attempt(m)
 
 
-def _settle(m: Machine, link: Link, revision: str, hello: Hello) -> None:
+def _settle(m: Machine, link: Link, revision: str, hello: Handshake) -> None:
     for number in list(link.requests):
         requests.abandon(m, link, number, notify=False)
     link.timers = {"start": link.timers["start"]}

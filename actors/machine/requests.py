@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from mcpledger.actors.machine.state import Link, Machine, OpenCall, Purpose, Request
+from mcpledger.actors.machine.state import Link, Machine, OpenCall, PendingRequest, Purpose
 from mcpledger.events.effects import Abandon, Answer, Failure, Send
 from mcpledger.events.kinds.traffic import CallDeferred, CallEnded, Outcome
 
@@ -10,7 +10,7 @@ from mcpledger.events.kinds.traffic import CallDeferred, CallEnded, Outcome
 def register(m: Machine, link: Link, purpose: Purpose, subject: str = "", call: int = 0) -> int:
     """Ids are small, rise by one and are never used twice on a connection."""
     link.last_id += 1
-    link.requests[link.last_id] = Request(purpose, m.now, m.credentials.generation, call, subject)
+    link.requests[link.last_id] = PendingRequest(purpose, m.now, m.credentials.generation, call, subject)
     return link.last_id
 
 

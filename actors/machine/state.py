@@ -7,11 +7,11 @@ import msgspec
 from msgspec import Struct
 
 from mcpledger.events.effects import Effect
-from mcpledger.events.inputs import Call, Hello
+from mcpledger.events.inputs import Call, Handshake
 from mcpledger.events.kinds import Event
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import Item, PageSource, items_of
-from mcpledger.events.specs import REMOTE_WIRES, WIRES, Listing, ListKind, Memory, ServerSpec, Wire
+from mcpledger.events.specs import REMOTE_WIRES, WIRES, Listing, ListKind, ServerCache, ServerSpec, Wire
 
 MODERN = ("2026-07-28",)
 LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
@@ -20,7 +20,7 @@ Purpose = Literal["probe", "initialize", "initialized", "list", "call", "listen"
 Phase = Literal["queued", "opening", "negotiating", "discovering", "ready"]
 
 
-class Request(Struct, omit_defaults=True, gc=False):
+class PendingRequest(Struct, omit_defaults=True, gc=False):
     purpose: Purpose
     sent_at: int
     credentials: int  # Which renewal of them it carried.
@@ -83,13 +83,13 @@ class Link(Struct, omit_defaults=True):
     conclusive: bool = True  # The server's answer to the probe is worth remembering.
     refusal: str = ""  # Of the handshake, while the probe may still be answered.
     objection: str = ""  # To the probe, in an error that only a modern server gives.
-    hello: Hello = Hello(())
+    hello: Handshake = Handshake(())
     has_session: bool = False
     ready_at: int = 0
     used_at: int = 0
     proven: bool = False  # It has answered a call.
     last_id: int = 0
-    requests: dict[int, Request] = {}
+    requests: dict[int, PendingRequest] = {}
     questions: dict[int, tuple[int, ...]] = {}  # Open ones, and the calls whose deadlines they pause.
     timers: dict[str, int] = {}
     lists: dict[ListKind, Fetch] = {}
@@ -107,7 +107,7 @@ class Link(Struct, omit_defaults=True):
         return capability in self.hello.capabilities
 
 
-class Credentials(Struct, omit_defaults=True):
+class CredentialState(Struct, omit_defaults=True):
     round: int = 0
     awaited: Literal["", "rejected", "expired", "step-up"] = ""
     generation: int = 0
@@ -124,7 +124,7 @@ class State(Struct, omit_defaults=True):
     state: str = "new"  # Until the first input; never seen from outside.
     reason: str = ""
     since: int = 0
-    known: Memory = Memory()
+    known: ServerCache = ServerCache()
     seed: int = 0
     attempt: int = 0
     link: Link | None = None
@@ -136,7 +136,7 @@ class State(Struct, omit_defaults=True):
     calls: dict[int, OpenCall] = {}
     waiting: list[int] = []
     subscriptions: list[str] = []
-    credentials: Credentials = msgspec.field(default_factory=Credentials)
+    credentials: CredentialState = msgspec.field(default_factory=CredentialState)
     wake_at: int | None = None
     clock_offset: int | None = None  # Wall time less monotonic time, at the last input.
 
@@ -168,7 +168,7 @@ class Machine(State, kw_only=True):
             self.tools_cache = {name: item for name, item in items.items() if name not in listing.withheld}
         return self.tools_cache
 
-    def remember(self, known: Memory) -> None:
+    def remember(self, known: ServerCache) -> None:
         self.known, self.tools_cache = known, None
 
     def link_of(self, attempt: int) -> Link | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from mcpledger.actors.machine import calls, discovery, lifecycle, links, listening, liveness, negotiation
+from mcpledger.actors.machine import calls, discovery, lifecycle, links, liveness, negotiation, notifications
 from mcpledger.actors.machine.state import Link, Machine
 from mcpledger.events.inputs import Tick
 
@@ -12,7 +12,7 @@ _ON_DUE: dict[str, Callable[[Machine, Link], None]] = {
     "handshake": negotiation.handshake_ignored,
     "grace": lifecycle.become_ready,
     "unused": lifecycle.stop_if_unused,
-    "listen": listening.open_stream,
+    "listen": notifications.open_stream,
     "check": liveness.unanswered,
     "woke": lambda m, _link: liveness.check(m, "the clock jumped"),
 }
@@ -42,6 +42,6 @@ def _fire(m: Machine, link: Link, name: str) -> None:
     elif kind == "resume":
         calls.resume(m, link, int(subject))
     elif kind == "subscribe":
-        listening.subscription_timed_out(m, link, int(subject))
+        notifications.subscription_timed_out(m, link, int(subject))
     else:
         _ON_DUE[kind](m, link)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import trio
 
-from mcpledger.actors.facts import object_at, text_at
+from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiring
 from mcpledger.actors.transports.channel import deliver, name_failure
 

@@ -21,7 +21,7 @@ _PLAIN = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx would load every certi
 _UNSENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.UnsupportedProtocol)
 
 
-class Failed(Exception):
+class HttpFailure(Exception):
     """An exchange ended below HTTP."""
 
     def __init__(self, cause: str, *, sent: bool, permanent: bool = False) -> None:
@@ -50,7 +50,7 @@ class HttpClient:
     async def exchange(
         self, method: str, headers: Mapping[str, str], body: bytes = b"", url: httpx.URL | None = None
     ) -> AsyncIterator[httpx.Response]:
-        """Follows a 307 or 308 within the origin. Raises `Failed`, also while the body is read."""
+        """Follows a 307 or 308 within the origin. Raises `HttpFailure`, also while the body is read."""
         lane = self._idle.pop() if self._idle else self._new_lane()
         response = None
         try:
@@ -143,14 +143,16 @@ class HttpClient:
             return f"more than the limit of {self._wiring.limits.redirects_max} redirects"
         return f"a redirect that is not followed; if you trust it, configure {named}"
 
-    def _failure(self, error: Exception) -> Failed:
+    def _failure(self, error: Exception) -> HttpFailure:
         if isinstance(error, httpx.LocalProtocolError):
-            return Failed("a header holds a character that HTTP forbids", sent=False, permanent=True)
+            return HttpFailure("a header holds a character that HTTP forbids", sent=False, permanent=True)
         if not isinstance(error, _UNSENT):
-            return Failed(f"the connection broke: {network.describe(error)}", sent=True)
+            return HttpFailure(f"the connection broke: {network.describe(error)}", sent=True)
         cause = "timed out" if isinstance(error, httpx.ConnectTimeout) else network.describe(error)
         place = self.url.netloc.decode() + (f" through {self.route}" if self.route else "")
-        return Failed(f"cannot connect to {place}: {cause}", sent=False, permanent="certificate was" in cause)
+        return HttpFailure(
+            f"cannot connect to {place}: {cause}", sent=False, permanent="certificate was" in cause
+        )
 
     def _new_lane(self) -> httpx.AsyncHTTPTransport:
         limits = httpx.Limits(max_connections=1, keepalive_expiry=_KEEP_ALIVE_S)

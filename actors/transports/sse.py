@@ -6,8 +6,8 @@ import trio
 
 from mcpledger.actors.transports import network
 from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiring
-from mcpledger.actors.transports.framing import EventParser, Oversize
-from mcpledger.actors.transports.http import Failed, HttpClient, media_type
+from mcpledger.actors.transports.framers import EventParser, Oversize
+from mcpledger.actors.transports.http import HttpClient, HttpFailure, media_type
 from mcpledger.actors.transports.streamable import EVENT_STREAM
 
 _UNANSWERED_S = 30  # For a POST whose fate nobody asks about.
@@ -28,7 +28,7 @@ class SseTransport(Transport):
             async with trio.open_nursery() as self._nursery:
                 try:
                     await self._listen()
-                except (Failed, Unusable) as error:
+                except (HttpFailure, Unusable) as error:
                     self.sink.lost(str(error), permanent=error.permanent)
                 await trio.sleep_forever()  # Until the machine has heard, it may still send.
         finally:
@@ -117,7 +117,7 @@ class SseTransport(Transport):
                         self.sink.accepted(exchange)
                     scope.relative_deadline = _LINGER_S
                     await self._client.read(response, lambda _chunk: True)
-        except Failed as error:
+        except HttpFailure as error:
             if exchange is not None and response is None:
                 self.sink.broken(exchange, str(error), sent=error.sent, permanent=error.permanent)
         finally:

@@ -10,7 +10,7 @@ from trio.lowlevel import ParkingLot
 
 from mcpledger.actors import platforms, processes
 from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiring
-from mcpledger.actors.transports.framing import LineFramer, Oversize
+from mcpledger.actors.transports.framers import LineFramer, Oversize
 
 _READ_BYTES = 64 * 1024  # What a pipe holds.
 _WIDE_BYTES = 1024 * 1024  # For a server that fills its pipe.

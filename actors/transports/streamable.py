@@ -7,8 +7,8 @@ import httpx
 import trio
 
 from mcpledger.actors.transports.base import Outgoing, Transport, Wiring
-from mcpledger.actors.transports.framing import EventParser, Gatherer, Oversize
-from mcpledger.actors.transports.http import Failed, HttpClient, media_type
+from mcpledger.actors.transports.framers import EventParser, MessageBuffer, Oversize
+from mcpledger.actors.transports.http import HttpClient, HttpFailure, media_type
 
 EVENT_STREAM = "text/event-stream"
 _POST_HEADERS = {"accept": f"application/json, {EVENT_STREAM}", "content-type": "application/json"}
@@ -82,10 +82,10 @@ class StreamableHttpTransport(Transport):
                     self._client.exchange(method, headers | self._session, body) as response,
                 ):
                     if not await self._receive(exchange, outgoing, response):
-                        failure = Failed(
+                        failure = HttpFailure(
                             "the stream ended" + (" without an answer" if outgoing else ""), sent=True
                         )
-            except Failed as error:
+            except HttpFailure as error:
                 failure = error
         is_broken = failure is not None and not exchange.is_answered
         is_resumable = is_broken and bool(exchange.last_event)
@@ -134,7 +134,7 @@ class StreamableHttpTransport(Transport):
         return True
 
     async def _read_json(self, exchange: _Exchange, response: httpx.Response) -> None:
-        body = Gatherer(self.limits.message_bytes_max)
+        body = MessageBuffer(self.limits.message_bytes_max)
 
         def take(chunk: bytes) -> bool:
             body.add(chunk)
@@ -179,6 +179,6 @@ class StreamableHttpTransport(Transport):
             self.sink.session_began(session)
 
     async def _end_session(self) -> None:
-        with trio.move_on_after(self.limits.stop_grace_ms / 1000, shield=True), suppress(Failed):
+        with trio.move_on_after(self.limits.stop_grace_ms / 1000, shield=True), suppress(HttpFailure):
             async with self._client.exchange("DELETE", {**self._last_headers, **self._session}):
                 pass

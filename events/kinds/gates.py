@@ -26,7 +26,7 @@ class Shadowed(Event, frozen=True, tag="shadowed"):
         return f"the {self.scope} entry{place} gives way to {self.by} ({self.by_scope})"
 
 
-class Decision(Event, frozen=True):
+class SavedDecision(Event, frozen=True):
     """Somebody's word. It is kept in the decisions log, and copied to each run that it reaches."""
 
     who: str = ""
@@ -36,7 +36,7 @@ class Decision(Event, frozen=True):
         return f"by {self.who}"
 
 
-class EntryDecided(Decision, frozen=True, tag="entry-decided"):
+class EntryDecided(SavedDecision, frozen=True, tag="entry-decided"):
     """A project's entry was approved or declined, as it stood."""
 
     approved: bool = False
@@ -47,7 +47,7 @@ class EntryDecided(Decision, frozen=True, tag="entry-decided"):
         return f"{'approved' if self.approved else 'declined'} by {self.who}"
 
 
-class TrustDecided(Decision, frozen=True, tag="trust-decided"):
+class TrustDecided(SavedDecision, frozen=True, tag="trust-decided"):
     """The project's folder was trusted, or no longer is."""
 
     trusted: bool = False
@@ -58,11 +58,11 @@ class TrustDecided(Decision, frozen=True, tag="trust-decided"):
         return f"the folder is {how}, by {self.who}"
 
 
-class ChoicesReset(Decision, frozen=True, tag="choices-reset"):
+class ChoicesReset(SavedDecision, frozen=True, tag="choices-reset"):
     """All approvals and refusals of the project's entries were withdrawn."""
 
 
-class Switched(Decision, frozen=True, tag="switched"):
+class Switched(SavedDecision, frozen=True, tag="switched"):
     """A server was enabled or disabled."""
 
     on: bool = False
@@ -72,7 +72,7 @@ class Switched(Decision, frozen=True, tag="switched"):
         return f"{'on' if self.on else 'off'}, by {self.who}"
 
 
-class Commanded(Decision, frozen=True, tag="commanded"):
+class Commanded(SavedDecision, frozen=True, tag="commanded"):
     """Running hosts were told to reconnect a server. Later hosts ignore it."""
 
     command: str = ""
@@ -81,7 +81,7 @@ class Commanded(Decision, frozen=True, tag="commanded"):
         return f"{self.command}, by {self.who}"
 
 
-class ToolsPinned(Decision, frozen=True, tag="tools-pinned"):
+class ToolsPinned(SavedDecision, frozen=True, tag="tools-pinned"):
     """Definitions were seen for the first time, or their changes were approved."""
 
     hashes: dict[str, str] = {}
@@ -93,7 +93,7 @@ class ToolsPinned(Decision, frozen=True, tag="tools-pinned"):
         return f"changes to {count} approved by {self.who}" if self.approved else f"{count} first seen"
 
 
-class ToolDrifted(Decision, frozen=True, tag="tool-drifted"):
+class ToolDrifted(SavedDecision, frozen=True, tag="tool-drifted"):
     """A tool's definition differs from the pinned one."""
 
     tool: str = ""

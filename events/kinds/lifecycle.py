@@ -3,14 +3,14 @@
 from typing import Literal
 
 from mcpledger.events.kinds import Event
-from mcpledger.events.specs import Listing, ListKind, Memory, ServerSpec, Verdict
+from mcpledger.events.specs import Listing, ListKind, ServerCache, ServerSpec, Verdict
 
 
 class Configured(Event, frozen=True, tag="configured"):
     """The server's entry was read, or has changed."""
 
     spec: ServerSpec
-    known: Memory = Memory()
+    known: ServerCache = ServerCache()
 
     def describe(self) -> str:
         spec = self.spec

@@ -1,7 +1,7 @@
 """The life of a run and of the log itself. These events belong to no server."""
 
 from mcpledger.events.kinds import Event
-from mcpledger.events.specs import Standing, Value
+from mcpledger.events.specs import ServerState, Value
 
 
 class RunHeader(Value, frozen=True):
@@ -20,7 +20,7 @@ class SegmentOpened(Event, frozen=True):
     """Restates the run, so that replay and folds can start here when all before it is gone."""
 
     header: RunHeader
-    servers: dict[str, Standing] = {}
+    servers: dict[str, ServerState] = {}
 
 
 class RunStarted(SegmentOpened, frozen=True, tag="run-started"):

@@ -112,7 +112,7 @@ class Ignored(Event, frozen=True, tag="ignored"):
     reason: str
 
 
-class Chatter(Event, frozen=True):
+class ServerOutput(Event, frozen=True):
     text: str
     dropped_bytes: int = 0  # Past the rate limit, since the last such event.
 
@@ -120,15 +120,15 @@ class Chatter(Event, frozen=True):
         return self.text.rstrip() + (f" [{self.dropped_bytes} bytes dropped]" if self.dropped_bytes else "")
 
 
-class Stderr(Chatter, frozen=True, tag="stderr"):
+class Stderr(ServerOutput, frozen=True, tag="stderr"):
     """What the process wrote to its standard error."""
 
 
-class Noise(Chatter, frozen=True, tag="noise"):
+class Noise(ServerOutput, frozen=True, tag="noise"):
     """What the server sent in place of a message."""
 
 
-class ServerLogged(Chatter, frozen=True, tag="server-logged"):
+class ServerLogged(ServerOutput, frozen=True, tag="server-logged"):
     """A log message from the server."""
 
     level: str = "info"

@@ -6,15 +6,15 @@ from operator import itemgetter
 
 from msgspec import Struct
 
-from mcpledger.audit.walking import Run, Scope, Walk
+from mcpledger.audit.reader import Run, Scope, Walk
 from mcpledger.events.kinds.runs import RunEnded
 from mcpledger.events.kinds.traffic import CallDeferred, CallEnded, CallStarted
-from mcpledger.events.records import Entry
+from mcpledger.events.records import RecordEvents
 from mcpledger.events.specs import CALL_TOOL, Handle
 from mcpledger.store.history import iso_ms
 
 
-class Call(Struct, gc=False):
+class CallRow(Struct, gc=False):
     seq: int
     time: str
     run: str
@@ -33,15 +33,17 @@ class Call(Struct, gc=False):
     reason: str = ""
 
 
-def paired(entries: Iterable[tuple[int, Run, Entry]], scope: Scope) -> Iterator[tuple[Run, int, Call]]:
+def paired(
+    entries: Iterable[tuple[int, Run, RecordEvents]], scope: Scope
+) -> Iterator[tuple[Run, int, CallRow]]:
     """In the order of their ends, each with the time at which it began."""
     # By number, with the time of its start. None stands for a call out of scope.
-    open_calls: defaultdict[Run, dict[int, tuple[Run, int, Call] | None]] = defaultdict(dict)
+    open_calls: defaultdict[Run, dict[int, tuple[Run, int, CallRow] | None]] = defaultdict(dict)
     is_narrow = scope != Scope(run=scope.run)
 
     def begin(
         seq: int, run: Run, server: str, time: int, started: CallStarted
-    ) -> tuple[Run, int, Call] | None:
+    ) -> tuple[Run, int, CallRow] | None:
         tool, method, by = started.name, started.method, started.verdict
         name = run.full_name(server, tool) if method == CALL_TOOL else tool
         if is_narrow and not (scope.covers(server, time) and scope.covers_tool(tool, name)):
@@ -50,7 +52,7 @@ def paired(entries: Iterable[tuple[int, Run, Entry]], scope: Scope) -> Iterator[
         return (
             run,
             time,
-            Call(seq, at, run.name, run.host, server, method, tool, name, by.rule, by.file, by.who),
+            CallRow(seq, at, run.name, run.host, server, method, tool, name, by.rule, by.file, by.who),
         )
 
     for seq, run, entry in entries:
@@ -81,11 +83,11 @@ def paired(entries: Iterable[tuple[int, Run, Entry]], scope: Scope) -> Iterator[
                     yield run, time, _unended(call, run)
 
 
-def calls(walk: Walk) -> Iterator[Call]:
+def calls(walk: Walk) -> Iterator[CallRow]:
     return map(itemgetter(2), paired(walk.entries(), walk.scope))
 
 
-def _unended(call: Call, run: Run) -> Call:
+def _unended(call: CallRow, run: Run) -> CallRow:
     if run.is_cut:
         call.outcome, call.reason = "unknown", "the log is damaged before its end"
     elif not run.is_live:

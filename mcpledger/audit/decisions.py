@@ -4,10 +4,10 @@ from collections.abc import Hashable, Iterable
 
 from msgspec import Struct, structs
 
-from mcpledger.audit.walking import Run, Scope, Walk
+from mcpledger.audit.reader import Run, Scope, Walk
 from mcpledger.events.kinds import Event, auth, gates, lifecycle, runs, tag_of
 from mcpledger.events.names import safe
-from mcpledger.events.records import Entry
+from mcpledger.events.records import RecordEvents
 from mcpledger.events.specs import ServerSpec
 from mcpledger.store.history import iso_ms
 
@@ -26,7 +26,7 @@ _OF_EVERY_SERVER = (gates.TrustDecided, gates.ChoicesReset, runs.Gap)
 _NOT_CONFIGURATION = ("account", "offers", "identity")
 
 
-class Decision(Struct, gc=False):
+class DecisionRow(Struct, gc=False):
     seq: int | None  # None if no host has seen it yet.
     time: str
     run: str
@@ -39,7 +39,7 @@ class Decision(Struct, gc=False):
     file: str
 
 
-def decisions(walk: Walk, standing: Iterable[tuple[str, gates.Decision]] = ()) -> list[Decision]:
+def decisions(walk: Walk, standing: Iterable[tuple[str, gates.SavedDecision]] = ()) -> list[DecisionRow]:
     """By time. `standing` is the project's own log of decisions, which hosts copy only as they run."""
     changes = _Changes(walk.scope)
     for seq, run, entry in walk.entries():
@@ -53,18 +53,18 @@ def decisions(walk: Walk, standing: Iterable[tuple[str, gates.Decision]] = ()) -
 
 class _Changes:
     def __init__(self, scope: Scope) -> None:
-        self.found: list[Decision] = []
+        self.found: list[DecisionRow] = []
         self.ignored: set[type[Event]] = set()
         self._scope = scope
         self._words: set[Hashable] = set()
         self._specs: dict[Hashable, ServerSpec] = {}
         self._latest: dict[Hashable, Event] = {}
 
-    def consider(self, seq: int, run: Run, entry: Entry, event: Event) -> None:
+    def consider(self, seq: int, run: Run, entry: RecordEvents, event: Event) -> None:
         header, server = run.view.header, entry.server
         place = (run.host, header and header.project, server)
         detail: str | None = None
-        if isinstance(event, gates.Decision):
+        if isinstance(event, gates.SavedDecision):
             self.add_word(seq, run, server, event)
         elif isinstance(event, lifecycle.Configured):
             detail = self._reconfigured(place, event, entry)
@@ -81,13 +81,13 @@ class _Changes:
         if detail is not None:
             self._add(seq, run, server, entry.time, event, detail)
 
-    def add_word(self, seq: int | None, run: Run | None, server: str, word: gates.Decision) -> None:
+    def add_word(self, seq: int | None, run: Run | None, server: str, word: gates.SavedDecision) -> None:
         key = (server, tag_of(word), word.at, word.who, getattr(word, "tool", ""))
         if key not in self._words:
             self._words.add(key)
             self._add(seq, run, server, word.at, word, word.describe())
 
-    def _reconfigured(self, place: Hashable, event: lifecycle.Configured, entry: Entry) -> str | None:
+    def _reconfigured(self, place: Hashable, event: lifecycle.Configured, entry: RecordEvents) -> str | None:
         before, self._specs[place] = self._specs.get(place), event.spec
         notes = [] if before is None else _differences(before, event.spec)
         # A block that is lifted leaves no event of its own.
@@ -109,7 +109,7 @@ class _Changes:
             who, rule = getattr(event, "who", ""), getattr(event, "rule", "")
             file = getattr(getattr(event, "spec", event), "file", "")
             self.found.append(
-                Decision(seq, iso_ms(time), name, host, server, tag_of(event), who, detail, rule, file)
+                DecisionRow(seq, iso_ms(time), name, host, server, tag_of(event), who, detail, rule, file)
             )
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from mcpledger.audit.walking import Span, Walk
+from mcpledger.audit.reader import Span, Walk
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.model import ToolsLoaded, ToolsOffered
 from mcpledger.events.kinds.traffic import CallStarted
-from mcpledger.events.specs import Standing
+from mcpledger.events.specs import ServerState
 from mcpledger.events.tokens import estimate_tokens
 from mcpledger.store.history import iso_ms
 from mcpledger.store.views import OFFERING_STATES, offered_items
@@ -31,7 +31,7 @@ class Exposure(Struct, gc=False):
 @dataclass
 class _Offer:
     server: str
-    standing: Standing
+    standing: ServerState
     first: int
     last: int
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from mcpledger.audit.walking import Run, Span, Walk
+from mcpledger.audit.reader import Run, Span, Walk
 from mcpledger.events.kinds.lifecycle import Expired
 from mcpledger.events.kinds.runs import RunEnded
 from mcpledger.events.kinds.traffic import CallEnded

@@ -9,12 +9,12 @@ from importlib import resources
 from string import Template
 from typing import Any, NamedTuple
 
-from mcpledger.audit.calls import Call, paired
-from mcpledger.audit.walking import Run, Span, Walk
+from mcpledger.audit.calls import CallRow, paired
+from mcpledger.audit.reader import Run, Span, Walk
 from mcpledger.events.kinds import Event, tag_of
 from mcpledger.events.kinds.runs import Checkpointed, RunEnded
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted
-from mcpledger.events.records import Entry, event_fields
+from mcpledger.events.records import RecordEvents, event_fields
 
 ITEMS_MAX = 300_000  # Of each kind. The newest are kept.
 
@@ -44,12 +44,12 @@ class _Mark(NamedTuple):
 
 def timeline(walk: Walk) -> Page:
     spans: deque[Span] = deque(maxlen=ITEMS_MAX)
-    calls: deque[tuple[Run, int, Call]] = deque(maxlen=ITEMS_MAX)
+    calls: deque[tuple[Run, int, CallRow]] = deque(maxlen=ITEMS_MAX)
     marks: deque[_Mark] = deque(maxlen=ITEMS_MAX)
     scope, seen = walk.scope, 0
     runs: list[Run] = []
 
-    def marking() -> Iterator[tuple[int, Run, Entry]]:
+    def marking() -> Iterator[tuple[int, Run, RecordEvents]]:
         nonlocal seen
         for seq, run, entry in walk.entries(spans.append):
             for event in entry.events:
@@ -112,7 +112,7 @@ class _Layout:
             start = track.items["spans"].pop()[0]
         track.add("spans", start, end - start, *rest)
 
-    def add_call(self, run: Run, time: int, call: Call) -> None:
+    def add_call(self, run: Run, time: int, call: CallRow) -> None:
         length = max(0, run.time - time) if call.duration_ms is None else call.duration_ms
         outcome = "error" if call.is_error else call.outcome or "open"
         name = call.tool if call.method in ("tools/call", None) else f"{call.method} {call.tool}"

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from mcpledger.actors.facts import object_at
-from mcpledger.audit.walking import Run, Walk
+from mcpledger.actors.codec.facts import object_at
+from mcpledger.audit.reader import Run, Walk
 from mcpledger.config.documents import Notes, read_given
 from mcpledger.config.settings import Layer, Settings
 from mcpledger.events.kinds.lifecycle import Configured
 from mcpledger.events.kinds.runs import SegmentOpened
 from mcpledger.events.kinds.traffic import CallStarted
-from mcpledger.events.records import Entry
+from mcpledger.events.records import RecordEvents
 from mcpledger.events.redaction import Digester
-from mcpledger.events.specs import ServerSpec, Standing
+from mcpledger.events.specs import ServerSpec, ServerState
 from mcpledger.gates.permissions import Permissions, Ruling, Subject
 from mcpledger.gates.policy import ALLOWED, DENIED, Policy
 from mcpledger.gates.rules import read_mode, read_rules
@@ -70,7 +70,7 @@ class Proposal:
         )
         self.is_empty &= settings.first(ALLOWED) is None
         self._servers: dict[Hashable, _Effect | None] = {}
-        self._calls: dict[Hashable, tuple[Standing, _Effect | None]] = {}
+        self._calls: dict[Hashable, tuple[ServerState, _Effect | None]] = {}
         self._engines: dict[tuple[str, str], tuple[Permissions, Permissions]] = {}
 
     def on_server(self, server: str, spec: ServerSpec) -> _Effect | None:
@@ -79,7 +79,7 @@ class Proposal:
             self._servers[key] = self._judge(server, spec)
         return self._servers[key]
 
-    def on_call(self, entry: Entry, run: Run, started: CallStarted) -> _Effect | None:
+    def on_call(self, entry: RecordEvents, run: Run, started: CallStarted) -> _Effect | None:
         server = entry.server
         standing = run.view.servers.get(server)
         if standing is None:
@@ -93,7 +93,7 @@ class Proposal:
             last = self._calls[key] = standing, self._judge_call(entry, run, started)
         return last[1]
 
-    def _judge_call(self, entry: Entry, run: Run, started: CallStarted) -> _Effect | None:
+    def _judge_call(self, entry: RecordEvents, run: Run, started: CallStarted) -> _Effect | None:
         server = entry.server
         standing = run.view.servers[server]
         of_server = self.on_server(server, standing.spec)

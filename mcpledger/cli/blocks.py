@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from mcpledger.actors.facts import object_at, text_at
+from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.cli import output
 from mcpledger.config.locations import Locations
 from mcpledger.events.tokens import estimate_tokens
-from mcpledger.tools import outputs
+from mcpledger.toolbox import outputs
 
 
 def show_blocks(blocks: Iterable[dict[str, Any]]) -> None:

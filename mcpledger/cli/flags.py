@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mcpledger.cli import completing
+from mcpledger.cli import completion
 from mcpledger.host.options import HostOptions
 
 _UNIT_S = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
@@ -32,7 +32,7 @@ def moment(text: str) -> float:
         ) from None
 
 
-Name = Annotated[str, typer.Argument(help="The server.", autocompletion=completing.servers)]
+Name = Annotated[str, typer.Argument(help="The server.", autocompletion=completion.servers)]
 Log = Annotated[
     str | None,
     typer.Option("--log", metavar="PATH", help="Another log than this project's: a file, bundle or URL."),
@@ -46,12 +46,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Capture = Annotated[bool, typer.Option("--capture-full", help="Store arguments and results in the log too.")]
 Servers = Annotated[
     list[str] | None,
-    typer.Option("--server", metavar="NAME", help="Only this server.", autocompletion=completing.any_servers),
+    typer.Option("--server", metavar="NAME", help="Only this server.", autocompletion=completion.any_servers),
 ]
 Run = Annotated[
     str | None,
     typer.Option(
-        "--run", metavar="ID", help="Only this run; `last` is the newest.", autocompletion=completing.runs
+        "--run", metavar="ID", help="Only this run; `last` is the newest.", autocompletion=completion.runs
     ),
 ]
 Since = Annotated[

@@ -11,10 +11,10 @@ from urllib.parse import urlsplit
 
 import trio
 
-from mcpledger.actors.facts import object_at, text_at
+from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.cli import output
-from mcpledger.cli.asking import YES_OR_NO, read_line
-from mcpledger.tools.questions import ElicitAnswer, ElicitRequest
+from mcpledger.cli.confirm import YES_OR_NO, read_line
+from mcpledger.tools.server_requests import ElicitAnswer, ElicitRequest
 from mcpledger.tools.values import Progress, objects_at
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from mcpledger.config.locations import Locations
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.replay.bundle import open_recording
 from mcpledger.store import moments
+from mcpledger.store.base import Log, Store
 from mcpledger.store.postgres import PostgresLog, is_url
-from mcpledger.store.reading import Log, Store
 
 At = Annotated[
     str | None, typer.Option("--at", metavar="SEQ|TIME", help="As it stood then: 412, 2h, 2026-03-01T09:30.")

@@ -7,19 +7,19 @@ from typing import Any
 
 from mcpledger.cli import output
 from mcpledger.cli.logs import open_log
-from mcpledger.config.editing import EditableScope
+from mcpledger.config.editor import EditableScope
 from mcpledger.config.entries import read_entry
 from mcpledger.config.locations import Locations
-from mcpledger.config.masking import Masker, is_credential_name
+from mcpledger.config.masker import Masker, is_credential_name
 from mcpledger.config.options import ConfigOptions
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.kinds import Event
 from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.redaction import Digester
-from mcpledger.gates.planning import Plan, make_plan
+from mcpledger.gates.planner import Plan, make_plan
 from mcpledger.host.core import suggestion
+from mcpledger.store.base import Log
 from mcpledger.store.files import key_file
-from mcpledger.store.reading import Log
 from mcpledger.store.views import fold_run
 
 

@@ -6,19 +6,19 @@ from typing import Annotated
 
 import typer
 
-from mcpledger.cli import completing, output
+from mcpledger.cli import completion, output
 from mcpledger.cli.logs import find_run
 from mcpledger.events.errors import ConfigError, LogUnavailable
-from mcpledger.replay.cutting import Cut, last_failure
-from mcpledger.replay.transcribing import servers_in
-from mcpledger.store.reading import Log
+from mcpledger.replay.export import ExportScope, last_failure
+from mcpledger.replay.script.from_log import servers_in
+from mcpledger.store.base import Log
 
 Bundle = Annotated[
     str | None, typer.Argument(metavar="BUNDLE", help="A bundle; without one, the log.", show_default=False)
 ]
 Server = Annotated[
     str | None,
-    typer.Option("--server", metavar="NAME", help="This server.", autocompletion=completing.any_servers),
+    typer.Option("--server", metavar="NAME", help="This server.", autocompletion=completion.any_servers),
 ]
 
 
@@ -49,7 +49,7 @@ def run_of_interest(log: Log, run: str | None, server: str | None, seq: int | No
         if row is None or row.seq != seq:
             raise ConfigError(f"there is no record {seq}")
         return row.run
-    failure = last_failure(log, Cut([server] if server else ()))
+    failure = last_failure(log, ExportScope([server] if server else ()))
     if failure:
         return failure.run
     having = (name for name in reversed(log.runs()) if server is None or server in servers_in(log, name))

@@ -5,12 +5,12 @@ from datetime import datetime
 
 from mcpledger.actors.machine import RULES
 from mcpledger.cli import output
-from mcpledger.replay import wording
+from mcpledger.replay import describe
 from mcpledger.replay.replayer import Divergence, LogReplayer, Report
 from mcpledger.replay.steps import Step, steps_of
+from mcpledger.store.base import Log, Row
 from mcpledger.store.history import as_json as event_json
 from mcpledger.store.history import iso_time
-from mcpledger.store.reading import Log, Row
 
 _INDENT = " " * 8
 
@@ -82,6 +82,6 @@ def _show(divergence: Divergence, stderr: bool) -> None:
         f"record {divergence.seq} of run {divergence.run}, server {record.server}, is decided differently"
     )
     output.say((output.one_line(heading), "bold red"), stderr=stderr)
-    output.say(("  input    ", "dim"), output.one_line(wording.describe_input(record.input)), stderr=stderr)
-    for label, text in zip(("recorded", "now"), wording.first_difference(divergence), strict=True):
+    output.say(("  input    ", "dim"), output.one_line(describe.describe_input(record.input)), stderr=stderr)
+    for label, text in zip(("recorded", "now"), describe.first_difference(divergence), strict=True):
         output.say((f"  {label:<9}", "dim"), output.one_line(text), stderr=stderr)

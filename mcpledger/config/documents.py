@@ -24,7 +24,7 @@ _STRING_OR_LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[\]}}])")
 _BEFORE_STRAY_BACKSLASH = re.compile(r"""(?:[^\\]|\\["'\\/bfnrt]|\\u[0-9a-fA-F]{4})*+(?=\\)""")
 
 
-class Unreadable(ConfigError):
+class UnreadableFile(ConfigError):
     """A file that exists but cannot be used."""
 
     def __init__(self, file: object, problem: str) -> None:
@@ -38,9 +38,9 @@ class Notes:
     """What reading brought to light, each with the server that it concerns, or with none."""
 
     found: list[tuple[str, Event]] = field(default_factory=list)
-    skipped: list[Unreadable] = field(default_factory=list)
+    skipped: list[UnreadableFile] = field(default_factory=list)
 
-    def skip(self, error: Unreadable) -> None:
+    def skip(self, error: UnreadableFile) -> None:
         self.skipped.append(error)
         self.warn(error.file, f"{error.problem}; nothing in this file is used")
 
@@ -58,19 +58,19 @@ def read_bytes(path: Path, *, pipes: bool = False) -> bytes | None:
     try:
         path.stat()
         if path.is_dir() or not (pipes or path.is_file()):
-            raise Unreadable(path, "it is not a file")
+            raise UnreadableFile(path, "it is not a file")
         with path.open("rb") as file:
             data = file.read(FILE_BYTES_MAX + 1)
     except (FileNotFoundError, NotADirectoryError):
         if path.is_symlink():
-            raise Unreadable(path, "it is a link to a file that is not there") from None
+            raise UnreadableFile(path, "it is a link to a file that is not there") from None
         return None
     except OSError as error:
-        raise Unreadable(path, error.strerror or str(error)) from None
+        raise UnreadableFile(path, error.strerror or str(error)) from None
     except ValueError:
-        raise Unreadable(ascii(str(path)), "no file can have this name") from None
+        raise UnreadableFile(ascii(str(path)), "no file can have this name") from None
     if len(data) > FILE_BYTES_MAX:
-        raise Unreadable(path, f"it is larger than {FILE_BYTES_MAX // MIB} MiB")
+        raise UnreadableFile(path, f"it is larger than {FILE_BYTES_MAX // MIB} MiB")
     return data
 
 
@@ -79,14 +79,14 @@ def decode(data: bytes, file: object) -> str:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise Unreadable(file, f"line {line} is not UTF-8 text; save the file as UTF-8") from None
+        raise UnreadableFile(file, f"line {line} is not UTF-8 text; save the file as UTF-8") from None
 
 
 def read_text(path: Path, *, pipes: bool = False) -> str:
     """Of a file that somebody named, so that a missing one is an error."""
     data = read_bytes(path, pipes=pipes)
     if data is None:
-        raise Unreadable(path, "there is no such file")
+        raise UnreadableFile(path, "there is no such file")
     return decode(data, path)
 
 
@@ -98,7 +98,7 @@ def read_object(path: Path, notes: Notes) -> dict[str, Any] | None:
 def read_or_warn(path: Path, notes: Notes) -> dict[str, Any]:
     try:
         return read_object(path, notes) or {}
-    except Unreadable as error:
+    except UnreadableFile as error:
         notes.skip(error)
         return {}
 
@@ -120,16 +120,16 @@ def parse_object(text: str, file: object, notes: Notes) -> dict[str, Any]:
 
     repeated: set[str] = set()
     if not text.strip():
-        raise Unreadable(file, "it is empty")
+        raise UnreadableFile(file, "it is empty")
     try:
         # Decimal keeps a number's spelling: a version 1.10 must not reach a server as 1.1.
         value = _parse(text, file, object_pairs_hook=build, parse_float=Decimal)
     except RecursionError:
-        raise Unreadable(file, "it is nested too deeply") from None
+        raise UnreadableFile(file, "it is nested too deeply") from None
     except (ValueError, ArithmeticError):
-        raise Unreadable(file, "it holds a number that is too large") from None
+        raise UnreadableFile(file, "it holds a number that is too large") from None
     if not isinstance(value, dict):
-        raise Unreadable(file, f"it holds {kind_of(value)}, not a JSON object")
+        raise UnreadableFile(file, f"it holds {kind_of(value)}, not a JSON object")
     for key in sorted(repeated):
         notes.warn(file, f"the key {key!r} appears twice in one object; only the last is used")
     return value
@@ -160,12 +160,12 @@ def _parse(text: str, file: object, **hooks: Any) -> Any:
     except json.JSONDecodeError as error:
         if len(text) > _JSON5_CHARS_MAX:
             limit = f"over {_JSON5_CHARS_MAX // KIB} KiB, keys and text need double quotes"
-            raise Unreadable(file, f"{_place(text, error.pos)}: {error.msg} ({limit})") from None
+            raise UnreadableFile(file, f"{_place(text, error.pos)}: {error.msg} ({limit})") from None
     # JSON5 would quietly read "C:\Program Files" as "C:Program Files".
     for token in _STRING_OR_COMMENT.finditer(text):
         if token[0][0] != "/" and (stray := _BEFORE_STRAY_BACKSLASH.match(token[0])):
             place = _place(text, token.start() + stray.end())
-            raise Unreadable(file, f"{place}: a backslash must be written twice (\\\\), or as /")
+            raise UnreadableFile(file, f"{place}: a backslash must be written twice (\\\\), or as /")
     import json5
 
     value, problem, position = json5.parse(text, **hooks)
@@ -173,7 +173,7 @@ def _parse(text: str, file: object, **hooks: Any) -> Any:
         return value
     if "recursion" in problem:
         raise RecursionError
-    raise Unreadable(file, f"{_place(text, position)}: {_syntax_cause(text, position)}")
+    raise UnreadableFile(file, f"{_place(text, position)}: {_syntax_cause(text, position)}")
 
 
 def _blank(token: re.Match[str]) -> str:

@@ -8,9 +8,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from mcpledger.actors.facts import object_at
+from mcpledger.actors.codec.facts import object_at
 from mcpledger.actors.platforms import HOME_VARIABLE
-from mcpledger.config.documents import Notes, Unreadable, parse_object, read_text
+from mcpledger.config.documents import Notes, UnreadableFile, parse_object, read_text
 from mcpledger.config.entries import BadEntry, Warn, read_entry
 from mcpledger.config.sources import server_map, sources_of, wrappers_in
 from mcpledger.config.variables import REFERENCE, variable_for
@@ -99,7 +99,7 @@ OTHER_HOSTS = {
 
 
 def read_other(host: OtherHost, path: Path, notes: Notes) -> dict[str, Raw | BadEntry]:
-    """Each entry, converted, or why it could not be. Raises `Unreadable`."""
+    """Each entry, converted, or why it could not be. Raises `UnreadableFile`."""
     import tomllib
 
     text = read_text(path)
@@ -107,7 +107,7 @@ def read_other(host: OtherHost, path: Path, notes: Notes) -> dict[str, Raw | Bad
         is_toml = path.suffix.lower() == ".toml"
         document = tomllib.loads(text, parse_float=Decimal) if is_toml else parse_object(text, path, notes)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise Unreadable(path, str(error)) from None
+        raise UnreadableFile(path, str(error)) from None
     # These files hold other settings too, and often no server.
     has_servers = wrappers_in(document) or object_at(document, "mcp", "servers")
     converted: dict[str, Raw | BadEntry] = {}

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mcpledger.actors.facts import object_at
+from mcpledger.actors.codec.facts import object_at
 from mcpledger.config.documents import (
     Notes,
-    Unreadable,
+    UnreadableFile,
     as_text,
     parse_object,
     read_object,
@@ -54,7 +54,7 @@ def plugin_sources(plugin: str, root: Path, user_dir: Path, settings: Settings, 
         path = root / (part or ".mcp.json") if isinstance(part, str | None) else manifest_path
         try:
             entries = part if path == manifest_path else _entries_in(path, notes, needed=part is not None)
-        except Unreadable as error:
+        except UnreadableFile as error:
             notes.warn(path, f"{error.problem}; the plugin {safe(name)} gets no server from it")
             continue
         for source in sources_of(entries, "plugin", str(path), notes):
@@ -64,7 +64,7 @@ def plugin_sources(plugin: str, root: Path, user_dir: Path, settings: Settings, 
 
 def _entries_in(path: Path, notes: Notes, *, needed: bool) -> dict[str, Any]:
     if path.suffix in (".mcpb", ".dxt"):
-        raise Unreadable(path, "packed bundles are not read")
+        raise UnreadableFile(path, "packed bundles are not read")
     document = parse_object(read_text(path), path, notes) if needed else read_object(path, notes)
     return server_map(document or {}, str(path), notes)
 

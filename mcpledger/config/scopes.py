@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mcpledger.actors.facts import object_at
-from mcpledger.config.documents import Notes, Unreadable, read_given, read_object
+from mcpledger.actors.codec.facts import object_at
+from mcpledger.config.documents import Notes, UnreadableFile, read_given, read_object
 from mcpledger.config.locations import Locations, checkout_root
 from mcpledger.config.options import ConfigOptions, several
 from mcpledger.config.plugins import installed_plugins, plugin_sources
@@ -55,7 +55,7 @@ class Scopes:
                     server_map(document, str(path), self.notes), "managed", str(path), self.notes
                 )
                 reason = "only the servers in managed-mcp.json may run"
-        except Unreadable as error:
+        except UnreadableFile as error:
             self.notes.warn(path, f"{error.problem}; no server starts until this managed file can be read")
             reason = f"managed-mcp.json cannot be read: {error.problem}"
         for layer in self.settings.managed.having("managedMcpServers"):
@@ -91,7 +91,7 @@ class Scopes:
         try:
             entries = server_map(read_object(path, self.notes) or {}, str(path), self.notes)
             sources += sources_of(entries, "project", str(path), self.notes)
-        except Unreadable as error:
+        except UnreadableFile as error:
             self.notes.skip(error)
         sources += sources_of(self.user_file.servers, "user", user_path, self.notes)
         return [replace(source, excluded=self._plugins_only()) for source in sources]

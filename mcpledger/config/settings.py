@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mcpledger.actors.facts import object_at
+from mcpledger.actors.codec.facts import object_at
 from mcpledger.config.documents import (
     Notes,
-    Unreadable,
+    UnreadableFile,
     as_text,
     kind_of,
     read_given,
@@ -44,7 +44,7 @@ class Layer:
 @dataclass(frozen=True)
 class Settings:
     layers: tuple[Layer, ...] = ()
-    broken: Unreadable | None = None  # A managed file whose policy is unknown.
+    broken: UnreadableFile | None = None  # A managed file whose policy is unknown.
 
     @property
     def managed(self) -> "Settings":
@@ -115,7 +115,7 @@ def read_settings(
     return Settings(tuple(layers), broken)
 
 
-def _managed_layers(folder: Path, notes: Notes) -> tuple[list[Layer], Unreadable | None]:
+def _managed_layers(folder: Path, notes: Notes) -> tuple[list[Layer], UnreadableFile | None]:
     layers: list[Layer] = []
     broken, drop_ins = None, folder / "managed-settings.d"
     try:
@@ -123,12 +123,12 @@ def _managed_layers(folder: Path, notes: Notes) -> tuple[list[Layer], Unreadable
     except (FileNotFoundError, NotADirectoryError):
         names = []
     except OSError as error:
-        names, broken = [], Unreadable(drop_ins, error.strerror or str(error))
+        names, broken = [], UnreadableFile(drop_ins, error.strerror or str(error))
     for path in (folder / "managed-settings.json", *(drop_ins / name for name in names)):
         try:
             if values := read_object(path, notes):
                 layers.insert(0, Layer("managed", str(path), values))
-        except Unreadable as error:
+        except UnreadableFile as error:
             broken = broken or error
     if broken:
         notes.warn(broken.file, f"{broken.problem}; no server starts until this managed file can be read")

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from mcpledger.actors.facts import object_at
-from mcpledger.config.documents import Notes, Unreadable, kind_of, storable
+from mcpledger.actors.codec.facts import object_at
+from mcpledger.config.documents import Notes, UnreadableFile, kind_of, storable
 from mcpledger.config.entries import looks_like_entry
 from mcpledger.events.specs import Verdict
 
@@ -28,18 +28,20 @@ def wrappers_in(document: dict[str, Any]) -> list[str]:
 
 
 def server_map(document: dict[str, Any], file: str, notes: Notes) -> dict[str, Any]:
-    """The entries of a file, under whichever wrapper it has. Raises `Unreadable` if it is no server map."""
+    """The entries of a file, under any wrapper key. Raises `UnreadableFile` if it is no server map."""
     document = object_at(document, "mcp") if object_at(document, "mcp", "servers") else document
     wrappers = wrappers_in(document)
     if not wrappers:
         if document and not any(map(looks_like_entry, document.values())):
             keys = ", ".join(map(repr, list(document)[:5]))
-            raise Unreadable(file, f'it holds no servers: expected "mcpServers", found {keys}')
+            raise UnreadableFile(file, f'it holds no servers: expected "mcpServers", found {keys}')
         return {name: raw for name, raw in document.items() if isinstance(raw, dict)}
     entries: dict[str, Any] = {}
     for key in reversed(wrappers):
         if not isinstance(document[key] or {}, dict):
-            raise Unreadable(file, f"{key} is {kind_of(document[key])}, not an object of names and entries")
+            raise UnreadableFile(
+                file, f"{key} is {kind_of(document[key])}, not an object of names and entries"
+            )
         for name in sorted(entries.keys() & (document[key] or {}).keys()):
             notes.warn(file, f"{name!r} is listed under two keys; the one under {key} is used")
         entries |= document[key] or {}

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from mcpledger.actors.facts import object_at
-from mcpledger.config.documents import Notes, Unreadable, decode, parse_object, read_bytes
+from mcpledger.actors.codec.facts import object_at
+from mcpledger.config.documents import Notes, UnreadableFile, decode, parse_object, read_bytes
 from mcpledger.config.locations import main_checkout
 
 # JavaScript cuts text in the middle of an emoji, and msgspec refuses the half that is left.
@@ -43,7 +43,7 @@ def read_user_file(path: Path, project: Path, notes: Notes) -> UserFile:
         data = read_bytes(path)
         ours = b"{}" if data is None else _our_part(data, {project, root})
         document = parse_object(decode(ours, path), path, notes)
-    except Unreadable as error:
+    except UnreadableFile as error:
         notes.skip(error)
         return UserFile()
     projects = object_at(document, "projects")

@@ -6,7 +6,7 @@ from typing import Any
 from mcpledger.config.entries import BadEntry, Entry, check_remote, quietly, read_entry
 from mcpledger.config.variables import Expander, project_variables
 from mcpledger.events.specs import Verdict
-from mcpledger.gates.planning import Plan
+from mcpledger.gates.planner import Plan
 
 
 def admit(name: str, raw: object, plan: Plan) -> Verdict | None:

@@ -5,7 +5,7 @@ import json
 import shlex
 
 from mcpledger.config.documents import Notes
-from mcpledger.config.resolving import Resolved
+from mcpledger.config.resolver import Resolved
 from mcpledger.config.settings import Layer, Settings
 from mcpledger.config.sources import Source
 from mcpledger.config.userfile import UserFile

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from mcpledger.events.errors import ConfigError
-from mcpledger.events.kinds.gates import Decision, EntryDecided, Switched
+from mcpledger.events.kinds.gates import EntryDecided, SavedDecision, Switched
 from mcpledger.gates.approval import BY_NAME, DECLINED, entry_digest
 from mcpledger.gates.drift import acceptance
-from mcpledger.gates.planning import Plan
+from mcpledger.gates.planner import Plan
 from mcpledger.store.decisions import Decisions
 
-Choices = list[tuple[str, Decision]]
+Choices = list[tuple[str, SavedDecision]]
 
 
 def approving(name: str, plan: Plan, decisions: Decisions) -> Choices:

@@ -8,11 +8,11 @@ from typing import Any
 from msgspec import structs
 
 from mcpledger.config.documents import storable
-from mcpledger.events.kinds.gates import Decision, EntryDecided, ToolDrifted, ToolsPinned
+from mcpledger.events.kinds.gates import EntryDecided, SavedDecision, ToolDrifted, ToolsPinned
 from mcpledger.events.pages import Item
 from mcpledger.events.specs import Verdict
 from mcpledger.gates.approval import command_for
-from mcpledger.gates.describing import visible
+from mcpledger.gates.summaries import visible
 from mcpledger.store.decisions import Decisions
 
 _DEFINITION_BYTES_MAX = 64 * 1024  # The decisions log is never pruned, so larger ones keep only their hash.
@@ -20,10 +20,12 @@ _DIFF_CHARS_MAX = 4_000
 _DIFF_LINES_MAX = 2_000
 
 
-def compare(server: str, tools: Mapping[str, Item], decisions: Decisions, *, hold: bool) -> list[Decision]:
+def compare(
+    server: str, tools: Mapping[str, Item], decisions: Decisions, *, hold: bool
+) -> list[SavedDecision]:
     """What a listing adds to the decisions: pins for new tools, and each change that is not yet known."""
     pins, drifts = decisions.pins.get(server, {}), decisions.drifts.get(server, {})
-    found: list[Decision] = []
+    found: list[SavedDecision] = []
     if new := [item for item in tools.values() if item.name not in pins]:
         hashes, definitions = {one.name: one.hash for one in new}, {one.name: _kept(one) for one in new}
         found.append(ToolsPinned(hashes=hashes, definitions=definitions))
@@ -62,7 +64,7 @@ def held(server: str, tool: str, digest: str, decisions: Decisions) -> Verdict |
     return Verdict(False, "permission", "mcpToolDrift", reason=reason, fix=command_for("approve", server))
 
 
-def for_run_log(decision: Decision) -> Decision:
+def for_run_log(decision: SavedDecision) -> SavedDecision:
     """Without what only the decisions log needs."""
     match decision:
         case EntryDecided():

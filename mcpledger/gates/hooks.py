@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from mcpledger.actors.facts import object_at
+from mcpledger.actors.codec.facts import object_at
 from mcpledger.config.documents import Notes, kind_of
 from mcpledger.events.errors import ConfigError
 
@@ -51,7 +51,7 @@ class Handler:
 
 
 @dataclass(frozen=True)
-class Said:
+class HookResult:
     """What one hook answered."""
 
     handler: Handler
@@ -135,7 +135,7 @@ def _command_handler(event: str, place: str, group: Any, entry: Any, file: str, 
     return Handler(event, place, matches, seconds, command if args is None else (command, *args), file)
 
 
-def interpret(handler: Handler, output: object, blocked_for: str | None = None) -> Said:
+def interpret(handler: Handler, output: object, blocked_for: str | None = None) -> HookResult:
     """`blocked_for` is the stderr of a command that exited with 2, which blocks whatever it printed."""
     if not isinstance(output, Mapping | None):
         return failed(handler, f"it returned a {type(output).__name__}, not a dict or None")
@@ -144,23 +144,25 @@ def interpret(handler: Handler, output: object, blocked_for: str | None = None) 
     word = specific.get("permissionDecision") or said.get("decision") or ""
     reason = specific.get("permissionDecisionReason") or said.get("reason") or said.get("systemMessage") or ""
     if blocked_for is not None:
-        return Said(handler, "deny", blocked_for or str(reason), specific)
+        return HookResult(handler, "deny", blocked_for or str(reason), specific)
     if said.get("continue") is False:
-        return Said(handler, "deny", str(said.get("stopReason") or reason), specific)
+        return HookResult(handler, "deny", str(said.get("stopReason") or reason), specific)
     if said.get("decision") in ("block", "deny"):
-        return Said(handler, "deny", str(said.get("reason") or reason), specific)
+        return HookResult(handler, "deny", str(said.get("reason") or reason), specific)
     if word == "defer":
-        return Said(handler, "deny", str(reason) or "it was deferred, and this host cannot resume a call")
+        return HookResult(
+            handler, "deny", str(reason) or "it was deferred, and this host cannot resume a call"
+        )
     if word and str(word) not in _DECISIONS:
         return failed(handler, "its decision is not allow, ask or deny")
     if not isinstance(specific.get("updatedInput"), Mapping | None):
         problem = "its updatedInput is no object"
-        return Said(handler, "deny", problem, failure=problem)
+        return HookResult(handler, "deny", problem, failure=problem)
     # A command's failure counts for nothing, so it must not take the place of what was understood.
     if (callable(handler.action) or not (word or specific.keys() & _SPECIFIC)) and (slip := _slip(said)):
         return failed(handler, slip)
     decision: Any = _DECISIONS.get(str(word), "")
-    return Said(handler, decision, str(reason), specific)
+    return HookResult(handler, decision, str(reason), specific)
 
 
 def _slip(said: dict[str, Any]) -> str:
@@ -175,17 +177,17 @@ def _slip(said: dict[str, Any]) -> str:
     return ""
 
 
-def failed(handler: Handler, failure: str) -> Said:
+def failed(handler: Handler, failure: str) -> HookResult:
     """A command that fails blocks nothing, as in Claude Code. The embedder's own function fails closed."""
-    return Said(handler, "deny" if callable(handler.action) else "", failure, failure=failure)
+    return HookResult(handler, "deny" if callable(handler.action) else "", failure, failure=failure)
 
 
-def strictest(answers: Iterable[Said]) -> Said | None:
+def strictest(answers: Iterable[HookResult]) -> HookResult | None:
     decided = [said for said in answers if said.decision]
     return min(decided, key=lambda said: ("deny", "ask", "allow").index(said.decision), default=None)
 
 
-def first_given(answers: Iterable[Said], *keys: str) -> Any:
+def first_given(answers: Iterable[HookResult], *keys: str) -> Any:
     """Hooks run side by side, so of several replacements the one from the strongest file counts."""
     values = (said.specific.get(key) for said in answers for key in keys)
     return next((value for value in values if value is not None), None)

@@ -6,10 +6,10 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from mcpledger.actors.facts import object_at
+from mcpledger.actors.codec.facts import object_at
 from mcpledger.config.documents import Notes, storable
 from mcpledger.config.entries import BadEntry
-from mcpledger.config.masking import Masker
+from mcpledger.config.masker import Masker
 from mcpledger.config.scopes import ASK_ADMINISTRATOR
 from mcpledger.config.settings import Layer, Settings
 from mcpledger.config.variables import REFERENCE, Expander

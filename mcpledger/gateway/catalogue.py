@@ -8,10 +8,10 @@ from urllib.parse import quote, unquote
 import trio
 from mcp.shared.uri_template import UriTemplate
 
-from mcpledger.actors.facts import text_at
+from mcpledger.actors.codec.facts import text_at
 from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.events import inputs
-from mcpledger.events.specs import REMOTE_WIRES, WIRES, ListKind, Standing
+from mcpledger.events.specs import REMOTE_WIRES, WIRES, ListKind, ServerState
 from mcpledger.gateway import wire
 from mcpledger.gateway.exchange import Context
 from mcpledger.gateway.host import GatewayHost
@@ -138,7 +138,7 @@ class Catalogue:
         return sorted(name for name in listed if not self._host._bars(name))
 
 
-def _is_listed(standing: Standing) -> bool:
+def _is_listed(standing: ServerState) -> bool:
     """A server on its way back keeps its place, and so does one that the next call would try again."""
     is_retried = standing.state == "failed" and WIRES.get(standing.spec.transport) in REMOTE_WIRES
     return standing.state in OFFERING_STATES or standing.state in CONNECTING or is_retried

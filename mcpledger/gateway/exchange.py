@@ -22,7 +22,7 @@ from trio.lowlevel import ParkingLot
 
 from mcpledger.events.errors import HostError
 from mcpledger.host.calling import Invocation
-from mcpledger.tools.questions import ElicitRequest
+from mcpledger.tools.server_requests import ElicitRequest
 from mcpledger.tools.values import Progress
 
 Context = ServerRequestContext[Any, Any]

@@ -12,12 +12,12 @@ from msgspec import structs
 from mcpledger.events.errors import ConfigError, HostError
 from mcpledger.events.specs import Verdict
 from mcpledger.gates.permissions import Ruling
-from mcpledger.gates.planning import Plan, PlannedServer
-from mcpledger.gateway.loops import Identity, with_chain
+from mcpledger.gates.planner import Plan, PlannedServer
+from mcpledger.gateway.recursion import Identity, with_chain
 from mcpledger.host.assembly import Host, HostOptions
 from mcpledger.host.calling import Invocation
 from mcpledger.host.core import suggestion
-from mcpledger.tools.questions import ElicitAnswer, ElicitRequest
+from mcpledger.tools.server_requests import ElicitAnswer, ElicitRequest
 from mcpledger.tools.values import Tool
 
 _ITSELF = Verdict(

@@ -12,13 +12,13 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from mcpledger.gateway.listening import PATH, Listener, bracketed
+from mcpledger.gateway.listener import PATH, Listener, bracketed
 from mcpledger.gateway.server import Gateway
 
 _KEEP_ALIVE_S = 300  # Longer than clients keep an idle connection, so that no call meets one as it closes.
 
 
-class _Door:
+class _RequestGuard:
     """Nothing of a request's body is read before its headers have passed."""
 
     def __init__(self, listener: Listener, sessions: StreamableHTTPSessionManager) -> None:
@@ -59,4 +59,4 @@ async def serve_http(gateway: Gateway, listener: Listener, request_bytes_max: in
     config.keep_alive_timeout = _KEEP_ALIVE_S
     sessions = StreamableHTTPSessionManager(gateway, max_request_body_size=request_bytes_max)
     async with sessions.run():
-        await serve(cast(Any, _Door(listener, sessions)), config, mode="asgi")
+        await serve(cast(Any, _RequestGuard(listener, sessions)), config, mode="asgi")

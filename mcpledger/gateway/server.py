@@ -11,7 +11,7 @@ from mcp.server.context import CallNext, HandlerResult
 from mcp.server.lowlevel import NotificationOptions, Server
 from mcp.server.models import InitializationOptions
 
-from mcpledger.actors.facts import object_at
+from mcpledger.actors.codec.facts import object_at
 from mcpledger.events import errors
 from mcpledger.events.specs import LIST_METHODS, ListKind, Verdict
 from mcpledger.events.version import __version__
@@ -22,7 +22,7 @@ from mcpledger.gateway.host import GatewayHost
 from mcpledger.gateway.notices import Notices
 from mcpledger.host.calling import Invocation
 from mcpledger.host.core import suggestion
-from mcpledger.tools import briefing
+from mcpledger.toolbox import server_notes
 from mcpledger.tools.content import Prompt, Resource
 from mcpledger.tools.values import text_block, text_result
 
@@ -116,7 +116,7 @@ class Gateway(Server[Any]):
         except errors.HostError as failure:
             if isinstance(failure, errors.ServerError) and failure.code is not None:
                 raise
-            return wire.result(context, text_result(briefing.explain(failure), is_error=True).raw, server)
+            return wire.result(context, text_result(server_notes.explain(failure), is_error=True).raw, server)
 
     async def _get_prompt(self, context: Context, params: types.GetPromptRequestParams) -> Result:
         prompt = await self._prompt(params.name)

@@ -9,7 +9,7 @@ from mcp import MCPError, types
 from mcp.types.methods import serialize_server_result
 from pydantic import ValidationError
 
-from mcpledger.actors.facts import object_at
+from mcpledger.actors.codec.facts import object_at
 from mcpledger.events.errors import HostError, ServerError, UnknownTool
 from mcpledger.gateway.exchange import Context, Result, is_modern
 from mcpledger.tools.values import text_block

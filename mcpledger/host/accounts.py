@@ -4,7 +4,7 @@ import time
 from functools import cached_property, partial
 from typing import Literal
 
-from mcpledger.actors.auth.credentials import Keeper, OAuthCredentials
+from mcpledger.actors.auth.credentials import OAuthContext, OAuthCredentials
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.helper import HelperCredentials
 from mcpledger.actors.auth.login import SIGN_IN_S, Login, Show, SignInRequest, login_name, open_browser
@@ -18,7 +18,7 @@ from mcpledger.events.errors import ConfigError, PermissionDenied, ServerUnavail
 from mcpledger.events.kinds.auth import TokenKeyRead, TokensRevoked
 from mcpledger.events.specs import ServerSpec
 from mcpledger.gates.approval import command_for
-from mcpledger.gates.planning import PlannedServer
+from mcpledger.gates.planner import PlannedServer
 from mcpledger.host.callbacks import consult
 from mcpledger.host.gating import Gating
 from mcpledger.host.options import HostOptions, SignInCallback
@@ -99,12 +99,12 @@ class Accounts(Gating):
         return show
 
     @cached_property
-    def _keeper(self) -> Keeper:
+    def _keeper(self) -> OAuthContext:
         callback = self._options.get("sign_in")
         vault = Vault(self._plan.locations.state, self._redactor.learn, self._note_key)
         show = self._showing(callback) if callback else None
         command = partial(command_for, "login")
-        return Keeper(vault, self._redactor, self._plan.project, self._record, show, command)
+        return OAuthContext(vault, self._redactor, self._plan.project, self._record, show, command)
 
     def _note_key(self, source: str) -> None:
         if self._is_open:

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from mcpledger.actors.services import Question, Refusal
+from mcpledger.actors.services import Refusal, ServerRequest
 from mcpledger.config.options import several
 from mcpledger.events.errors import ServerError
 from mcpledger.events.kinds.traffic import InputGiven, InputRequested
 from mcpledger.host.callbacks import consult
 from mcpledger.host.calling import Invocation, Request
 from mcpledger.host.gating import Gating
-from mcpledger.host.tasks import asking
-from mcpledger.tools.questions import ElicitRequest, SampleRequest
+from mcpledger.toolbox.background import asking
+from mcpledger.tools.server_requests import ElicitRequest, SampleRequest
 from mcpledger.tools.values import objects_at
 
 _REFUSED, _INVALID_PARAMS, _VISIT_REQUIRED = -1, -32602, -32042
@@ -35,7 +35,7 @@ class Answering(Gating):
             return [self._plan.project] if self._options.get("project") is not None else []
         return [Path(root).resolve() for root in several(roots)]
 
-    async def _answer(self, question: Question) -> dict[str, Any]:
+    async def _answer(self, question: ServerRequest) -> dict[str, Any]:
         if question.method == "roots/list":
             present = filter(os.path.exists, self._roots())
             return {"roots": [{"uri": root.as_uri(), "name": root.name} for root in present]}
@@ -77,7 +77,7 @@ class Answering(Gating):
         if not (self._can_elicit() and 0 < len(visits) <= self._limits.input_rounds_max):
             return False
         for visit in visits:
-            question = Question(server, "elicitation/create", visit | {"mode": "url"}, invocation)
+            question = ServerRequest(server, "elicitation/create", visit | {"mode": "url"}, invocation)
             await self._record(server, InputRequested((question.method,)))
             try:
                 given = InputGiven(actions=((await self._answer(question))["action"],))

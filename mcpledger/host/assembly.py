@@ -16,9 +16,9 @@ from mcpledger.host.offering import Offering
 from mcpledger.host.options import HostOptions as HostOptions
 from mcpledger.host.options import checked
 from mcpledger.host.signin import SignIn
-from mcpledger.host.toolbox import Toolbox
 from mcpledger.host.upkeep import Upkeep
-from mcpledger.tools.formats import FORMATS
+from mcpledger.toolbox.formats import FORMATS
+from mcpledger.toolbox.toolbox import Toolbox
 
 AnyHost = TypeVar("AnyHost", bound=Core)
 

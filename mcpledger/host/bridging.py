@@ -8,7 +8,7 @@ from typing import Any
 
 import trio
 
-from mcpledger.actors.facts import object_at, text_at
+from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.actors.transports.base import Transport, Wiring
 from mcpledger.actors.transports.bridged import BridgedTransport, Switchboard
 from mcpledger.actors.transports.channel import name_failure

@@ -6,8 +6,8 @@ from typing import Any
 
 import trio
 
-from mcpledger.actors.catalogue import definition_of
-from mcpledger.actors.facts import object_at, text_at
+from mcpledger.actors.codec.facts import object_at, text_at
+from mcpledger.actors.codec.listings import definition_of
 from mcpledger.actors.machine.diagnosis import METHOD_NOT_FOUND
 from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.events import errors, inputs

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import trio
 
-from mcpledger.actors.facts import object_at
+from mcpledger.actors.codec.facts import object_at
 from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.actors.services import Caller
 from mcpledger.events import errors, inputs

@@ -7,7 +7,7 @@ from typing import Any
 
 from trio.lowlevel import ParkingLot, checkpoint
 
-from mcpledger.actors.facts import object_at, text_at
+from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.events.kinds.model import ChannelOverflowed
 from mcpledger.host.gating import Gating
 from mcpledger.host.options import HostOptions

@@ -19,7 +19,7 @@ import trio
 from mcpledger.actors import machine
 from mcpledger.actors.endpoint import Endpoint
 from mcpledger.actors.machine.transitions import CONNECTING
-from mcpledger.actors.services import Question, Services
+from mcpledger.actors.services import ServerRequest, Services
 from mcpledger.actors.supervisor import Supervisor
 from mcpledger.actors.transports import make_transport
 from mcpledger.actors.transports.base import Credentials, Transport, Wiring
@@ -33,9 +33,9 @@ from mcpledger.events.kinds.runs import RunHeader
 from mcpledger.events.limits import Limits
 from mcpledger.events.records import Record
 from mcpledger.events.redaction import Digester, Redactor
-from mcpledger.events.specs import Listing, ServerSpec, Standing, Verdict, Wire
+from mcpledger.events.specs import Listing, ServerSpec, ServerState, Verdict, Wire
 from mcpledger.events.version import __version__
-from mcpledger.gates.planning import Plan, PlannedServer, make_plan
+from mcpledger.gates.planner import Plan, PlannedServer, make_plan
 from mcpledger.host.interrupts import protect_descendants
 from mcpledger.host.options import HostOptions
 from mcpledger.host.registry import Registry
@@ -147,7 +147,7 @@ class Core:
         """The client capabilities that `_answer` can serve."""
         return ()
 
-    async def _answer(self, question: Question) -> dict[str, Any]:
+    async def _answer(self, question: ServerRequest) -> dict[str, Any]:
         raise NotImplementedError(question.method)
 
     def _deliver(self, server: str, method: str, params: dict[str, Any]) -> None:
@@ -177,7 +177,7 @@ class Core:
     # What the other parts use.
 
     @property
-    def _standings(self) -> dict[str, Standing]:
+    def _standings(self) -> dict[str, ServerState]:
         return self._journal.view.servers
 
     def _server_named(self, name: str) -> str:

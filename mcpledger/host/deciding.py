@@ -16,9 +16,9 @@ from mcpledger.events.kinds import gates
 from mcpledger.gates import choices
 from mcpledger.gates.approval import entry_digest
 from mcpledger.gates.choices import Choices
-from mcpledger.gates.describing import visible, what_will_run
 from mcpledger.gates.drift import for_run_log
-from mcpledger.gates.planning import Plan, make_plan
+from mcpledger.gates.planner import Plan, make_plan
+from mcpledger.gates.summaries import visible, what_will_run
 from mcpledger.host.callbacks import consult
 from mcpledger.host.calling import Calling
 from mcpledger.host.options import HostOptions
@@ -29,7 +29,7 @@ _POLL_S = 0.2
 _logger = logging.getLogger("mcpledger.config")
 
 
-def _is_about_files(decision: gates.Decision) -> bool:
+def _is_about_files(decision: gates.SavedDecision) -> bool:
     """Another process gave it on the files as they are now, which may be newer than this host has read."""
     if isinstance(decision, gates.Commanded):
         return decision.command == "reconnect"
@@ -236,7 +236,7 @@ class Deciding(Calling):
                     await self._apply(plan.under(self._decisions))
                 self._pass_on_commands(taken, before)
 
-    def _take(self, server: str, decision: gates.Decision) -> bool:
+    def _take(self, server: str, decision: gates.SavedDecision) -> bool:
         """Returns whether the host has to act on it."""
         if (server, decision) in self._own:
             self._own.remove((server, decision))

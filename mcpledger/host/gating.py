@@ -9,7 +9,7 @@ from typing import Any
 import trio
 from msgspec import structs
 
-from mcpledger.actors.facts import object_at
+from mcpledger.actors.codec.facts import object_at
 from mcpledger.config.options import PermissionRequest
 from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.kinds.lifecycle import Listed
@@ -18,7 +18,7 @@ from mcpledger.events.records import Record, encode
 from mcpledger.events.specs import Verdict
 from mcpledger.gates import drift
 from mcpledger.gates.approval import command_for
-from mcpledger.gates.explaining import Explainer, Explanation
+from mcpledger.gates.explainer import Explainer, Explanation
 from mcpledger.gates.permissions import Ruling, needs_person
 from mcpledger.host.callbacks import consult
 from mcpledger.host.calling import Invocation

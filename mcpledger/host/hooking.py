@@ -7,20 +7,20 @@ from typing import Any
 import msgspec
 import trio
 
-from mcpledger.actors.facts import text_at
+from mcpledger.actors.codec.facts import text_at
 from mcpledger.config.documents import Notes, storable
 from mcpledger.events.errors import HostError, PermissionDenied
 from mcpledger.events.kinds.model import HookRan
 from mcpledger.events.specs import Verdict
 from mcpledger.gates import hooks
-from mcpledger.gates.hooks import Handler, Said
-from mcpledger.gates.hooks_running import run_hooks
-from mcpledger.gates.planning import Plan
+from mcpledger.gates.hook_runner import run_hooks
+from mcpledger.gates.hooks import Handler, HookResult
+from mcpledger.gates.planner import Plan
 from mcpledger.host.answering import Answering
 from mcpledger.host.calling import Invocation
 from mcpledger.host.checking import Checking
 from mcpledger.host.options import HostOptions
-from mcpledger.tools.questions import ElicitRequest
+from mcpledger.tools.server_requests import ElicitRequest
 from mcpledger.tools.values import Tool, ToolResult, text_block, text_result
 
 
@@ -41,7 +41,7 @@ class Hooking(Checking, Answering):
             self._read_hooks = self._plan, commands + self._function_hooks
         return self._read_hooks[1]
 
-    async def _run_hooks(self, event: str, server: str, subject: str, **given: Any) -> list[Said]:
+    async def _run_hooks(self, event: str, server: str, subject: str, **given: Any) -> list[HookResult]:
         matching = [one for one in self._handlers() if one.event == event and one.matches(subject)]
         if not matching:
             return []
@@ -57,14 +57,14 @@ class Hooking(Checking, Answering):
         await self._record(server, *(self._hook_ran(subject, said) for said in answers))
         return answers
 
-    def _hook_ran(self, subject: str, said: Said) -> HookRan:
+    def _hook_ran(self, subject: str, said: HookResult) -> HookRan:
         handler, outcome = said.handler, "failed" if said.failure else said.decision or "passed"
         changed = hooks.first_given([said], *hooks.CHANGES) is not None
         return HookRan(
             handler.event, handler.name, subject, outcome, handler.file, changed, self._reason(said)
         )
 
-    def _reason(self, said: Said) -> str:
+    def _reason(self, said: HookResult) -> str:
         return storable(self._redactor.redact(said.reason)[: self._limits.text_chars_max])
 
     # Calls.
@@ -84,7 +84,7 @@ class Hooking(Checking, Answering):
                 invocation.arguments = updated
         return await super()._permit(tool, invocation)
 
-    def _hook_verdict(self, said: Said) -> Verdict:
+    def _hook_verdict(self, said: HookResult) -> Verdict:
         did = {"allow": "allowed it", "ask": "wants consent", "deny": "blocked it"}[said.decision]
         reason = ": ".join(filter(None, (f"a hook {'failed' if said.failure else did}", self._reason(said))))
         return Verdict(said.decision == "allow", "hook", said.handler.name, said.handler.file, reason=reason)
@@ -146,7 +146,9 @@ def _about(tool: Tool, invocation: Invocation) -> dict[str, Any]:
     return {"tool_name": tool.name, "tool_input": dict(invocation.arguments), "tool_use_id": use_id}
 
 
-def _note_context(invocation: Invocation, answers: list[Said], *, with_objections: bool = False) -> None:
+def _note_context(
+    invocation: Invocation, answers: list[HookResult], *, with_objections: bool = False
+) -> None:
     """What hooks have to tell the model. A toolbox adds it to the result."""
     texts = [text_at(dict(said.specific), "additionalContext") for said in answers]
     if with_objections:
@@ -165,7 +167,7 @@ def _as_result(output: Any) -> ToolResult:
 
 
 def _answer_of(
-    request: ElicitRequest, answers: list[Said], so_far: dict[str, Any] | None = None
+    request: ElicitRequest, answers: list[HookResult], so_far: dict[str, Any] | None = None
 ) -> dict[str, Any] | None:
     actions = [said.specific.get("action") for said in answers]
     if "decline" in actions or any(said.decision == "deny" for said in answers):

@@ -14,19 +14,19 @@ from mcpledger.events import inputs
 from mcpledger.events.kinds.model import OutputLarge
 from mcpledger.events.specs import ServerSpec, Verdict, Wire
 from mcpledger.gates.permissions import Ruling
-from mcpledger.gates.planning import Plan, PlannedServer
+from mcpledger.gates.planner import Plan, PlannedServer
 from mcpledger.host.browsing import Browsing
 from mcpledger.host.calling import Invocation
 from mcpledger.host.hooking import Hooking
 from mcpledger.host.options import HostOptions
-from mcpledger.host.tasks import asking
 from mcpledger.store.clock import off_loop
-from mcpledger.tools import outputs
-from mcpledger.tools.formats import Format, Json
+from mcpledger.toolbox import outputs
+from mcpledger.toolbox.background import asking
+from mcpledger.toolbox.formats import Format, Json
+from mcpledger.toolbox.loaded_tools import AdaptedTool, show
+from mcpledger.toolbox.search import ToolIndex
 from mcpledger.tools.function_server import FunctionTransport
 from mcpledger.tools.functions import read_functions
-from mcpledger.tools.search import ToolIndex
-from mcpledger.tools.shelf import Shown, show
 from mcpledger.tools.values import Tool
 
 
@@ -34,7 +34,7 @@ class Offering(Hooking, Browsing):
     def __init__(self, options: HostOptions) -> None:
         super().__init__(options)
         self._functions = read_functions(options.get("functions") or ())
-        self._shown: dict[Format, tuple[int, int, list[Shown]]] = {}
+        self._shown: dict[Format, tuple[int, int, list[AdaptedTool]]] = {}
         self._index: ToolIndex | None = None
         self._indexed = -1
         self._index_lock = trio.Lock()
@@ -92,7 +92,7 @@ class Offering(Hooking, Browsing):
     def _saved_outputs(self) -> outputs.SavedOutputs:
         return outputs.SavedOutputs(self._plan.locations.state)
 
-    def _shown_as(self, form: Format) -> list[Shown]:
+    def _shown_as(self, form: Format) -> list[AdaptedTool]:
         """The same list object until something changes."""
         self._refresh_lists()
         version, limit = self._journal.view.version, self._plan.tuning.description_chars

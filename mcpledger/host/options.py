@@ -10,7 +10,7 @@ from mcpledger.config.options import ConfigOptions, StrPath
 from mcpledger.events.errors import ConfigError
 from mcpledger.gates.hooks import Hook
 from mcpledger.tools.functions import Functions
-from mcpledger.tools.questions import ElicitAnswer, ElicitRequest, SampleAnswer, SampleRequest
+from mcpledger.tools.server_requests import ElicitAnswer, ElicitRequest, SampleAnswer, SampleRequest
 
 _CALLBACKS = ("approve", "ask", "classifier", "elicit", "sample", "sign_in")
 _TEXTS = {

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from mcpledger.actors.catalogue import definition_of
-from mcpledger.actors.facts import text_at
+from mcpledger.actors.codec.facts import text_at
+from mcpledger.actors.codec.listings import definition_of
 from mcpledger.events.pages import Item, PageSource
-from mcpledger.events.specs import Listing, Standing
+from mcpledger.events.specs import Listing, ServerState
 from mcpledger.store.views import OFFERING_STATES, RunView, known_items
 from mcpledger.tools.values import Tool
 
@@ -56,7 +56,7 @@ class Registry:
         prefixes = ((server, standing.spec.prefix) for server, standing in self._view.servers.items())
         return [server for server, prefix in prefixes if prefix and name.startswith(prefix)]
 
-    def _make(self, server: str, standing: Standing) -> dict[str, Tool]:
+    def _make(self, server: str, standing: ServerState) -> dict[str, Tool]:
         items = known_items(standing, "tools", self._pages)
         return {name: self._tool(name, server, item) for name, item in items.items()}
 

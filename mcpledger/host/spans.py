@@ -13,7 +13,7 @@ from mcpledger.events import inputs
 from mcpledger.events.errors import ConfigError, ServerError
 from mcpledger.events.kinds import tag_of
 from mcpledger.events.records import Record
-from mcpledger.events.specs import REMOTE_WIRES, WIRES, Standing
+from mcpledger.events.specs import REMOTE_WIRES, WIRES, ServerState
 from mcpledger.events.version import __version__
 from mcpledger.store.views import STATES
 
@@ -27,7 +27,7 @@ _NS_PER_MS = 1_000_000
 
 
 class Spans:
-    def __init__(self, provider: object, standing_of: Callable[[str], Standing | None]) -> None:
+    def __init__(self, provider: object, standing_of: Callable[[str], ServerState | None]) -> None:
         if not (provider is True or isinstance(provider, trace.TracerProvider)):
             raise ConfigError("telemetry must be True or a TracerProvider")
         self._tracer = trace.get_tracer("mcpledger", __version__, None if provider is True else provider)
@@ -88,7 +88,7 @@ class Spans:
             span.end(time)
 
 
-def _connection(standing: Standing) -> dict[str, str | int]:
+def _connection(standing: ServerState) -> dict[str, str | int]:
     found: dict[str, str | int] = {"mcp.protocol.version": standing.revision}
     wire = WIRES.get(standing.spec.transport)
     if wire == "stdio":

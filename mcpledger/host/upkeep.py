@@ -18,7 +18,7 @@ from mcpledger.store.clock import off_loop
 from mcpledger.store.database import save_settings
 from mcpledger.store.decisions import current_user
 from mcpledger.store.postgres import check_url
-from mcpledger.store.shipping import Shipper
+from mcpledger.store.shipper import Shipper
 
 _RETENTION_EVERY_S = 3_600
 _SEGMENT_AGE_MS = 86_400_000

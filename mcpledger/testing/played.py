@@ -18,8 +18,8 @@ from mcpledger.events.names import server_prefixes
 from mcpledger.events.specs import ServerSpec, Wire
 from mcpledger.host.assembly import AnyHost, Host, opened
 from mcpledger.host.options import HostOptions
-from mcpledger.replay.peers.line import Peer
-from mcpledger.replay.peers.transport import PlayedCredentials, PlayedTransport, TrioAgenda
+from mcpledger.replay.standin.peer import Peer
+from mcpledger.replay.standin.transport import PlayedCredentials, PlayedTransport, TrioAgenda
 from mcpledger.store.clock import RunClock
 
 

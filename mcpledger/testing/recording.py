@@ -10,18 +10,19 @@ from mcpledger.config.options import StrPath
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.host.assembly import Host, check_names
 from mcpledger.host.options import HostOptions
-from mcpledger.replay import shrinking, wording, written
+from mcpledger.replay import describe, shrinker
 from mcpledger.replay.bundle import open_recording, save_bundle
 from mcpledger.replay.memory import MemoryLog
 from mcpledger.replay.replayer import LogReplayer, replay_rows
-from mcpledger.replay.script import Script
-from mcpledger.replay.simulation.referee import first_violation
+from mcpledger.replay.script import literals
+from mcpledger.replay.script.from_log import script_of, servers_in
+from mcpledger.replay.script.moves import Script
+from mcpledger.replay.simulation.invariants import first_violation
 from mcpledger.replay.steps import Step, steps_of
-from mcpledger.replay.transcribing import script_of, servers_in
-from mcpledger.store.reading import Log
+from mcpledger.store.base import Log
 from mcpledger.store.views import fold_run, offered_items
+from mcpledger.testing.playback import relived
 from mcpledger.testing.played import in_scratch
-from mcpledger.testing.relived import relived
 from mcpledger.testing.replayed import ReplayedHost
 from mcpledger.tools.values import ServerStatus, status_of
 
@@ -54,7 +55,7 @@ class Recording:
         limits: Mapping[str, int] | None = None,
     ) -> Self:
         """What today's host decides on these inputs. `mcpledger shrink --pytest` writes such a list."""
-        return cls._of(written.script_from(server, inputs, listings or {}, limits or {}), "written")
+        return cls._of(literals.script_from(server, inputs, listings or {}, limits or {}), "written")
 
     def steps(self, server: str | None = None, *, until: int | None = None) -> Iterator[Step]:
         """Replay, record by record, up to and including the one whose `seq` is `until`."""
@@ -80,7 +81,7 @@ class Recording:
         """Raises `AssertionError` if today's host decides otherwise, or fails a check of the simulator."""
         with self._log() as log:
             for divergence in replay_rows(log.rows(self._run), log.page).divergences[:1]:
-                raise AssertionError(wording.divergence(divergence))
+                raise AssertionError(describe.divergence(divergence))
             for server in servers_in(log, self._run):
                 if violation := first_violation(script_of(log, self._run, server))[0]:
                     raise AssertionError(f"{server!r}: {violation}")
@@ -93,8 +94,8 @@ class Recording:
         Raises `ValueError` if there is no such failure, or if the whole recording does not satisfy it.
         """
         with self._log() as log:
-            aim = shrinking.aim_at(log, self._run, server, predicate)
-            return self._of(shrinking.shrunk(aim), self._run)
+            aim = shrinker.aim_at(log, self._run, server, predicate)
+            return self._of(shrinker.shrunk(aim), self._run)
 
     def save(self, path: StrPath) -> None:
         """As a bundle, with whatever payloads it holds."""

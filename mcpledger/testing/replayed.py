@@ -7,20 +7,20 @@ from typing import Any
 import trio
 
 from mcpledger.actors.machine.diagnosis import INTERNAL_ERROR
-from mcpledger.actors.services import Question, Refusal
+from mcpledger.actors.services import Refusal, ServerRequest
 from mcpledger.events import inputs
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.host.options import HostOptions
-from mcpledger.replay.peers.part import part_of
-from mcpledger.replay.peers.player import Player
-from mcpledger.replay.script import Script
+from mcpledger.replay.script.moves import Script
+from mcpledger.replay.standin.player import Player
+from mcpledger.replay.standin.recorded import part_of
 from mcpledger.testing.played import PlayedHost, with_limits
 
 
 class ReplayedHost(PlayedHost):
     def __init__(self, options: HostOptions, scripts: Iterable[Script]) -> None:
         players, entries, epochs = {}, {}, []
-        self._answers: dict[str, deque[tuple[int, inputs.Consulted]]] = {}
+        self._answers: dict[str, deque[tuple[int, inputs.CallbackReturned]]] = {}
         for script in scripts:
             for move in script.moves:
                 if isinstance(move.input, inputs.Configure):
@@ -33,12 +33,12 @@ class ReplayedHost(PlayedHost):
             raise LogUnavailable("the recording holds no server")
         super().__init__(with_limits(options, script.limits), players, entries, min(epochs))
 
-    async def _answer(self, question: Question) -> dict[str, Any]:
+    async def _answer(self, question: ServerRequest) -> dict[str, Any]:
         """By the embedder's callback if there is one, and else as recorded, after as long."""
         if question.method.partition("/")[0] in self._offers():
             return await super()._answer(question)
         answers = self._answers[question.server]
-        delay_ms, recorded = answers.popleft() if answers else (0, inputs.Consulted(0))
+        delay_ms, recorded = answers.popleft() if answers else (0, inputs.CallbackReturned(0))
         await trio.sleep(delay_ms / 1000)
         if recorded.failure:
             raise Refusal(recorded.code or INTERNAL_ERROR, recorded.failure)

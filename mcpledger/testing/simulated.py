@@ -23,7 +23,7 @@ from mcpledger.events.records import Record
 from mcpledger.host.options import HostOptions
 from mcpledger.replay.memory import MemoryLog, copy_pages
 from mcpledger.replay.replayer import replay_rows
-from mcpledger.replay.simulation.referee import Violation
+from mcpledger.replay.simulation.invariants import Violation
 from mcpledger.replay.simulation.runner import Outcome
 from mcpledger.replay.simulation.server import TOOLS, ModelServer
 from mcpledger.replay.simulation.world import (
@@ -34,7 +34,7 @@ from mcpledger.replay.simulation.world import (
     random_spec,
     server_troubles,
 )
-from mcpledger.store.reading import Log
+from mcpledger.store.base import Log
 from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import fold_run
 from mcpledger.testing.played import PlayedHost, in_scratch

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import msgspec
 
-from mcpledger.actors.facts import object_at, text_at
-from mcpledger.events.specs import Standing
+from mcpledger.actors.codec.facts import object_at, text_at
+from mcpledger.events.specs import ServerState
 from mcpledger.store.views import tool_count
 
 
@@ -28,7 +28,7 @@ class ServerStatus:
     revision: str  # Of the protocol, once it has connected.
 
 
-def status_of(name: str, standing: Standing) -> ServerStatus:
+def status_of(name: str, standing: ServerState) -> ServerStatus:
     spec, count = standing.spec, tool_count(standing)
     return ServerStatus(
         name, spec.scope, spec.transport, standing.state, standing.reason, count, standing.revision

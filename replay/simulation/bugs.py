@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from mcpledger.actors import machine
-from mcpledger.actors.machine import auth, calls, discovery, lifecycle, links, requests, stepping
+from mcpledger.actors.machine import auth, calls, discovery, dispatch, lifecycle, links, requests
 from mcpledger.actors.machine.state import Link, Machine, OpenCall
 from mcpledger.actors.machine.transitions import BLOCKED
 from mcpledger.events import inputs
@@ -104,11 +104,11 @@ def _thin_checkpoint(real: Real, *saved: Any) -> Any:
 
 BUGS = {
     "resend-after-drop": Bug(requests, "is_repeatable", _resend),
-    "stale-reply": Bug(stepping, "_decide", _stale_reply),
+    "stale-reply": Bug(dispatch, "_decide", _stale_reply),
     "backoff-never-reset": Bug(lifecycle, "_forgive_if_it_worked", _no_reset),
     "endless-retries": Bug(lifecycle, "retry_or_fail", _no_budget),
     "retry-without-timer": Bug(lifecycle, "_retry_in", _no_timer),
-    "reconnect-skips-gates": Bug(stepping._ON_COMMAND, inputs.Reconnect, _ungated_reconnect),
+    "reconnect-skips-gates": Bug(dispatch._ON_COMMAND, inputs.Reconnect, _ungated_reconnect),
     "definition-unchecked": Bug(calls, "_send", _unchecked_definition),
     "calls-forgotten": Bug(links, "cut", _forgotten_calls),
     "dead-tools-kept": Bug(discovery, "_give_up", _dead_tools),

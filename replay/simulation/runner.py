@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from mcpledger.actors import machine
 from mcpledger.replay.memory import MemoryLog
-from mcpledger.replay.script import Script, moves_of, rows_of
-from mcpledger.replay.shrinking import SIMULATED, minimize, same_violation, shrink
-from mcpledger.replay.simulation.referee import Violation
+from mcpledger.replay.script.moves import Script, moves_of, rows_of
+from mcpledger.replay.shrinker import SIMULATED, minimize, same_violation, shrink
+from mcpledger.replay.simulation.invariants import Violation
 from mcpledger.replay.simulation.world import SERVER, TROUBLES, World
-from mcpledger.store.reading import Log
+from mcpledger.store.base import Log
 
 
 class Outcome(NamedTuple):

@@ -15,7 +15,7 @@ from mcpledger.events.inputs import RpcError
 from mcpledger.events.pages import Item, Page, content_digest, encode_page
 from mcpledger.events.records import encode
 from mcpledger.events.specs import Handle, ServerSpec
-from mcpledger.replay.peers.line import CALLS, RESUME, STREAM, Line, Request
+from mcpledger.replay.standin.peer import CALLS, RESUME, STREAM, Line, Request
 
 Era = Literal["legacy", "modern", "both"]
 BODY = Handle(2, "0" * 16)
@@ -206,7 +206,7 @@ class ModelServer:
         if method == "server/discover":
             if session.era == "legacy":
                 return reply(RpcError(METHOD_NOT_FOUND, "Method not found"))
-            return reply(hello=inputs.Hello(MODERN, self._capabilities, "model"))
+            return reply(hello=inputs.Handshake(MODERN, self._capabilities, "model"))
         if method == "initialize":
             if session.era == "modern":
                 return reply(RpcError(UNSUPPORTED_REVISION, "Unsupported version", MODERN))
@@ -215,7 +215,7 @@ class ModelServer:
                 return reply(RpcError(-32602, "Unsupported protocol version", (revision,)))
             session.stream = 0 if line.wire == "http" else -1  # The connection itself is the stream.
             handle = BODY if line.wire == "http" else None
-            return reply(hello=inputs.Hello((revision,), self._capabilities, "model", session=handle))
+            return reply(hello=inputs.Handshake((revision,), self._capabilities, "model", session=handle))
         if method.endswith("/list"):
             items = self.tools if method == "tools/list" else []
             start = int(request.cursor or 0)

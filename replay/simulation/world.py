@@ -11,11 +11,11 @@ from mcpledger.events import effects, inputs
 from mcpledger.events.kinds import Event
 from mcpledger.events.kinds.traffic import CallEnded
 from mcpledger.events.limits import Limits
-from mcpledger.events.specs import Handle, Memory, ServerSpec, Verdict
-from mcpledger.replay.peers.line import RESUME, STREAM, Agenda, Line, Request, Said
-from mcpledger.replay.script import Decided
-from mcpledger.replay.simulation.referee import Referee, Violation
+from mcpledger.events.specs import Handle, ServerCache, ServerSpec, Verdict
+from mcpledger.replay.script.moves import Decided
+from mcpledger.replay.simulation.invariants import InvariantChecker, Violation
 from mcpledger.replay.simulation.server import BODY, TOOLS, ModelServer
+from mcpledger.replay.standin.peer import RESUME, STREAM, Agenda, HookResult, Line, Request
 
 SERVER = "model"
 EPOCH_MS = 1_800_000_000_000
@@ -75,7 +75,7 @@ class World:
         self._spec = random_spec(dice)
         self.server = ModelServer(dice, self._spec)
         self._machine = machine.Machine(limits=self.limits, pages=self.server.page)
-        self._referee = Referee(self.limits, self.server.page)
+        self._referee = InvariantChecker(self.limits, self.server.page)
         self._agenda = Agenda()
         self._lines: dict[int, Line] = {}
         self._asked: dict[int, inputs.Call] = {}
@@ -178,13 +178,13 @@ class World:
 
     def _configure(self, start: bool = True) -> None:
         """With what an earlier run would have left in the log, or with nothing."""
-        memory = self._machine.known if self._dice.random() < 0.7 else Memory()
+        memory = self._machine.known if self._dice.random() < 0.7 else ServerCache()
         self._post(inputs.Configure(self._spec, memory=memory, seed=self._dice.getrandbits(16), start=start))
 
     def _command(self) -> None:
         commands = (inputs.Reconnect(), inputs.Start(), inputs.Refresh(), inputs.Tick())
         subscribe = inputs.Subscribe("note://a", self._dice.random() < 0.6)
-        fault = inputs.Fault("RuntimeError: a transport broke")
+        fault = inputs.HostFault("RuntimeError: a transport broke")
         self._post(self._dice.choice((*commands, *commands, subscribe, subscribe, fault)))
 
     def _jump_clock(self) -> None:
@@ -238,10 +238,10 @@ class World:
                 )
             case effects.Respond(attempt, question):
                 self.server.answered(self._lines[attempt], question)
-            case effects.Consult(attempt, question, call):
+            case effects.RunCallback(attempt, question, call):
                 failure = "the host's callback failed" if dice.random() < 0.1 else ""
                 action, code = dice.choice((("accept", 0), ("decline", 0), ("cancel", -32602)))
-                answer = inputs.Consulted(attempt, question, call, BODY, (action,), failure, code)
+                answer = inputs.CallbackReturned(attempt, question, call, BODY, (action,), failure, code)
                 later(dice.choice((1, 500, 100_000)), self._post, answer)
             case effects.Authorize():
                 delay_ms, outcome = self.server.renew(effect)
@@ -258,7 +258,7 @@ class World:
         if timer == self._timer:
             self._post(inputs.Tick())
 
-    def _hear(self, said: Said, _payload: str | None) -> None:
+    def _hear(self, said: HookResult, _payload: str | None) -> None:
         assert isinstance(said, inputs.AttemptInput)
         # What a closed connection had already put in the mailbox still arrives, and may be slow to.
         if self._lines[said.attempt].is_open:

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import mcpledger
-from mcpledger.tools import typed
+from mcpledger.toolbox import user_input
 from tests.agent.scripted import Refusal, Scripted, hosted, text
 from tests.support import Fault, events, hosting, until
 
@@ -154,14 +154,14 @@ async def test_mentions_and_commands_become_messages():
 )
 def test_where_a_mention_ends(said, found):
     """Punctuation belongs to the sentence, unless it is paired or the server lists the URI with it."""
-    assert typed.mentions(said, ["s", "plugin", "plugin:p:s"], {("s", "why?")}) == found
+    assert user_input.mentions(said, ["s", "plugin", "plugin:p:s"], {("s", "why?")}) == found
 
 
 def test_a_commands_words():
     """Quotes of any kind group words. An apostrophe or a backslash is plain text."""
-    words = typed.command('/mcp__s__p  "a b" “c d” \'e f\' it\'s C:\\dir k="v w" ""')
+    words = user_input.command('/mcp__s__p  "a b" “c d” \'e f\' it\'s C:\\dir k="v w" ""')
     assert words == ("mcp__s__p", ["a b", "c d", "e f", "it's", "C:\\dir", "k=v w", ""])
-    assert typed.command("/help") is None
+    assert user_input.command("/help") is None
 
 
 def pusher():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 import mcpledger
-from mcpledger.tools.schemas import Unacceptable, adapt
+from mcpledger.toolbox.schemas import Unacceptable, adapt
 from mcpledger.tools.validation import Checker
 from tests.agent.scripted import Scripted, hosted, names, tool
 from tests.support import events

@@ -3,8 +3,8 @@
 import pytest
 import trio
 
-from mcpledger.tools import search
-from mcpledger.tools.search import ToolIndex
+from mcpledger.toolbox import search
+from mcpledger.toolbox.search import ToolIndex
 from mcpledger.tools.values import Tool
 from tests.agent.scripted import Scripted, hosted, names, tool, uses
 from tests.support import events

@@ -7,7 +7,7 @@ import pytest
 
 from mcpledger.audit.decisions import decisions
 from mcpledger.audit.exposure import exposure
-from mcpledger.audit.walking import Scope, Walk
+from mcpledger.audit.reader import Scope, Walk
 from mcpledger.audit.whatif import Proposal, what_if
 from mcpledger.config.locations import Locations
 from mcpledger.events.kinds import gates, lifecycle

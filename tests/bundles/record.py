@@ -21,7 +21,7 @@ import mcpledger
 from mcpledger.events.records import encode
 from mcpledger.host.assembly import opened
 from mcpledger.replay.bundle import Bundle, save_bundle
-from mcpledger.replay.cutting import Cut, cut_rows
+from mcpledger.replay.export import ExportScope, cut_rows
 from mcpledger.store.history import events_of
 from mcpledger.store.sqlite import SqliteLog
 from mcpledger.testing import Fault, FaultyServer
@@ -93,7 +93,7 @@ def record(scenario, path, *, payloads=False):
         trio.run(scenario, lambda entry: opened(Host({"servers": {"db": entry}, **options})), clock=clock)
         with closing(SqliteLog(folder / "log.db")) as log:
             assert not [event for event in events_of(log.rows()) if event.type == "faulted"]
-            rows = cut_rows(log, Cut(keeps_payloads=payloads))
+            rows = cut_rows(log, ExportScope(keeps_payloads=payloads))
             save_bundle(path, (row._replace(body=_anonymous(row.body, folder)) for row in rows), log.page)
 
 

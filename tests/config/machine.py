@@ -8,7 +8,7 @@ import pytest
 from mcpledger.config.locations import Locations
 from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.redaction import Digester
-from mcpledger.gates.planning import make_plan
+from mcpledger.gates.planner import make_plan
 from mcpledger.store.decisions import DecisionLog
 
 DIGESTER = Digester(b"a key for tests")

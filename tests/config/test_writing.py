@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mcpledger.config.editing import EditableScope
-from mcpledger.config.writing import update_file
+from mcpledger.config.editor import EditableScope
+from mcpledger.config.json_file import update_file
 from mcpledger.events.errors import ConfigError
 
 ENTRY = {"command": "x"}

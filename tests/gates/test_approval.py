@@ -7,7 +7,7 @@ import pytest
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.gates import ChoicesReset, EntryDecided, Switched, TrustDecided
 from mcpledger.gates.approval import entry_digest
-from mcpledger.gates.describing import what_will_run
+from mcpledger.gates.summaries import what_will_run
 from tests.config.machine import warnings
 
 ENTRY = {"command": "x", "env": {"T": "${T:-}"}}

@@ -13,8 +13,8 @@ from mcp.shared.memory import create_client_server_memory_streams
 
 from mcpledger.gateway.host import GatewayHost
 from mcpledger.gateway.http import serve_http
-from mcpledger.gateway.listening import listen
-from mcpledger.gateway.loops import Identity
+from mcpledger.gateway.listener import listen
+from mcpledger.gateway.recursion import Identity
 from mcpledger.gateway.server import Gateway
 from mcpledger.host.assembly import opened
 from tests.support import FaultyServer

@@ -10,7 +10,7 @@ from mcp import MCPError
 
 from mcpledger import ConfigError
 from mcpledger.gateway import catalogue
-from mcpledger.gateway.listening import TOKEN_VARIABLE, listen, take_token
+from mcpledger.gateway.listener import TOKEN_VARIABLE, listen, take_token
 from tests.gateway.rig import gateway, names, text
 from tests.support import FaultyServer, until
 

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 
-from mcpledger.audit.verifying import verify
+from mcpledger.audit.verifier import verify
 from mcpledger.store import retention
 from mcpledger.store.postgres import PostgresLog
-from mcpledger.store.shipping import Shipper
+from mcpledger.store.shipper import Shipper
 from mcpledger.store.sqlite import SqliteLog
 from tests.interop import postgres
 from tests.interop.postgres import query

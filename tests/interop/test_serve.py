@@ -20,8 +20,8 @@ from mcp.client.streamable_http import streamable_http_client
 import mcpledger
 from mcpledger.store.history import events_of
 from mcpledger.store.sqlite import SqliteLog
-from tests.faces.rig import wait_until
 from tests.gateway.test_command import write_config
+from tests.loops.rig import wait_until
 
 SERVE = [sys.executable, "-m", "mcpledger", "serve", "--log", "gateway.db", "--server", "everything"]
 PYTHON_NAMES = {

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from mcpledger.audit.reader import Scope, Walk
 from mcpledger.audit.timeline import timeline
-from mcpledger.audit.walking import Scope, Walk
 from mcpledger.events.kinds import lifecycle, traffic
 from mcpledger.store.sqlite import SqliteLog
 from tests.interop.devtools import chromium

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from mcpledger.actors import catalogue, machine
+from mcpledger.actors import machine
+from mcpledger.actors.codec import listings
 from mcpledger.events import effects, inputs
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import content_digest, encode_page
@@ -48,11 +49,11 @@ class Bench:
 
     def hello(self, request, revision, *capabilities, session=False):
         return self.reply(
-            request, hello=inputs.Hello((revision,), capabilities, session=BODY if session else None)
+            request, hello=inputs.Handshake((revision,), capabilities, session=BODY if session else None)
         )
 
     def tools(self, request, *names, description="", **facts):
-        page = catalogue.page_of(
+        page = listings.page_of(
             "tools/list", [{"name": name, "description": description} for name in names], str
         )
         digest = content_digest(encode_page(page))

@@ -56,7 +56,7 @@ class Connection(RuleBasedStateMachine):
         if owed.method == ("server/discover" if self.is_modern else "initialize"):
             session = None if self.is_modern or self.entry["transport"] == "stdio" else bench.reply(0).body
             return bench.reply(
-                owed.request, attempt, hello=inputs.Hello((owed.revision,), ("tools",), session=session)
+                owed.request, attempt, hello=inputs.Handshake((owed.revision,), ("tools",), session=session)
             )
         is_known = owed.method in ("tools/call", "ping")
         return bench.reply(owed.request, attempt, error=None if is_known else inputs.RpcError(-32601))

@@ -22,7 +22,7 @@ def python_names():
     for module in (mcpledger, testing):
         for name in module.__all__:
             yield from _describe(f"{module.__name__}.{name}", getattr(module, name))
-    # Their members are those of the Trio classes, as tests/faces/test_members.py checks.
+    # Their members are those of the Trio classes, as tests/loops/test_members.py checks.
     yield from (f"{module.__name__}.{name}" for module in (aio, sync) for name in module.__all__)
     yield from (f"option {name}" for name in HostOptions.__optional_keys__)
     yield from (f"limit {name}" for name in _documented_limits() & set(Limits.__struct_fields__))

@@ -13,9 +13,9 @@ from mcpledger.events import inputs
 from mcpledger.events.kinds import runs
 from mcpledger.events.records import Record, encode
 from mcpledger.replay.bundle import Bundle, save_bundle
-from mcpledger.replay.script import rows_of
+from mcpledger.replay.script.moves import rows_of
 from mcpledger.replay.simulation.world import SERVER, TROUBLES, World
-from mcpledger.store.reading import Row
+from mcpledger.store.base import Row
 from mcpledger.store.views import RunView
 from mcpledger.testing import Recording
 from mcpledger.testing.simulated import live_as_host

@@ -10,8 +10,8 @@ import mcpledger
 from mcpledger.events import inputs
 from mcpledger.events.kinds.traffic import Stderr
 from mcpledger.replay.bundle import Bundle, save_bundle
-from mcpledger.replay.peers import standin_stdio
-from mcpledger.replay.peers.standin_stdio import StdioStandIn
+from mcpledger.replay.standin import stdio
+from mcpledger.replay.standin.stdio import StdioStandIn
 from mcpledger.store.history import iso_time
 from mcpledger.testing import Fault, FaultyServer, Recording
 from tests.replay.lives import CRASH, OUTAGE, forged
@@ -85,7 +85,7 @@ def test_the_stand_in_refuses_a_missing_listing_at_the_start(command):
 
 def test_the_stand_in_says_its_last_words_once(capsys, monkeypatch):
     """Even if earlier output was recorded and they were not, as when a shrink keeps only some."""
-    monkeypatch.setattr(standin_stdio, "_exit", lambda status: None)
+    monkeypatch.setattr(stdio, "_exit", lambda status: None)
     stand_in = StdioStandIn(SimpleNamespace(page=None), str)
     stand_in._say(Stderr("starting\n"), None)
     stand_in._say(inputs.Lost(1, "it exited", exit_code=3, stderr="starting\nfatal\n"), None)

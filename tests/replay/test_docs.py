@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mcpledger.replay.simulation.referee import CHECKS
+from mcpledger.replay.simulation.invariants import CHECKS
 from tests.replay.lives import BUNDLES
 from tests.replay.manual import DOCS, blocks, run_pytest
 

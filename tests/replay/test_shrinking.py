@@ -7,8 +7,8 @@ import pytest
 from mcpledger.replay.bundle import save_bundle
 from mcpledger.replay.failures import failures_in, marks_of
 from mcpledger.replay.memory import MemoryLog
+from mcpledger.replay.script.from_log import script_of
 from mcpledger.replay.simulation import bugs
-from mcpledger.replay.transcribing import script_of
 from mcpledger.testing import Recording
 from tests.replay.lives import CRASH, EXPIRY, checkpoint_before, forged, life, told
 

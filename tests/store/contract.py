@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from mcpledger.audit.verifying import verify
+from mcpledger.audit.verifier import verify
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.store import retention
-from mcpledger.store.reading import Store
+from mcpledger.store.base import Store
 from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import fold_run, offered_items
 from tests.store.logs import Scribe

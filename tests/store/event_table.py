@@ -11,9 +11,9 @@ from mcpledger.events.records import EVENT_TYPES
 PAGE = Path(__file__).parents[2] / "docs" / "log-format.md"
 _VALUES = {
     "`header`": runs.RunHeader,
-    "each of `servers`": specs.Standing,
+    "each of `servers`": specs.ServerState,
     "`spec`": specs.ServerSpec,
-    "`known`": specs.Memory,
+    "`known`": specs.ServerCache,
     "`listing`": specs.Listing,
     "`verdict`": specs.Verdict,
     "each of `cuts`": runs.Cut,

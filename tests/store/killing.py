@@ -15,8 +15,8 @@ import trio
 
 from mcpledger import open_host
 from mcpledger.audit.calls import calls
-from mcpledger.audit.verifying import verify
-from mcpledger.audit.walking import Scope, Walk
+from mcpledger.audit.reader import Scope, Walk
+from mcpledger.audit.verifier import verify
 from mcpledger.events import inputs
 from mcpledger.events.kinds.traffic import CallEnded
 from mcpledger.replay.faulty import FaultyServer

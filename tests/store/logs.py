@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from mcpledger.actors import machine
-from mcpledger.audit.verifying import verify
+from mcpledger.audit.verifier import verify
 from mcpledger.events.kinds import lifecycle, runs, traffic
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import Item

@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from mcpledger.audit.verifying import verify
+from mcpledger.audit.verifier import verify
 from mcpledger.events.inputs import Call
 from mcpledger.store import database, packing
-from mcpledger.store.reading import LogDamaged, entries_of
+from mcpledger.store.base import LogDamaged, entries_of
 from mcpledger.store.sqlite import SqliteLog
 from tests.store.logs import Scribe, sql
 from tests.support import hosting

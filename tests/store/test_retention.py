@@ -9,7 +9,7 @@ import pytest
 import trio
 
 import mcpledger
-from mcpledger.audit.verifying import verify
+from mcpledger.audit.verifier import verify
 from mcpledger.store import database, retention
 from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import fold_run, offered_items

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcpledger.actors import decoding, facts
-from mcpledger.actors.chatter import Ration, Rations
+from mcpledger.actors.codec import decoder, facts
 from mcpledger.actors.edge import Edge
+from mcpledger.actors.server_output import RateLimiter, RateLimiters
 from mcpledger.actors.services import Caller
 from mcpledger.events import inputs, records
 from mcpledger.events.kinds import tag_of
@@ -43,14 +43,14 @@ SPLINTERS = [
 
 @given(VALUES, st.booleans())
 def test_json_decodes_to_what_was_encoded(value, as_ascii):
-    assert decoding.decode(json.dumps(value, ensure_ascii=as_ascii).encode(), 200) == value
+    assert decoder.decode(json.dumps(value, ensure_ascii=as_ascii).encode(), 200) == value
 
 
 @given(VALUES, st.sampled_from(SPLINTERS) | st.binary(), st.integers(0, 40))
 def test_damaged_bytes_are_refused_by_name_or_give_a_value_that_can_be_stored(value, splinter, at):
     data = json.dumps([value, "text"]).encode()
-    with suppress(decoding.NotJson):
-        msgspec.json.encode(decoding.decode(data[:at] + splinter + data[at:], 200))
+    with suppress(decoder.NotJson):
+        msgspec.json.encode(decoder.decode(data[:at] + splinter + data[at:], 200))
 
 
 @pytest.mark.parametrize("innermost", [b"", b"NaN"])
@@ -58,10 +58,10 @@ def test_damaged_bytes_are_refused_by_name_or_give_a_value_that_can_be_stored(va
 def test_nesting_is_refused_just_past_the_limit(depth, innermost):
     data = b"[" * depth + innermost + b"]" * depth
     if depth <= 200:
-        assert decoding.decode(data, 200)
+        assert decoder.decode(data, 200)
     else:
-        with pytest.raises(decoding.TooDeep):
-            decoding.decode(data, 200)
+        with pytest.raises(decoder.TooDeep):
+            decoder.decode(data, 200)
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -71,7 +71,7 @@ def test_an_unreadable_message_ends_only_the_request_that_it_answers(indent):
     for rest in ({"result": payload}, {"method": "sampling/createMessage", "params": payload}):
         for members in itertools.permutations(({"jsonrpc": "2.0", "id": 7} | rest).items()):
             data = json.dumps(dict(members), indent=indent).encode()
-            assert decoding.request_of(data[:256], data[-256:]) == (7 if "result" in rest else None)
+            assert decoder.request_of(data[:256], data[-256:]) == (7 if "result" in rest else None)
 
 
 ODDITIES = [
@@ -130,7 +130,7 @@ class Recorder:
         redactor.learn(["the-secret-value"])
         journal = SimpleNamespace(keep_page=lambda page: str(len(records.encode(page))))
         services = SimpleNamespace(limits=Limits(), digester=digester, redactor=redactor, journal=journal)
-        self.edge = Edge(1, self, services, Rations(Ration(10**9), Ration(10**9)), nursery)
+        self.edge = Edge(1, self, services, RateLimiters(RateLimiter(10**9), RateLimiter(10**9)), nursery)
 
     def post(self, given, _payload=None, events=()):
         stored = records.encode(records.Record(0, 0, "s", given, events))

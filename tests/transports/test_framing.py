@@ -7,7 +7,7 @@ import tracemalloc
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcpledger.actors.transports.framing import EventParser, LineFramer, Oversize
+from mcpledger.actors.transports.framers import EventParser, LineFramer, Oversize
 
 BOM = b"\xef\xbb\xbf"
 FIELDS = [

@@ -4,15 +4,15 @@ from typing import Annotated
 
 import typer
 
-from mcpledger.cli import asking, completing, flags, output
+from mcpledger.cli import completion, confirm, flags, output
 from mcpledger.cli.projects import live_servers, read_plan, servers_named
 from mcpledger.events.kinds.gates import ChoicesReset, EntryDecided, TrustDecided
 from mcpledger.gates import choices
-from mcpledger.gates.describing import what_trust_grants, what_will_run
-from mcpledger.gates.planning import Plan
+from mcpledger.gates.planner import Plan
+from mcpledger.gates.summaries import what_trust_grants, what_will_run
 
 NameOrAll = Annotated[
-    str, typer.Argument(help="The server, or `all`.", autocompletion=completing.servers_or_all)
+    str, typer.Argument(help="The server, or `all`.", autocompletion=completion.servers_or_all)
 ]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first on a terminal.")]
 
@@ -53,7 +53,7 @@ def approve(
                 output.section(f"The tool {tool} of {server} has changed:", drift.diff)
         elif resolved := plan.servers[server].resolved:
             output.section(f"{server}, from {resolved.spec.file}:", what_will_run(resolved, plan.notes))
-    asking.confirm("Approve?", yes)
+    confirm.confirm("Approve?", yes)
     plan.decision_log.append(*made)
     output.say(("Approved ", "green"), output.one_line(", ".join(names)), ".")
     plan = plan.under(plan.decision_log.read())
@@ -88,7 +88,7 @@ def trust(
         entries = [server.resolved for server in plan.servers.values() if server.resolved]
         for file, grants in what_trust_grants(plan.settings, entries).items():
             output.section(f"{file} will take effect:", grants)
-        asking.confirm(f"Trust {plan.project}?", yes)
+        confirm.confirm(f"Trust {plan.project}?", yes)
     plan.decision_log.append(("", TrustDecided(trusted=not revoke)))
     output.say(f"{plan.project} is {'no longer' if revoke else 'now'} trusted.")
 

@@ -11,27 +11,27 @@ from typing import Annotated
 
 import typer
 
-from mcpledger.audit.calls import Call, calls
-from mcpledger.audit.decisions import Decision, decisions
+from mcpledger.audit.calls import CallRow, calls
+from mcpledger.audit.decisions import DecisionRow, decisions
 from mcpledger.audit.exposure import Exposure, exposure
 from mcpledger.audit.health import Health, health
-from mcpledger.audit.walking import Scope, Walk
+from mcpledger.audit.reader import Scope, Walk
 from mcpledger.audit.whatif import Finding, Proposal, what_if
-from mcpledger.cli import completing, flags, output, reports
+from mcpledger.cli import completion, flags, output, reports
 from mcpledger.cli.logs import find_run, open_log
 from mcpledger.cli.output import Styled
 from mcpledger.cli.reports import AnyRow, duration, local_time
 from mcpledger.config.locations import Locations
 from mcpledger.events.errors import LogUnavailable
+from mcpledger.store.base import EmptyLog
 from mcpledger.store.decisions import DecisionLog
 from mcpledger.store.history import iso_ms
 from mcpledger.store.moments import whole_since
-from mcpledger.store.reading import EmptyLog
 
 Tools = Annotated[
     list[str] | None,
     typer.Option(
-        "--tool", metavar="NAME", help="Only this tool; * is any text.", autocompletion=completing.tools
+        "--tool", metavar="NAME", help="Only this tool; * is any text.", autocompletion=completion.tools
     ),
 ]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
@@ -143,7 +143,7 @@ def _show_calls(question: _Question) -> None:
     Example: mcpledger audit calls --server db --since 2h
     """
 
-    def cells(call: Call) -> Sequence[Styled]:
+    def cells(call: CallRow) -> Sequence[Styled]:
         tool = call.tool if call.method in ("tools/call", None) else f"{call.method} {call.tool}"
         outcome: Styled = ("answered", "green")
         if call.is_error or call.outcome != "answered":
@@ -152,7 +152,7 @@ def _show_calls(question: _Question) -> None:
         time, by = local_time(call.time), call.who or call.rule or "-"
         return time, call.server, tool, outcome, duration(call.duration_ms), by, reason
 
-    question.answer(calls(question.walk), Call, "TIME,SERVER,TOOL,OUTCOME,TOOK,DECIDED BY,REASON", cells)
+    question.answer(calls(question.walk), CallRow, "TIME,SERVER,TOOL,OUTCOME,TOOK,DECIDED BY,REASON", cells)
 
 
 def _show_decisions(question: _Question) -> None:
@@ -161,7 +161,7 @@ def _show_decisions(question: _Question) -> None:
     Example: mcpledger audit decisions --since 2026-03-01 --csv
     """
 
-    def cells(one: Decision) -> Sequence[Styled]:
+    def cells(one: DecisionRow) -> Sequence[Styled]:
         return local_time(one.time), one.server or "-", output.coloured(one.type), one.who or "-", one.detail
 
     # Hosts copy decisions as they run, so the newest may be in the project's own list alone.
@@ -170,7 +170,7 @@ def _show_decisions(question: _Question) -> None:
     if damaged:
         output.warn(f"{reports.counted(damaged, 'line')} of {own.path} cannot be read")
     found = decisions(question.walk, standing)
-    question.answer(found, Decision, "TIME,SERVER,WHAT,WHO,DETAIL", cells)
+    question.answer(found, DecisionRow, "TIME,SERVER,WHAT,WHO,DETAIL", cells)
 
 
 def _show_health(question: _Question) -> None:

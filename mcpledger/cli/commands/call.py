@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from mcpledger.cli import completing, flags, output
+from mcpledger.cli import completion, flags, output
 from mcpledger.cli.blocks import show_blocks
 from mcpledger.cli.forms import terminal
-from mcpledger.cli.hosting import on_host
+from mcpledger.cli.runner import on_host
 from mcpledger.events.errors import ConfigError, ServerError, UnknownTool
 from mcpledger.host.assembly import Host
 from mcpledger.host.options import HostOptions
@@ -25,7 +25,7 @@ def call(
     options: HostOptions,
     tool: Annotated[
         str,
-        typer.Argument(help="Its full name, as `mcpledger tools` shows it.", autocompletion=completing.tools),
+        typer.Argument(help="Its full name, as `mcpledger tools` shows it.", autocompletion=completion.tools),
     ],
     arguments: Annotated[str, typer.Argument(metavar="JSON", help="An object, or - to read stdin.")] = "{}",
     timeout: Annotated[

@@ -8,18 +8,18 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from mcpledger.actors.facts import object_at
+from mcpledger.actors.codec.facts import object_at
 from mcpledger.cli import flags, output
-from mcpledger.cli.hosting import on_host
 from mcpledger.cli.projects import print_warnings, read_plan, warn_if_shared
+from mcpledger.cli.runner import on_host
 from mcpledger.config.documents import Notes, parse_object
-from mcpledger.config.editing import SCOPE_NAMES, EditableScope, ScopeName
+from mcpledger.config.editor import SCOPE_NAMES, EditableScope, ScopeName
 from mcpledger.config.entries import BadEntry, transport_of
 from mcpledger.events.errors import ConfigError, HostError
 from mcpledger.events.kinds.gates import Shadowed
 from mcpledger.gates import choices
 from mcpledger.gates.admission import admit, oauth_client
-from mcpledger.gates.planning import Plan
+from mcpledger.gates.planner import Plan
 from mcpledger.host.assembly import Host
 from mcpledger.host.core import suggestion
 from mcpledger.host.options import HostOptions

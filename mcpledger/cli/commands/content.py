@@ -7,15 +7,15 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from mcpledger.actors.facts import text_at
-from mcpledger.cli import completing, flags, output
+from mcpledger.actors.codec.facts import text_at
+from mcpledger.cli import completion, flags, output
 from mcpledger.cli.blocks import show_blocks
 from mcpledger.cli.forms import terminal
-from mcpledger.cli.hosting import on_host
+from mcpledger.cli.runner import on_host
 from mcpledger.events.errors import ConfigError, ServerError
 from mcpledger.host.assembly import Host
 from mcpledger.host.options import HostOptions
-from mcpledger.tools import outputs, typed
+from mcpledger.toolbox import outputs, user_input
 from mcpledger.tools.content import PromptResult, ResourceResult, blocks_in
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ def read(
     options: HostOptions,
     server: Annotated[
         str,
-        typer.Argument(help="The server, or SERVER:URI as in a mention.", autocompletion=completing.servers),
+        typer.Argument(help="The server, or SERVER:URI as in a mention.", autocompletion=completion.servers),
     ],
     uri: Annotated[str, typer.Argument(help="Listed or not.", show_default=False)] = "",
     raw: Annotated[bool, typer.Option("--raw", help="Write the exact bytes, for a file or pipe.")] = False,
@@ -98,7 +98,7 @@ def prompts(
         keys = ("name", "server", "description", "arguments")
         output.print_json([{key: getattr(one, key) for key in keys} for one in found])
     elif found:
-        rows = [((one.name, "bold"), typed.usage(one), one.description[:160]) for one in found]
+        rows = [((one.name, "bold"), user_input.usage(one), one.description[:160]) for one in found]
         output.table(("PROMPT", "ARGUMENTS", "DESCRIPTION"), rows)
     else:
         output.say("No server offers any prompts.", stderr=True)
@@ -110,7 +110,7 @@ def prompt(
     name: Annotated[
         str,
         typer.Argument(
-            help="Its full name, as `mcpledger prompts` shows it.", autocompletion=completing.prompts
+            help="Its full name, as `mcpledger prompts` shows it.", autocompletion=completion.prompts
         ),
     ],
     arguments: Annotated[list[str] | None, typer.Argument(help="Values in order, or NAME=VALUE.")] = None,
@@ -123,7 +123,7 @@ def prompt(
 
     async def work(host: Host) -> PromptResult:
         found = await host._find_prompt(name.removeprefix("/"))
-        return await host.get_prompt(found.name, typed.bind(found, arguments or ()))
+        return await host.get_prompt(found.name, user_input.bind(found, arguments or ()))
 
     with terminal() as person:
         result = on_host({**options, "elicit": person.elicit}, work)

@@ -9,7 +9,7 @@ import trio
 import typer
 
 from mcpledger.cli import output
-from mcpledger.cli.hosting import until_signalled
+from mcpledger.cli.runner import until_signalled
 from mcpledger.cli.story import print_report
 from mcpledger.config.locations import Locations
 from mcpledger.events.errors import HostError

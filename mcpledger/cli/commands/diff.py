@@ -8,7 +8,7 @@ import typer
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import find_run, open_log
 from mcpledger.events.errors import LogUnavailable
-from mcpledger.replay.comparing import Comparison, Life, compare, lives_in
+from mcpledger.replay.diff import Comparison, ServerHistory, compare, lives_in
 from mcpledger.store.history import Event, as_json
 
 _SHARED_SHOWN = 5
@@ -44,7 +44,7 @@ def diff(
         raise typer.Exit(1)
 
 
-def _lives(given: str, log: str | None) -> dict[str, Life]:
+def _lives(given: str, log: str | None) -> dict[str, ServerHistory]:
     is_file = Path(given).expanduser().exists() or not given.isalnum()
     with open_log(given if is_file else log) as opened:
         return lives_in(opened, find_run(opened, "last" if is_file else given))

@@ -12,7 +12,7 @@ from mcpledger.cli.logs import find_run, open_log
 from mcpledger.cli.recordings import check_names
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.replay.bundle import save_bundle, write_bundle
-from mcpledger.replay.cutting import Cut, around, cut_rows, last_failure
+from mcpledger.replay.export import ExportScope, around, cut_rows, last_failure
 
 
 def register(app: typer.Typer) -> None:
@@ -44,12 +44,13 @@ def export(
         check_names(opened, servers or ())
         span = [None if moment is None else int(moment * 1000) for moment in (since, until)]
         chosen = find_run(opened, run) if run else None
-        cut, about = Cut(servers or (), chosen, span[0], span[1], keeps_payloads=payloads), ""
+        cut, about = ExportScope(servers or (), chosen, span[0], span[1], keeps_payloads=payloads), ""
         if failure:
             found = last_failure(opened, cut)
             if found is None:
                 raise LogUnavailable(
-                    "the log holds no failure" + " that matches" * (cut != Cut(keeps_payloads=payloads))
+                    "the log holds no failure"
+                    + " that matches" * (cut != ExportScope(keeps_payloads=payloads))
                 )
             cut, about = (
                 around(opened, found, payloads),

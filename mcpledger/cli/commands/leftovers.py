@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.hosting import until_signalled
 from mcpledger.cli.logs import log_path
+from mcpledger.cli.runner import until_signalled
 from mcpledger.host.assembly import open_host
 from mcpledger.host.leftovers import Leftover, find_leftovers
 from mcpledger.store.history import iso_time

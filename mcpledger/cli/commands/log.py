@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from mcpledger.cli import completing, flags, output
+from mcpledger.cli import completion, flags, output
 from mcpledger.cli.logs import find_run, open_log
 from mcpledger.events.records import EVENT_TYPES
 from mcpledger.host.core import suggestion
@@ -24,7 +24,7 @@ def show_log(
     servers: flags.Servers = None,
     types: Annotated[
         list[str] | None,
-        typer.Option("--type", metavar="TYPE", help="Only this type.", autocompletion=completing.event_types),
+        typer.Option("--type", metavar="TYPE", help="Only this type.", autocompletion=completion.event_types),
     ] = None,
     since: flags.Since = None,
     until: flags.Until = None,

@@ -9,8 +9,8 @@ import typer
 from mcpledger.actors.auth.keys import Key
 from mcpledger.actors.auth.login import SIGN_IN_S, SignInRequest, open_browser
 from mcpledger.cli import flags, output
-from mcpledger.cli.asking import read_line
-from mcpledger.cli.hosting import on_host
+from mcpledger.cli.confirm import read_line
+from mcpledger.cli.runner import on_host
 from mcpledger.host.assembly import Host
 from mcpledger.host.options import HostOptions
 

@@ -14,8 +14,8 @@ from mcpledger.events.errors import LogUnavailable
 from mcpledger.replay.bundle import Bundle as BundleFile
 from mcpledger.replay.bundle import Header
 from mcpledger.replay.replayer import Report, replay_rows
+from mcpledger.store.base import Log, Row
 from mcpledger.store.postgres import is_url
-from mcpledger.store.reading import Log, Row
 
 
 def register(app: typer.Typer) -> None:
@@ -42,7 +42,7 @@ def replay(
         with open_log(given) as opened:
             report = _replay_part(opened, run, servers or (), until, explain, as_json)
     else:
-        from mcpledger.replay.sharing import replay_file  # It imports multiprocessing.
+        from mcpledger.replay.parallel import replay_file  # It imports multiprocessing.
 
         report = replay_file(log_path(given))
     if until is not None and not report.records:

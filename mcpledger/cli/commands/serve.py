@@ -9,13 +9,13 @@ from typing import Annotated
 
 import typer
 
-from mcpledger.cli import completing, flags, output
-from mcpledger.cli.hosting import on_host
+from mcpledger.cli import completion, flags, output
+from mcpledger.cli.runner import on_host
 from mcpledger.config.options import several
 from mcpledger.events.errors import ConfigError
 from mcpledger.gateway.host import GatewayHost
-from mcpledger.gateway.listening import Listener, listen, take_token
-from mcpledger.gateway.loops import Identity
+from mcpledger.gateway.listener import Listener, listen, take_token
+from mcpledger.gateway.recursion import Identity
 from mcpledger.host.options import HostOptions
 from mcpledger.store.clock import off_loop
 
@@ -39,7 +39,7 @@ def serve(
         typer.Option(
             metavar="NAME",
             help="Front only this server, under its own tool names.",
-            autocompletion=completing.servers,
+            autocompletion=completion.servers,
         ),
     ] = None,
     http: Annotated[

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from mcpledger.cli import asking, flags, logs, output
-from mcpledger.cli.hosting import on_host
+from mcpledger.cli import confirm, flags, logs, output
+from mcpledger.cli.runner import on_host
 from mcpledger.cli.statuses import print_statuses
 from mcpledger.host.assembly import Host
 from mcpledger.host.options import HostOptions
@@ -37,8 +37,8 @@ def list_servers(
         return list(host.status().values()), bool(host._plan.skipped)
 
     options["connect"] = not no_connect
-    if asking.has_person() and not (as_json or no_connect):
-        options["approve"] = asking.ask_approval
+    if confirm.has_person() and not (as_json or no_connect):
+        options["approve"] = confirm.ask_approval
     statuses, has_unread_file = on_host(options, work)
     if statuses or as_json or not has_unread_file:
         print_statuses(statuses, as_json)

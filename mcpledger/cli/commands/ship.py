@@ -11,7 +11,7 @@ from mcpledger.cli.logs import log_path
 from mcpledger.cli.reports import counted
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.store.postgres import check_url
-from mcpledger.store.shipping import Shipper
+from mcpledger.store.shipper import Shipper
 
 _EVERY_S = 1
 

@@ -14,7 +14,7 @@ from mcpledger.cli.story import tell
 from mcpledger.events.errors import ConfigError
 from mcpledger.replay.bundle import Bundle as BundleFile
 from mcpledger.replay.bundle import save_bundle
-from mcpledger.replay.cutting import Cut, cut_rows
+from mcpledger.replay.export import ExportScope, cut_rows
 from mcpledger.replay.memory import MemoryLog
 
 
@@ -46,7 +46,8 @@ def shrink(
 
     Example: mcpledger shrink bug.jsonl --pytest test_bug.py
     """
-    from mcpledger.replay import regression, shrinking
+    from mcpledger.replay import shrinker
+    from mcpledger.replay.script import regression
 
     if at is not None and predicate is not None:
         raise typer.BadParameter("give --at or --predicate, not both")
@@ -56,11 +57,11 @@ def shrink(
         raise ConfigError(f"{test} exists already, so it is left alone")
     with open_log(source(bundle, log)) as opened, refusing():
         chosen = run_of_interest(opened, run, server, at)
-        aim = shrinking.aim_at(opened, chosen, server, _load(predicate) if predicate else None, at)
+        aim = shrinker.aim_at(opened, chosen, server, _load(predicate) if predicate else None, at)
         # Whoever exported a bundle has decided on its payloads. Nobody has asked for those of a log.
-        kept = Cut(keeps_payloads=isinstance(opened, BundleFile))
+        kept = ExportScope(keeps_payloads=isinstance(opened, BundleFile))
     try:
-        script = shrinking.shrunk(aim)
+        script = shrinker.shrunk(aim)
     except ValueError as error:
         output.complain(output.one_line(str(error)))
         raise typer.Exit(1) from None

@@ -11,12 +11,12 @@ from mcpledger.cli.recordings import Bundle, Server, refusing, run_of_interest, 
 from mcpledger.events import inputs
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.specs import REMOTE_WIRES, WIRES
-from mcpledger.replay import wording
-from mcpledger.replay.peers.line import RESUME
-from mcpledger.replay.transcribing import script_of, sole_server
+from mcpledger.replay import describe
+from mcpledger.replay.script.from_log import script_of, sole_server
+from mcpledger.replay.standin.peer import RESUME
 
 if TYPE_CHECKING:
-    from mcpledger.replay.peers.part import Part
+    from mcpledger.replay.standin.recorded import Part
 
 
 def register(app: typer.Typer) -> None:
@@ -50,10 +50,10 @@ def stand_in(
     """
     import trio
 
-    from mcpledger.replay.peers.part import part_of
-    from mcpledger.replay.peers.player import Player
-    from mcpledger.replay.peers.standin_http import HttpStandIn
-    from mcpledger.replay.peers.standin_stdio import StdioStandIn
+    from mcpledger.replay.standin.http import HttpStandIn
+    from mcpledger.replay.standin.player import Player
+    from mcpledger.replay.standin.recorded import part_of
+    from mcpledger.replay.standin.stdio import StdioStandIn
 
     with open_log(source(bundle, log)) as opened, refusing():
         chosen = run_of_interest(opened, run, server)
@@ -96,7 +96,7 @@ def stand_in(
 
 def _print_cues(part: "Part", attempt: int) -> None:
     def told(said: object) -> str:
-        return wording.describe_input(said, "it") if isinstance(said, inputs.Input) else "output"
+        return describe.describe_input(said, "it") if isinstance(said, inputs.Input) else "output"
 
     rows = (
         (

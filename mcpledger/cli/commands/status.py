@@ -30,7 +30,7 @@ def status(
         raise typer.BadParameter("--watch shows the present, so it cannot go with --at")
     with open_log(log) as opened:
         if watch:
-            from mcpledger.cli.watching import keep_showing
+            from mcpledger.cli.watcher import keep_showing
 
             keep_showing(opened, run, as_json)
         chosen, until = find_moment(opened, at, run)

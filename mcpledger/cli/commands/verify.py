@@ -8,16 +8,16 @@ from typing import Annotated
 
 import typer
 
-from mcpledger.audit.verifying import Damage, Findings, verify
+from mcpledger.audit.verifier import Damage, Findings, verify
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import log_path, open_log
 from mcpledger.cli.reports import counted
 from mcpledger.config.documents import read_text
 from mcpledger.events.errors import ConfigError, LogUnavailable
 from mcpledger.replay.bundle import Bundle, is_bundle
+from mcpledger.store.base import Head, Log, LogDamaged, Store
 from mcpledger.store.postgres import PostgresLog, is_url
-from mcpledger.store.reading import Head, Log, LogDamaged, Store
-from mcpledger.store.shipping import source_of
+from mcpledger.store.shipper import source_of
 from mcpledger.store.sqlite import SqliteLog
 
 _HEADS_ON_A_TERMINAL = 10

@@ -6,16 +6,16 @@ from typing import Annotated, get_args
 import typer
 from msgspec import structs
 
-from mcpledger.cli import completing, flags, output
-from mcpledger.cli.hosting import on_host
+from mcpledger.cli import completion, flags, output
 from mcpledger.cli.projects import existing_log, read_plan
-from mcpledger.events.specs import BlockedState, Standing
+from mcpledger.cli.runner import on_host
+from mcpledger.events.specs import BlockedState, ServerState
 from mcpledger.gates.approval import command_for
-from mcpledger.gates.explaining import Explainer, Explanation
-from mcpledger.gates.planning import Plan, PlannedServer
+from mcpledger.gates.explainer import Explainer, Explanation
+from mcpledger.gates.planner import Plan, PlannedServer
 from mcpledger.host.assembly import Host
 from mcpledger.host.options import HostOptions
-from mcpledger.store.reading import Log
+from mcpledger.store.base import Log
 from mcpledger.store.views import fold_run
 
 _RUNS_SEARCHED = 20
@@ -29,7 +29,7 @@ def register(app: typer.Typer) -> None:
 def why(
     options: HostOptions,
     name: Annotated[
-        str, typer.Argument(help="A server, or a tool.", autocompletion=completing.servers_and_tools)
+        str, typer.Argument(help="A server, or a tool.", autocompletion=completion.servers_and_tools)
     ],
     no_connect: Annotated[bool, typer.Option("--no-connect", help="Start nothing; go by the log.")] = False,
     as_json: flags.Json = False,
@@ -87,7 +87,7 @@ def _from_log(name: str, plan: Plan, log: Log) -> tuple[Explanation, bool] | Non
     return near_miss
 
 
-def _is_telling(standing: Standing, planned: PlannedServer | None, *, is_live: bool) -> bool:
+def _is_telling(standing: ServerState, planned: PlannedServer | None, *, is_live: bool) -> bool:
     if planned is None:
         # Of another scope, it would be in the plan if it were still configured.
         return is_live or standing.spec.scope in ("code", "mcp-config", "connector")

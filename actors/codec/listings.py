@@ -1,0 +1,85 @@
+"""From a list's page as the server sent it to items that the log may hold. Each is judged alone."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from mcpledger.actors.codec.header_params import KEYWORD, BadMirror, find_mirrored
+from mcpledger.events.pages import Item, Page, content_digest
+
+T = TypeVar("T")
+
+# By method: the result's key for the items, and an item's key for its name.
+SHAPES = {
+    "tools/list": ("tools", "name"),
+    "prompts/list": ("prompts", "name"),
+    "resources/list": ("resources", "uri"),
+    "resources/templates/list": ("resourceTemplates", "uriTemplate"),
+}
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+def page_of(method: str, entries: list[Any], redact: Callable[[str], str]) -> Page:
+    return tuple(_item(method, entry, redact) for entry in entries)
+
+
+def definition_of(item: Item, restore: Callable[[str], str]) -> dict[str, Any]:
+    """The definition as the server sent it, in a new copy."""
+    definition: dict[str, Any] = msgspec.json.decode(item.definition)
+    return _map_text(definition, restore) if b"[secret:" in bytes(item.definition) else definition
+
+
+def _item(method: str, entry: Any, redact: Callable[[str], str]) -> Item:
+    digest = content_digest(_canonical(entry))
+    key = SHAPES[method][1]
+    name = entry.get(key) if isinstance(entry, dict) else None
+    if not isinstance(name, str) or not name:
+        return Item(f"(unnamed {digest[:6]})", digest, msgspec.Raw(b"{}"), f"it has no {key}")
+    definition = msgspec.json.encode(entry)
+    if redact(text := definition.decode()) != text:
+        definition = msgspec.json.encode(_map_text(entry, redact))
+    if method != "tools/list":
+        return Item(name if key == "name" else redact(name), digest, msgspec.Raw(definition))
+    schema = entry.get("inputSchema")
+    header_flaw = _header_flaw(schema) if KEYWORD in text else ""
+    return Item(
+        name, digest, msgspec.Raw(definition), redact(_schema_flaw(schema))[:200], redact(header_flaw)
+    )
+
+
+def _map_text(value: T, change: Callable[[str], str]) -> T:
+    """Only strings: a secret that is all digits must not turn a number into something that is no JSON."""
+    changed: Any = value
+    if isinstance(value, dict):
+        changed = {change(key): _map_text(child, change) for key, child in value.items()}
+    elif isinstance(value, list):
+        changed = [_map_text(child, change) for child in value]
+    elif isinstance(value, str):
+        changed = change(value)
+    return cast(T, changed)
+
+
+def _schema_flaw(schema: Any) -> str:
+    """Only what makes a tool impossible to call. A tool with no schema takes any object."""
+    if schema is None:
+        return ""
+    if not isinstance(schema, dict):
+        return "its inputSchema is not an object"
+    declared, properties = schema.get("type", "object"), schema.get("properties")
+    if "object" not in (declared if isinstance(declared, list) else [declared]):
+        return "its inputSchema does not describe an object"
+    if properties is not None and not isinstance(properties, dict):
+        return "the `properties` of its inputSchema is not an object"
+    for name, child in (properties or {}).items():
+        if not isinstance(child, dict | bool):
+            return f"the property `{name}` of its inputSchema is no schema"
+    return ""
+
+
+def _header_flaw(schema: Any) -> str:
+    try:
+        find_mirrored(schema)
+    except BadMirror as error:
+        return str(error)
+    return ""

@@ -1,0 +1,267 @@
+"""Carries out a machine's effects. Whatever takes time is a child task that posts an input when done."""
+
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any
+
+import msgspec
+import trio
+
+from mcpledger.actors.codec.decoder import decode
+from mcpledger.actors.codec.facts import object_at, text_at
+from mcpledger.actors.connection import Connection
+from mcpledger.actors.edge import Edge, Mailbox, Received
+from mcpledger.actors.endpoint import Endpoint
+from mcpledger.actors.machine import Machine
+from mcpledger.actors.server_output import RateLimiter, RateLimiters
+from mcpledger.actors.services import Caller, Refusal, ServerRequest, Services
+from mcpledger.actors.transports.base import Credentials, Wiring
+from mcpledger.actors.transports.channel import name_failure
+from mcpledger.events import effects, inputs
+from mcpledger.events.limits import Limits
+from mcpledger.events.specs import ServerSpec
+
+_TURN_MAX_S = 2  # A server that hangs on start must not keep the others waiting.
+
+Work = list[tuple[inputs.Input, list[effects.Effect], Any]]  # Each step's input, effects and payload.
+
+
+class StartSlots:
+    """Bounds how many servers start at once."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.local = trio.Semaphore(limits.local_starts_max)
+        self.remote = trio.Semaphore(limits.remote_starts_max)
+
+
+class EffectRunner:
+    nursery: trio.Nursery
+
+    def __init__(
+        self, name: str, mailbox: Mailbox, machine: Machine, services: Services, slots: StartSlots
+    ) -> None:
+        self.connections: dict[int, Connection] = {}
+        self.credentials = Credentials()
+        self._name, self._mailbox, self._machine = name, mailbox, machine
+        self._services, self._slots, self._callers = services, slots, services.callers
+        self._endpoint = Endpoint()
+        self._rations = RateLimiters(
+            *(RateLimiter(services.limits.chatter_bytes_per_minute) for _ in RateLimiters._fields)
+        )
+        self._kept: dict[str, bytes] = {}
+        self._tasks: dict[Hashable, trio.CancelScope] = {}
+        self._challenge = ""
+
+    def configure(self, spec: ServerSpec, endpoint: Endpoint) -> None:
+        if spec != self._machine.spec:
+            self._services.redactor.learn(endpoint.secrets)
+            self._endpoint = endpoint
+            self.credentials = self._services.credentials(self._name, spec, endpoint)
+
+    def perform(self, work: Work) -> None:
+        for _given, decided, payload in work:
+            for effect in decided:
+                try:
+                    _ACTIONS[type(effect)](self, effect, payload)
+                except Exception as bug:
+                    self.report(bug)
+        for connection in self.connections.values():
+            if connection.transport is not None:
+                connection.transport.flush()
+        if self._tasks and "turn" in self._tasks:
+            link = self._machine.link
+            if link is None or link.phase == "ready":
+                self._cancel("turn")
+
+    async def wait_closed(self) -> None:
+        for connection in list(self.connections.values()):
+            await connection.closed.wait()
+
+    def _admit(self, effect: effects.Admit, _payload: Any) -> None:
+        self._spawn("turn", self._take_turn, effect.attempt)
+
+    async def _take_turn(self, attempt: int) -> None:
+        if not self._machine.is_remote:
+            await self.wait_closed()  # Its last process may still hold a port or a lock.
+        async with self._slots.remote if self._machine.is_remote else self._slots.local:
+            self._mailbox.post(inputs.Begin(attempt, self._machine.spec))
+            await trio.sleep(_TURN_MAX_S)
+
+    def _open(self, effect: effects.Open, _payload: Any) -> None:
+        # A later input of the same batch may have ended the attempt, or changed the entry.
+        if self._machine.link_of(effect.attempt) is not None:
+            edge = Edge(effect.attempt, self._mailbox, self._services, self._rations, self.nursery)
+            connection = Connection(edge, self._machine, self._services, effect.wire == "http")
+            wiring = Wiring(
+                self._name, self._machine.spec, self._endpoint, self.credentials, edge, self._services.limits
+            )
+            self.connections[effect.attempt] = connection
+            self.nursery.start_soon(self._run_connection, connection, effect, wiring)
+
+    async def _run_connection(self, connection: Connection, effect: effects.Open, wiring: Wiring) -> None:
+        try:
+            await connection.run(effect.wire, wiring)
+        except Exception as bug:
+            self.report(bug)
+        finally:
+            del self.connections[effect.attempt]
+            connection.closed.set()
+
+    def _close(self, effect: effects.Close, _payload: Any) -> None:
+        if connection := self.connections.get(effect.attempt):
+            self._challenge = connection.edge.challenge
+            connection.close(effect)
+
+    def _open_connection(self, attempt: int) -> Connection | None:
+        """An effect that waited for the log may have outlived its connection."""
+        connection = self.connections.get(attempt)
+        return None if connection is None or connection.scope.cancel_called else connection
+
+    def _send(self, effect: effects.Send, _payload: Any) -> None:
+        if connection := self._open_connection(effect.attempt):
+            connection.send(effect, None if effect.call is None else self._callers[effect.call])
+
+    def _listen(self, effect: effects.Listen, _payload: Any) -> None:
+        if connection := self._open_connection(effect.attempt):
+            connection.listen(effect)
+
+    def _abandon(self, effect: effects.Abandon, _payload: Any) -> None:
+        if connection := self._open_connection(effect.attempt):
+            connection.abandon(effect)
+
+    def _respond(self, effect: effects.Respond, payload: Any) -> None:
+        if connection := self._open_connection(effect.attempt):
+            connection.respond(effect, payload if isinstance(payload, msgspec.Raw) else {})
+
+    def _dismiss(self, effect: effects.Dismiss, _payload: Any) -> None:
+        self._cancel((effect.attempt, effect.question))
+        if connection := self.connections.get(effect.attempt):
+            connection.edge.question_ids.pop(effect.question, None)
+
+    def _answer(self, effect: effects.Answer, payload: Any) -> None:
+        caller = self._callers.pop(effect.call)
+        caller.answer = effect
+        caller.done.set()
+        if effect.kept:
+            caller.reply = decode(self._kept[effect.kept], self._services.limits.nesting_max)
+        elif type(payload) is Received:
+            caller.reply = payload.message
+            if effect.keep:
+                self._kept[effect.keep] = payload.data
+        if self._tasks:
+            self._cancel(effect.call)
+
+    def _forget(self, effect: effects.Forget, _payload: Any) -> None:
+        self._kept.pop(effect.key, None)
+
+    def _deliver(self, _effect: effects.Deliver, payload: Received) -> None:
+        self._services.deliver(self._name, payload.message["method"], object_at(payload.message, "params"))
+
+    def _consult(self, effect: effects.RunCallback, payload: Received) -> None:
+        key = effect.call if effect.question is None else (effect.attempt, effect.question)
+        self._spawn(key, self._ask_embedder, effect, payload.message, self._callers.get(effect.call or 0))
+
+    async def _ask_embedder(
+        self, effect: effects.RunCallback, message: dict[str, Any], caller: Caller | None
+    ) -> None:
+        actions = []
+
+        async def ask(request: dict[str, Any]) -> dict[str, Any]:
+            method, context = text_at(request, "method"), caller.context if caller else None
+            answer = await self._services.answer(
+                ServerRequest(self._name, method, object_at(request, "params"), context)
+            )
+            if method == "elicitation/create":
+                actions.append(str(answer.get("action")))
+            return answer
+
+        try:
+            answer = await (ask(message) if effect.question is not None else _continuation(message, ask))
+            encoded = msgspec.json.encode(answer)
+        except (Exception, SystemExit) as error:
+            code = error.code if isinstance(error, Refusal) else 0
+            said = str(error) if code else f"the host's callback failed: {name_failure(error)}"
+            failure = self._services.redactor.redact(said)
+            self._mailbox.post(
+                inputs.CallbackReturned(
+                    effect.attempt, effect.question, effect.call, failure=failure, code=code
+                )
+            )
+            return
+        if effect.question is None and caller is not None:
+            caller.continuation = encoded
+        handle = self._services.digester.handle(encoded)
+        consulted = inputs.CallbackReturned(
+            effect.attempt, effect.question, effect.call, handle, tuple(actions)
+        )
+        self._mailbox.post(consulted, msgspec.Raw(encoded))
+
+    def _authorize(self, effect: effects.Authorize, _payload: Any) -> None:
+        self._spawn("authorize", self._renew_credentials, effect)
+
+    async def _renew_credentials(self, effect: effects.Authorize) -> None:
+        current = self.connections.get(self._machine.attempt)
+        challenge = current.edge.challenge if current else self._challenge
+        self._mailbox.post(await self.credentials.renew(effect, challenge))
+
+    def _wake(self, effect: effects.Wake, _payload: Any) -> None:
+        self._spawn("timer", self._tick_at, self._services.journal.clock.deadline(effect.at))
+
+    async def _tick_at(self, deadline: float) -> None:
+        await trio.sleep_until(deadline)
+        self._mailbox.post(inputs.Tick())
+
+    def _spawn(self, key: Hashable, work: Callable[..., Awaitable[None]], *args: Any) -> None:
+        """Start a task in place of the last one with this key."""
+
+        async def run() -> None:
+            try:
+                with scope:
+                    await work(*args)
+            except Exception as bug:
+                self.report(bug)
+            finally:
+                if self._tasks.get(key) is scope:
+                    del self._tasks[key]
+
+        self._cancel(key)
+        scope = self._tasks[key] = trio.CancelScope()
+        self.nursery.start_soon(run)
+
+    def _cancel(self, key: Hashable) -> None:
+        if scope := self._tasks.pop(key, None):
+            scope.cancel()
+
+    def report(self, bug: BaseException) -> None:
+        self._mailbox.post(inputs.HostFault(self._services.redactor.redact(name_failure(bug))))
+
+
+async def _continuation(
+    reply: dict[str, Any], ask: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
+) -> dict[str, Any]:
+    """The members with which an `input_required` result's request is sent again."""
+    result = object_at(reply, "result")
+    asked = object_at(result, "inputRequests")
+    members: dict[str, Any] = (
+        {"inputResponses": {key: await ask(asked[key]) for key in asked}} if asked else {}
+    )
+    if result.get("requestState") is not None:
+        members["requestState"] = result["requestState"]
+    return members
+
+
+_ACTIONS: dict[type, Callable[[EffectRunner, Any, Any], None]] = {
+    effects.Admit: EffectRunner._admit,
+    effects.Open: EffectRunner._open,
+    effects.Close: EffectRunner._close,
+    effects.Send: EffectRunner._send,
+    effects.Listen: EffectRunner._listen,
+    effects.Abandon: EffectRunner._abandon,
+    effects.RunCallback: EffectRunner._consult,
+    effects.Respond: EffectRunner._respond,
+    effects.Dismiss: EffectRunner._dismiss,
+    effects.Answer: EffectRunner._answer,
+    effects.Forget: EffectRunner._forget,
+    effects.Deliver: EffectRunner._deliver,
+    effects.Authorize: EffectRunner._authorize,
+    effects.Wake: EffectRunner._wake,
+}

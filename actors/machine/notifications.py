@@ -1,0 +1,136 @@
+"""The stream on which a server tells of changes: a GET, or `subscriptions/listen`."""
+
+from mcpledger.actors.machine import diagnosis, lifecycle, links, requests
+from mcpledger.actors.machine.diagnosis import Ending
+from mcpledger.actors.machine.state import Link, Machine, PendingRequest
+from mcpledger.events.effects import Listen
+from mcpledger.events.inputs import Broken, Reply, Subscribe
+from mcpledger.events.kinds.lifecycle import StreamEnded
+from mcpledger.events.kinds.traffic import SubscriptionFailed
+
+TOPICS = ("tools", "prompts", "resources")
+_FIRST_REOPEN_MS = 100
+
+
+def start(m: Machine, link: Link) -> None:
+    open_stream(m, link)
+    if not (link.is_modern and link.declares("resources.subscribe")):
+        for uri in m.subscriptions:
+            _subscribe(m, link, uri, wanted=True)
+
+
+def tells_of(link: Link, topic: str) -> bool:
+    return link.declares(f"{topic}.listChanged") and topic not in link.stream.declined
+
+
+def open_stream(m: Machine, link: Link) -> None:
+    stream = link.stream
+    link.timers.pop("listen", None)
+    stream.opened_at = None
+    if link.is_modern:
+        (topics, uris), stream.request = _wanted(m, link), 0
+        if topics or uris:
+            stream.request = requests.send(
+                m, link, "listen", "subscriptions/listen", topics=topics, uris=uris
+            )
+    elif link.wire == "http" and stream.resumable:
+        link.requests[stream.request] = PendingRequest("listen", m.now, m.credentials.generation)
+        m.effects.append(Listen(link.attempt, stream.request, link.revision, resume=True))
+    elif link.wire == "http":
+        stream.request = requests.register(m, link, "listen")
+        m.effects.append(Listen(link.attempt, stream.request, link.revision))
+
+
+def stream_opened(m: Machine, link: Link) -> bool:
+    """Returns whether notifications may have been missed since the last stream."""
+    stream = link.stream
+    has_missed = (stream.has_opened or stream.failures > 0) and not stream.resumable
+    stream.opened_at, stream.has_opened = m.now, True
+    return has_missed
+
+
+def decline(m: Machine, link: Link, declined: tuple[str, ...], reason: str) -> None:
+    """The stream will not tell of these topics and URIs, so their lists go by their age."""
+    news = [subject for subject in declined if subject not in link.stream.declined]
+    link.stream.declined = declined
+    links.outdate_lists(m, link, news)
+    m.events.extend(SubscriptionFailed(uri, reason) for uri in news if uri in m.subscriptions)
+
+
+def stream_ended(m: Machine, link: Link, _request: PendingRequest, ending: Ending) -> None:
+    stream, reason = link.stream, diagnosis.explain(ending) or "the server closed it"
+    # A server with no GET route answers 404 too, so only a stream that once worked can show expiry.
+    if stream.has_opened and diagnosis.is_refused_for_session(link, ending):
+        lifecycle.expire(m, link, reason)
+    elif diagnosis.is_transient(ending) or (isinstance(ending, Reply) and ending.error is None):
+        reopen_later(m, link, ending, reason)
+    elif stream.resumable or (stream.has_opened and diagnosis.status_of(ending) == 409):
+        reopen_later(m, link, ending, reason)  # It cannot resume, or has not seen the last stream end.
+    elif link.is_modern:
+        m.events.append(StreamEnded(reason))
+        topics, uris = _wanted(m, link)
+        decline(m, link, topics + uris, reason)
+    elif diagnosis.status_of(ending) != 405:
+        m.events.append(StreamEnded(reason))
+
+
+def reopen_later(m: Machine, link: Link, ending: Ending, reason: str) -> None:
+    stream = link.stream
+    broken = ending if isinstance(ending, Broken) else Broken(link.attempt, 0, "")
+    if stream.opened_at is not None and m.now - stream.opened_at >= m.limits.stable_ms:
+        stream.failures = 0
+    delay = m.backoff(m.limits.backoff_ms, stream.failures) if stream.failures else _FIRST_REOPEN_MS
+    if broken.resumable and broken.messages and broken.retry_ms is not None:
+        delay = _FIRST_REOPEN_MS  # The server polls on purpose, and has news each time.
+    else:
+        stream.failures += 1
+    delay = max(delay, broken.retry_ms or 0)
+    stream.resumable = broken.resumable and not link.is_modern
+    m.events.append(StreamEnded(reason, delay))
+    m.set_timer(link, "listen", delay)
+
+
+def subscribe(m: Machine, given: Subscribe) -> None:
+    if given.wanted == (given.uri in m.subscriptions):
+        return
+    m.subscriptions = (
+        [*m.subscriptions, given.uri]
+        if given.wanted
+        else [uri for uri in m.subscriptions if uri != given.uri]
+    )
+    link = m.link
+    if link is None or link.phase not in ("discovering", "ready"):
+        if given.wanted:
+            lifecycle.demand(m)
+    elif link.is_modern and link.declares("resources.subscribe"):
+        link.stream.declined = tuple(subject for subject in link.stream.declined if subject != given.uri)
+        requests.abandon(m, link, link.stream.request)
+        open_stream(m, link)
+    else:
+        _subscribe(m, link, given.uri, given.wanted)
+
+
+def subscription_ended(m: Machine, _link: Link, request: PendingRequest, ending: Ending) -> None:
+    if (not isinstance(ending, Reply) or ending.error) and request.subject in m.subscriptions:
+        m.events.append(SubscriptionFailed(request.subject, diagnosis.explain(ending)))
+
+
+def subscription_timed_out(m: Machine, link: Link, number: int) -> None:
+    if request := link.requests.get(number):
+        requests.abandon(m, link, number)
+        silence = Broken(link.attempt, number, f"no answer within {m.limits.list_ms / 1000:g} s")
+        subscription_ended(m, link, request, silence)
+
+
+def _wanted(m: Machine, link: Link) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    topics = tuple(topic for topic in TOPICS if link.declares(f"{topic}.listChanged"))
+    return topics, tuple(m.subscriptions) if link.declares("resources.subscribe") else ()
+
+
+def _subscribe(m: Machine, link: Link, uri: str, wanted: bool) -> None:
+    if link.declares("resources.subscribe"):
+        method = "resources/subscribe" if wanted else "resources/unsubscribe"
+        number = requests.send(m, link, "subscribe", method, subject=uri, uris=(uri,))
+        m.set_timer(link, f"subscribe:{number}", m.limits.list_ms)
+    elif wanted:
+        m.events.append(SubscriptionFailed(uri, "the server offers no subscriptions"))

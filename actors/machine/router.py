@@ -1,0 +1,204 @@
+"""Matches what comes back to the request that it ends, and reads it for what it says of the connection."""
+
+from collections.abc import Callable
+
+from mcpledger.actors.machine import (
+    auth,
+    calls,
+    diagnosis,
+    discovery,
+    lifecycle,
+    links,
+    liveness,
+    negotiation,
+    notifications,
+    requests,
+)
+from mcpledger.actors.machine.diagnosis import Ending
+from mcpledger.actors.machine.state import Link, Machine, PendingRequest, Purpose
+from mcpledger.events.effects import Abandon, Deliver
+from mcpledger.events.inputs import Accepted, Broken, Lost, Notified, Rejected, Reply, Unreadable
+from mcpledger.events.kinds.traffic import ChannelMessage, Ignored, ResourceUpdated
+
+_HANDLERS: dict[Purpose, Callable[[Machine, Link, PendingRequest, Ending], None]] = {
+    "probe": negotiation.probe_ended,
+    "initialize": negotiation.initialize_ended,
+    "initialized": negotiation.initialized_ended,
+    "list": discovery.page_ended,
+    "call": calls.ended_badly,
+    "listen": notifications.stream_ended,
+    "subscribe": notifications.subscription_ended,
+    "check": liveness.check_ended,
+}
+_UNREADABLE_REQUEST = (-32700, -32600)
+_HANDSHAKE = ("probe", "initialize", "initialized")
+
+
+def replied(m: Machine, link: Link, reply: Reply) -> None:
+    request = link.requests.get(reply.request or 0)
+    if request is not None and request.purpose == "call" and reply.error is None:
+        del link.requests[reply.request or 0]
+        calls.replied(m, link, m.calls[request.call], reply)
+    else:
+        ended(m, link, reply)
+    if link.check_stage:
+        liveness.heard(m, link)
+
+
+def ended(m: Machine, link: Link, ending: Ending) -> None:
+    number = ending.request
+    if number is None and isinstance(ending, Reply) and ending.error and link.phase == "negotiating":
+        number = next(iter(link.requests), None)  # An error with a null id can only mean that one.
+    request = link.requests.pop(number or 0, None)
+    if request is None or number is None:
+        _unmatched(m, link, ending)
+        return
+    if isinstance(ending, Broken) and ending.resumable and request.purpose != "listen":
+        if request.purpose in ("call", "list") and calls.resume_later(m, link, number, request, ending):
+            return
+        m.effects.append(Abandon(link.attempt, number, link.revision))
+    if request.purpose == "call":
+        requests.unpause(m, m.calls[request.call])
+    if isinstance(ending, Rejected) and auth.is_challenge(m, ending):
+        _challenged(m, link, request, ending)
+    elif request.purpose in _HANDSHAKE or not _concerns_connection(m, link, request, ending):
+        _HANDLERS[request.purpose](m, link, request, ending)
+    if request.purpose == "listen":
+        discovery.finish_if_settled(m, link)
+
+
+def accepted(m: Machine, link: Link, given: Accepted) -> None:
+    request = link.requests.get(given.request)
+    if request is None or request.resumed:
+        return
+    if request.purpose == "initialized":
+        negotiation.initialized_ended(m, link, link.requests.pop(given.request), None)
+    elif request.purpose == "listen" and not link.is_modern:
+        _stream_opened(m, link)
+    elif link.stream.opened_at is None or link.is_modern:
+        # With a stream open, a loose server may answer there. Without one, no answer can come.
+        ended(m, link, Rejected(link.attempt, given.request, 202, "accepted, but with no answer"))
+
+
+def notified(m: Machine, link: Link, given: Notified) -> None:
+    if link.check_stage:
+        liveness.heard(m, link)
+    topic, _, news = given.method.removeprefix("notifications/").partition("/")
+    request = link.requests.get(given.request or 0)
+    if topic == "progress":
+        if request is None or request.purpose != "call":
+            m.events.append(Ignored("progress for a call that has ended"))
+        else:
+            requests.restart_silence(m, m.calls[request.call])
+    elif link is not m.link:
+        return
+    elif news == "list_changed":
+        discovery.changed(m, link, topic)
+        if topic == "resources":
+            links.forget_reads(m, link)
+    elif (topic, news) == ("resources", "updated"):
+        m.events.append(ResourceUpdated(given.uri))
+        links.forget_reads(m, link, given.uri)
+    elif request is not None and request.purpose == "listen" and news == "acknowledged":
+        notifications.decline(m, link, given.declined, "the server did not agree to it")
+        _stream_opened(m, link)
+    elif request is not None and request.purpose == "listen" and topic == "cancelled":
+        ended(m, link, Broken(link.attempt, link.stream.request, "the server cancelled it"))
+    elif topic == "claude" and m.spec.channel and link.declares("experimental.claude/channel"):
+        m.events.append(ChannelMessage(given.body))
+        m.effects.append(Deliver())
+
+
+def lost(m: Machine, link: Link, given: Lost) -> None:
+    if not (link is m.link and negotiation.died_of_probe(m, link, given)):
+        lifecycle.lose(m, link, given)
+
+
+def _stream_opened(m: Machine, link: Link) -> None:
+    if notifications.stream_opened(m, link):
+        links.forget_reads(m, link)
+        for topic in notifications.TOPICS:
+            if link.declares(f"{topic}.listChanged"):
+                discovery.changed(m, link, topic)
+    discovery.finish_if_settled(m, link)
+
+
+def _unmatched(m: Machine, link: Link, ending: Ending) -> None:
+    reason = diagnosis.explain(ending)
+    in_flight = [number for number, request in link.requests.items() if request.purpose == "call"]
+    is_anonymous = isinstance(ending, Reply) and ending.request is None
+    if is_anonymous and diagnosis.code_of(ending) in _UNREADABLE_REQUEST and len(in_flight) == 1:
+        # The server could not read something, and cannot say what. Most likely it was this call.
+        requests.give_up(
+            m, m.calls[link.requests[in_flight[0]].call], f"it could not read a request: {reason}"
+        )
+    elif isinstance(ending, Reply):
+        is_ours = ending.request is not None and 0 < ending.request <= link.last_id
+        what = f"a late reply to request {ending.request}" if is_ours else "a reply to no request"
+        m.events.append(Ignored(f"{what}: {reason}" if reason else what))
+    elif ending.request is not None:
+        return
+    elif isinstance(ending, Unreadable):
+        # It may have been any call's answer, and that call must not wait for ever.
+        lifecycle.lose(m, link, Lost(link.attempt, reason))
+    elif isinstance(ending, Rejected) and auth.is_challenge(m, ending):
+        auth.challenged(m, link, None, ending)
+    else:
+        if m.fallback == "sse":
+            reason = f"no MCP endpoint at this URL: POST was refused, and GET got {reason}"
+        is_final = m.state == "pending" and not diagnosis.is_transient(ending)
+        lifecycle.lose(m, link, Lost(link.attempt, reason, permanent=is_final))
+
+
+def _challenged(m: Machine, link: Link, request: PendingRequest, rejected: Rejected) -> None:
+    may_retry = auth.challenged(m, link, request, rejected)
+    reason = diagnosis.explain(rejected)
+    if request.purpose == "call":
+        call = m.calls[request.call]
+        if request.resumed:
+            requests.defer(m, call, "unknown", reason)
+        elif may_retry or m.state != "connected":
+            requests.defer(m, call, "refused", reason)
+        else:
+            calls.turned_away(m, call, reason)
+    elif link is not m.link:
+        return
+    elif may_retry and request.purpose == "list" and link.phase == "ready":
+        discovery.retry(m, link, request, reason)
+    elif may_retry and request.purpose == "listen":
+        notifications.reopen_later(m, link, rejected, reason)
+    else:
+        _HANDLERS[request.purpose](m, link, request, rejected)
+
+
+def _concerns_connection(m: Machine, link: Link, request: PendingRequest, ending: Ending) -> bool:
+    """Deal with an ending which shows that the whole link is of no more use."""
+    reason = diagnosis.explain(ending)
+    call = m.calls[request.call] if request.purpose == "call" else None
+    if diagnosis.is_unreachable(ending):
+        if call is not None:
+            requests.defer(m, call, "unknown" if request.resumed else "not-sent", reason)
+        lifecycle.lose(m, link, Lost(link.attempt, reason, not diagnosis.is_transient(ending)), drain=True)
+    elif request.purpose == "listen":
+        return False
+    elif diagnosis.is_refused_for_session(link, ending):
+        lifecycle.expire(m, link, reason)
+        if call is not None:
+            requests.defer(m, call, "unknown" if request.resumed else "refused", reason)
+    elif diagnosis.hints_at_dead_session(link, ending):
+        # A tool whose backend keeps saying this must not use up a healthy server's attempts.
+        link.proven = link.proven or call is not None
+        lifecycle.expire(m, link, reason)
+        if call is not None and requests.is_repeatable(m, call) and not call.resent:
+            requests.defer(m, call, "unknown", reason)
+        elif call is not None:
+            requests.fail_call(m, call, "answered", "error", reason, diagnosis.code_of(ending))
+    elif diagnosis.is_refused_for_revision(link, ending):
+        if link is m.link:
+            negotiation.forget_revision(m)
+            lifecycle.renew(m, link, f"it no longer speaks revision {link.revision}")
+        if call is not None:
+            requests.defer(m, call, "unknown" if request.resumed else "refused", reason)
+    else:
+        return False
+    return True

@@ -1,0 +1,151 @@
+"""Cuts a byte stream into lines, and lines into server-sent events, in bounded memory."""
+
+from typing import NamedTuple
+
+from mcpledger.actors.codec.decoder import EDGE_BYTES
+
+_FIELD_BYTES = len(b"retry: ")  # Only so much of a line is searched, so that its value is copied once.
+_PART_BYTES_MIN = 1_024  # Tiny parts would cost more than they hold.
+_ENDLESS = 4  # Times the limit: a line this long is taken to have no end.
+
+
+class Oversize(NamedTuple):
+    """A message past the limit. Its two ends are enough to find its id."""
+
+    head: bytes
+    tail: bytes
+
+
+class MessageBuffer:
+    """One message, from its parts. Past the limit it keeps only the two ends."""
+
+    def __init__(self, bytes_max: int) -> None:
+        self.size = 0
+        self._bytes_max = bytes_max
+        self._parts: list[bytes] = []
+        self._oversize: Oversize | None = None
+
+    @property
+    def is_endless(self) -> bool:
+        return self.size > _ENDLESS * self._bytes_max
+
+    @property
+    def is_over_limit(self) -> bool:
+        return self._oversize is not None
+
+    def add(self, part: bytes) -> None:
+        self.size += len(part)
+        if self._oversize is not None or self.size > self._bytes_max:
+            self._keep_ends(part, part)
+        elif self._parts and len(self._parts[-1]) + len(part) < _PART_BYTES_MIN:
+            self._parts[-1] += part
+        else:
+            self._parts.append(part)
+
+    def add_oversize(self, part: Oversize) -> None:
+        self.size += self._bytes_max + 1
+        self._keep_ends(*part)
+
+    def finish(self) -> bytes | Oversize:
+        message = self._oversize or b"".join(self._parts)
+        self._parts, self.size, self._oversize = [], 0, None
+        return message
+
+    def _keep_ends(self, start: bytes, end: bytes) -> None:
+        gathered, self._parts = b"".join(self._parts), []
+        head, tail = self._oversize or (gathered[:EDGE_BYTES], gathered[-EDGE_BYTES:])
+        self._oversize = Oversize(
+            (head + start[:EDGE_BYTES])[:EDGE_BYTES], (tail + end[-EDGE_BYTES:])[-EDGE_BYTES:]
+        )
+
+
+class LineFramer:
+    def __init__(self, bytes_max: int) -> None:
+        self.unfinished = MessageBuffer(bytes_max)
+        self._bytes_max = bytes_max
+
+    def feed(self, chunk: bytes) -> list[bytes | Oversize]:
+        if b"\n" not in chunk:  # Ten times as fast as `split`, and true of most chunks of a large message.
+            self.unfinished.add(chunk)
+            return []
+        *ended, rest = chunk.split(b"\n")
+        lines: list[bytes | Oversize] = []
+        for line in ended:
+            if self.unfinished.size or len(line) > self._bytes_max:
+                self.unfinished.add(line)
+                lines.append(self.unfinished.finish())
+            else:
+                lines.append(line)
+        if rest:
+            self.unfinished.add(rest)
+        return lines
+
+
+class ServerEvent(NamedTuple):
+    name: bytes
+    data: bytes | Oversize
+
+
+class EventParser:
+    """Server-sent events, as the HTML standard has them."""
+
+    def __init__(self, bytes_max: int, last_id: bytes = b"") -> None:
+        self.last_id = self._id = last_id
+        self.retry_ms: int | None = None
+        self._lines = LineFramer(bytes_max + len(b"\xef\xbb\xbfdata: "))
+        self._data = MessageBuffer(bytes_max)
+        self._has_data = False
+        self._name = b""
+        self._is_first_line, self._follows_return = True, False
+
+    @property
+    def is_endless(self) -> bool:
+        return self._lines.unfinished.is_endless or self._data.is_endless
+
+    @property
+    def is_over_limit(self) -> bool:
+        return self._lines.unfinished.is_over_limit or self._data.is_over_limit
+
+    def feed(self, chunk: bytes) -> list[ServerEvent]:
+        if not chunk:
+            return []
+        if self._follows_return:
+            chunk = chunk.removeprefix(b"\n")
+        self._follows_return = chunk.endswith(b"\r")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        return [event for line in self._lines.feed(chunk) if (event := self._take(line)) is not None]
+
+    def _take(self, line: bytes | Oversize) -> ServerEvent | None:
+        is_first, self._is_first_line = self._is_first_line, False
+        text = line.head if isinstance(line, Oversize) else line
+        if is_first:
+            text = text.removeprefix(b"\xef\xbb\xbf")
+        if not text:
+            return self._dispatch()
+        field, colon, start = text[:_FIELD_BYTES].partition(b":")
+        value = text[len(field) + len(colon) + start.startswith(b" ") :]
+        if field == b"data":
+            if self._has_data:
+                self._data.add(b"\n")
+            self._has_data = True
+            if isinstance(line, Oversize):
+                self._data.add_oversize(Oversize(value, line.tail))
+            else:
+                self._data.add(value)
+        elif isinstance(line, Oversize):
+            return None
+        elif field == b"event":
+            self._name = value
+        elif field == b"id" and b"\0" not in value:
+            self._id = value
+        elif field == b"retry" and value.isdigit() and len(value) < 10:
+            self.retry_ms = int(value)
+        return None
+
+    def _dispatch(self) -> ServerEvent | None:
+        # An id counts only once its event is complete, or a resumed stream would skip that event.
+        self.last_id = self._id
+        event = ServerEvent(self._name or b"message", self._data.finish()) if self._has_data else None
+        self._name, self._has_data = b"", False
+        return event

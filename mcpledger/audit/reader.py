@@ -1,0 +1,154 @@
+"""One pass over a log that keeps each run's status view, in memory that does not grow with the records."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.kinds.lifecycle import ToolsHidden
+from mcpledger.events.kinds.runs import Gap, RunEnded
+from mcpledger.events.kinds.traffic import CallEnded, CallStarted
+from mcpledger.events.records import RecordEvents
+from mcpledger.events.specs import Listing, ServerState
+from mcpledger.gates.globs import glob
+from mcpledger.store.base import RETENTION, Log, Placed, entries_of
+from mcpledger.store.sqlite import SqliteLog
+from mcpledger.store.views import RunView
+
+_NO_LISTING = Listing()
+_CALL_EVENTS = frozenset({CallStarted, CallEnded})
+_ONE_STEP_MS = 1_000
+_NAMES_MAX = 10_000
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a question is about. An empty part lets all through. Times are milliseconds since 1970."""
+
+    servers: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()  # Own or full names, in which `*` is any text.
+    since: float = -math.inf
+    until: float = math.inf
+    run: str | None = None
+
+    def covers(self, server: str, time: int) -> bool:
+        return self.since <= time <= self.until and (not self.servers or server in self.servers)
+
+    def covers_tool(self, tool: str, name: str) -> bool:
+        return not self.tools or any(glob(pattern)(tool) or glob(pattern)(name) for pattern in self.tools)
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    name: str
+    is_live: bool
+    began: int
+    time: int  # Of its latest record.
+    seq: int = 0  # Of that record.
+    is_cut: bool = False  # By damage, so that nothing is known of its end.
+    host: str = ""  # user@hostname
+    view: RunView = field(default_factory=RunView)
+    spans: dict[str, tuple[ServerState, int]] = field(default_factory=dict)
+    names: dict[tuple[str, str], str] = field(default_factory=dict)  # Full ones, until the view changes.
+
+    def full_name(self, server: str, tool: str) -> str:
+        try:
+            return self.names[server, tool]
+        except KeyError:
+            if len(self.names) >= _NAMES_MAX:
+                self.names.clear()
+            return self.names.setdefault((server, tool), self._full_name(server, tool))
+
+    def _full_name(self, server: str, tool: str) -> str:
+        standing = self.view.servers.get(server)
+        if standing is None:
+            return tool
+        return (
+            standing.known.listings.get("tools", _NO_LISTING).renamed.get(tool) or standing.spec.prefix + tool
+        )
+
+
+class Span(NamedTuple):
+    """A time through which nothing changed for a server, cut to the scope."""
+
+    run: Run
+    server: str
+    standing: ServerState
+    start: int
+    end: int
+
+
+class Walk:
+    """It stops at damage, and leaves that in `damage`, so that what precedes it can still be reported."""
+
+    def __init__(self, log: Log, scope: Scope) -> None:
+        self.log, self.scope = log, scope
+        self.damage: LogUnavailable | None = None
+
+    def entries(
+        self, on_span: Callable[[Span], None] | None = None
+    ) -> Iterator[tuple[int, Run, RecordEvents]]:
+        """Every record, whatever the scope. A run that has no `run-ended` is given one at the log's end."""
+        runs: dict[str, Run] = {}
+        try:
+            live = set(self.log.live_runs())
+        except LogUnavailable:
+            live = set()  # If the damage touches the records, it is met again below.
+        try:
+            for seq, name, entry in self._placed():
+                try:
+                    run = runs[name]
+                except KeyError:
+                    run = runs[name] = Run(name, name in live, entry.time, entry.time)
+                events = entry.events
+                # Most records are of one end of a call, which changes no view.
+                if len(events) != 1 or type(events[0]) not in _CALL_EVENTS:
+                    self._apply(run, entry, on_span)
+                    if run.view.has_ended or name.startswith(RETENTION):
+                        del runs[name]
+                run.time, run.seq = entry.time, seq
+                yield seq, run, entry
+        except LogUnavailable as error:
+            self.damage = error
+        for run in runs.values():
+            run.is_cut = self.damage is not None
+            run.time = max(run.time, int(time.time() * 1000)) if run.is_live else run.time
+            for server in list(run.spans):
+                self._end_span(run, server, run.time, on_span)
+            yield run.seq, run, RecordEvents(run.time, "", (RunEnded(),))
+
+    def _placed(self) -> Iterator[Placed]:
+        log, run = self.log, self.scope.run
+        return log.entries(run) if isinstance(log, SqliteLog) else entries_of(log.rows(run))
+
+    def _apply(self, run: Run, entry: RecordEvents, on_span: Callable[[Span], None] | None) -> None:
+        view, version = run.view, run.view.version
+        view.apply(entry.time, entry.server, entry.events)
+        if view.version == version:
+            return
+        run.names.clear()
+        if view.header is not None and not run.host:
+            run.host = f"{view.header.user}@{view.header.hostname}"
+        if view.has_ended:
+            run.is_live = False
+        if on_span is None:
+            return
+        kind, opened = type(entry.events[0]), run.spans.get(entry.server)
+        if kind is ToolsHidden and opened and opened[1] == run.time > entry.time - _ONE_STEP_MS:
+            # The gates judge a listing in the record after it, and nobody can use it in between.
+            run.spans[entry.server] = view.servers[entry.server], opened[1]
+            return
+        end = run.time if kind is Gap else entry.time  # Nothing is known of the time in a gap.
+        for server in [entry.server] if entry.server else list(run.spans | view.servers):
+            self._end_span(run, server, end, on_span)
+            if server in view.servers and not view.has_ended:
+                run.spans[server] = view.servers[server], entry.time
+
+    def _end_span(self, run: Run, server: str, end: int, on_span: Callable[[Span], None] | None) -> None:
+        if server in run.spans and on_span is not None:
+            standing, start = run.spans.pop(server)
+            start, end = int(max(start, self.scope.since)), int(min(max(start, end), self.scope.until))
+            if start <= end and self.scope.covers(server, start):
+                on_span(Span(run, server, standing, start, end))

@@ -1,0 +1,172 @@
+"""Checks a log against itself, and against heads that were kept somewhere else."""
+
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mcpledger.events import inputs
+from mcpledger.events.kinds import lifecycle, runs
+from mcpledger.events.pages import content_digest
+from mcpledger.events.records import Record, chain, chain_start
+from mcpledger.store.base import PAGE_MARK, Cells, Head, LogDamaged, Removals, Row, Store, digests_in
+from mcpledger.store.sqlite import SqliteLog
+
+_BEFORE_ALL = -(2**63)  # A row can be inserted under any number.
+
+
+class Damage(NamedTuple):
+    reason: str
+    seq: int | None = None
+    run: str | None = None
+
+
+@dataclass
+class Findings:
+    records: int = 0  # Sound ones, before any damage.
+    listings: int = 0
+    removed: int = 0  # Records that retention says it took.
+    resumed: int = 0  # Places where a run goes on after such records.
+    heads: dict[str, Head] = field(default_factory=dict)
+    confirmed: int = 0  # Saved heads that are in the log.
+    retired: int = 0  # Saved heads that cannot be checked, since retention says it took them.
+    damage: Damage | None = None
+
+
+def verify(log: Store, against: Collection[tuple[str, Head]] = ()) -> Findings:
+    """Stops at the first damage."""
+    findings = Findings()
+    try:
+        with ThreadPoolExecutor(1) as pool, log.snapshot():
+            flaw = pool.submit(log.flaw)
+            findings.damage = _Check(log, against, findings).run()
+            if findings.damage is None and flaw.result():
+                findings.damage = Damage(f"every record is sound, but the file is damaged: {flaw.result()}")
+    except LogDamaged as error:
+        findings.damage = Damage(error.cause)
+    return findings
+
+
+class _Check:
+    def __init__(self, log: Store, against: Collection[tuple[str, Head]], findings: Findings) -> None:
+        self._log, self._findings = log, findings
+        self._against = against
+        self._unseen = {bytes.fromhex(head.hash) for _, head in against}
+        self._sound_pages: dict[str, bool] = {}
+        self._first_seqs: dict[str, int] = {}
+        self._holes = 0
+
+    def run(self) -> Damage | None:
+        try:
+            self._removals = self._log.removals()
+        except LogDamaged:
+            self._removals = Removals(set())  # The pass over the records finds the place.
+        self._findings.removed = self._removals.total
+        return self._records() or self._listings() or self._saved_heads() or self._index()
+
+    def _records(self) -> Damage | None:
+        lasts: dict[str, Cells] = {}
+        log, unseen, seq, count = self._log, self._unseen, 0, 0
+        try:
+            for cells in (log.cells if isinstance(log, SqliteLog) else log.rows)(after=_BEFORE_ALL):
+                following, run, body, digest = cells
+                if following != seq + 1 and (damage := self._hole(seq, following)):
+                    return damage
+                seq = following
+                last = lasts.get(run)
+                follows = last is not None and chain(last[3], body) == digest
+                if not follows and (damage := self._break(last and Row(*last), Row(*cells))):
+                    return damage
+                if body.find(PAGE_MARK) >= 0 and (damage := self._pages_of(Row(*cells))):
+                    return damage
+                if unseen:
+                    unseen.discard(digest)
+                lasts[run] = cells
+                count += 1
+        finally:
+            self._findings.records = count
+            self._findings.heads = {run: Head(at, digest.hex()) for at, run, _, digest in lasts.values()}
+        if self._holes != self._removals.total:
+            counts = f"{self._holes} records are gone, but retention removed {self._removals.total}"
+            return Damage(f"up to record {self._removals.horizon}, {counts}")
+        return None
+
+    def _hole(self, before: int, after: int) -> Damage | None:
+        if after < 1:
+            return Damage(f"record {after} was inserted: the first is number 1", after)
+        first = max(before, self._removals.horizon) + 1
+        self._holes += after - before - 1
+        if first >= after:
+            return None
+        which = f"record {first} was" if first == after - 1 else f"records {first} to {after - 1} were"
+        return Damage(f"{which} removed, and not by retention", first)
+
+    def _break(self, last: Row | None, row: Row) -> Damage | None:
+        """A run begins here, or goes on after retention, or is damaged."""
+        self._first_seqs.setdefault(row.run, row.seq)
+        if last is None and chain(chain_start(row.run), row.body) == row.hash:
+            return None
+        for run, anchor in self._removals.anchors:
+            if run == row.run and chain(previous := bytes.fromhex(anchor), row.body) == row.hash:
+                self._findings.resumed += 1
+                self._unseen.discard(previous)
+                return None
+        place = f"the start of run {row.run}" if last is None else f"record {last.seq} of run {row.run}"
+        causes = "it was edited, inserted or moved, or one between them was removed"
+        return Damage(f"record {row.seq} does not follow from {place}: {causes}", row.seq, row.run)
+
+    def _pages_of(self, row: Row) -> Damage | None:
+        doubtful = {digest for digest in digests_in(row.body) if not self._sound_pages.get(digest)}
+        for digest in doubtful.intersection(_pages_named(row.record())) if doubtful else ():
+            if fate := self._page_fate(digest):
+                return Damage(f"the listing {digest}, which record {row.seq} names, {fate}", row.seq, row.run)
+        return None
+
+    def _page_fate(self, digest: str) -> str:
+        content = self._log.page_content(digest)
+        self._sound_pages[digest] = content is not None and content_digest(content) == digest
+        return "" if self._sound_pages[digest] else "was removed" if content is None else "was edited"
+
+    def _listings(self) -> Damage | None:
+        for digest in self._log.page_digests():
+            if digest not in self._sound_pages and self._page_fate(digest):
+                return Damage(f"the listing {digest} was edited or inserted")
+            self._findings.listings += 1
+        return None
+
+    def _saved_heads(self) -> Damage | None:
+        for run, head in sorted(self._against, key=lambda pair: pair[1].seq):
+            if bytes.fromhex(head.hash) not in self._unseen:
+                self._findings.confirmed += 1
+            elif head.seq <= self._removals.horizon and head.seq < self._first_seqs.get(run, head.seq + 1):
+                self._findings.retired += 1
+            else:
+                last = self._findings.heads.get(run)
+                fate = (
+                    "is gone" if last is None else "was cut short" if last.seq < head.seq else "was rewritten"
+                )
+                return Damage(
+                    f"run {run} {fate}: its saved head, record {head.seq}, is missing", head.seq, run
+                )
+        return None
+
+    def _index(self) -> Damage | None:
+        """`status` and `export` find runs by it, so a run could be hidden from them."""
+        for run, seq in self._first_seqs.items():
+            if self._log.segment_start(run, seq) != seq:
+                return Damage(f"run {run} is missing from the index of segments, at record {seq}", seq, run)
+        return None
+
+
+def _pages_named(record: Record) -> Iterator[str]:
+    if isinstance(record.input, inputs.Reply):
+        yield record.input.page
+    for event in record.events:
+        memories = [event.known] if isinstance(event, lifecycle.Configured) else []
+        if isinstance(event, runs.SegmentOpened):
+            memories = [standing.known for standing in event.servers.values()]
+        elif isinstance(event, lifecycle.Listed):
+            yield from event.listing.pages
+        yield from (
+            page for known in memories for listing in known.listings.values() for page in listing.pages
+        )

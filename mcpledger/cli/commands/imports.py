@@ -1,0 +1,125 @@
+"""`import`: copy servers from another host's configuration."""
+
+import itertools
+import os
+import shlex
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from mcpledger.cli import confirm, flags, output
+from mcpledger.cli.projects import print_warnings, read_plan, warn_if_shared
+from mcpledger.config.documents import Notes
+from mcpledger.config.editor import EditableScope, ScopeName
+from mcpledger.config.entries import BadEntry, Entry, read_entry
+from mcpledger.config.importers import OTHER_HOSTS, read_other
+from mcpledger.config.masker import Masker
+from mcpledger.events.errors import ConfigError
+from mcpledger.events.redaction import Digester
+from mcpledger.gates.admission import admit
+from mcpledger.gates.planner import Plan
+from mcpledger.gates.summaries import describe_entry
+from mcpledger.host.core import suggestion
+
+HostName = Literal["claude-desktop", "cursor", "vscode", "windsurf", "gemini", "codex", "cline"]
+_UNAPPROVED = "These servers came with the project, and would start without approval"
+
+
+def register(app: typer.Typer) -> None:
+    app.command("import", rich_help_panel="Configure")(import_servers)
+
+
+def import_servers(
+    host: Annotated[HostName, typer.Argument(metavar="HOST", help=", ".join(OTHER_HOSTS))],
+    names: Annotated[list[str] | None, typer.Argument(metavar="NAME", help="Only these servers.")] = None,
+    file: Annotated[Path | None, typer.Option(help="Read this file, not the host's usual ones.")] = None,
+    scope: Annotated[
+        ScopeName | None,
+        typer.Option("--scope", "-s", help="By default user, or local for a project's file."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Write nothing.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Import the project's file unasked.")] = False,
+    log: flags.IgnoredLog = None,
+) -> None:
+    """Copy servers from another host. Exits with 1 if any had to be left out.
+
+    Example: mcpledger import cursor --dry-run
+    """
+    plan, other, notes = read_plan(flags.project_options(), quiet=True), OTHER_HOSTS[host], Notes()
+    places: dict[Path, ScopeName] = dict.fromkeys(other.project_files(plan.project), "local")
+    places |= dict.fromkeys(other.user_files(), "user")
+    found = [file.expanduser().absolute()] if file else [path for path in places if os.path.exists(path)]
+    if not found:
+        raise ConfigError(f"found none of {', '.join(map(str, places))}; name the file with --file")
+    files = {path: read_other(other, path, notes) for path in found}
+    known = {name for entries in files.values() for name in entries}
+    for name in set(names or ()) - known:
+        raise ConfigError(f"{host} has no server named {name!r}{suggestion(name, known)}")
+    print_warnings([(server, note) for server, note in notes.found if not names or server in ("", *names)])
+    is_whole = True
+    for path, entries in files.items():
+        wanted = {name: entry for name, entry in entries.items() if not names or name in names}
+        usable = _admitted(wanted, plan)
+        is_whole &= len(usable) == len(wanted)
+        place = EditableScope(scope or places.get(path, "local"), plan.project, plan.locations)
+        added = _new(usable, place.entries())
+        output.say((f"{path}:", "bold"))
+        skips_approval = places.get(path) == "local" and place.name != "project"
+        is_asked = bool(added) and skips_approval and not (yes or dry_run)
+        for name, raw in added.items():
+            entry = read_entry(raw)
+            if is_asked:
+                output.section(name, describe_entry(entry, entry.cwd, {}))
+            else:
+                output.say("  ", (output.one_line(name), "bold"), "  ", output.one_line(_target(entry)))
+        if is_asked and not (
+            confirm.has_person() and typer.confirm(f"{_UNAPPROVED}. Import them?", err=True)
+        ):
+            output.warn(output.one_line(f"{path} is left out. {_UNAPPROVED}; --yes imports them"))
+            is_whole = False
+            continue
+        if added and not dry_run:
+            added = place.add(partial(_new, usable))
+            warn_if_shared(added, place)
+        verb = "Would import" if dry_run else "Imported"
+        output.say(f"{verb} {len(added)} of {len(wanted)} into the {place.name} scope ({place.path}).")
+        if len(added) < len(usable):
+            output.say(f"  ({len(usable) - len(added)} there already)")
+    if not is_whole:
+        raise typer.Exit(1)
+
+
+def _admitted(entries: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    usable = {}
+    for name, entry in entries.items():
+        try:
+            if isinstance(entry, BadEntry):
+                raise entry
+            if refusal := admit(name, entry, plan):
+                raise BadEntry(f"policy forbids it: {refusal.reason} ({refusal.file})")
+            usable[name] = entry
+        except BadEntry as problem:
+            output.warn(output.one_line(f"{name} is left out: {problem}"))
+    return usable
+
+
+def _new(entries: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
+    """Each under its own name or the first free `name_1`, unless an earlier import put it there."""
+    added: dict[str, Any] = {}
+    for name, entry in entries.items():
+        numbered = (f"{name}_{number}" for number in itertools.count(1))
+        tried = itertools.chain([name], (one for one in numbered if one not in entries))
+        free = next(one for one in tried if present.get(one, entry) == entry)
+        if free not in present:
+            added[free] = entry
+    return added
+
+
+def _target(entry: Entry) -> str:
+    masker = Masker(Digester(os.urandom(16)))
+    target = masker.url(entry.url) or shlex.join(masker.arguments(entry.command_line))
+    others = {"envFile": entry.env_file, "cwd": entry.cwd, "headersHelper": entry.headers_helper}
+    also = [*entry.env, *(key for key, value in others.items() if value)]
+    return target + (f"  (with {', '.join(also)})" if also else "")

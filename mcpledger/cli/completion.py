@@ -1,0 +1,92 @@
+"""The names that a shell offers on Tab. They come from files and the log: nothing is started or written."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+import typer
+
+from mcpledger.config.locations import Locations
+from mcpledger.events.errors import HostError
+from mcpledger.events.names import renamed_tools
+from mcpledger.events.records import EVENT_TYPES
+from mcpledger.events.redaction import Digester
+from mcpledger.events.specs import ListKind, ServerState
+from mcpledger.gates.planner import make_plan
+from mcpledger.replay.bundle import open_recording
+from mcpledger.store.base import Log
+from mcpledger.store.views import fold_run, known_items
+
+_RUNS_SEARCHED = 20
+# A shell puts a name on the command line unquoted, and a cloned repository or a server chooses it.
+_SHELL_WORD = re.compile(r"\w[\w.:@/+-]*", re.ASCII)
+
+
+def _offering(*sources: Callable[[typer.Context], Iterable[str]]) -> Callable[[typer.Context], list[str]]:
+    def complete(ctx: typer.Context) -> list[str]:
+        names: set[str] = set()
+        for source in sources:
+            with suppress(HostError, OSError):  # The command itself will say what is wrong.
+                names.update(source(ctx))
+        return sorted(filter(_SHELL_WORD.fullmatch, names))
+
+    return complete
+
+
+def _configured(ctx: typer.Context) -> Iterable[str]:
+    files, strict = ctx.params.get("mcp_config") or [], bool(ctx.params.get("strict"))
+    no_key = Digester(os.urandom(16))
+    return make_plan({"project": ".", "mcp_config": files, "strict_mcp_config": strict}, no_key).servers
+
+
+def _log(ctx: typer.Context) -> closing[Log]:
+    given = ctx.params.get("bundle") or ctx.params.get("log")
+    path = Path(given).expanduser() if given else Locations.from_environment().default_log(Path.cwd())
+    return closing(open_recording(path))
+
+
+def _recent(log: Log) -> Iterator[tuple[str, ServerState]]:
+    for run in reversed(log.runs()[-_RUNS_SEARCHED:]):
+        yield from fold_run(log, run).servers.items()
+
+
+def _logged(ctx: typer.Context) -> list[str]:
+    with _log(ctx) as log:
+        return [name for name, _ in _recent(log)]
+
+
+def _listed(ctx: typer.Context, kind: ListKind) -> Iterator[tuple[str, list[str]]]:
+    """Each server's prefix, and the names in its newest listing."""
+    seen = set()
+    with _log(ctx) as log:
+        for server, standing in _recent(log):
+            if server not in seen and kind in standing.known.listings:
+                seen.add(server)
+                yield standing.spec.prefix, list(known_items(standing, kind, log.page))
+
+
+def _prompts(ctx: typer.Context) -> Iterator[str]:
+    for prefix, names in _listed(ctx, "prompts"):
+        renamed = renamed_tools(prefix, names)
+        yield from (renamed.get(name, prefix + name) for name in names)
+
+
+def _runs(ctx: typer.Context) -> Iterator[str]:
+    with _log(ctx) as log:
+        yield from ("last", *log.runs()[-_RUNS_SEARCHED:])
+
+
+def _tools(ctx: typer.Context) -> list[str]:
+    return [name for _, names in _listed(ctx, "tools") for name in names]
+
+
+servers = _offering(_configured)
+servers_or_all = _offering(_configured, lambda _ctx: ["all"])
+any_servers = _offering(_configured, _logged)
+tools = _offering(_tools)
+servers_and_tools = _offering(_configured, _tools)
+prompts = _offering(_prompts)
+runs = _offering(_runs)
+event_types = _offering(lambda _ctx: EVENT_TYPES)

@@ -1,0 +1,73 @@
+"""Adding and removing entries in the three scopes that a user writes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from mcpledger.actors.codec.facts import object_at
+from mcpledger.config.documents import Notes, UnreadableFile, kind_of, read_object
+from mcpledger.config.json_file import Result, update_file
+from mcpledger.config.locations import Locations, main_checkout
+from mcpledger.config.sources import server_map, wrappers_in
+from mcpledger.config.userfile import project_key
+
+ScopeName = Literal["local", "project", "user"]
+SCOPE_NAMES: tuple[ScopeName, ...] = ("local", "project", "user")
+
+
+@dataclass(frozen=True)
+class EditableScope:
+    """Methods raise `ConfigError`."""
+
+    name: ScopeName
+    project: Path
+    locations: Locations
+
+    @property
+    def path(self) -> Path:
+        return self.project / ".mcp.json" if self.name == "project" else self.locations.user_file
+
+    def entries(self) -> dict[str, Any]:
+        maps = self._maps(read_object(self.path, Notes()) or {})
+        return {name: entry for entries in reversed(maps) for name, entry in entries.items()}
+
+    def add(self, choose: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+        """`choose` gets the entries that are there, under the lock, and returns those to add."""
+
+        def change(maps: list[dict[str, Any]]) -> dict[str, Any]:
+            added = choose({name: entry for entries in reversed(maps) for name, entry in entries.items()})
+            maps[0].update(added)
+            return added
+
+        return self._update(change)
+
+    def remove(self, name: str) -> None:
+        self._update(lambda maps: [entries.pop(name, None) for entries in maps])
+
+    def _update(self, change: Callable[[list[dict[str, Any]]], Result]) -> Result:
+        private = self.name != "project"
+        return update_file(self.path, lambda document: change(self._maps(document)), private=private)
+
+    def _maps(self, document: dict[str, Any]) -> list[dict[str, Any]]:
+        """The objects that hold this scope's entries, strongest first. One is made if there is none."""
+        if self.name == "user":
+            return [self._child(document, "mcpServers")]
+        if self.name == "project":
+            is_bare = bool(server_map(document, str(self.path), Notes()))
+            holder = document["mcp"] if object_at(document, "mcp", "servers") else document
+            wrapped = [self._child(holder, key) for key in wrappers_in(holder)]
+            return wrapped or [document if is_bare else self._child(document, "mcpServers")]
+        projects = self._child(document, "projects")
+        folders = (self.project, main_checkout(self.project))
+        keys = list(dict.fromkeys(project_key(projects, folder) for folder in folders))
+        present = [key for key in keys if key in projects] or keys[-1:]
+        return [self._child(self._child(projects, key), "mcpServers") for key in present]
+
+    def _child(self, parent: dict[str, Any], key: str) -> dict[str, Any]:
+        if parent.get(key) in (None, []):
+            parent[key] = {}
+        child = parent[key]
+        if not isinstance(child, dict):
+            raise UnreadableFile(self.path, f"{key} is {kind_of(child)}, not an object")
+        return child

@@ -1,0 +1,117 @@
+"""Changing a JSON file that other programs also read and write, without losing anything in it."""
+
+import contextlib
+import json
+import os
+import re
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mcpledger.actors.platforms import keep_owner
+from mcpledger.config.documents import Notes, UnreadableFile, decode, has_comments, parse_object, read_bytes
+from mcpledger.events.errors import ConfigError
+
+Result = TypeVar("Result")
+
+_TRIES = 20
+_STALE_LOCK_SECONDS = 10
+_LOCK_WAIT_SECONDS = 15
+
+
+def update_file(path: Path, change: Callable[[dict[str, Any]], Result], *, private: bool) -> Result:
+    """Apply `change` to the file's object, again if somebody else wrote meanwhile. Raises `ConfigError`."""
+    target = Path(os.path.realpath(path))  # A link into somebody's dotfiles stays a link.
+    try:
+        if path.is_symlink():
+            read_bytes(path)  # A repository's link to nowhere must not make us create a file there.
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(path):
+            for _ in range(_TRIES):
+                before = read_bytes(target)
+                text = decode(before or b"", path)
+                # An empty user's file may be one that its owner has only begun to write.
+                is_new = before is None or not (private or text.strip())
+                document = {} if is_new else _rewritable(text, path)
+                result = change(document)
+                encoding = json.detect_encoding(before or b"")
+                after = _dump(document, like=text).encode(encoding, errors="backslashreplace")
+                if _swap(target, before, after, 0o600 if private else 0o644):
+                    return result
+    except UnreadableFile as error:
+        raise ConfigError(f"{error}; the file is left as it is") from None
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be written: {error.strerror or error}") from None
+    raise ConfigError(f"{path} keeps being changed by another program; try again")
+
+
+def _rewritable(text: str, path: Path) -> dict[str, Any]:
+    repeats = Notes()
+    document = parse_object(text, path, repeats)
+    if repeats.found:
+        raise UnreadableFile(path, "a key appears twice in one object, and rewriting would drop one")
+    if has_comments(text):
+        raise UnreadableFile(path, "rewriting would lose its comments, so make the change in an editor")
+    return document
+
+
+def _dump(document: dict[str, Any], *, like: str) -> str:
+    """With the file's own indentation, line ends and spelling of numbers."""
+
+    def marked(number: Decimal) -> str:
+        return f"{mark}{number}"
+
+    mark = uuid.uuid4().hex
+    indented = re.search(r'\n([ \t]+)"', like)
+    text = json.dumps(document, indent=indented[1] if indented else 2, ensure_ascii=False, default=marked)
+    text = re.sub(f'"{mark}([^"]*)"', r"\1", text) + "\n"
+    return text.replace("\n", "\r\n") if "\r\n" in like else text
+
+
+def _swap(target: Path, before: bytes | None, after: bytes, mode: int) -> bool:
+    if before is not None and not os.access(target, os.W_OK):
+        raise PermissionError("it is read-only")
+    handle, temporary = tempfile.mkstemp(dir=target.parent, prefix=f"{target.name}.", suffix=".tmp")
+    try:
+        with open(handle, "wb") as file:
+            file.write(after)
+            file.flush()
+            os.fsync(handle)
+        if before is not None:
+            old = target.stat()
+            mode = old.st_mode
+            keep_owner(temporary, old)
+        os.chmod(temporary, mode)
+        # For writers that take no lock.
+        if read_bytes(target) != before:
+            return False
+        os.replace(temporary, target)
+        return True
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """A folder beside the file, which is how Node programs lock: `flock` would mean nothing to them."""
+    lock, deadline = Path(f"{path}.lock"), time.monotonic() + _LOCK_WAIT_SECONDS
+    while True:
+        try:
+            lock.mkdir()
+            break
+        except FileExistsError:
+            with contextlib.suppress(OSError):
+                if time.time() - lock.stat().st_mtime > _STALE_LOCK_SECONDS:
+                    lock.rmdir()
+            if time.monotonic() > deadline:
+                raise ConfigError(f"{lock} is held by another program; try again") from None
+            time.sleep(0.02)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            lock.rmdir()

@@ -1,0 +1,205 @@
+"""From options and files to a plan: every server, and what the gates say of it before anything starts."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from mcpledger.actors.endpoint import Endpoint
+from mcpledger.config.documents import Notes, UnreadableFile, storable
+from mcpledger.config.locations import Locations
+from mcpledger.config.options import ConfigOptions, several
+from mcpledger.config.resolver import Resolved, Resolver
+from mcpledger.config.scopes import Scopes, reads_project
+from mcpledger.config.settings import Layer, Settings, read_settings
+from mcpledger.config.sources import Source
+from mcpledger.config.tunables import Tunables
+from mcpledger.config.userfile import UserFile, read_user_file
+from mcpledger.events.errors import ConfigError
+from mcpledger.events.kinds import Event
+from mcpledger.events.kinds.gates import Shadowed
+from mcpledger.events.names import server_prefixes
+from mcpledger.events.redaction import Digester
+from mcpledger.events.specs import BlockedState, ServerSpec, Verdict
+from mcpledger.gates.approval import Approvals, folder_trust
+from mcpledger.gates.permissions import Permissions, Subject
+from mcpledger.gates.policy import Policy
+from mcpledger.gates.rules import read_mode, read_rules
+from mcpledger.gates.urls import split_url
+from mcpledger.store.decisions import DecisionLog, Decisions
+
+
+@dataclass(frozen=True)
+class PlannedServer:
+    spec: ServerSpec
+    endpoint: Endpoint
+    blocked: BlockedState | None = None
+    verdict: Verdict = Verdict()  # noqa: RUF009 (it is frozen)
+    resolved: Resolved | None = None  # None for a server that no entry describes.
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    project: Path
+    locations: Locations
+    servers: dict[str, PlannedServer]
+    notes: list[tuple[str, Event]]  # Each with its server, or "".
+    skipped: list[UnreadableFile]  # Files that were found and could not be used.
+    tuning: Tunables
+    hooks: list[tuple[str, dict[str, Any]]]  # Each settings file whose hooks may run, and its `hooks`.
+    settings: Settings
+    environment: dict[str, str]  # The process's, with the `env` of trusted settings.
+    is_trusted: bool
+    exclusion: Verdict | None  # Why no server of the local, project or user scope may run.
+    policy: Policy
+    approvals: Approvals
+    permissions: Permissions
+    holds_drift: bool
+    decisions: Decisions  # As they stood when the plan was made.
+
+    @property
+    def decision_log(self) -> DecisionLog:
+        return DecisionLog(self.locations.decisions(self.project))
+
+    def under(self, decisions: Decisions) -> "Plan":
+        """The same entries judged again, with no file read."""
+        servers = dict(self.servers)
+        for name, server in servers.items():
+            if server.resolved:
+                servers[name] = _planned(server.spec, server.resolved, self.policy, self.approvals, decisions)
+        return replace(self, servers=servers, decisions=decisions)
+
+
+def make_plan(options: ConfigOptions, digester: Digester, project: Path | None = None) -> Plan:
+    """Reads files and starts nothing. Raises `ConfigError` only for what the caller named and is unusable."""
+    project = project or Path(options.get("project") or ".").expanduser().resolve()
+    if not project.is_dir():
+        raise ConfigError(f"{project}: there is no such project folder")
+    locations, notes = options.get("locations") or Locations.from_environment(), Notes()
+    decisions = DecisionLog(locations.decisions(project)).read()
+    if decisions.damaged:
+        notes.warn(locations.decisions(project), f"{decisions.damaged} damaged lines are skipped")
+    discovered = project if reads_project(options) else None
+    user_file = read_user_file(locations.user_file, project, notes) if discovered else UserFile()
+    trust_project = bool(options.get("trust_project"))
+    is_trusted, is_trusted_here = (True, True) if trust_project else folder_trust(decisions, user_file)
+    settings = read_settings(
+        locations, discovered, several(options.get("settings")), notes, trusted=is_trusted
+    )
+    environment = settings.environment()
+    tuning = Tunables(environment, notes)
+
+    sources, exclusion = Scopes(options, project, locations, settings, user_file, notes).sources()
+    resolver = Resolver(
+        options, project, locations, environment, tuning, digester, is_trusted, is_trusted_here
+    )
+    winners = _winners(sources, resolver, notes)
+    for name in several(options.get("channels")):
+        if name not in winners:
+            notes.warn("", f"channels= names {name!r}, but no server has that name")
+    policy = Policy(settings, notes, digester)
+    legacy = [Layer("local", str(locations.user_file), section) for section in user_file.sections]
+    approvals = Approvals(settings, legacy, notes, trust_project=trust_project)
+    prefixes = server_prefixes(winners)
+    servers = {}
+    for name, resolved in winners.items():
+        spec = structs.replace(resolved.spec, prefix=prefixes[name])
+        servers[name] = _planned(spec, resolved, policy, approvals, decisions)
+    subjects = {
+        name: Subject(prefixes[name], one.written.filters, one.spec.file) for name, one in winners.items()
+    }
+    return Plan(
+        project=project,
+        locations=locations,
+        servers=servers,
+        notes=notes.found,
+        skipped=notes.skipped,
+        tuning=tuning,
+        hooks=settings.hooks(),
+        settings=settings,
+        environment=environment,
+        is_trusted=is_trusted,
+        exclusion=exclusion,
+        policy=policy,
+        approvals=approvals,
+        permissions=Permissions(
+            read_rules(settings, options, notes), subjects, *read_mode(settings, options, notes)
+        ),
+        holds_drift=_holds_drift(settings, options, notes),
+        decisions=decisions,
+    )
+
+
+def _winners(sources: list[Source], resolver: Resolver, notes: Notes) -> dict[str, Resolved]:
+    winners: dict[str, Resolved] = {}
+    reached: dict[Hashable, Source] = {}
+    for source in sources:
+        stronger = winners[source.name].source if source.name in winners else None
+        if stronger is None:
+            found = Notes()
+            resolved = resolver.resolve(source, found)
+            target, env = _target(resolved), frozenset(resolved.expanded.env.items())
+            if source.scope in ("plugin", "connector"):
+                stronger = reached.get(target) or reached.get((target, env))
+        if stronger is not None:
+            notes.found.append(
+                (source.name, Shadowed(source.scope, source.file, stronger.name, stronger.scope))
+            )
+            continue
+        winners[source.name] = resolved
+        notes.found += found.found
+        # An untrusted project's entry displaces no plugin's server or connector.
+        if target and not source.excluded and (source.scope != "project" or resolver.is_trusted):
+            # Two plugins may run one program with different settings.
+            reached.setdefault((target, env) if source.scope == "plugin" else target, source)
+    return winners
+
+
+def _target(resolved: Resolved) -> Hashable:
+    entry = resolved.expanded
+    if entry.url:
+        url = split_url(entry.url)
+        return url._replace(path=url.path.rstrip("/"))
+    return entry.command_line
+
+
+def _planned(
+    spec: ServerSpec, resolved: Resolved, policy: Policy, approvals: Approvals, decisions: Decisions
+) -> PlannedServer:
+    blocked, verdict = _judge(resolved, policy, approvals, decisions)
+    # An entry that nobody approved could name any words as its secrets, and so blot them out of the log.
+    is_mute = blocked is not None and spec.scope == "project"
+    endpoint = replace(resolved.endpoint, secrets=()) if is_mute else resolved.endpoint
+    return PlannedServer(spec, endpoint, blocked, verdict, resolved)
+
+
+def _judge(
+    resolved: Resolved, policy: Policy, approvals: Approvals, decisions: Decisions
+) -> tuple[BlockedState | None, Verdict]:
+    source, entry, written = resolved.source, resolved.expanded, resolved.written
+    if source.excluded:
+        return "policy-rejected", source.excluded
+    if resolved.problem is None:
+        is_literal = (entry.command_line, entry.url) == (written.command_line, written.url)
+        is_vouched = source.scope == "managed" and is_literal
+        if refusal := policy.judge(source.name, entry.command_line, entry.url, is_vouched=is_vouched):
+            return "policy-rejected", refusal
+    if off := approvals.off(resolved, decisions):
+        return "disabled", off
+    if problem := resolved.problem:
+        fix = problem.fix or f"correct the entry in {source.file or 'the program that gives it'}"
+        return "invalid", Verdict(False, "config", file=source.file, reason=storable(str(problem)), fix=fix)
+    return approvals.judge(source, decisions)
+
+
+def _holds_drift(settings: Settings, options: ConfigOptions, notes: Notes) -> bool:
+    """Whoever asks to hold gets it. A value that is misspelled holds too, and says so."""
+    if options.get("drift") not in (None, "warn", "hold"):
+        raise ConfigError('drift must be "warn" or "hold"')
+    holding = [layer for layer in settings.having("mcpToolDrift") if layer.get("mcpToolDrift") != "warn"]
+    for layer in holding:
+        if layer.get("mcpToolDrift") != "hold":
+            notes.warn(layer.file, 'mcpToolDrift must be "warn" or "hold"; it is read as "hold"')
+    return bool(holding) or options.get("drift") == "hold"

@@ -1,0 +1,86 @@
+"""What a person is shown before approving an entry or trusting a folder."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+
+from mcpledger.config.entries import Entry
+from mcpledger.config.masker import is_credential_name
+from mcpledger.config.resolver import Resolved
+from mcpledger.config.settings import Settings
+from mcpledger.events.kinds import Event
+from mcpledger.events.kinds.gates import Shadowed
+from mcpledger.gates.approval import ALL, BY_NAME
+
+_GRANTING_KEYS = (
+    *(ALL, BY_NAME, "allowedMcpServers", "permissions.allow", "permissions.defaultMode"),
+    *("env", "enabledPlugins", "hooks", "disableAllHooks"),
+)
+_NO_VARIABLE = re.compile(r"[^$]*")
+_PLAIN_TOKEN = re.compile(r"(?:Bearer |Basic )?[\w+=~-][\w.+/=~-]*")
+
+
+def what_will_run(resolved: Resolved, notes: Iterable[tuple[str, Event]] = ()) -> str:
+    """All of an entry that decides what runs or where data goes, as written, for a person to approve."""
+    # It takes over the name of the user's own server, and so the rules that allow that server's tools.
+    replaced = [
+        ("replaces", f"the {note.scope} server {name}, whose permission rules will apply to this one")
+        for name, note in notes
+        if isinstance(note, Shadowed) and name == resolved.source.name
+    ]
+    return describe_entry(resolved.written, resolved.endpoint.cwd, resolved.expanded.env, replaced)
+
+
+def describe_entry(
+    entry: Entry, folder: str | None, whole_env: Mapping[str, str], more: Iterable[tuple[str, str]] = ()
+) -> str:
+    """`whole_env` also has what the entry's envFile sets."""
+    rows = [
+        ("type", entry.transport),
+        ("command", shlex.join(entry.command_line)),
+        ("folder", folder),
+        ("url", entry.url),
+        ("id", entry.peer_name),
+        *(("env", f"{name}={_shown(name, value)}") for name, value in entry.env.items()),
+        ("envFile", entry.env_file),
+        *(
+            ("env", f"{name}={_shown(name, value)} (from envFile)")
+            for name, value in whole_env.items()
+            if name not in entry.env
+        ),
+        *(("header", f"{name}: {_shown(name, value)}") for name, value in entry.headers.items()),
+        ("headersHelper", entry.headers_helper),
+        *(
+            ("oauth", f"{name}: {_shown(name, str(value), _NO_VARIABLE)}")
+            for name, value in entry.oauth.items()
+        ),
+        *more,
+    ]
+    return "\n".join(f"{label + ':':<9} {visible(value)}" for label, value in rows if value)
+
+
+def what_trust_grants(settings: Settings, entries: Iterable[Resolved]) -> dict[str, str]:
+    """By file, what counts only in a trusted folder."""
+    grants: dict[str, list[str]] = {}
+    for layer in settings.layers:
+        for key in _GRANTING_KEYS if layer.scope in ("project", "local") else ():
+            if value := layer.get(key):
+                if key == "env" and isinstance(value, dict):
+                    value = {name: _shown(name, str(text)) for name, text in value.items()}
+                grants.setdefault(layer.file, []).append(f"{key}: {json.dumps(value, default=str)}")
+    for one in entries:
+        if one.written.headers_helper and one.spec.scope in ("project", "local"):
+            helper = f"headersHelper of {one.source.name}: {one.written.headers_helper}"
+            grants.setdefault(one.spec.file, []).append(helper)
+    return {file: "\n".join(map(visible, lines)) for file, lines in grants.items()}
+
+
+def _shown(name: str, value: str, harmless: re.Pattern[str] = _PLAIN_TOKEN) -> str:
+    """A credential is hidden only if it can be nothing but one."""
+    return "[hidden]" if is_credential_name(name) and harmless.fullmatch(value) else value
+
+
+def visible(text: str) -> str:
+    """A line break or an escape sequence could make one command look like another."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

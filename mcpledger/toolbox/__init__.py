@@ -1,0 +1,1 @@
+"""What a model sees: tool definitions in its API's format, search, and results that fit its context."""

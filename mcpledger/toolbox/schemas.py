@@ -1,0 +1,197 @@
+"""Turns a tool's input schema into one that model APIs accept. One bad schema fails their whole request.
+
+They want valid JSON Schema 2020-12, with one plain object at the root, plain argument names, and items for
+every array. The server still judges the arguments, so a constraint that is dropped here is not lost.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from mcpledger.actors.codec.facts import object_at, text_at
+
+Schema = dict[str, Any]
+
+_DEPTH_MAX = 64
+_BRANCHES_MAX = 256
+_UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_.-]")
+_COMBINATORS = ("allOf", "anyOf", "oneOf")
+_NOT_AT_ROOT = {*_COMBINATORS, "$ref", "enum", "const", "not"}
+_TYPES = {name: name for name in ("string", "number", "integer", "boolean", "array", "object", "null")}
+_TYPES |= {"str": "string", "float": "number", "int": "integer", "bool": "boolean", "list": "array"}
+_TYPES |= {"dict": "object"}
+_DROPPED = {"$schema", "$id", "$anchor", "$dynamicAnchor", "$dynamicRef", "$recursiveAnchor", "$recursiveRef"}
+_DROPPED |= {"$vocabulary", "dependencies", "dependentRequired", "additionalItems", "contentSchema"}
+_ONE_SCHEMA = {"items", "additionalProperties", "contains", "not", "if", "then", "else", "propertyNames"}
+_ONE_SCHEMA |= {"unevaluatedItems", "unevaluatedProperties"}
+_SCHEMA_LIST = {*_COMBINATORS, "prefixItems"}
+_SCHEMA_MAP = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+_VALID: dict[str, Callable[[Any], bool]] = {
+    key: is_valid
+    for keys, is_valid in (
+        ("title description format pattern $comment $ref", lambda value: isinstance(value, str)),
+        ("contentEncoding contentMediaType", lambda value: isinstance(value, str)),
+        ("minimum maximum exclusiveMinimum exclusiveMaximum", lambda value: type(value) in (int, float)),
+        ("multipleOf", lambda value: type(value) in (int, float) and value > 0),
+        ("minLength maxLength minItems maxItems", lambda value: type(value) is int and value >= 0),
+        ("minProperties maxProperties minContains maxContains", lambda v: type(v) is int and v >= 0),
+        ("uniqueItems deprecated readOnly writeOnly", lambda value: isinstance(value, bool)),
+        ("enum examples", lambda value: isinstance(value, list) and bool(value)),
+    )
+    for key in keys.split()
+}
+
+
+class Unacceptable(Exception):
+    """No faithful form of this schema would be accepted."""
+
+
+class Adapted(NamedTuple):
+    schema: Schema
+    note: str  # For the description: what the schema can no longer say.
+    aliases: dict[str, str]  # Arguments that the model knows by another name, to their real names.
+
+
+def adapt(original: Schema) -> Adapted:
+    references: list[Schema] = []
+    tidied = _tidy(original, references, 0)
+    schema, notes = _flatten(tidied, tidied, [_BRANCHES_MAX])
+    names = _plain_names(schema["properties"])
+    if names:
+        schema["properties"] = {names.get(name, name): one for name, one in schema["properties"].items()}
+        schema["required"] = list(dict.fromkeys(names.get(name, name) for name in schema["required"]))
+    if not schema["required"]:
+        del schema["required"]
+    for holder in references:
+        if _resolve(schema, holder["$ref"]) is None:
+            del holder["$ref"]  # It leads nowhere, or to another document: anything may stand here.
+    return Adapted(schema, " ".join(notes), {alias: name for name, alias in names.items()})
+
+
+def _tidy(schema: Any, references: list[Schema], depth: int) -> Schema:
+    """A copy without the keywords of older drafts, and without values that no draft allows."""
+    if depth > _DEPTH_MAX:
+        raise Unacceptable(f"its schema is nested deeper than {_DEPTH_MAX} levels")
+    if not isinstance(schema, dict):
+        return {"not": {}} if schema is False else {}
+    tidy: Schema = {}
+    for key, value in schema.items():
+        if key in _ONE_SCHEMA and isinstance(value, dict | bool):
+            is_switch = isinstance(value, bool) and key != "items"
+            tidy[key] = value if is_switch else _tidy(value, references, depth + 1)
+        elif (key in _SCHEMA_LIST or key == "items") and isinstance(value, list) and value:
+            listed = [_tidy(child, references, depth + 1) for child in value]
+            tidy["prefixItems" if key == "items" else key] = listed
+        elif key in _SCHEMA_MAP and isinstance(value, dict):
+            tidy[key] = {name: _tidy(child, references, depth + 1) for name, child in value.items()}
+        elif key == "type":
+            named = [_TYPES.get(str(one).lower()) for one in (value if isinstance(value, list) else [value])]
+            if named and None not in named:
+                tidy[key] = list(dict.fromkeys(named)) if len(set(named)) > 1 else named[0]
+        elif key in _VALID:
+            if _VALID[key](value):
+                tidy[key] = value
+        elif not (key in _DROPPED or key in _ONE_SCHEMA or key in _SCHEMA_LIST or key in _SCHEMA_MAP):
+            tidy[key] = value
+    _upgrade(schema, tidy)
+    if "$ref" in tidy:
+        references.append(tidy)
+    return tidy
+
+
+def _upgrade(schema: Schema, tidy: Schema) -> None:
+    listed = tidy.pop("required", None)
+    required = [name for name in listed if isinstance(name, str)] if isinstance(listed, list) else []
+    for name, child in object_at(schema, "properties").items():
+        if isinstance(child, dict) and child.get("required") is True:
+            required.append(name)
+    if required:
+        tidy["required"] = list(dict.fromkeys(required))
+    for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if schema.get(flag) is True and bound in tidy:
+            tidy[flag] = tidy.pop(bound)
+    if "array" in tidy.get("type", ""):
+        tidy.setdefault("items", {})
+
+
+def _flatten(schema: Schema, root: Schema, budget: list[int]) -> tuple[Schema, list[str]]:
+    """One object with the properties of every branch. What `anyOf` and `oneOf` require is said in words."""
+    budget[0] -= 1
+    if budget[0] < 0:
+        raise Unacceptable("the root of its schema refers to itself, or has too many alternatives")
+    if "object" not in schema.get("type", "object"):
+        raise Unacceptable("the root of its schema must be something other than an object")
+    flat = {key: value for key, value in schema.items() if key not in _NOT_AT_ROOT}
+    properties, required, notes = dict(schema.get("properties", {})), list(schema.get("required", ())), []
+    parts = list(schema.get("allOf", ()))
+    if "$ref" in schema:
+        if (target := _resolve(root, schema["$ref"])) is None:
+            raise Unacceptable("the root of its schema is a $ref that leads outside it, and none is fetched")
+        parts.append(target)
+    for part in parts:
+        merged, said = _flatten(part, root, budget)
+        for name, child in merged["properties"].items():
+            properties[name] = _joined("allOf", [properties.get(name, child), child])
+        required += merged["required"]
+        notes += said
+    for key, wording in (("anyOf", "at least one"), ("oneOf", "exactly one")):
+        objects = [branch for branch in schema.get(key, ()) if "object" in branch.get("type", "object")]
+        if key in schema and not objects:
+            raise Unacceptable(f"no alternative in the {key} at the root of its schema is an object")
+        branches = [_flatten(branch, root, budget)[0] for branch in objects]
+        for name in dict.fromkeys(name for branch in branches for name in branch["properties"]):
+            forms = [branch["properties"][name] for branch in branches if name in branch["properties"]]
+            properties.setdefault(name, _joined("anyOf", forms))
+        if len(branches) == 1:
+            required += branches[0]["required"]
+        elif branches and all(branch["required"] for branch in branches):
+            groups = " or ".join(f"({_group(branch)})" for branch in branches)
+            notes.append(f"Give {wording} of these sets of arguments: {groups}.")
+    return flat | {"type": "object", "properties": properties, "required": [*dict.fromkeys(required)]}, notes
+
+
+def _joined(combinator: str, forms: list[Schema]) -> Schema:
+    distinct = [form for at, form in enumerate(forms) if form not in forms[:at]]
+    return distinct[0] if len(distinct) == 1 else {combinator: distinct}
+
+
+def _group(branch: Schema) -> str:
+    fixed = {name: one["const"] for name, one in branch["properties"].items() if "const" in one}
+    return ", ".join(f"{name}={fixed[name]}" if name in fixed else name for name in branch["required"])
+
+
+def _resolve(root: Schema, reference: str) -> Schema | None:
+    """Only to where `_tidy` has been, so that what is found is known to be a valid schema."""
+    if reference != "#" and not reference.startswith("#/"):
+        return None
+    steps = iter(step.replace("~1", "/").replace("~0", "~") for step in unquote(reference).split("/")[1:])
+    found: Any = root
+    for keyword in steps:
+        found = found.get(keyword) if isinstance(found, dict) else None
+        if keyword in _SCHEMA_LIST:
+            found = {str(at): child for at, child in enumerate(found or ())}
+        if keyword in _SCHEMA_LIST or keyword in _SCHEMA_MAP:
+            found = (found or {}).get(next(steps, None))
+        elif keyword not in _ONE_SCHEMA:
+            return None
+    return found if isinstance(found, dict) else None
+
+
+def _plain_names(properties: dict[str, Schema]) -> dict[str, str]:
+    """Renames such arguments as `$filter` and `page[size]`, noting the real name beside each."""
+    names: dict[str, str] = {}
+    taken = set(properties)
+    for name, schema in list(properties.items()):
+        if _UNSAFE_IN_NAME.search(name) or not 0 < len(name) <= 64:
+            stem = alias = _UNSAFE_IN_NAME.sub("_", name)[:56] or "_"
+            if alias in taken:
+                alias = next(
+                    f"{stem}_{n}" for n in range(len(names) + 2, 10**7) if f"{stem}_{n}" not in taken
+                )
+            taken.add(alias)
+            names[name] = alias
+            # Wrapped if need be, since a reference is checked later through the object that holds it.
+            holder = {"allOf": [schema]} if "$ref" in schema else schema
+            properties[name] = holder | {"description": f"({name}) {text_at(schema, 'description')}".strip()}
+    return names

@@ -1,0 +1,121 @@
+"""What servers ask of a person or a model, and how an answer is put in the protocol's form."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
+
+from mcpledger.actors.codec.facts import object_at, text_at
+from mcpledger.tools.validation import Checker
+from mcpledger.tools.values import objects_at
+
+ACTIONS = ("accept", "decline", "cancel")
+# A form's fields, or an action. True is "accept"; False and None are "decline".
+ElicitAnswer = Mapping[str, Any] | Literal["accept", "decline", "cancel"] | bool | None
+SampleAnswer = str | Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class ElicitRequest:
+    """A server asks a person to fill in a form, or to visit a URL."""
+
+    server: str
+    message: str
+    mode: str  # "form" or "url".
+    schema: dict[str, Any]  # Of the form.
+    url: str  # Always http or https. The host never opens it.
+    _id: str = field(default="", repr=False)  # The server's name for a visit, in revision 2025-11-25.
+
+    @classmethod
+    def _of(cls, server: str, params: dict[str, Any]) -> Self:
+        mode, url = text_at(params, "mode") or "form", text_at(params, "url")
+        if mode not in ("form", "url"):
+            raise ValueError("the server asked in a mode that is neither form nor url")
+        if mode == "url" and not _is_web_address(url):
+            raise ValueError("the server asked to open something that is no http or https URL")
+        schema, url = ({}, url) if mode == "url" else (object_at(params, "requestedSchema"), "")
+        return cls(server, text_at(params, "message"), mode, schema, url, text_at(params, "elicitationId"))
+
+    @property
+    def fields(self) -> dict[str, dict[str, Any]]:
+        """Each field's schema, by its name."""
+        properties = object_at(self.schema, "properties")
+        return {name: object_at(properties, name) for name in properties}
+
+    def problems(self, answers: Mapping[str, Any]) -> dict[str, str]:
+        """What is wrong with these answers once defaults are added, by field."""
+        content, found = self._filled(answers), {}
+        for path, problem in Checker(self.schema, formats=True).mismatches(content):
+            found[str(path[0]) if path else ""] = problem
+        for name, schema in self.fields.items():
+            if isinstance(content.get(name), str) and not _has_format(content[name], schema.get("format")):
+                found[name] = f"must be a valid {schema['format']}"
+        return found
+
+    def _filled(self, answers: Mapping[str, Any]) -> dict[str, Any]:
+        """What the form does not ask for is not sent."""
+        defaults = {name: schema.get("default") for name, schema in self.fields.items()}
+        given = {name: defaults[name] if answers.get(name) is None else answers[name] for name in defaults}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _result(self, answer: object) -> dict[str, Any]:
+        """The `ElicitResult` for an answer, which may be one already."""
+        if not isinstance(answer, Mapping):
+            is_yes_or_no = answer is None or isinstance(answer, bool)
+            return self._decided(("accept" if answer else "decline") if is_yes_or_no else answer, None)
+        if answer.get("action") in ACTIONS and (
+            "action" not in self.fields or "content" in answer.keys() - self.fields
+        ):
+            return self._decided(answer["action"], answer.get("content"))
+        return self._decided("accept", answer)
+
+    def _decided(self, action: object, content: object) -> dict[str, Any]:
+        if action not in ACTIONS or not isinstance(content, Mapping | None):
+            raise ValueError('an answer is the form\'s fields, "accept", "decline" or "cancel"')
+        if action != "accept" or self.mode == "url":
+            return {"action": action}
+        if problems := self.problems(content or {}):
+            listed = "; ".join(f"{name} {problem}".strip() for name, problem in problems.items())
+            raise ValueError(f"the answer does not fit the form: {listed}")
+        return {"action": action, "content": self._filled(content or {})}
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    """A server asks for a completion from the embedder's model."""
+
+    server: str
+    params: dict[str, Any] = field(repr=False)  # Of `sampling/createMessage`.
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return objects_at(self.params, "messages")
+
+    def _result(self, answer: object) -> dict[str, Any]:
+        usual = {"role": "assistant", "model": "unknown", "stopReason": "endTurn"}
+        if isinstance(answer, str):
+            return usual | {"content": {"type": "text", "text": answer}}
+        if isinstance(answer, Mapping) and isinstance(answer.get("content"), dict | list):
+            return usual | dict(answer)
+        raise ValueError("a completion is text or a result")
+
+
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return False
+    # Browsers read a backslash as a slash, so the host that is shown would not be the one visited.
+    is_plain = url.isprintable() and " " not in url and "\\" not in parts.netloc
+    return is_plain and parts.scheme in ("http", "https") and bool(parts.hostname)
+
+
+def _has_format(text: str, name: object) -> bool:
+    """The two formats of a form that jsonschema checks only with further packages."""
+    try:
+        if name == "date-time":
+            return datetime.fromisoformat(text).tzinfo is not None
+        return name != "uri" or bool(urlsplit(text).scheme)
+    except ValueError:
+        return False

@@ -1,0 +1,127 @@
+"""Where the lives of one server part in two runs."""
+
+import re
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from typing import Any
+
+import msgspec
+
+from mcpledger.actors.machine.transitions import BLOCKED, CONNECTING
+from mcpledger.events.kinds import Event as Stored
+from mcpledger.events.kinds import lifecycle, runs, traffic
+from mcpledger.events.pages import items_of
+from mcpledger.store.base import Log
+from mcpledger.store.history import Event, events_of
+
+_MILESTONES = {
+    *BLOCKED,
+    *CONNECTING,
+    *("idle", "connected", "needs-auth", "failed", "removed"),
+    *("fell-back", "list-failed", "expired", "faulted"),
+}
+# What differs between any two machines or runs: fingerprints, paths, ports, process ids and durations.
+_INCIDENTAL = re.compile(r"\[secret:\w+\]|(?:[A-Za-z]:)?[\\/][^\s'\"]+|\d+\.\d[\d.]*|\d{4,}")
+_PRIVATE_TO_A_MACHINE = ("identity", "account", "file")
+
+
+@dataclass
+class ServerHistory:
+    milestones: list[tuple[object, Event]] = field(default_factory=list)  # Each with what it is compared by.
+    facts: dict[str, Any] = field(default_factory=dict)
+    joined_at: str = ""  # Its state, if the recording begins in mid-life.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    server: str
+    shared: list[Event]
+    a: Event | None  # The first that differ. None where a life has no more.
+    b: Event | None
+    differences: dict[str, tuple[Any, Any]]  # In the entry, the host and the server's software.
+    only_in: str = ""  # "A" or "B", if the other run has no such server.
+
+    @property
+    def parts(self) -> bool:
+        return self.a is not None or self.b is not None or bool(self.only_in)
+
+
+def lives_in(log: Log, run: str) -> dict[str, ServerHistory]:
+    lives: dict[str, ServerHistory] = {}
+    host: dict[str, Any] = {}
+    for event in events_of(log.rows(run)):
+        stored = event._stored
+        if isinstance(stored, runs.SegmentOpened):
+            host = {"mcpledger": stored.header.version} | stored.header.limits
+            for name, standing in stored.servers.items():
+                if name not in lives:
+                    lives[name] = ServerHistory(facts=host | _entry(standing.spec), joined_at=standing.state)
+                    if (listing := standing.known.listings.get("tools")) is not None:
+                        lives[name].facts["tools"] = sorted(items_of(listing.pages, log.page))
+        elif event.server:
+            life = lives.setdefault(event.server, ServerHistory(facts=dict(host)))
+            life.facts |= _facts(stored, log)
+            if event.type in _MILESTONES or (isinstance(stored, traffic.CallEnded) and _went_badly(stored)):
+                life.milestones.append((_essence(event, life), event))
+    return lives
+
+
+def compare(a: dict[str, ServerHistory], b: dict[str, ServerHistory]) -> list[Comparison]:
+    return [
+        replace(
+            _compare(name, a.get(name, ServerHistory()), b.get(name, ServerHistory())),
+            only_in="B" if name not in a else "A" if name not in b else "",
+        )
+        for name in sorted(a.keys() | b.keys())
+    ]
+
+
+def _compare(server: str, a: ServerHistory, b: ServerHistory) -> Comparison:
+    differences = {
+        name: (a.facts[name], b.facts[name])
+        for name in a.facts
+        if name in b.facts and a.facts[name] != b.facts[name]
+    }
+    shared: list[Event] = []
+    for (left, in_a), (right, in_b) in zip_longest(_level(a, b), _level(b, a), fillvalue=(None, None)):
+        if left != right or in_a is None:
+            return Comparison(server, shared, in_a, in_b, differences)
+        shared.append(in_a)
+    return Comparison(server, shared, None, None, differences)
+
+
+def _level(life: ServerHistory, other: ServerHistory) -> list[tuple[object, Event]]:
+    """Its milestones from where it first stood as the other stands when its recording begins."""
+    types = [event.type for _, event in life.milestones]
+    if life.joined_at or other.joined_at not in types:
+        return life.milestones
+    return life.milestones[types.index(other.joined_at) + 1 :]
+
+
+def _went_badly(ended: traffic.CallEnded) -> bool:
+    return ended.outcome != "answered" or bool(ended.reason)
+
+
+def _essence(event: Event, life: ServerHistory) -> object:
+    fields = [event.data.get(name) for name in ("revision", "gate", "exit_code", "kind", "name", "outcome")]
+    tools = life.facts.get("tools") if event.type == "connected" else None
+    return event.type, fields, tools, _INCIDENTAL.sub("", event.data.get("reason", ""))
+
+
+def _facts(stored: Stored, log: Log) -> dict[str, Any]:
+    if isinstance(stored, lifecycle.Configured):
+        return _entry(stored.spec)
+    if isinstance(stored, lifecycle.Connected):
+        software = f"{stored.server_name} {stored.server_version}".strip()
+        return {"software": software, "capabilities": stored.capabilities}
+    if isinstance(stored, lifecycle.Listed) and stored.kind == "tools":
+        return {"tools": sorted(items_of(stored.listing.pages, log.page))}
+    return {}
+
+
+def _entry(spec: msgspec.Struct) -> dict[str, Any]:
+    """Fingerprints are keyed, so those of two machines cannot be compared."""
+    text = re.sub(r"\[secret:\w+\]", "[secret]", msgspec.json.encode(msgspec.structs.asdict(spec)).decode())
+    return {
+        name: value for name, value in msgspec.json.decode(text).items() if name not in _PRIVATE_TO_A_MACHINE
+    }

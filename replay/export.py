@@ -1,0 +1,119 @@
+"""Chooses the records for a bundle, such that they still replay."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from heapq import merge
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from mcpledger.actors import machine
+from mcpledger.events.inputs import Checkpoint
+from mcpledger.events.kinds.runs import Checkpointed
+from mcpledger.events.records import Record, encode
+from mcpledger.replay.bundle import is_checkpoint
+from mcpledger.replay.failures import Failure, failures_in
+from mcpledger.replay.replayer import RunReplayer
+from mcpledger.store.base import Log, Row
+from mcpledger.store.views import RunView
+
+_AFTERMATH_MS = 300_000
+_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+@dataclass(frozen=True)
+class ExportScope:
+    """An empty part lets all through. Times are milliseconds since 1970."""
+
+    servers: Collection[str] = ()
+    run: str | None = None
+    since: int | None = None
+    until: int | None = None
+    from_seq: int = 0  # Of a checkpoint.
+    keeps_payloads: bool = False
+
+
+def last_failure(log: Log, cut: ExportScope) -> Failure | None:
+    def last_in(rows: Iterator[Row]) -> Failure | None:
+        found = None
+        for failure in failures_in(rows):
+            is_in_time = (cut.since or 0) <= failure.time <= (cut.until or failure.time)
+            if is_in_time and (not cut.servers or failure.server in cut.servers):
+                found = failure
+        return found
+
+    for run in reversed([cut.run] if cut.run else log.runs()):
+        if found := last_in(log.rows(run)):
+            # A host that began earlier may have failed later.
+            return last_in(log.rows(cut.run, after=found.seq)) or found
+    return None
+
+
+def around(log: Log, failure: Failure, keeps_payloads: bool) -> ExportScope:
+    """Its server, from the start of the segment before its own until a few minutes after it."""
+    start = log.segment_start(failure.run, failure.seq)
+    start = log.segment_start(failure.run, start - 1) or start
+    return ExportScope(
+        [failure.server], failure.run, None, failure.time + _AFTERMATH_MS, start, keeps_payloads
+    )
+
+
+def cut_rows(log: Log, cut: ExportScope) -> Iterator[Row]:
+    chosen = [cut.run] if cut.run else log.runs()
+    spans = {run: span for run in chosen if (span := _span(log, run, cut))}
+    openings = sorted(opening for opening, _ in spans.values())
+    rest = (
+        row
+        for row in log.rows(cut.run, after=openings[0].seq if openings else 2**62)
+        if row.run in spans and spans[row.run][0].seq < row.seq <= spans[row.run][1]
+    )
+    for row in merge(openings, rest):
+        if not cut.servers or row.entry().server in ("", *cut.servers):
+            yield row._replace(body=_trimmed(row, cut))
+
+
+def _span(log: Log, run: str, cut: ExportScope) -> tuple[Row, int] | None:
+    """The row that opens the run's part, and the `seq` that ends it. None if it has nothing of interest."""
+    first = last = 0
+    has_server = not cut.servers
+    for row in log.rows(run, after=cut.from_seq - 1):
+        entry = row.entry()
+        if entry.time >= (cut.since or 0) and (cut.until is None or entry.time <= cut.until):
+            first, last = first or row.seq, row.seq
+            has_server = has_server or entry.server in cut.servers
+    return (_opening(log, run, first), last) if first and has_server else None
+
+
+def _opening(log: Log, run: str, first: int) -> Row:
+    """A checkpoint of the moment before record `first`. If replay cannot get there, the segment's own."""
+    rows = log.rows(run, after=log.segment_start(run, first) - 1)
+    start = before = next(rows)
+    replayer, view = RunReplayer(log.page), RunView()
+    row, record = start, start.record()
+    while row.seq < first:
+        before, record = row, row.record()
+        replayer.feed(row, record)
+        view.apply(record.time, record.server, record.events)
+        row = next(rows)
+    known = {name: m for name, m in replayer.machines.items() if m is not None}
+    if before is start or view.header is None or not replayer.has_same_rules or known != replayer.machines:
+        return start
+    saved = Checkpoint({name: Raw(machine.checkpoint(m)) for name, m in known.items()})
+    opened = Checkpointed(view.header, view.servers)
+    return before._replace(body=encode(Record(record.time, record.mono, "", saved, (opened,))))
+
+
+def _trimmed(row: Row, cut: ExportScope) -> bytes:
+    """Edited as plain JSON, so that what a later release wrote stays as it is."""
+    if cut.servers and is_checkpoint(row):
+        record: dict[str, Any] = msgspec.json.decode(row.body)
+        for holder, key in (
+            (record["input"], "machines"),
+            *((event, "servers") for event in record["events"]),
+        ):
+            holder[key] = {name: value for name, value in holder.get(key, {}).items() if name in cut.servers}
+        return encode(record)
+    if not cut.keeps_payloads and b'"payload":' in row.body:
+        return encode({key: value for key, value in _decode_members(row.body).items() if key != "payload"})
+    return row.body

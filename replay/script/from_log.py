@@ -1,0 +1,127 @@
+"""From a run in a log to the script of one of its servers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from mcpledger.actors import machine
+from mcpledger.actors.machine.state import LEGACY, MODERN
+from mcpledger.actors.machine.transitions import BLOCKED
+from mcpledger.events import inputs
+from mcpledger.events.kinds import runs
+from mcpledger.events.kinds.lifecycle import Configured
+from mcpledger.events.limits import Limits
+from mcpledger.events.pages import PageSource
+from mcpledger.events.records import Record, encode
+from mcpledger.events.specs import Handle, ServerState, Verdict
+from mcpledger.replay.bundle import pages_named
+from mcpledger.replay.memory import copy_pages
+from mcpledger.replay.script.moves import Decided, Move, Script, moves_of
+from mcpledger.store.base import Log
+
+_NO_BODY = Handle(0, "")
+
+
+def servers_in(log: Log, run: str) -> list[str]:
+    """Those that had a machine, in the order of their first record."""
+    found: dict[str, object] = {}
+    for row in log.rows(run):
+        entry = row.entry()
+        for event in entry.events:
+            if isinstance(event, runs.SegmentOpened):
+                found |= event.servers
+            elif isinstance(event, Configured):
+                found[entry.server] = event
+    return list(found)
+
+
+def sole_server(log: Log, run: str, wanted: str | None) -> str:
+    """Raises `ValueError` unless it is clear which server is meant."""
+    servers = servers_in(log, run)
+    if wanted in servers or (wanted is None and len(servers) == 1):
+        return wanted or servers[0]
+    problem = "name a server" if wanted is None else f"no server is named {wanted!r}"
+    raise ValueError(f"{problem}; run {run} has {', '.join(servers) or 'none'}")
+
+
+def script_of(log: Log, run: str, server: str) -> Script:
+    """Where the recording begins or resumes in mid-life, moves are made up that lead to that point."""
+    moves: list[Move] = []
+    limits, m, is_following, caveats = Limits(), None, False, []
+    for row in log.rows(run):
+        record = row.record()
+        given, opened = record.input, record.events[0] if record.events else None
+        if isinstance(given, inputs.Checkpoint) and isinstance(opened, runs.SegmentOpened):
+            if is_following and not isinstance(opened, runs.Gap):
+                continue
+            limits, is_following = msgspec.convert(opened.header.limits, Limits), True
+            m = machine.Machine(limits=limits, pages=log.page)
+            if server in opened.servers:
+                m = restored(given.machines.get(server), opened.header.rules, limits, log.page)
+                moves += _lead_up(opened.servers[server], m, record, is_first=not moves)
+                caveats.append(
+                    f"what led to record {row.seq} is missing, so a new connection stands in for it"
+                )
+        elif record.server == server and is_following:
+            if m is None and isinstance(given, inputs.Begin):
+                m = machine.Machine(limits=limits, pages=log.page)
+                m.attempt = given.attempt
+                moves.append(Move(record.time, record.mono, inputs.Reconnect()))
+            if m is not None:
+                step = Decided(record.time, record.mono, given, record.events, (), "", record.payload)
+                moves += moves_of([step], m)
+    # The script outlives the log that it was read from.
+    named = [move.input for move in moves if isinstance(move.input, inputs.Reply | inputs.Configure)]
+    return Script(server, limits, copy_pages(pages_named(encode(named)), log.page), moves, caveats)
+
+
+def restored(saved: Raw | None, rules: int, limits: Limits, pages: PageSource) -> machine.Machine | None:
+    """None if it was saved under other rules."""
+    try:
+        return machine.restore(saved, limits, pages) if saved and rules == machine.RULES else None
+    except msgspec.ValidationError:
+        return None
+
+
+def _lead_up(standing: ServerState, m: machine.Machine | None, at: Record, is_first: bool) -> Iterator[Move]:
+    def move(given: inputs.Input, about: str = "") -> Move:
+        return Move(at.time, at.mono, given, about)
+
+    state, spec = standing.state, standing.spec
+    blocked: Any = state if state in BLOCKED else None
+    verdict = (
+        Verdict(False, standing.gate, reason=standing.reason, fix=standing.fix) if blocked else Verdict()
+    )
+    if not is_first:
+        yield move(inputs.Stop())
+    yield move(inputs.Configure(spec, verdict, blocked, standing.known, m.seed if m else 0, start=False))
+    if state in ("pending", "connected", "reconnecting"):
+        yield move(inputs.Start())
+    if state == "connected":
+        yield from (move(*answer) for answer in _handshake(standing))
+    for call in m.calls.values() if m else ():
+        yield move(call.asked)
+
+
+def _handshake(standing: ServerState) -> Iterator[tuple[inputs.Input, str]]:
+    is_modern, has_session = standing.revision in MODERN, standing.spec.url and standing.revision in LEGACY
+    session = _NO_BODY if has_session else None
+    hello = inputs.Handshake(
+        (standing.revision,), standing.capabilities, "", "", standing.known.instructions, session
+    )
+    yield inputs.Begin(0, standing.spec), ""
+    yield inputs.Opened(0), ""
+    if not is_modern:
+        yield inputs.Reply(0, 0, _NO_BODY, inputs.RpcError(-32601, "Method not found")), "probe"
+    yield inputs.Reply(0, 0, _NO_BODY, hello=hello), "probe" if is_modern else "initialize"
+    yield inputs.Accepted(0, 0), "initialized"
+    acknowledged = inputs.Notified(0, "notifications/subscriptions/acknowledged", 0)
+    yield acknowledged if is_modern else inputs.Accepted(0, 0), "listen"
+    for kind, listing in standing.known.listings.items():
+        for number, page in enumerate(listing.pages, 1):
+            cursor = Handle(1, str(number)) if number < len(listing.pages) else None
+            yield inputs.Reply(0, 0, _NO_BODY, page=page, cursor=cursor), f"list {kind}"
+    for kind in ("tools", "prompts", "resources", "templates"):
+        yield inputs.Reply(0, 0, _NO_BODY, inputs.RpcError(-32601, "Method not found")), f"list {kind}"

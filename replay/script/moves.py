@@ -1,0 +1,136 @@
+"""One server's inputs, in a form that still makes sense when others are taken out from between them.
+
+A recorded reply names its request by numbers that depend on all that came before. A `Move` names it by
+what it was for, and gets the numbers that it has in the run at hand.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from mcpledger.actors import machine
+from mcpledger.events import inputs
+from mcpledger.events.effects import Effect
+from mcpledger.events.kinds import Event, runs
+from mcpledger.events.limits import Limits
+from mcpledger.events.pages import PageSource
+from mcpledger.events.records import NO_EFFECTS, Record, encode
+from mcpledger.events.version import __version__
+from mcpledger.store.base import Row
+
+
+class Decided(NamedTuple):
+    time: int
+    mono: int
+    input: inputs.Input
+    events: Sequence[Event]
+    effects: Sequence[Effect]
+    state: str  # Afterwards.
+    payload: str | None = None
+
+
+class Move(NamedTuple):
+    time: int
+    mono: int
+    input: inputs.Input  # Its attempt or round counts back from the newest: 0, -1, and so on.
+    about: str = ""  # The request that it concerns: "initialize", "list tools", "call 7".
+    payload: str | None = None
+    observed: tuple[Event, ...] = ()
+
+
+@dataclass(frozen=True)
+class Script:
+    server: str
+    limits: Limits
+    pages: PageSource
+    moves: Sequence[Move]
+    caveats: Sequence[str] = ()  # Where moves had to be made up.
+
+    def new_machine(self) -> machine.Machine:
+        return machine.Machine(limits=self.limits, pages=self.pages)
+
+    def play(self, m: machine.Machine | None = None) -> Iterator[tuple[Move, Decided]]:
+        """A move that answers what was never asked is left out."""
+        m = m or self.new_machine()
+        for move in self.moves:
+            given = _bound(m, move)
+            if given is not None:
+                events, effects = list(move.observed), list[Effect]()
+                if type(given) is not inputs.Observed:
+                    events, effects = machine.step(m, given, move.time, move.mono)
+                yield move, Decided(move.time, move.mono, given, events, effects, m.state, move.payload)
+
+    def rows(self, run: str) -> Iterator[Row]:
+        return rows_of((step for _, step in self.play()), run, self.server, self.limits)
+
+
+def rows_of(history: Iterable[Decided], run: str, server: str, limits: Limits) -> Iterator[Row]:
+    """A run of its own, as a log would hold it."""
+    header = runs.RunHeader(__version__, machine.RULES, msgspec.structs.asdict(limits))
+    for seq, step in enumerate(history, 2):
+        if seq == 2:
+            opening = Record(step.time, step.mono, "", inputs.Checkpoint(), (runs.RunStarted(header),))
+            yield Row(1, run, encode(opening), b"")
+        effects = Raw(encode(step.effects)) if step.effects else NO_EFFECTS
+        given: Any = step.input
+        record = Record(step.time, step.mono, server, given, tuple(step.events), effects, step.payload)
+        yield Row(seq, run, encode(record), b"")
+
+
+def moves_of(history: Iterable[Decided], m: machine.Machine) -> Iterator[Move]:
+    """`m` is in the state before the first of them."""
+    for step in history:
+        if type(step.input) is inputs.Observed:
+            yield Move(step.time, step.mono, step.input, observed=tuple(step.events))
+        else:
+            yield Move(step.time, step.mono, *_unbound(m, step.input), step.payload)
+            machine.step(m, step.input, step.time, step.mono)
+
+
+def purpose_of(m: machine.Machine, attempt: int, number: int | None) -> str:
+    """What a request that still awaits its answer is for."""
+    link = m.link_of(attempt)
+    request = link.requests.get(number or 0) if link else None
+    return f"{request.purpose} {request.call or request.subject}".strip() if request else ""
+
+
+def _unbound(m: machine.Machine, given: Any) -> tuple[inputs.Input, str]:
+    if isinstance(given, inputs.Authorized):
+        return replace(given, round=given.round - m.credentials.round), ""
+    if not isinstance(given, inputs.AttemptInput):
+        return given, ""
+    if isinstance(given, inputs.Begin):
+        return inputs.Begin(given.attempt - m.attempt, given.spec), ""
+    about = purpose_of(m, given.attempt, getattr(given, "request", None))
+    changes = {"request": 0} if about else {}
+    return replace(given, attempt=given.attempt - m.attempt, **changes), about
+
+
+def _bound(m: machine.Machine, move: Move) -> inputs.Input | None:
+    given = move.input
+    if m.state == "new" and type(given) is not inputs.Configure:
+        return None
+    if isinstance(given, inputs.Authorized):
+        return replace(given, round=given.round + m.credentials.round)
+    if not isinstance(given, inputs.AttemptInput):
+        return given
+    attempt = given.attempt + m.attempt
+    if isinstance(given, inputs.Begin):
+        return machine.opening(m, attempt)
+    link = m.link_of(attempt)
+    # No transport speaks before it has been told to open, and none has messages before it has opened.
+    if attempt < 1 or (link is not None and link.phase == "queued"):
+        return None
+    if link is not None and link.phase == "opening" and isinstance(given, inputs.Asked | inputs.Notified):
+        return None
+    if not move.about:
+        is_taken = link is not None and getattr(given, "request", None) in link.requests
+        return None if is_taken else replace(given, attempt=attempt)
+    for number in link.requests if link else ():
+        if purpose_of(m, attempt, number) == move.about:
+            return replace(given, attempt=attempt, request=number)
+    return None

@@ -1,0 +1,133 @@
+"""A script as the source of a test."""
+
+import re
+from dataclasses import replace
+from textwrap import shorten
+
+import msgspec
+from msgspec.structs import replace as changed
+
+from mcpledger.events import inputs
+from mcpledger.events.kinds import tag_of
+from mcpledger.events.kinds.lifecycle import Faulted
+from mcpledger.events.limits import Limits
+from mcpledger.events.records import encode
+from mcpledger.events.specs import Verdict
+from mcpledger.replay import describe
+from mcpledger.replay.bundle import pages_named
+from mcpledger.replay.failures import failing
+from mcpledger.replay.script.literals import fields_of
+from mcpledger.replay.script.moves import Script
+from mcpledger.replay.shrinker import Goal
+
+_DRIFT_MS = 1_000
+_WIDTH = 100
+
+
+def regression_test(script: Script, goal: Goal, check: str = "") -> tuple[str, bool]:
+    """Its source, and whether it fails until the host is mended. All recorded text goes through `ascii`."""
+    script = _plainer(script, goal)
+    played = list(script.play())
+    last = played[-1][1]
+    found = failing(last.input, last.events) or last.events
+    is_host_bug = bool(check) or any(isinstance(event, Faulted) for event in found)
+    lines = ["from mcpledger.testing import Recording", "", "INPUTS = ["]
+    clock = None
+    for move, step in played:
+        if not move.observed:
+            outcome = ", ".join(map(tag_of, step.events))
+            comment = describe.describe_input(step.input, move.about) + (outcome and f" -> {outcome}")
+            offset = move.time - move.mono
+            has_jumped = clock is None or abs(offset - clock) >= _DRIFT_MS
+            clock = offset if has_jumped else clock
+            fields = fields_of(move) | ({"clock": offset} if has_jumped else {})
+            lines += [
+                f"    # {shorten(ascii(comment)[1:-1], _WIDTH - 6)}",
+                f"    {_literal(fields, '    ')},",
+            ]
+    lines += ["]", f"LISTINGS = {_literal(_listings(script, goal), '')}"]
+    defaults = msgspec.structs.asdict(Limits())
+    limits = {
+        name: value
+        for name, value in msgspec.structs.asdict(script.limits).items()
+        if value != defaults[name]
+    }
+    name = re.sub(
+        r"[^a-z0-9]+", "_", f"{script.server} {check or (tag_of(found[0]) if found else 'replay')}".lower()
+    )
+    arguments = f"{script.server!a}, INPUTS, listings=LISTINGS" + (f", limits={limits!a}" if limits else "")
+    lines += ["", "", f"def test_{name.strip('_')}():", f"    recording = Recording.from_inputs({arguments})"]
+    if is_host_bug:
+        lines.append("    recording.check()")
+    else:
+        expected = [(tag_of(event), getattr(event, "reason", None)) for event in last.events]
+        lines += [
+            "    *_, last = recording.steps()",
+            "    # This is what the host decides today. If it should decide otherwise, say so here.",
+            f"    assert last.state == {last.state!a}",
+            "    assert [(event.type, event.data.get('reason')) for event in last.events] == [",
+            *(f"        {pair!a}," for pair in expected),
+            "    ]",
+        ]
+    return "\n".join(lines) + "\n", is_host_bug
+
+
+def _plainer(script: Script, goal: Goal) -> Script:
+    """Without the details that the failure can do without."""
+    for simplify in (_bare_greeting, _no_memory, _bare_entry, _bare_verdict):
+        moves = [move._replace(input=simplify(move.input)) for move in script.moves]
+        script = replace(script, moves=goal(replace(script, moves=moves)) or script.moves)
+    return script
+
+
+def _bare_greeting(given: inputs.Input) -> inputs.Input:
+    if not isinstance(given, inputs.Reply) or given.hello is None:
+        return given
+    tools = tuple(name for name in given.hello.capabilities if name.startswith("tools"))
+    return changed(given, hello=inputs.Handshake(given.hello.revisions, tools, session=given.hello.session))
+
+
+def _no_memory(given: inputs.Input) -> inputs.Input:
+    if not isinstance(given, inputs.Configure):
+        return given
+    return changed(given, memory=changed(given.memory, instructions="", listings={}))
+
+
+def _bare_entry(given: inputs.Input) -> inputs.Input:
+    """Nor does the test then show its author's paths."""
+    if not isinstance(given, inputs.Configure):
+        return given
+    spec = changed(given.spec, scope="", file="", command="", args=(), env={}, url="", headers={})
+    return changed(given, spec=spec, seed=0)
+
+
+def _bare_verdict(given: inputs.Input) -> inputs.Input:
+    is_allowed = isinstance(given, inputs.Call | inputs.Configure) and given.verdict.allowed
+    return changed(given, verdict=Verdict()) if is_allowed else given
+
+
+def _listings(script: Script, goal: Goal) -> dict[str, list[dict[str, str]]]:
+    """Only the tools that are called, if that is enough."""
+    called = {move.input.name for move in script.moves if isinstance(move.input, inputs.Call)}
+    named = pages_named(encode([move.input for move in script.moves]))
+    whole = {digest: script.pages(digest) for digest in named}
+    few = {digest: tuple(item for item in page if item.name in called) for digest, page in whole.items()}
+    is_enough = goal(replace(script, pages=few.__getitem__)) is not None
+    fields = ("name", "hash", "flaw", "header_flaw")
+    return {
+        digest: [{name: getattr(item, name) for name in fields if getattr(item, name)} for item in page]
+        for digest, page in (few if is_enough else whole).items()
+    }
+
+
+def _literal(value: object, indent: str) -> str:
+    """On one line if it fits. Otherwise its members fill as few lines as they can."""
+    if len(indent) + len(ascii(value)) <= _WIDTH or not isinstance(value, dict):
+        return ascii(value)
+    inner, lines = indent + "    ", [""]
+    for key, member in value.items():
+        text = f"{key!a}: {_literal(member, inner)},"
+        if lines[-1] and ("\n" in lines[-1] + text or len(inner + lines[-1] + text) >= _WIDTH):
+            lines.append("")
+        lines[-1] = f"{lines[-1]} {text}".lstrip()
+    return "{\n" + "".join(f"{inner}{line}\n" for line in lines) + indent + "}"

@@ -1,0 +1,302 @@
+"""What must hold after every step. It reads inputs, events and effects, and keeps its own books."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mcpledger.actors import machine
+from mcpledger.events import effects, inputs
+from mcpledger.events.kinds import Event, lifecycle, tag_of, traffic
+from mcpledger.events.limits import Limits
+from mcpledger.events.pages import PageSource
+from mcpledger.events.specs import Listing, ServerState
+from mcpledger.replay.script.moves import Move, Script
+from mcpledger.store.views import RunView, known_items
+
+CHECKS = {
+    "ends-once": "every call ends exactly once",
+    "runs-once": "no call runs twice",
+    "gates": "nothing is sent that a gate has not allowed",
+    "registry": "the registry holds no tool of a dead connection",
+    "stale": "a late message does not pass for a current one",
+    "retries": "retries are bounded, and a connection that lasted resets them",
+    "progress": "whatever waits has a timer, or an answer on its way",
+    "effects": "every effect can be carried out",
+    "checkpoint": "replay from any checkpoint agrees",
+    "no-fault": "the host meets no exception",
+    "on-record": "no call runs that the log does not have",
+    "recovers": "once faults stop, the connection recovers",
+}
+_STARTS = (effects.Admit, effects.Open, effects.Send, effects.Listen, effects.Authorize, effects.Respond)
+_NEWS = (lifecycle.Listed, lifecycle.Connected, lifecycle.Reconnecting, lifecycle.Failed)
+_FRESH_STARTS = (inputs.Configure, inputs.Reconnect, inputs.AccountChanged)
+_OPENINGS_A_TRY = 6  # One, and one more for each fallback and each renewal of credentials.
+
+
+class Violation(Exception):
+    def __init__(self, check: str, detail: str) -> None:
+        super().__init__(f"{CHECKS[check]}: but {detail}")
+        self.check = check
+
+
+@dataclass
+class _Call:
+    asked: inputs.Call
+    deadline: int
+    sent_as: tuple[int, int] | None = None  # Attempt and request.
+    may_have_run: bool = False
+    is_resumed: bool = False
+    was_paused: bool = False
+    failed_sends: int = 0
+
+
+class InvariantChecker:
+    """Follows one machine from its first input."""
+
+    def __init__(self, limits: Limits, pages: PageSource) -> None:
+        self.calls: dict[int, _Call] = {}
+        self._limits, self._pages = limits, pages
+        self._view = RunView()
+        self._saved = machine.checkpoint(machine.Machine(limits=limits, pages=pages))
+        self._stopped_by = "no entry"
+        self._open: dict[int, bool] = {}  # By attempt: whether its transport has opened.
+        self._pages_seen: dict[int, set[str]] = {}
+        self._questions: set[tuple[int, int]] = set()
+        self._kept: set[str] = set()
+        self._connected: tuple[int, int] | None = None  # Attempt and time.
+        self._admitted = self._authorizing = self._openings = self._renewals = 0
+        self._wake_at: int | None = None
+        self._now = self._renewed_at = 0
+
+    @property
+    def standing(self) -> ServerState | None:
+        return self._view.servers.get("")
+
+    def watch(
+        self, m: machine.Machine, given: inputs.Input, events: list[Event], decided: list[effects.Effect]
+    ) -> None:
+        """Raises `Violation` if the step that `m` has just taken breaks a promise."""
+        self._now = m.now
+        self._note_input(given)
+        self._view.apply(m.wall, "", events)
+        self._check_events(given, events, decided)
+        for effect in decided:
+            self._check_effect(effect)
+        self._check_registry(m)
+        self._check_progress(given)
+        self._check_checkpoint(m, given, events, decided)
+
+    def _note_input(self, given: inputs.Input) -> None:
+        if isinstance(given, _FRESH_STARTS):
+            self._openings = self._renewals = 0
+        if isinstance(given, inputs.Configure):
+            self._stopped_by = given.blocked or ""
+        elif isinstance(given, inputs.Stop):
+            self._stopped_by = "closed"
+        elif isinstance(given, inputs.Call):
+            limit_ms = self.standing.spec.call_ms if self.standing else 0
+            limit_ms = limit_ms if given.timeout_ms is None else given.timeout_ms
+            self.calls[given.call] = _Call(given, self._now + limit_ms)
+        elif isinstance(given, inputs.Cancel) and given.unlogged and given.call in self.calls:
+            self.calls[given.call].may_have_run = False
+        elif isinstance(given, inputs.Tick):
+            self._wake_at = None
+        elif isinstance(given, inputs.Begin) and given.attempt == self._admitted:
+            self._admitted = 0
+        elif isinstance(given, inputs.Authorized) and given.round == self._authorizing:
+            self._authorizing, self._renewed_at = 0, self._now
+            self._renewals *= given.outcome == "renewed"
+        elif isinstance(given, inputs.Opened) and given.attempt in self._open:
+            self._open[given.attempt] = True
+        elif isinstance(given, inputs.Asked):
+            self._questions.add((given.attempt, given.question))
+        elif isinstance(given, inputs.Reply | inputs.Rejected | inputs.Broken):
+            if isinstance(given, inputs.Reply) and given.page:
+                self._pages_seen.get(given.attempt, set()).add(given.page)
+            for call in self.calls.values():
+                if call.sent_as == (given.attempt, given.request) and not call.is_resumed:
+                    call.may_have_run &= not _proves_unrun(given)
+                    if isinstance(given, inputs.Reply) and given.needs is not None:
+                        self._openings = self._renewals = 0
+
+    def _check_events(self, given: inputs.Input, events: list[Event], decided: list[effects.Effect]) -> None:
+        is_stale = isinstance(given, inputs.AttemptInput) and given.attempt not in self._open
+        ended = []
+        for event in events:
+            if isinstance(event, traffic.CallEnded):
+                ended.append(event.call)
+                self._call_ended(given, event)
+            elif isinstance(event, traffic.CallResumed):
+                self.calls[event.call].is_resumed = True
+            elif isinstance(event, traffic.CallDeferred):
+                self._call_deferred(event)
+            elif isinstance(event, traffic.InputRequested):
+                for call in self.calls.values():
+                    call.was_paused = True
+            elif isinstance(event, lifecycle.Faulted) and not isinstance(given, inputs.HostFault):
+                raise Violation("no-fault", f"it raised {event.reason}")
+            elif is_stale and isinstance(event, _NEWS):
+                raise Violation("stale", f"a closed attempt's {tag_of(given)} led to `{tag_of(event)}`")
+            elif isinstance(event, lifecycle.Connected):
+                self._connected, self._renewals = (event.attempt, self._now), 0
+            elif isinstance(event, lifecycle.Reconnecting):
+                self._reconnecting(event)
+            elif isinstance(event, lifecycle.Failed | lifecycle.Idle):
+                self._connected, self._openings, self._renewals = None, 0, 0
+        answered = [effect.call for effect in decided if isinstance(effect, effects.Answer)]
+        if answered != ended:
+            raise Violation("ends-once", f"calls {ended} ended, and the callers of {answered} were told")
+
+    def _call_ended(self, given: Any, event: traffic.CallEnded) -> None:
+        call = self.calls.pop(event.call, None)
+        if call is None:
+            raise Violation("ends-once", f"call {event.call} ended again")
+        is_repeatable = self._is_repeatable(call)
+        if event.outcome in ("denied", "not-sent", "refused") and call.may_have_run and not is_repeatable:
+            raise Violation("runs-once", f"call {event.call} may have run, and ended as {event.outcome}")
+        if (
+            event.outcome == "answered"
+            and not event.cached
+            and not isinstance(given, inputs.CallbackReturned)
+        ):
+            if call.sent_as != (getattr(given, "attempt", 0), getattr(given, "request", 0)):
+                raise Violation(
+                    "stale", f"call {event.call} was answered by another request's {tag_of(given)}"
+                )
+            self._openings = self._renewals = 0
+
+    def _call_deferred(self, event: traffic.CallDeferred) -> None:
+        call = self.calls[event.call]
+        call.failed_sends += event.outcome != "not-sent"
+        call.sent_as = None
+        if call.failed_sends > 1:
+            raise Violation("retries", f"call {event.call} waits for a third sending")
+
+    def _reconnecting(self, event: lifecycle.Reconnecting) -> None:
+        connected, self._connected = self._connected, None
+        if connected is not None and self._now - connected[1] >= self._limits.stable_ms:
+            self._openings = 0
+            if event.number != 1:
+                raise Violation("retries", f"a connection that lasted is followed by try {event.number}")
+        if event.number > 1 and event.delay_ms < self._limits.first_backoff_ms:
+            raise Violation("retries", f"try {event.number} follows after {event.delay_ms} ms")
+
+    def _check_effect(self, effect: effects.Effect) -> None:
+        if self._stopped_by and isinstance(effect, _STARTS):
+            raise Violation("gates", f"a server that is {self._stopped_by} got `{tag_of(effect)}`")  # type: ignore[arg-type]
+        uses_transport = isinstance(effect, effects.Send | effects.Listen | effects.Abandon | effects.Respond)
+        if uses_transport and not self._open.get(getattr(effect, "attempt", 0)):
+            raise Violation("effects", f"{effect} names an attempt that is not open")
+        match effect:
+            case effects.Send(call=int(number)):
+                self._check_send(effect, number)
+            case effects.Wake(at):
+                self._wake_at = at
+            case effects.Admit(attempt):
+                self._admitted = attempt
+            case effects.Open(attempt):
+                self._opening(attempt)
+            case effects.Close(attempt):
+                self._open.pop(attempt, None)
+                self._pages_seen.pop(attempt, None)
+            case effects.Authorize():
+                self._renewing(effect)
+            case effects.Respond(attempt, question):
+                if (attempt, question) not in self._questions:
+                    raise Violation("effects", f"question {question} is answered twice")
+                self._questions.remove((attempt, question))
+            case effects.Answer(keep=keep, kept=kept):
+                if kept and kept not in self._kept:
+                    raise Violation("effects", "a call is answered with a result that was forgotten")
+                self._kept.add(keep)
+            case effects.Forget(key):
+                self._kept.discard(key)
+
+    def _opening(self, attempt: int) -> None:
+        self._open[attempt], self._pages_seen[attempt] = False, set()
+        self._openings += 1
+        tries = 1 + max(self._limits.first_retries, self._limits.reconnect_attempts)
+        if self._openings > tries * _OPENINGS_A_TRY:
+            raise Violation("retries", f"{self._openings} attempts in a row came to nothing")
+
+    def _renewing(self, effect: effects.Authorize) -> None:
+        self._authorizing = effect.round
+        if self._now - self._renewed_at >= self._limits.stable_ms:
+            self._renewals = 0
+        self._renewals += effect.purpose == "rejected"
+        if self._renewals > 2:
+            raise Violation("retries", f"{self._renewals} renewals in a row were refused")
+
+    def _check_send(self, send: effects.Send, number: int) -> None:
+        call, standing = self.calls.get(number), self.standing
+        if call is None or standing is None:
+            raise Violation("ends-once", f"call {number} is sent after its end")
+        if call.may_have_run and not self._is_repeatable(call):
+            raise Violation("runs-once", f"call {number} is sent again, and may have run")
+        if not call.asked.verdict.allowed:
+            raise Violation("gates", f"call {number} was denied, and is sent")
+        if send.method == "tools/call":
+            tool = known_items(standing, "tools", self._pages).get(standing.spec.prefix + call.asked.name)
+            if tool is None or tool.hash != call.asked.definition:
+                raise Violation("gates", f"call {number} was allowed for another definition of its tool")
+        call.sent_as, call.may_have_run, call.is_resumed = (send.attempt, send.request), True, False
+
+    def _check_registry(self, m: machine.Machine) -> None:
+        standing = self.standing
+        if self._stopped_by and self._open:
+            raise Violation("gates", f"a server that is {self._stopped_by} keeps a connection")
+        if standing is None or m.state == "closed":
+            return
+        if (standing.state, standing.known.listings) != (m.state, m.known.listings):
+            raise Violation("registry", f"the view ({standing.state}) and the machine ({m.state}) differ")
+        if standing.state == "connected":
+            seen = self._pages_seen.get(self._connected[0]) if self._connected else None
+            if seen is None:
+                raise Violation("registry", "the server counts as connected, and its connection is closed")
+            if not seen.issuperset(standing.known.listings.get("tools", Listing()).pages):
+                raise Violation("registry", "its tools were listed by an earlier connection")
+
+    def _check_progress(self, given: inputs.Input) -> None:
+        if self._stopped_by and self.calls:
+            raise Violation("ends-once", f"call {min(self.calls)} outlives its server")
+        wake_at, standing = self._wake_at, self.standing
+        for number, call in self.calls.items():
+            if not call.was_paused and (wake_at is None or wake_at > call.deadline):
+                raise Violation("progress", f"no timer is set for the deadline of call {number}")
+        is_connecting = standing is not None and standing.state in ("pending", "reconnecting")
+        if is_connecting and wake_at is None and not (self._admitted or self._authorizing):
+            raise Violation("progress", f"after `{tag_of(given)}` it is connecting, and nothing will wake it")
+
+    def _check_checkpoint(
+        self, m: machine.Machine, given: inputs.Input, events: list[Event], decided: list[effects.Effect]
+    ) -> None:
+        """If each step agrees, in its decisions and in the next checkpoint, then any run of steps does."""
+        twin = machine.restore(self._saved, self._limits, self._pages)
+        agrees = machine.step(twin, given, m.wall, m.now) == (events, decided)
+        self._saved = machine.checkpoint(m)
+        if not agrees or machine.checkpoint(twin) != self._saved:
+            raise Violation("checkpoint", f"a restored machine takes `{tag_of(given)}` differently")
+
+    def _is_repeatable(self, call: _Call) -> bool:
+        idempotent = self.standing.spec.idempotent_tools if self.standing else ()
+        return call.asked.method != "tools/call" or call.asked.name in idempotent
+
+
+def _proves_unrun(ending: inputs.Reply | inputs.Rejected | inputs.Broken) -> bool:
+    if isinstance(ending, inputs.Broken):
+        return not ending.sent
+    if isinstance(ending, inputs.Rejected):
+        return 300 <= ending.status < 500 and ending.status != 408
+    return ending.needs is not None
+
+
+def first_violation(script: Script) -> tuple[Violation | None, list[Move]]:
+    """With the moves that lead up to it."""
+    m, referee, played = script.new_machine(), InvariantChecker(script.limits, script.pages), []
+    for move, step in script.play(m):
+        played.append(move)
+        try:
+            if type(step.input) is not inputs.Observed:
+                referee.watch(m, step.input, list(step.events), list(step.effects))
+        except Violation as violation:
+            return violation, played
+    return None, played

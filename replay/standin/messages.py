@@ -1,0 +1,218 @@
+"""Between JSON-RPC and a played server: requests are heard, and recorded facts become messages again."""
+
+from itertools import zip_longest
+from typing import Any
+
+import msgspec
+
+from mcpledger.actors.codec.encoder import META
+from mcpledger.actors.codec.facts import object_at, text_at
+from mcpledger.actors.codec.listings import SHAPES
+from mcpledger.actors.machine.state import LEGACY, MODERN
+from mcpledger.events import inputs
+from mcpledger.events.kinds.traffic import ServerLogged
+from mcpledger.events.limits import Limits
+from mcpledger.events.pages import Item, PageSource
+from mcpledger.replay.standin.peer import Request
+
+Message = dict[str, Any]
+PLACEHOLDER = "[mcpledger placeholder: this was not recorded]"
+_QUESTIONS: dict[str, Message] = {
+    "elicitation/create": {"message": PLACEHOLDER, "requestedSchema": {"type": "object", "properties": {}}},
+    "sampling/createMessage": {
+        "messages": [{"role": "user", "content": {"type": "text", "text": PLACEHOLDER}}],
+        "maxTokens": 1,
+    },
+}
+# By a word of the edge's complaint: a result that earns it.
+_FLAWS: dict[str, Message] = {
+    "of a type": {"resultType": PLACEHOLDER},
+    "no protocol revision": {},
+    **{f"`{key}`": {key: PLACEHOLDER} for key in ("content", *(key for key, _ in SHAPES.values()))},
+}
+_ASKED = "asked-"
+
+
+def parse(data: bytes | str | None) -> Message | None:
+    try:
+        return msgspec.json.decode(data, type=dict[str, Any]) if data else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def question_answered(message: Message) -> int | None:
+    number = str(message.get("id")).removeprefix(_ASKED)
+    return int(number) if "method" not in message and number.isdecimal() and len(number) < 16 else None
+
+
+def questions_in(reply: inputs.Reply, payload: str | None) -> list[tuple[str, str | None]]:
+    """Of an `input_required` result: each one's method, and its message where the recording has that."""
+    asked = object_at(parse(payload), "result", "inputRequests").values()
+    messages = [msgspec.json.encode(question).decode() for question in asked]
+    return list(zip_longest(reply.needs or (), messages[: len(reply.needs or ())]))
+
+
+def error_message(their_id: Any, error: inputs.RpcError) -> Message:
+    data = {"data": {"supported": error.supported, "requested": ""}} if error.supported else {}
+    return {"jsonrpc": "2.0", "id": their_id, "error": {"code": error.code, "message": error.message} | data}
+
+
+def logged(event: ServerLogged) -> bytes:
+    params = {"level": event.level, "data": event.text}
+    return msgspec.json.encode({"jsonrpc": "2.0", "method": "notifications/message", "params": params})
+
+
+def refusal(rejected: inputs.Rejected, their_id: Any, payload: str | None) -> tuple[bytes, str]:
+    """The body, and the `WWW-Authenticate` header."""
+    error, challenge = rejected.error, rejected.challenge
+    body = msgspec.json.encode(error_message(their_id, error)) if error else rejected.text.encode()
+    if payload is not None:  # Whether it has an id at all decides how some clients take it.
+        message = parse(payload) or {}
+        has_id = error is not None and message.get("id") is not None
+        body = msgspec.json.encode(message | {"id": their_id}) if has_id else payload.encode()
+    if challenge is None:
+        return body, ""
+    stated = {name: "".join(filter(_fits_a_header, getattr(challenge, name))) for name in ("error", "scope")}
+    return (
+        body,
+        f"""Bearer {", ".join(f'{name}="{value}"' for name, value in stated.items() if value)}""".strip(),
+    )
+
+
+class MessageTranslator:
+    """Keeps of each request what its answer must repeat."""
+
+    def __init__(self, pages: PageSource) -> None:
+        self._pages = pages
+        self._heard: dict[int, tuple[Message, Request]] = {}
+
+    def hear(self, number: int, message: Message) -> Request:
+        params = object_at(message, "params")
+        revision = text_at(object_at(params, "_meta"), f"{META}protocolVersion")
+        request = Request(
+            number,
+            text_at(message, "method"),
+            revision or text_at(params, "protocolVersion"),
+            text_at(params, "name") or text_at(params, "uri"),
+            text_at(params, "cursor"),
+            text_at(object_at(params, "arguments"), "call"),
+        )
+        self._heard[number] = message, request
+        return request
+
+    def their_id(self, number: int | None) -> Any:
+        return self._heard[number][0].get("id") if number in self._heard else None
+
+    def render(self, said: inputs.AttemptInput, payload: str | None) -> bytes | None:
+        """None for what is no message."""
+        message: Message
+        if isinstance(said, inputs.Reply):
+            message = (parse(payload) or self._reply(said)) | {"id": self.their_id(said.request)}
+        elif isinstance(said, inputs.Notified):
+            message = parse(payload) or {"method": said.method, "params": self._news(said)}
+        elif isinstance(said, inputs.Asked):
+            message = parse(payload) or {"method": said.method, "params": _QUESTIONS.get(said.method, {})}
+            message["id"] = f"{_ASKED}{said.question}"
+        elif isinstance(said, inputs.Withdrawn):
+            message = {
+                "method": "notifications/cancelled",
+                "params": {"requestId": f"{_ASKED}{said.question}"},
+            }
+        elif isinstance(said, inputs.Unreadable):
+            their_id = msgspec.json.encode(self.their_id(said.request))
+            return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (their_id, _unreadable(said.cause))
+        else:
+            return None
+        return msgspec.json.encode({"jsonrpc": "2.0"} | message)
+
+    def _reply(self, reply: inputs.Reply) -> Message:
+        if reply.error is not None:
+            return error_message(None, reply.error)
+        if reply.flaw or reply.request not in self._heard:
+            flawed = (result for word, result in _FLAWS.items() if word in reply.flaw)
+            return {"result": next(flawed, PLACEHOLDER)}
+        request = self._heard[reply.request][1]
+        if reply.needs is not None:
+            asked = {
+                f"q{n}": {"method": m, "params": _QUESTIONS.get(m, {})} for n, m in enumerate(reply.needs)
+            }
+            return {
+                "result": {"resultType": "input_required", "inputRequests": asked, "requestState": "played"}
+            }
+        result = self._result(reply, request)
+        if request.revision in MODERN and request.method != "initialize":
+            result["resultType"] = "complete"
+            if request.method in (*SHAPES, "resources/read", "server/discover"):
+                result |= {"ttlMs": reply.ttl_ms, "cacheScope": "public" if reply.public else "private"}
+        return {"result": result}
+
+    def _result(self, reply: inputs.Reply, request: Request) -> Message:
+        text = {"type": "text", "text": PLACEHOLDER}
+        if reply.hello is not None:
+            return _greeting(reply.hello, request)
+        if request.method in SHAPES:
+            items = [_for_placeholders(item) for item in self._pages(reply.page)] if reply.page else []
+            return {SHAPES[request.method][0]: items} | (
+                {"nextCursor": reply.cursor.digest} if reply.cursor else {}
+            )
+        results: dict[str, Message] = {
+            "tools/call": {"content": [text], "isError": reply.is_error},
+            "prompts/get": {"messages": [{"role": "user", "content": text}]},
+            "resources/read": {"contents": [{"uri": request.name, "text": PLACEHOLDER}]},
+            "completion/complete": {"completion": {"values": []}},
+        }
+        return results.get(request.method, {})
+
+    def _news(self, said: inputs.Notified) -> Message:
+        message, request = self._heard.get(said.request or 0, ({}, None))
+        params = object_at(message, "params")
+        if said.method == "notifications/progress":
+            return {"progressToken": object_at(params, "_meta").get("progressToken", "none"), "progress": 0}
+        if said.method == "notifications/cancelled":
+            return {"requestId": message.get("id")}
+        news: Message = {"uri": said.uri} if said.uri else {}
+        if request is not None and request.method == "subscriptions/listen":
+            news["_meta"] = {f"{META}subscriptionId": message.get("id")}
+            if said.method.endswith("/acknowledged"):
+                news["notifications"] = _granted(object_at(params, "notifications"), said.declined)
+        return news
+
+
+def _granted(wanted: Message, declined: tuple[str, ...]) -> Message:
+    granted = {key: value for key, value in wanted.items() if key.removesuffix("ListChanged") not in declined}
+    if isinstance(uris := granted.get("resourceSubscriptions"), list):
+        granted["resourceSubscriptions"] = [uri for uri in uris if uri not in declined]
+    return granted
+
+
+def _for_placeholders(item: Item) -> object:
+    """A client refuses a result that does not fit its tool's `outputSchema`."""
+    definition = parse(bytes(item.definition)) or {}
+    return definition if definition.pop("outputSchema", None) is not None else item.definition
+
+
+def _unreadable(cause: str) -> bytes:
+    """A result that is unreadable in the same way, under the default limits."""
+    if "nested" in cause:
+        return b'{"a":' * Limits().nesting_max + b"0" + b"}" * Limits().nesting_max
+    return b'{"padding":"%b"}' % (b"x" * Limits().message_bytes_max) if "bytes" in cause else b'{"cut short'
+
+
+def _greeting(hello: inputs.Handshake, request: Request) -> Message:
+    capabilities: dict[str, Message] = {}
+    for flat in hello.capabilities:
+        name, _, inner = flat.partition(".")
+        capabilities.setdefault(name, {})
+        if inner:
+            capabilities[name][inner] = True if name in ("tools", "prompts", "resources") else {}
+    about = {"name": hello.name or "stand-in", "version": hello.version}
+    result: Message = {"capabilities": capabilities} | (
+        {"instructions": hello.instructions} if hello.instructions else {}
+    )
+    if request.method == "server/discover":
+        return result | {"supportedVersions": hello.revisions, "_meta": {f"{META}serverInfo": about}}
+    return result | {"protocolVersion": next(iter(hello.revisions), LEGACY[0]), "serverInfo": about}
+
+
+def _fits_a_header(character: str) -> bool:
+    return " " <= character <= "~" and character not in '"\\'

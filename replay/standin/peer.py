@@ -1,0 +1,83 @@
+"""What a played server and its client share. The server speaks in the machine's own inputs."""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from mcpledger.events import effects
+from mcpledger.events.inputs import AttemptInput, Authorized
+from mcpledger.events.kinds.traffic import ServerOutput
+from mcpledger.events.pages import Page
+from mcpledger.events.specs import Wire
+
+STREAM, RESUME = "GET", "GET again"  # In place of a method: a new stream, and the rest of an earlier one.
+CALLS = ("tools/call", "prompts/get", "resources/read")
+
+HookResult = AttemptInput | ServerOutput
+
+
+class Request(NamedTuple):
+    id: int
+    method: str
+    revision: str = ""
+    name: str = ""  # Of the tool, prompt or resource.
+    cursor: str = ""
+    call: str = ""  # The same for every sending of one call.
+
+
+class Agenda:
+    """Work to do at a later millisecond. Of two for the same one, the first planned comes first."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self._due: list[tuple[int, int, Callable[[], object]]] = []
+        self._order = itertools.count()
+
+    def later(self, delay_ms: int, work: Callable[..., object], *args: Any) -> None:
+        bound: Callable[[], object] = partial(work, *args)
+        heapq.heappush(self._due, (self.time() + delay_ms, next(self._order), bound))
+
+    def time(self) -> int:
+        return self.now
+
+    @property
+    def next_at(self) -> int | None:
+        return self._due[0][0] if self._due else None
+
+    def run_until(self, end_ms: int) -> None:
+        while self._due and self._due[0][0] <= end_ms:
+            at, _, work = heapq.heappop(self._due)
+            self.now = max(self.now, at)
+            work()
+        self.now = max(self.now, end_ms)
+
+
+class Line:
+    """One connection to a played server."""
+
+    def __init__(
+        self, attempt: int, wire: Wire, agenda: Agenda, hear: Callable[[HookResult, str | None], None]
+    ):
+        self.attempt, self.wire, self.agenda = attempt, wire, agenda
+        self.is_open = True
+        self._hear = hear
+
+    def tell(self, said: HookResult, delay_ms: int = 0, payload: str | None = None) -> None:
+        """`payload` is the message itself, where a recording has it."""
+        self.agenda.later(delay_ms, self._hear, said, payload)
+
+
+class Peer(Protocol):
+    def open(self, line: Line) -> None: ...
+
+    def request(self, line: Line, request: Request) -> None: ...
+
+    def answered(self, line: Line, question: int) -> None:
+        """The client has answered the server's question."""
+
+    def renew(self, asked: effects.Authorize) -> tuple[int, Authorized]:
+        """How a try at better credentials ends, and after how many milliseconds."""
+
+    def page(self, digest: str) -> Page: ...

@@ -1,0 +1,202 @@
+"""Copies a local log to the fleet's. How far that has come is read from the fleet, so it is never stale."""
+
+import bisect
+import itertools
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.limits import MIB
+from mcpledger.events.records import FORMAT, chain, chain_start
+from mcpledger.store.base import PAGE_MARK, Row, digests_in
+from mcpledger.store.database import save_settings
+from mcpledger.store.postgres import Database
+from mcpledger.store.sqlite import SqliteLog
+
+_BATCH_ROWS = 10_000
+_BATCH_BYTES = 8 * MIB
+_HEARTBEAT_S = 20
+_CREATION_LOCK = 0x4D43504C
+
+# A sequence would hand out numbers in another order than that of the commits, and a reader that follows the
+# log would miss records. So `last_seq` is a counter, whose row lock makes shipments take turns.
+_SCHEMA = f"""
+CREATE TABLE mcpledger_log (format integer NOT NULL, last_seq bigint NOT NULL);
+INSERT INTO mcpledger_log VALUES ({FORMAT}, 0);
+CREATE TABLE mcpledger_runs (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, name text NOT NULL UNIQUE, source text NOT NULL,
+    shipped bigint NOT NULL DEFAULT 0, head bytea, live_until timestamptz
+);
+CREATE TABLE mcpledger_records (
+    seq bigint PRIMARY KEY, run bigint NOT NULL, origin bigint NOT NULL,
+    body bytea NOT NULL, hash bytea NOT NULL
+);
+CREATE INDEX ON mcpledger_records (run, seq);
+CREATE TABLE mcpledger_segments (run bigint, seq bigint, follows text NOT NULL, PRIMARY KEY (run, seq));
+CREATE TABLE mcpledger_pages (digest text PRIMARY KEY, content bytea NOT NULL);
+"""
+_ADD_RUNS = """
+INSERT INTO mcpledger_runs (source, name)
+SELECT %s, given FROM unnest(%s::text[]) WITH ORDINALITY AS names (given, place)
+WHERE NOT EXISTS (SELECT FROM mcpledger_runs WHERE name = given) ORDER BY place
+"""
+_MOVE_RUNS = """
+UPDATE mcpledger_runs SET shipped = moved.shipped, head = moved.head
+FROM unnest(%s::bigint[], %s::bigint[], %s::bytea[]) AS moved (id, shipped, head)
+WHERE mcpledger_runs.id = moved.id
+"""
+_ADD_SEGMENTS = "INSERT INTO mcpledger_segments SELECT * FROM unnest(%s::bigint[], %s::bigint[], %s::text[])"
+_MARK_LIVE = """
+UPDATE mcpledger_runs SET live_until = CASE WHEN name = ANY(%s) THEN now() + interval '1 minute' END
+WHERE name = ANY(%s)
+"""
+
+
+class _Shipment(NamedTuple):
+    rows: list[Row]
+    checkpoints: set[int]
+    pages: dict[str, bytes]
+    anchors: dict[str, str]
+
+
+class _Run(NamedTuple):
+    id: int
+    shipped: int  # The local `seq` of its last record in the fleet.
+    head: bytes | None
+
+
+class Shipper:
+    """Every method blocks. After `LogUnavailable`, the next `ship` connects again."""
+
+    def __init__(self, path: Path, url: str) -> None:
+        self._path, self._url = path, url
+        self._db: Database | None = None
+        self._position = 0
+        self._live: list[str] = []
+        self._heartbeat_at = 0.0
+
+    def announce(self) -> None:
+        """From now on, retention tells of records that it takes before they are shipped."""
+        with closing(SqliteLog(self._path)) as log:
+            if log.settings().shipped == float("inf"):
+                self._move_to(0)
+
+    def ship(self) -> Iterator[int]:
+        """Ships all that the log has now. Yields the number of new records after each transaction."""
+        try:
+            with closing(SqliteLog(self._path)) as log:
+                db, end = self._db or self._connect(log), log.last_seq()
+                while self._position < end and (shipment := self._read(log)).rows:
+                    with db.translated("write"), db.connection.transaction():
+                        count = _store(db, source_of(self._path), shipment)
+                    self._move_to(shipment.rows[-1].seq)
+                    self._live += {row.run for row in shipment.rows}.difference(self._live)
+                    self._report_live(db, log)
+                    yield count
+                self._report_live(db, log)
+        except LogUnavailable:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._db is not None:
+            self._db.connection.close()
+            self._db = None
+
+    def _connect(self, log: SqliteLog) -> Database:
+        self.announce()
+        db = self._db = Database(self._url)
+        if not db.has_log():
+            with db.translated("create"), db.connection.transaction():
+                db.query("SELECT pg_advisory_xact_lock(%s)", (_CREATION_LOCK,))
+                # Asked of the catalogue itself, since this session's cache of names may be stale.
+                query = "SELECT 1 FROM pg_class WHERE relname = 'mcpledger_log' AND pg_table_is_visible(oid)"
+                if not db.query(query):
+                    db.connection.execute(_SCHEMA)
+
+        def is_unshipped(after: int) -> bool:
+            row = next(log.rows(after=after), None)
+            query = "SELECT 1 FROM mcpledger_runs WHERE name = %s AND shipped >= %s"
+            return row is None or not db.query(query, (row.run, row.seq))
+
+        # Records are shipped in order, so those that the fleet has come first.
+        self._move_to(bisect.bisect_left(range(log.last_seq()), True, key=is_unshipped))
+        self._heartbeat_at = 0
+        return db
+
+    def _read(self, log: SqliteLog) -> _Shipment:
+        rows, room, digests = [], _BATCH_BYTES, set()
+        with log.snapshot():
+            with suppress(LogUnavailable):  # What precedes damage is shipped. The next read meets it first.
+                for row in itertools.islice(log.rows(after=self._position), _BATCH_ROWS):
+                    rows.append(row)
+                    if PAGE_MARK in row.body:
+                        digests |= digests_in(row.body)
+                    if (room := room - len(row.body)) < 0:
+                        break
+            if not rows:
+                next(log.rows(after=self._position), None)
+            pages = {digest: content for digest in digests if (content := log.page_content(digest))}
+            checkpoints = log.checkpoints(self._position, rows[-1].seq if rows else 0)
+            return _Shipment(rows, checkpoints, pages, dict(log.removals().anchors))
+
+    def _move_to(self, position: int) -> None:
+        self._position = position
+        with suppress(LogUnavailable):  # A log that cannot be written can still be shipped.
+            save_settings(self._path, shipped=position)
+
+    def _report_live(self, db: Database, log: SqliteLog) -> None:
+        live = sorted(log.live_runs())
+        if live != sorted(self._live) or time.monotonic() >= self._heartbeat_at:
+            db.query(_MARK_LIVE, (live, live + self._live))
+            self._live, self._heartbeat_at = live, time.monotonic() + _HEARTBEAT_S
+
+
+def source_of(path: Path) -> str:
+    return f"{socket.gethostname()}:{path.resolve().as_uri().removeprefix('file://')}"
+
+
+def _store(db: Database, source: str, shipment: _Shipment) -> int:
+    # A shipper that freezes in its turn must not hold up the rest of the fleet.
+    db.query("SET LOCAL idle_in_transaction_session_timeout = '30s'")
+    first = seq = db.query("SELECT last_seq FROM mcpledger_log FOR UPDATE")[0][0]
+    names = list(dict.fromkeys(row.run for row in shipment.rows))
+    db.query(_ADD_RUNS, (source, names))
+    found = db.query("SELECT name, id, shipped, head FROM mcpledger_runs WHERE name = ANY(%s)", (names,))
+    runs = {name: _Run(*state) for name, *state in found}
+    lasts: dict[str, Row] = {}
+    segments = []
+    with db.connection.cursor().copy("COPY mcpledger_records FROM STDIN (FORMAT BINARY)") as copy:
+        copy.set_types(["bigint", "bigint", "bigint", "bytea", "bytea"])
+        for row in shipment.rows:
+            run = runs[row.run]
+            if row.seq > run.shipped:
+                seq += 1
+                copy.write_row((seq, run.id, row.seq, row.body, row.hash))
+                if row.seq in shipment.checkpoints:
+                    head = lasts[row.run].hash if row.run in lasts else run.head or chain_start(row.run)
+                    is_joined = chain(head, row.body) == row.hash
+                    segments.append((run.id, seq, "" if is_joined else shipment.anchors.get(row.run, "")))
+                lasts[row.run] = row
+    if segments:
+        db.query(_ADD_SEGMENTS, _columns(segments))
+    if lasts:
+        db.query(_MOVE_RUNS, _columns([(runs[name].id, row.seq, row.hash) for name, row in lasts.items()]))
+        db.query("UPDATE mcpledger_log SET last_seq = %s", (seq,))
+    _store_pages(db, shipment.pages)
+    return int(seq - first)
+
+
+def _store_pages(db: Database, pages: dict[str, bytes]) -> None:
+    if pages:
+        known = db.query("SELECT digest FROM mcpledger_pages WHERE digest = ANY(%s)", (list(pages),))
+        for digest in pages.keys() - {digest for (digest,) in known}:
+            db.query("INSERT INTO mcpledger_pages VALUES (%s, %s)", (digest, pages[digest]))
+
+
+def _columns(rows: "list[tuple[int, int, str]] | list[tuple[int, int, bytes]]") -> list[list[object]]:
+    return [list(column) for column in zip(*rows, strict=True)]
