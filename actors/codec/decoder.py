@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+from mcpledger.actors.codec.numbers import parse_float, parse_integer
+
 _decode = msgspec.json.Decoder().decode
 _VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
 _LEADING_ID = re.compile(rb'\s*\{\s*(?:%s\s*,\s*)?"id"\s*:\s*"?(\d{1,15})"?\s*,' % _VERSION)
@@ -20,6 +22,35 @@ class NotJson(Exception):
 
 class TooDeep(Exception):
     pass
+
+
+def decode_exactly(data: bytes) -> Any:
+    """Decode JSON that we wrote or a user typed, keeping every value, or raise `ValueError`."""
+    try:
+        return _STRICT.decode(data.decode())
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def _unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        for key, value in pairs:
+            if value != members[key]:
+                raise ValueError(f"the key {key[:64]!r} appears twice, with different values")
+    return members
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+_STRICT = json.JSONDecoder(
+    parse_float=parse_float,
+    parse_int=parse_integer,
+    parse_constant=_refuse_constant,
+    object_pairs_hook=_unique_members,
+)
 
 
 def decode(data: bytes, nesting_max: int) -> Any:

@@ -1,13 +1,22 @@
 """From an effect and the bytes behind its handles to a body and headers. It does no I/O."""
 
 import base64
+import dataclasses
+import math
+import os
 import re
 from collections.abc import Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
 from typing import Any
+from uuid import UUID
 
 import msgspec
 
+from mcpledger.actors.codec.decoder import decode_exactly
 from mcpledger.actors.codec.header_params import Mirrored, mirrored_values
+from mcpledger.actors.codec.numbers import ExactFloat
 from mcpledger.actors.machine.state import MODERN
 from mcpledger.events.effects import Send
 from mcpledger.events.version import __version__
@@ -21,7 +30,106 @@ _CAPABILITIES: dict[str, dict[str, Any]] = {
 }
 _HEADER_SAFE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
 
-_encode = msgspec.json.Encoder().encode
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_NESTING_MAX = 200
+_SCALARS: frozenset[type] = frozenset({str, int, bool, type(None)})
+
+
+def encode_exactly(value: object) -> bytes:
+    """Return the JSON to send, or raise `ValueError` with the place and the reason, never the value."""
+    try:
+        _check(value, _SCALARS, 0)
+        try:
+            return _encode(value)
+        except ValueError:
+            _check(value, frozenset(), 0)  # A string or an integer is at fault: find it.
+            raise
+    except _Unsendable as error:
+        raise ValueError(f"{place(error.path)} {error}") from None
+
+
+def place(path: list[str | int]) -> str:
+    """Write a path into a value as `rows[2].price`."""
+    steps = (f".{step}" if str(step).isidentifier() else f"[{step!r}]" for step in path)
+    text = "".join(steps).removeprefix(".") or "the value"
+    return text if len(text) <= 120 else f"{text[:120]}…"
+
+
+class _Unsendable(Exception):
+    """Why a value has no exact JSON form. The path grows as the exception travels up."""
+
+    path: list[str | int] = []
+
+
+def _check(value: Any, skipped: frozenset[type], depth: int) -> None:
+    """Raise `_Unsendable` for whatever msgspec would alter or refuse, except in the `skipped` types."""
+    if isinstance(value, dict):
+        members: Any = value.items()
+        for key in value:
+            if not (type(key) is str and skipped) and (not isinstance(key, str) or _SURROGATE.search(key)):
+                raise _Unsendable("has a key that is not a string of valid Unicode")
+    elif isinstance(value, (list, tuple)):
+        members = enumerate(value)
+    else:
+        return _check_scalar(value, skipped, depth)
+    if depth >= _NESTING_MAX:
+        raise _Unsendable(f"is nested deeper than the limit of {_NESTING_MAX}, or contains itself")
+    for step, member in members:
+        if type(member) not in skipped:
+            try:
+                _check(member, skipped, depth + 1)
+            except _Unsendable as error:
+                error.path = [step, *error.path]
+                raise
+    return None
+
+
+def _check_scalar(value: Any, skipped: frozenset[type], depth: int) -> None:
+    if isinstance(value, (float, Decimal)):
+        is_finite = value.is_finite() if isinstance(value, Decimal) else math.isfinite(value)
+        if not is_finite and type(value) is not ExactFloat:
+            raise _Unsendable("is not a finite number, which JSON cannot hold")
+    elif isinstance(value, str):
+        if _SURROGATE.search(value):
+            raise _Unsendable("is not valid Unicode: it has a lone surrogate or an undecodable byte")
+    elif isinstance(value, int):
+        try:
+            int.__repr__(value)
+        except ValueError:
+            raise _Unsendable("has more digits than Python converts") from None
+    elif value is not None and not isinstance(value, (date, time, timedelta, UUID)):
+        _check(_convert(value), skipped, depth)
+
+
+def _convert(value: Any) -> Any:
+    """Return the built-in value that stands for an object."""
+    match value:
+        case ExactFloat():
+            return msgspec.Raw(repr(value))
+        case Enum():
+            return value.value
+        case float():
+            return float(value)
+        case int():
+            return int(value)
+        case str():
+            return str.__str__(value)
+        case os.PathLike():
+            return os.fspath(value)
+        case Mapping():
+            return dict(value)
+        case msgspec.Struct():
+            return msgspec.structs.asdict(value)
+        case bytes() | bytearray() | memoryview():
+            raise _Unsendable("is bytes, which JSON cannot hold. To fix: pass text, such as base64")
+        case set() | frozenset():
+            raise _Unsendable("is a set, which JSON cannot hold. To fix: pass a list")
+        case _ if dataclasses.is_dataclass(type(value)):
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    raise _Unsendable(f"is of type {type(value).__name__}, which JSON cannot hold")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_convert, decimal_format="number").encode
 
 
 class Encoder:
@@ -86,7 +194,7 @@ def protocol_headers(revision: str, method: str = "") -> dict[str, str]:
 def call_headers(name: str, mirrored: Mirrored, params: bytes) -> dict[str, str]:
     headers = {"Mcp-Name": _header_value(name)}
     if mirrored:
-        arguments = msgspec.json.decode(params).get("arguments")
+        arguments = decode_exactly(params).get("arguments")
         for header, value in mirrored_values(mirrored, arguments).items():
             headers[f"Mcp-Param-{header}"] = _header_value(value)
     return headers
