@@ -94,6 +94,7 @@ class Answer(Effect, frozen=True, tag="answer"):
     reason: str = ""
     keep: str = ""  # Keep the result under this key.
     kept: str = ""  # Answer with the result under this key.
+    is_open: bool = False  # The log has no `call-ended` for the call yet: the host has to end it.
 
 
 class Forget(Effect, frozen=True, tag="forget"):

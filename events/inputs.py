@@ -45,6 +45,8 @@ class Call(Input, frozen=True, tag="call"):
     definition: str = ""  # The hash of the tool under which the gates allowed it.
     method: str = CALL_TOOL
     timeout_ms: int | None = None
+    checked: bool = False  # The host still checks the result, so it is the host that ends the call.
+    again: bool = False  # The call was handed back because its tool changed, and has a new verdict.
 
 
 class Cancel(Input, frozen=True, tag="cancel"):

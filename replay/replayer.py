@@ -12,7 +12,7 @@ from mcpledger.events import inputs
 from mcpledger.events.effects import Effect
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds import Event, runs
-from mcpledger.events.kinds.traffic import CallDeferred, CallEnded, CallResumed, InputGiven
+from mcpledger.events.kinds.traffic import CallAnswered, CallDeferred, CallEnded, CallResumed, InputGiven
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import PageSource
 from mcpledger.events.records import NO_EFFECTS, Record, encode
@@ -123,14 +123,16 @@ class RunReplayer:
         if not isinstance(opened, runs.SegmentOpened):
             raise LogUnavailable(f"record {row.seq} is damaged: it is a checkpoint that names no run")
         self.header, self.limits = opened.header, msgspec.convert(opened.header.limits, Limits)
-        self.has_same_rules = opened.header.rules == machine.RULES
+        self.has_same_rules = opened.header.rules in machine.KNOWN_RULES
         if not self.has_same_rules:
             self.report.other_rules.add(opened.header.rules)
         for server, saved in checkpoint.machines.items():
             if self.has_same_rules:
                 self._lose(server)
                 with suppress(msgspec.ValidationError):
-                    self.machines[server] = machine.restore(saved, self.limits, self._pages)
+                    self.machines[server] = machine.restore(
+                        saved, self.limits, self._pages, opened.header.rules
+                    )
             elif server not in self.machines or isinstance(opened, runs.Gap):
                 self._lose(server)
 
@@ -147,7 +149,9 @@ class RunReplayer:
             if given.state not in CONNECTING:
                 return None
             self._joined[server] = _Joined(given.attempt, {call.asked.call for call in given.waiting})
-        m = self.machines[server] = machine.Machine(limits=self.limits, pages=self._pages)
+        m = self.machines[server] = machine.Machine(
+            limits=self.limits, pages=self._pages, rules=self.header.rules
+        )
         return m
 
 
@@ -156,7 +160,7 @@ def _is_same_json(a: bytes, b: msgspec.Raw) -> bool:
 
 
 def _is_of_other_call(event: Event, joined: _Joined) -> bool:
-    is_about_call = isinstance(event, CallEnded | CallDeferred | CallResumed | InputGiven)
+    is_about_call = isinstance(event, CallEnded | CallAnswered | CallDeferred | CallResumed | InputGiven)
     return is_about_call and getattr(event, "call", None) not in (None, *joined.calls)
 
 

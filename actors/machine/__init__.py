@@ -7,9 +7,6 @@ always give the same decisions, and that is all that replay needs.
 
 from mcpledger.actors.machine.dispatch import step
 from mcpledger.actors.machine.links import opening
-from mcpledger.actors.machine.state import Machine, checkpoint, restore
+from mcpledger.actors.machine.state import KNOWN_RULES, RULES, Machine, checkpoint, restore
 
-# Raise this whenever a recorded input would now be decided differently, or the state's shape changes.
-RULES = 1
-
-__all__ = ["RULES", "Machine", "checkpoint", "opening", "restore", "step"]
+__all__ = ["KNOWN_RULES", "RULES", "Machine", "checkpoint", "opening", "restore", "step"]

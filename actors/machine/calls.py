@@ -6,7 +6,15 @@ from mcpledger.actors.machine.state import Link, Machine, OpenCall, PendingReque
 from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.events.effects import Answer, Listen, RunCallback, Send
 from mcpledger.events.inputs import Broken, Call, Cancel, Rejected, Reply, Unreadable
-from mcpledger.events.kinds.traffic import CallEnded, CallResumed, CallStarted, InputRequested
+from mcpledger.events.kinds.traffic import (
+    CallAnswered,
+    CallDeferred,
+    CallEnded,
+    CallRechecked,
+    CallResumed,
+    CallStarted,
+    InputRequested,
+)
 
 INPUT_CAPABILITIES = {
     "roots/list": "roots",
@@ -19,7 +27,10 @@ _LASTING_STREAM_MS = 5_000
 
 
 def start(m: Machine, asked: Call) -> None:
-    m.events.append(CallStarted(asked.call, asked.name, asked.params, asked.verdict, asked.method))
+    if asked.again:
+        m.events.append(CallRechecked(asked.call, asked.params, asked.verdict))
+    else:
+        m.events.append(CallStarted(asked.call, asked.name, asked.params, asked.verdict, asked.method))
     timeout_ms = m.spec.call_ms if asked.timeout_ms is None else asked.timeout_ms
     call = m.calls[asked.call] = OpenCall(asked, m.now, m.now + timeout_ms)
     if not asked.verdict.allowed:
@@ -90,15 +101,12 @@ def replied(m: Machine, link: Link, call: OpenCall, reply: Reply) -> None:
     """A result without an error."""
     link.proven, link.used_at = True, m.now
     m.credentials.renewals = m.credentials.step_ups = 0
-    asked = call.asked
     if reply.flaw:
         requests.fail_call(m, call, "answered", "error", reply.flaw)
     elif reply.needs is not None:
         _continue_with_input(m, link, call, reply.needs)
     else:
-        del m.calls[asked.call]
-        m.events.append(CallEnded(asked.call, asked.name, "answered", m.now - call.began, reply.is_error))
-        m.effects.append(Answer(asked.call, keep=_keep(m, link, call, reply) if reply.ttl_ms else ""))
+        _answer(m, call, reply.is_error, keep=_keep(m, link, call, reply) if reply.ttl_ms else "")
 
 
 def ended_badly(m: Machine, link: Link, request: PendingRequest, ending: Ending) -> None:
@@ -166,9 +174,7 @@ def _send(m: Machine, link: Link, call: OpenCall) -> None:
             )
             return
     elif asked.method == "resources/read" and link.reads.get(asked.params.digest, ("", 0))[1] > m.now:
-        del m.calls[asked.call]
-        m.events.append(CallEnded(asked.call, asked.name, "answered", m.now - call.began, cached=True))
-        m.effects.append(Answer(asked.call, kept=asked.params.digest))
+        _answer(m, call, kept=asked.params.digest)
         return
     call.attempt, link.used_at = link.attempt, m.now
     call.request = requests.register(m, link, "call", "", asked.call)
@@ -176,11 +182,31 @@ def _send(m: Machine, link: Link, call: OpenCall) -> None:
     m.effects.append(Send(link.attempt, call.request, asked.method, link.revision, asked.call))
 
 
+def _answer(m: Machine, call: OpenCall, is_error: bool = False, *, keep: str = "", kept: str = "") -> None:
+    asked = call.asked
+    del m.calls[asked.call]
+    if asked.checked:
+        m.events.append(CallAnswered(asked.call, is_error))
+    else:
+        duration_ms = m.now - call.began
+        m.events.append(
+            CallEnded(asked.call, asked.name, "answered", duration_ms, is_error, cached=bool(kept))
+        )
+    m.effects.append(Answer(asked.call, keep=keep, kept=kept, is_open=asked.checked))
+
+
 def _definition_changed(m: Machine, call: OpenCall, reason: str) -> None:
+    """Hand the call back to the host, which ends it or takes it through the gates again."""
     if call.outcome == "unknown":
         requests.give_up(m, call, f"it may have run, and {reason}")
+        return
+    reason = f"{reason} since the call was allowed"
+    if m.rules == 1:
+        requests.fail_call(m, call, "denied", "changed", reason)
     else:
-        requests.fail_call(m, call, "denied", "changed", f"{reason} since the call was allowed")
+        del m.calls[call.asked.call]
+        m.events.append(CallDeferred(call.asked.call, "not-sent", reason))
+        m.effects.append(Answer(call.asked.call, "changed", reason, is_open=True))
 
 
 def _continue_with_input(m: Machine, link: Link, call: OpenCall, needs: tuple[str, ...]) -> None:

@@ -13,6 +13,11 @@ from mcpledger.events.limits import Limits
 from mcpledger.events.pages import Item, PageSource, items_of
 from mcpledger.events.specs import REMOTE_WIRES, WIRES, Listing, ListKind, ServerCache, ServerSpec, Wire
 
+# Raise this whenever a recorded input would now be decided differently, or the state's shape changes.
+RULES = 2
+# The rules that this machine can still follow exactly, checkpoints included. Search for `m.rules`.
+KNOWN_RULES = (1, 2)
+
 MODERN = ("2026-07-28",)
 LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 
@@ -146,6 +151,7 @@ class Machine(State, kw_only=True):
 
     limits: Limits
     pages: PageSource
+    rules: int = RULES  # Older only in the replay of an older run.
     now: int = 0
     wall: int = 0
     events: list[Event] = []
@@ -198,6 +204,6 @@ def checkpoint(machine: Machine) -> bytes:
     return msgspec.json.encode(State(*(getattr(machine, name) for name in State.__struct_fields__)))
 
 
-def restore(saved: bytes | msgspec.Raw, limits: Limits, pages: PageSource) -> Machine:
+def restore(saved: bytes | msgspec.Raw, limits: Limits, pages: PageSource, rules: int = RULES) -> Machine:
     state = msgspec.json.decode(saved, type=State)
-    return Machine(*msgspec.structs.astuple(state), limits=limits, pages=pages)
+    return Machine(*msgspec.structs.astuple(state), limits=limits, pages=pages, rules=rules)

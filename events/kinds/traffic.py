@@ -32,6 +32,27 @@ class CallDeferred(Event, frozen=True, tag="call-deferred"):
         return f"#{self.call} {self.outcome}: {self.reason}"
 
 
+class CallRechecked(Event, frozen=True, tag="call-rechecked"):
+    """A call went through the gates again because its tool changed. This verdict replaces the first."""
+
+    call: int
+    params: Handle
+    verdict: Verdict = Verdict()
+
+    def describe(self) -> str:
+        return f"#{self.call}"
+
+
+class CallAnswered(Event, frozen=True, tag="call-answered"):
+    """A call got its result, which the host checks before it ends the call."""
+
+    call: int
+    is_error: bool = False
+
+    def describe(self) -> str:
+        return f"#{self.call}" + (": the tool reported an error" if self.is_error else "")
+
+
 class CallResumed(Event, frozen=True, tag="call-resumed"):
     """The host asks for the rest of a call's stream. The call does not run again."""
 

@@ -57,7 +57,7 @@ def script_of(log: Log, run: str, server: str) -> Script:
             if is_following and not isinstance(opened, runs.Gap):
                 continue
             limits, is_following = msgspec.convert(opened.header.limits, Limits), True
-            m = machine.Machine(limits=limits, pages=log.page)
+            m = machine.Machine(limits=limits, pages=log.page, rules=opened.header.rules)
             if server in opened.servers:
                 m = restored(given.machines.get(server), opened.header.rules, limits, log.page)
                 moves += _lead_up(opened.servers[server], m, record, is_first=not moves)
@@ -78,9 +78,11 @@ def script_of(log: Log, run: str, server: str) -> Script:
 
 
 def restored(saved: Raw | None, rules: int, limits: Limits, pages: PageSource) -> machine.Machine | None:
-    """None if it was saved under other rules."""
+    """None if it was saved under rules that this release does not know."""
     try:
-        return machine.restore(saved, limits, pages) if saved and rules == machine.RULES else None
+        return (
+            machine.restore(saved, limits, pages, rules) if saved and rules in machine.KNOWN_RULES else None
+        )
     except msgspec.ValidationError:
         return None
 

@@ -120,11 +120,27 @@ class InvariantChecker:
 
     def _check_events(self, given: inputs.Input, events: list[Event], decided: list[effects.Effect]) -> None:
         is_stale = isinstance(given, inputs.AttemptInput) and given.attempt not in self._open
-        ended = []
+        answers = [effect for effect in decided if isinstance(effect, effects.Answer)]
+        changed = {answer.call for answer in answers if answer.failure == "changed"}
+        ended = []  # Each call that left the machine, and whether the host still has to end it.
         for event in events:
-            if isinstance(event, traffic.CallEnded):
-                ended.append(event.call)
-                self._call_ended(given, event)
+            if isinstance(event, traffic.CallStarted | traffic.CallRechecked):
+                if isinstance(event, traffic.CallRechecked) != self.calls[event.call].asked.again:
+                    raise Violation("ends-once", f"call {event.call} does not start exactly once")
+            elif isinstance(event, traffic.CallEnded):
+                ended.append((event.call, False))
+                if event.outcome == "answered" and not event.reason and self._is_checked(event.call):
+                    raise Violation("ends-once", f"call {event.call} ended before its result was checked")
+                self._call_ended(given, event.call, event.outcome, event.cached)
+            elif isinstance(event, traffic.CallAnswered):
+                ended.append((event.call, True))
+                if not self._is_checked(event.call):
+                    raise Violation("ends-once", f"call {event.call} is left to a host that will not end it")
+                is_cached = any(answer.kept for answer in answers if answer.call == event.call)
+                self._call_ended(given, event.call, "answered", is_cached)
+            elif isinstance(event, traffic.CallDeferred) and event.call in changed:
+                ended.append((event.call, True))
+                self._call_ended(given, event.call, event.outcome)
             elif isinstance(event, traffic.CallResumed):
                 self.calls[event.call].is_resumed = True
             elif isinstance(event, traffic.CallDeferred):
@@ -142,26 +158,23 @@ class InvariantChecker:
                 self._reconnecting(event)
             elif isinstance(event, lifecycle.Failed | lifecycle.Idle):
                 self._connected, self._openings, self._renewals = None, 0, 0
-        answered = [effect.call for effect in decided if isinstance(effect, effects.Answer)]
+        answered = [(answer.call, answer.is_open) for answer in answers]
         if answered != ended:
             raise Violation("ends-once", f"calls {ended} ended, and the callers of {answered} were told")
 
-    def _call_ended(self, given: Any, event: traffic.CallEnded) -> None:
-        call = self.calls.pop(event.call, None)
+    def _is_checked(self, number: int) -> bool:
+        return number in self.calls and self.calls[number].asked.checked
+
+    def _call_ended(self, given: Any, number: int, outcome: str, is_cached: bool = False) -> None:
+        call = self.calls.pop(number, None)
         if call is None:
-            raise Violation("ends-once", f"call {event.call} ended again")
+            raise Violation("ends-once", f"call {number} ended again")
         is_repeatable = self._is_repeatable(call)
-        if event.outcome in ("denied", "not-sent", "refused") and call.may_have_run and not is_repeatable:
-            raise Violation("runs-once", f"call {event.call} may have run, and ended as {event.outcome}")
-        if (
-            event.outcome == "answered"
-            and not event.cached
-            and not isinstance(given, inputs.CallbackReturned)
-        ):
+        if outcome in ("denied", "not-sent", "refused") and call.may_have_run and not is_repeatable:
+            raise Violation("runs-once", f"call {number} may have run, and ended as {outcome}")
+        if outcome == "answered" and not is_cached and not isinstance(given, inputs.CallbackReturned):
             if call.sent_as != (getattr(given, "attempt", 0), getattr(given, "request", 0)):
-                raise Violation(
-                    "stale", f"call {event.call} was answered by another request's {tag_of(given)}"
-                )
+                raise Violation("stale", f"call {number} was answered by another request's {tag_of(given)}")
             self._openings = self._renewals = 0
 
     def _call_deferred(self, event: traffic.CallDeferred) -> None:

@@ -157,9 +157,18 @@ class World:
     ) -> int:
         number, tool = len(self._asked) + 1, self._machine.tools.get(name)
         about = (Handle(2, name), verdict or Verdict(), tool.hash if tool else "", method, timeout_ms)
-        self._asked[number] = inputs.Call(number, name, *about)
+        # The last calls of a life, which have no verdict of their own, are judged by their `call-ended`.
+        checked = verdict is not None and number % 3 == 0
+        self._asked[number] = inputs.Call(number, name, *about, checked=checked)
         self._post(self._asked[number])
         return number
+
+    def _resubmit(self, number: int) -> None:
+        """Submit a call again after its tool changed, as the host does once the gates allow it."""
+        call, m = self._asked[number], self._machine
+        if (tool := m.tools.get(call.name)) and not call.again:
+            self._asked[number] = replace(call, definition=tool.hash, again=True)
+            self._post(self._asked[number])
 
     def _cancel(self) -> None:
         self._post(inputs.Cancel(self._dice.choice([*self._referee.calls, len(self._asked)])))
@@ -222,6 +231,8 @@ class World:
         match effect:
             case effects.Send():
                 self._send(effect)
+            case effects.Answer(call, "changed"):
+                later(0, self._resubmit, call)
             case effects.Wake(at):
                 self._timer += 1
                 later(max(0, at - self._agenda.now), self._ring, self._timer)

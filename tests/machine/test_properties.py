@@ -37,6 +37,7 @@ class Connection(RuleBasedStateMachine):
         for effect in decided:
             if isinstance(effect, effects.Answer):
                 self.answers[effect.call] += 1
+                self.ends.update([effect.call] * effect.is_open)  # The host ends those.
             elif isinstance(effect, effects.Admit | effects.Open | effects.Send | effects.Listen):
                 assert bench.machine.state not in BLOCKED
                 self.owed.append(effect)

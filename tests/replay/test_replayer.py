@@ -38,7 +38,7 @@ def test_under_other_rules_replay_joins_at_an_attempt():
 
 
 def test_under_other_rules_only_events_are_compared(command):
-    other = forged(CRASH, b'"rules":%d' % RULES, b'"rules":0')
+    other = forged(CRASH, b'"rules":1', b'"rules":0')
     assert "only events are compared" in command("replay", forged(other, b'"do":', b'"act":')).err
     command("replay", forged(other, b'"outcome":"unknown"', b'"outcome":"refused"'), status=1)
     command("replay", forged(CRASH, b'"do":', b'"act":'), status=1)
