@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+PROXY_VARIABLE = re.compile(r"(HTTPS?|ALL|NO)_PROXY", re.IGNORECASE)
+CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,7 +21,8 @@ class HeadersHelper:
 class Endpoint:
     command: str = ""
     args: tuple[str, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict)  # The process's whole environment.
+    # For a process, its whole environment. For a URL, the proxy and certificate variables.
+    env: Mapping[str, str] = field(default_factory=dict)
     cwd: str | None = None
     url: str = ""
     headers: Mapping[str, str] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from msgspec import structs
 
-from mcpledger.actors.endpoint import Endpoint, HeadersHelper
+from mcpledger.actors.endpoint import CERTIFICATE_VARIABLES, PROXY_VARIABLE, Endpoint, HeadersHelper
 from mcpledger.config.documents import Notes, UnreadableFile, read_text, storable
 from mcpledger.config.entries import BadEntry, Entry, Warn, check_remote, read_entry
 from mcpledger.config.launchers import obeyed_file
@@ -172,7 +172,12 @@ class Resolver:
             url = template.replace("{id}", quote(entry.peer_name, safe=""))
             headers["Authorization"] = f"Bearer {proxy['token']}"
         helper = self._helper(source, entry, exported, warn) if entry.headers_helper else None
-        return Endpoint(url=url, headers=headers, headers_helper=helper, oauth=entry.oauth)
+        env = {
+            name: value
+            for name, value in self.environment.items()
+            if PROXY_VARIABLE.fullmatch(name) or name in CERTIFICATE_VARIABLES
+        }
+        return Endpoint(env=env, url=url, headers=headers, headers_helper=helper, oauth=entry.oauth)
 
     def _folder(self, source: Source, entry: Entry, warn: Warn) -> Path:
         """A server that is started in every project must not run the code of one that nobody trusts."""
@@ -248,6 +253,8 @@ class Resolver:
             "" if endpoint.peer is None else [source.name, type(endpoint.peer).__name__, endpoint.peer_name]
         )
         parts = [entry.transport, self.project, reached, helper, peer]
+        if entry.is_remote and endpoint.env:
+            parts.append(endpoint.env)  # A change of proxy or authorities reconnects the server.
         return self.digester.digest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 

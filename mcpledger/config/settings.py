@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mcpledger.actors.codec.facts import object_at
+from mcpledger.actors.endpoint import PROXY_VARIABLE
 from mcpledger.config.documents import (
     Notes,
     UnreadableFile,
@@ -72,11 +73,14 @@ class Settings:
 
     def environment(self) -> dict[str, str]:
         """The process's environment, with what trusted settings add to it."""
-        return dict(os.environ) | {
-            name: as_text(value)
-            for name, value in self.trusted.merged("env").items()
-            if value is not None and re.fullmatch(r"[^=\0]+", name) and "\0" not in str(value)
-        }
+        environment = dict(os.environ)
+        for layer in self.trusted.layers[::-1]:
+            for name, value in object_at(layer.values, "env").items():
+                if value is not None and re.fullmatch(r"[^=\0]+", name) and "\0" not in str(value):
+                    # Otherwise a weaker `https_proxy` would win over an administrator's `HTTPS_PROXY`.
+                    others = {name.lower(), name.upper()} if PROXY_VARIABLE.fullmatch(name) else set()
+                    environment |= dict.fromkeys({name, *others & environment.keys()}, as_text(value))
+        return environment
 
     def hooks(self) -> list[tuple[str, dict[str, Any]]]:
         """The `hooks` objects that may run, each with its file."""
