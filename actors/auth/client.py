@@ -16,6 +16,7 @@ from mcpledger.actors.auth.notes import Note
 from mcpledger.actors.auth.settings import OAuthSettings
 from mcpledger.actors.auth.steps import RedactingTokenStore, Steps, explained, http_client, registered
 from mcpledger.actors.auth.vault import Vault
+from mcpledger.actors.endpoint import Endpoint
 from mcpledger.events.redaction import Redactor
 
 _EARLY_S = 30  # A token is renewed this long before its end, or halfway if its life is short.
@@ -33,16 +34,17 @@ class Client:
     def __init__(
         self,
         server: str,
-        url: str,
+        endpoint: Endpoint,
         settings: OAuthSettings,
         login: Login,
         vault: Vault,
         redactor: Redactor,
         project: Path,
     ) -> None:
-        self._server, self._url, self._settings, self._login = server, url, settings, login
+        self._server, self._url, self._settings, self._login = server, endpoint.url, settings, login
+        self._http = partial(http_client, endpoint.env)
         self._vault, self._redactor = vault, redactor
-        self._proofs = grants.Proofs(settings, project, redactor.learn)
+        self._proofs = grants.Proofs(settings, project, redactor.learn, self._http)
         self._is_granted = settings.grant != "authorization_code"
         self._granted: tuple[str, oauth.UserAuth] | None = None  # With the account that it was made for.
 
@@ -170,7 +172,7 @@ class Client:
             client_metadata_url=self._settings.client_metadata_url or None,
             server_settings={url: chosen},
             steps=steps,
-            http_client_factory=http_client,
+            http_client_factory=self._http,
         )
         return app.auth(url, user_id="local", account=self._login.name)
 
@@ -233,6 +235,6 @@ class Client:
     ) -> oauth.Discovery:
         chosen = oauth.ServerSettings(client=client, resource=self._settings.resource or None)
         context = oauth.StepContext(
-            server_url=self._url, settings=chosen, challenge=challenge, http_client_factory=http_client
+            server_url=self._url, settings=chosen, challenge=challenge, http_client_factory=self._http
         )
         return await Steps(self._settings.auth_server_metadata_url).discover(context)

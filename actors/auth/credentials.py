@@ -49,9 +49,11 @@ class OAuthContext:
 
 
 class OAuthCredentials(Credentials):
-    def __init__(self, server: str, url: str, settings: OAuthSettings, keeper: OAuthContext) -> None:
-        self.settings, self.login = settings, keeper.login(server, url, settings)
-        self._server, self._url, self._keeper = server, url, keeper
+    def __init__(
+        self, server: str, endpoint: Endpoint, settings: OAuthSettings, keeper: OAuthContext
+    ) -> None:
+        self.settings, self.login = settings, keeper.login(server, endpoint.url, settings)
+        self._server, self._endpoint, self._keeper = server, endpoint, keeper
         self._client: Client | None = None
         self._token = self._challenge = ""
         self._headers: dict[str, str] = {}
@@ -117,7 +119,9 @@ class OAuthCredentials(Credentials):
         """Returns whether the tokens were revoked too, or None if nobody was signed in."""
         was_revoked = await (await self._load()).sign_out() if self.account() else None
         self.login.forget()
-        self._keeper.vault.issuer_of_entry(self._server, self._url, self.settings.client_id).write("")
+        self._keeper.vault.issuer_of_entry(self._server, self._endpoint.url, self.settings.client_id).write(
+            ""
+        )
         return was_revoked
 
     async def _renew_alone(self, request: Authorize) -> Authorized:
@@ -155,7 +159,7 @@ class OAuthCredentials(Credentials):
         if self._client is None:
             # It takes a second, in which other servers must go on.
             module = await off_loop(lambda: importlib.import_module("mcpledger.actors.auth.client"))
-            keeper, entry = self._keeper, (self._server, self._url, self.settings, self.login)
+            keeper, entry = self._keeper, (self._server, self._endpoint, self.settings, self.login)
             self._client = self._client or module.Client(
                 *entry, keeper.vault, keeper.redactor, keeper.project
             )

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from mcp.client import oauth
 
 from mcpledger.actors.auth.settings import OAuthSettings
-from mcpledger.actors.auth.steps import discover_provider, http_client, registered
+from mcpledger.actors.auth.steps import HttpClients, discover_provider, registered
 from mcpledger.actors.auth.vault import Learn
 
 _ASSERTION_S = 300
@@ -26,8 +26,8 @@ _CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512", "se
 
 
 class Proofs:
-    def __init__(self, settings: OAuthSettings, project: Path, learn: Learn) -> None:
-        self._settings, self._project, self._learn = settings, project, learn
+    def __init__(self, settings: OAuthSettings, project: Path, learn: Learn, http: HttpClients) -> None:
+        self._settings, self._project, self._learn, self._http = settings, project, learn, http
 
     async def assertion(self, _context: object = None) -> str:
         """A file is read each time, since a platform replaces its workloads' tokens as they age."""
@@ -75,8 +75,8 @@ class Proofs:
         """Trade an ID token for the identity provider's grant to one server (RFC 8693)."""
         issuer, id_token = self._settings.idp_issuer, await identity()
         granted = await oauth.OAuthSteps().request_tokens(
-            oauth.StepContext(server_url=issuer, http_client_factory=http_client),
-            await discover_provider(issuer),
+            oauth.StepContext(server_url=issuer, http_client_factory=self._http),
+            await discover_provider(issuer, self._http),
             self.provider_client(),
             wanted.scopes,
             grant_type="urn:ietf:params:oauth:grant-type:token-exchange",

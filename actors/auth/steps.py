@@ -4,7 +4,7 @@ import base64
 import json
 import re
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from urllib.parse import quote, quote_plus
@@ -17,9 +17,11 @@ from mcpledger.actors.auth.failures import AuthFailure, Outcome
 from mcpledger.actors.auth.settings import is_safe_url
 from mcpledger.actors.auth.vault import Learn, Vault
 from mcpledger.actors.transports import network
-from mcpledger.actors.transports.base import Unusable
+from mcpledger.actors.transports.http_connections import ConnectionPool
 from mcpledger.events.redaction import Redactor
 from mcpledger.events.version import __version__
+
+HttpClients = Callable[[], httpx2.AsyncClient]
 
 _FETCH_S = 30
 _METADATA_BYTES_MAX = 256 * 1024
@@ -51,11 +53,12 @@ class Steps(oauth.OAuthSteps):
         self.issuer, self.scopes = "", list[str]()  # Of the last sign-in that was started.
 
     async def discover(self, ctx: oauth.StepContext, /) -> oauth.Discovery:
+        assert ctx.http_client_factory is not None
         if self._is_provider:
-            return await discover_provider(ctx.server_url)
+            return await discover_provider(ctx.server_url, ctx.http_client_factory)
         if not self._metadata_url:
             return await super().discover(ctx)
-        server = await _fetch_metadata(self._metadata_url)
+        server = await _fetch_metadata(self._metadata_url, ctx.http_client_factory)
         # A client with endpoints of its own makes the SDK check the URLs and fetch nothing.
         bare = oauth.AuthorizationServerMetadata(issuer=server.issuer, token_endpoint=server.issuer)
         client = oauth.RegisteredClient(issuer=server.issuer, client_id="", metadata=bare)
@@ -107,33 +110,12 @@ class RedactingTokenStore:
         return value
 
 
-class _Routed(httpx2.AsyncBaseTransport):
-    """Takes the proxy and the certificate authorities that the server's own requests take."""
-
-    def __init__(self) -> None:
-        self._used: list[httpx2.AsyncHTTPTransport] = []
-
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        try:
-            tls = network.tls_context() if request.url.scheme == "https" else False
-            route = network.proxy_for(str(request.url))
-            proxy = httpx2.Proxy(route, ssl_context=network.tls_to_proxy(route)) if route else None
-            transport = httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy)
-        except Unusable as error:
-            raise httpx2.ConnectError(str(error)) from None
-        except (ValueError, ImportError, httpx2.InvalidURL):
-            raise httpx2.ConnectError("the proxy cannot be used") from None
-        self._used.append(transport)
-        return await transport.handle_async_request(request)
-
-    async def aclose(self) -> None:
-        for transport in self._used:
-            await transport.aclose()
-
-
-def http_client() -> httpx2.AsyncClient:
-    agent = {"User-Agent": f"mcpledger/{__version__}"}
-    return httpx2.AsyncClient(transport=_Routed(), trust_env=False, headers=agent)
+def http_client(variables: Mapping[str, str]) -> httpx2.AsyncClient:
+    """Make a client that uses the same proxy and certificate authorities as the server's own requests."""
+    pool = ConnectionPool(network.Network(variables))
+    return httpx2.AsyncClient(
+        transport=pool, trust_env=False, headers={"User-Agent": f"mcpledger/{__version__}"}
+    )
 
 
 def registered(issuer: str, client_id: str, secret: str, learn: Learn) -> oauth.RegisteredClient:
@@ -144,8 +126,8 @@ def registered(issuer: str, client_id: str, secret: str, learn: Learn) -> oauth.
     return oauth.RegisteredClient(issuer=issuer, client_id=client_id, client_secret=secret or None)
 
 
-async def discover_provider(issuer: str) -> oauth.Discovery:
-    server = await _fetch_metadata(f"{issuer.rstrip('/')}/.well-known/openid-configuration")
+async def discover_provider(issuer: str, http: HttpClients) -> oauth.Discovery:
+    server = await _fetch_metadata(f"{issuer.rstrip('/')}/.well-known/openid-configuration", http)
     if server.issuer.rstrip("/") != issuer.rstrip("/"):
         raise oauth.OAuthError(f"the identity provider {issuer} calls itself {server.issuer!r:.200}")
     return oauth.Discovery(authorization_server=server, resource=issuer)
@@ -185,11 +167,11 @@ def _words(error: oauth.OAuthError, redactor: Redactor) -> str:
     return text + _ADVICE.get(error.reason, "")
 
 
-async def _fetch_metadata(url: str) -> oauth.AuthorizationServerMetadata:
+async def _fetch_metadata(url: str, http: HttpClients) -> oauth.AuthorizationServerMetadata:
     place, body = network.without_secrets(url), b""
     try:
         with trio.fail_after(_FETCH_S) as scope:
-            async with http_client() as client, client.stream("GET", url, timeout=None) as response:
+            async with http() as client, client.stream("GET", url, timeout=None) as response:
                 async for chunk in response.aiter_bytes():
                     body += chunk
                     if len(body) > _METADATA_BYTES_MAX:

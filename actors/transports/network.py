@@ -1,4 +1,4 @@
-"""The way to a URL: the proxy, the certificate authorities and the headers that every request carries."""
+"""Opens every outgoing connection: for HTTP, WebSocket and OAuth, with one choice of proxy and trust."""
 
 import base64
 import functools
@@ -6,31 +6,128 @@ import ipaddress
 import os
 import socket
 import ssl
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from urllib.parse import SplitResult, unquote, urlsplit
-from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+from urllib.parse import unquote, urlsplit
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 import certifi
+import h11
+import httpx2
+import trio
 
-from mcpledger.actors.platforms import KEEPALIVE as KEEPALIVE
+from mcpledger.actors.platforms import KEEPALIVE
 from mcpledger.actors.transports.base import Unusable, Wiring
 from mcpledger.events.version import __version__
 
-CONNECT_S = 10
-_FRAMING = ("content-length", "transfer-encoding")  # Pasted from some request, they fit no other.
+_CONNECT_S = 10
+_SECURE_SCHEMES = ("https", "wss")
+_FRAMING_HEADERS = ("content-length", "transfer-encoding")  # Pasted from one request, they fit no other.
+
+
+class Network:
+    """The proxies and certificate authorities that a server's environment variables select."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self._variables = variables
+
+    def proxy_for(self, url: httpx2.URL) -> httpx2.URL | None:
+        """Return the proxy through which to reach a URL. Raises `Unusable` if its variable is malformed."""
+        name = "HTTPS_PROXY" if url.scheme in _SECURE_SCHEMES else "HTTP_PROXY"
+        name = name if self._proxy_variable(name) else "ALL_PROXY"
+        value = self._proxy_variable(name)
+        if not value or is_loopback(url.host) or _bypasses_proxy(url, self._proxy_variable("NO_PROXY")):
+            return None
+        with suppress(httpx2.InvalidURL):
+            proxy = httpx2.URL(value if "://" in value else f"http://{value}")
+            has_address = proxy.host and (proxy.port is None or 0 < proxy.port < 65_536)
+            if proxy.scheme in ("http", "https") and has_address and "@" not in _after_address(proxy):
+                return proxy
+        # The value is not shown, because there is no telling which part of it is a password.
+        raise Unusable(
+            f"{name} is not the URL of an http or https proxy. "
+            "To fix: correct it, and percent-encode any `/`, `?` or `#` in its password",
+            permanent=True,
+        )
+
+    def describe_proxy(self, url: httpx2.URL) -> str:
+        """Return the address of a URL's proxy without its login, or "" for a direct connection."""
+        proxy = self.proxy_for(url)
+        return f"{proxy.scheme}://{proxy.netloc.decode()}" if proxy else ""
+
+    def tls_context(self) -> ssl.SSLContext:
+        """Return a context that trusts the public authorities and those that the variables name."""
+        files = tuple(filter(None, map(self._variables.get, ("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"))))
+        return _tls_context(files, self._variables.get("SSL_CERT_DIR") or None)
+
+    async def connect(self, url: httpx2.URL) -> trio.abc.Stream:
+        """Open a stream for requests to a URL. Raises `Unusable`, before anything is sent to the server.
+
+        An `http` URL's stream ends at its proxy, if it has one, because most proxies refuse a tunnel to
+        port 80. For every other scheme it ends at the server.
+        """
+        proxy = self.proxy_for(url)
+        try:
+            with trio.fail_after(_CONNECT_S):
+                return await self._open(url, proxy)
+        except (OSError, ValueError, trio.BrokenResourceError, trio.TooSlowError, h11.ProtocolError) as error:
+            cause = "timed out" if isinstance(error, trio.TooSlowError) else describe(error)
+            through = f" through {self.describe_proxy(url)}" if proxy else ""
+            raise Unusable(
+                f"cannot connect to {url.netloc.decode()}{through}: {cause}",
+                permanent=any(isinstance(link, ssl.SSLCertVerificationError) for link in _causes(error)),
+            ) from None
+
+    def _proxy_variable(self, name: str) -> str:
+        # As in curl, the lower-case spelling wins.
+        return self._variables.get(name.lower(), self._variables.get(name, "")).strip()
+
+    async def _open(self, url: httpx2.URL, proxy: httpx2.URL | None) -> trio.abc.Stream:
+        first_hop = proxy or url
+        tcp = await trio.open_tcp_stream(first_hop.raw_host.decode(), _port(first_hop))
+        try:
+            for option in KEEPALIVE:
+                tcp.setsockopt(*option)
+            stream = await self._start_tls(tcp, first_hop)
+            if proxy is None or url.scheme == "http":
+                return stream
+            await _open_tunnel(stream, url, proxy)
+            return await self._start_tls(stream, url)
+        except BaseException:
+            await trio.aclose_forcefully(tcp)
+            raise
+
+    async def _start_tls(self, stream: trio.abc.Stream, url: httpx2.URL) -> trio.abc.Stream:
+        if url.scheme not in _SECURE_SCHEMES:
+            return stream
+        hostname = url.raw_host.decode().removesuffix(".")
+        secured = trio.SSLStream(stream, self.tls_context(), server_hostname=hostname, https_compatible=True)
+        await secured.do_handshake()
+        return secured
+
+
+def parse_url(wiring: Wiring) -> httpx2.URL:
+    try:
+        return httpx2.URL(wiring.endpoint.url)
+    except httpx2.InvalidURL as error:
+        raise Unusable(f"its URL cannot be used: {error}", permanent=True) from None
 
 
 def request_headers(wiring: Wiring) -> dict[str, str]:
-    """By lower-case name, so that a later source replaces an earlier one however it spells the name."""
+    """Return the headers of every request. Names are lower case, so a later source replaces an earlier."""
     headers = {"user-agent": f"mcpledger/{__version__}"}
     if "@" in wiring.endpoint.url and (url := urlsplit(wiring.endpoint.url)).username is not None:
-        login = f"{unquote(url.username)}:{unquote(url.password or '')}"
-        headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+        headers["authorization"] = _basic_login(unquote(url.username), unquote(url.password or ""))
     for source in (wiring.endpoint.headers, wiring.credentials.headers()):
         headers.update(
-            (name.lower(), value) for name, value in source.items() if name.lower() not in _FRAMING
+            (name.lower(), value) for name, value in source.items() if name.lower() not in _FRAMING_HEADERS
         )
     return headers
+
+
+def proxy_headers(proxy: httpx2.URL) -> list[tuple[bytes, bytes]]:
+    login = _basic_login(proxy.username, proxy.password).encode()
+    return [(b"proxy-authorization", login)] if proxy.userinfo else []
 
 
 def is_loopback(host: str) -> bool:
@@ -40,49 +137,15 @@ def is_loopback(host: str) -> bool:
         return f".{host.lower().rstrip('.')}".endswith(".localhost")
 
 
-def proxy_for(url: str) -> str | None:
-    """From HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY, in either case. Raises `Unusable`."""
-    parts, proxies = urlsplit(url), getproxies_environment()
-    if is_loopback(parts.hostname or "") or _is_exempt(parts, proxies.get("no", "")):
-        return None
-    own = "https" if parts.scheme in ("https", "wss") else "http"
-    kind = own if own in proxies else "all"
-    proxy = proxies.get(kind, "").strip()
-    if not proxy:
-        return None
-    proxy = proxy if "://" in proxy else f"http://{proxy}"
-    with suppress(ValueError):
-        route = urlsplit(proxy)
-        if route.hostname and route.port != 0 and "@" not in route.path + route.query + route.fragment:
-            return proxy
-    # Not its value, since nothing says which part of that is a password.
-    cause = (
-        f"{kind.upper()}_PROXY is no proxy's URL; a `/`, `?` or `#` in its password needs percent-encoding"
-    )
-    raise Unusable(cause, permanent=True)
-
-
 def without_secrets(url: str) -> str:
-    """For messages: a URL's login and query are where tokens hide."""
+    """Return a URL for use in a message, without the login and query, which may hold tokens."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
-def tls_context() -> ssl.SSLContext:
-    """The public authorities, and beside them those that the environment names."""
-    files = tuple(filter(None, map(os.environ.get, ("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"))))
-    return _tls_context(files, os.environ.get("SSL_CERT_DIR") or None)
-
-
-def tls_to_proxy(proxy: str) -> ssl.SSLContext | None:
-    """Unless it is told otherwise, httpx checks an https proxy against authorities of its own."""
-    return tls_context() if urlsplit(proxy).scheme == "https" else None
-
-
 def describe(error: BaseException) -> str:
-    """The innermost cause, which libraries wrap in several layers that say less."""
-    while inner := error.exceptions[0] if isinstance(error, BaseExceptionGroup) else _cause_of(error):
-        error = inner
+    """Describe an error by its innermost cause, because the layers that libraries add say less."""
+    *_, error = _causes(error)
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate was refused: {error.verify_message}"
     if isinstance(error, OSError) and not isinstance(error, ssl.SSLError | socket.gaierror) and error.errno:
@@ -90,25 +153,57 @@ def describe(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
-def _is_exempt(url: SplitResult, no_proxy: str) -> bool:
-    """urllib knows only names and commas. People also write `*.name`, address ranges and spaces."""
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """Yield an error and the chain of errors that led to it."""
+    yield error
+    if isinstance(error, BaseExceptionGroup):
+        yield from _causes(error.exceptions[0])
+    elif not isinstance(error, Unusable):  # Its own message is already the clearest.
+        cause = error.__cause__ or error.__context__
+        if isinstance(cause, Exception) and not isinstance(cause, BlockingIOError):
+            yield from _causes(cause)
+
+
+async def _open_tunnel(stream: trio.abc.Stream, url: httpx2.URL, proxy: httpx2.URL) -> None:
+    target = b"%b:%d" % (b"[%b]" % url.raw_host if b":" in url.raw_host else url.raw_host, _port(url))
+    headers = [(b"host", target), *proxy_headers(proxy)]
+    http = h11.Connection(h11.CLIENT)
+    await stream.send_all(http.send(h11.Request(method="CONNECT", target=target, headers=headers)))
+    while not isinstance(response := http.next_event(), h11.Response):
+        if response is h11.NEED_DATA:
+            http.receive_data(bytes(await stream.receive_some()))
+    if not 200 <= response.status_code < 300:
+        raise ConnectionError(f"the proxy answered HTTP {response.status_code}")
+
+
+def _bypasses_proxy(url: httpx2.URL, no_proxy: str) -> bool:
+    # urllib knows only names and commas. People also write `*.name`, address ranges and spaces.
     entries = no_proxy.replace(",", " ").split()
     for entry in entries:
         with suppress(ValueError):
-            if ipaddress.ip_address(url.hostname or "") in ipaddress.ip_network(entry, strict=False):
+            if ipaddress.ip_address(url.host) in ipaddress.ip_network(entry, strict=False):
                 return True
     names = ",".join(entry.removeprefix("*.") for entry in entries)
-    return "*" in entries or proxy_bypass_environment(url.netloc.rpartition("@")[2], {"no": names})
+    return "*" in entries or proxy_bypass_environment(f"{url.raw_host.decode()}:{_port(url)}", {"no": names})
 
 
-def _cause_of(error: BaseException) -> BaseException | None:
-    cause = error.__cause__ or error.__context__
-    return cause if isinstance(cause, Exception) and not isinstance(cause, BlockingIOError) else None
+def _after_address(url: httpx2.URL) -> str:
+    """Return the path, query and fragment, where the rest of an unescaped password ends up."""
+    return url.raw_path.decode() + url.fragment
+
+
+def _basic_login(user: str, password: str) -> str:
+    return f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"
+
+
+def _port(url: httpx2.URL) -> int:
+    return url.port or (443 if url.scheme in _SECURE_SCHEMES else 80)
 
 
 @functools.cache
 def _tls_context(files: tuple[str, ...], folder: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context()
+    context.set_alpn_protocols(["http/1.1"])
     context.load_verify_locations(certifi.where(), folder)
     for file in files:
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 
-import httpx
+import httpx2
 import trio
 
 from mcpledger.actors.transports.base import Outgoing, Transport, Wiring
@@ -107,7 +107,7 @@ class StreamableHttpTransport(Transport):
         return self._posts if outgoing is not None and outgoing.is_call else nullcontext()
 
     async def _receive(
-        self, exchange: _Exchange, outgoing: Outgoing | None, response: httpx.Response
+        self, exchange: _Exchange, outgoing: Outgoing | None, response: httpx2.Response
     ) -> bool:
         """Returns whether the sink has been told how the exchange ended."""
         kind = media_type(response)
@@ -133,7 +133,7 @@ class StreamableHttpTransport(Transport):
             await self._read_json(exchange, response)
         return True
 
-    async def _read_json(self, exchange: _Exchange, response: httpx.Response) -> None:
+    async def _read_json(self, exchange: _Exchange, response: httpx2.Response) -> None:
         body = MessageBuffer(self.limits.message_bytes_max)
 
         def take(chunk: bytes) -> bool:
@@ -147,7 +147,7 @@ class StreamableHttpTransport(Transport):
         elif not self.sink.message(data, exchange.id):
             self.sink.rejected(exchange.id, response.status_code, b"the body holds no answer to the request")
 
-    async def _read_events(self, exchange: _Exchange, response: httpx.Response) -> None:
+    async def _read_events(self, exchange: _Exchange, response: httpx2.Response) -> None:
         parser = EventParser(self.limits.message_bytes_max, exchange.last_event)
 
         def take(chunk: bytes) -> bool:

@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 
 import h11
-import httpx
+import httpx2
 import trio
 import wsproto.utilities
 from trio_websocket import ConnectionClosed, WebSocketConnection, wrap_client_stream
@@ -12,7 +12,6 @@ from trio_websocket import ConnectionClosed, WebSocketConnection, wrap_client_st
 from mcpledger.actors.transports import network
 from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiring
 from mcpledger.actors.transports.channel import deliver
-from mcpledger.actors.transports.tunnel import open_stream
 
 _READ_BYTES = 64 * 1024
 _REFUSAL_S = 0.5  # For its body. The status alone says enough.
@@ -22,7 +21,7 @@ _BROKEN, _TOO_BIG = 1006, 1009
 
 class _Refused(Exception):
     def __init__(self, answer: h11.Response, body: bytes) -> None:
-        self.status, self.headers, self.body = answer.status_code, httpx.Headers(list(answer.headers)), body
+        self.status, self.headers, self.body = answer.status_code, httpx2.Headers(list(answer.headers)), body
 
 
 class _Upgrading(trio.abc.Stream):
@@ -32,6 +31,7 @@ class _Upgrading(trio.abc.Stream):
     """
 
     def __init__(self, stream: trio.abc.Stream, headers: list[tuple[bytes, bytes]]) -> None:
+        self.bytes_received = 0
         self._stream, self._is_upgraded = stream, False
         self._http = h11.Connection(h11.CLIENT)
         try:
@@ -52,7 +52,9 @@ class _Upgrading(trio.abc.Stream):
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
         if self._is_upgraded:
-            return await self._stream.receive_some(max_bytes)
+            chunk = await self._stream.receive_some(max_bytes)
+            self.bytes_received += len(chunk)
+            return chunk
         received = bytearray()
         try:
             while _is_interim(answer := await self._next_event(received)):
@@ -61,7 +63,7 @@ class _Upgrading(trio.abc.Stream):
             raise Unusable("the WebSocket handshake got no HTTP answer") from None
         if isinstance(answer, h11.Response):
             raise _Refused(answer, await self._read_body())
-        self._is_upgraded = True
+        self._is_upgraded, self.bytes_received = True, len(received)
         return received
 
     async def aclose(self) -> None:
@@ -88,18 +90,19 @@ def _is_interim(answer: object) -> bool:
 
 
 class WebSocketTransport(Transport):
+    """Connects to a `ws` or `wss` URL."""
+
+    _stream: _Upgrading
+
     def __init__(self, wiring: Wiring) -> None:
         super().__init__(wiring)
-        try:
-            self._url = httpx.URL(wiring.endpoint.url)
-        except httpx.InvalidURL as error:
-            raise Unusable(f"its URL cannot be used: {error}", permanent=True) from None
-        self._proxy = network.proxy_for(wiring.endpoint.url)
+        self._url = network.parse_url(wiring)
+        self._network = network.Network(wiring.endpoint.env)
         self._queue, self._unsent = trio.open_memory_channel[bytes](math.inf)
         self._is_open = False
 
     async def run(self) -> None:
-        stream = await open_stream(self._url, self._proxy)
+        stream = await self._network.connect(self._url)
         talking = trio.CancelScope(shield=True)  # Outlasts this task's cancellation, to close in good order.
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._talk, stream, talking)
@@ -118,7 +121,7 @@ class WebSocketTransport(Transport):
                 async with trio.open_nursery() as nursery:
                     socket = await self._upgrade(nursery, stream)
                     self._is_open = True
-                    self.sink.opened(route=network.without_secrets(self._proxy) if self._proxy else "")
+                    self.sink.opened(route=self._network.describe_proxy(self._url))
                     nursery.start_soon(self._read, socket)
                     await self._write(socket)
                     scope.cancel()
@@ -131,9 +134,10 @@ class WebSocketTransport(Transport):
         named = network.request_headers(self.wiring)
         host = named.pop("host", self._url.netloc.decode())
         headers = [(name.encode(), value.strip().encode()) for name, value in named.items()]
+        self._stream = _Upgrading(stream, headers)
         return await wrap_client_stream(
             nursery,
-            _Upgrading(stream, headers),  # type: ignore[arg-type]
+            self._stream,  # type: ignore[arg-type]
             host,
             self._url.raw_path.decode(),
             subprotocols=["mcp"],
@@ -149,14 +153,17 @@ class WebSocketTransport(Transport):
         await socket.aclose()
 
     async def _read(self, socket: WebSocketConnection) -> None:
-        bytes_max = self.limits.message_bytes_max
+        bytes_max, delivered = self.limits.message_bytes_max, 0
         try:
             while True:
-                deliver(self.sink, await socket.get_message(), bytes_max)
+                message = await socket.get_message()
+                delivered += len(message)
+                deliver(self.sink, message, bytes_max)
                 await self.sink.room()
         except ConnectionClosed as closed:
             code, words = (closed.reason.code, closed.reason.reason or "") if closed.reason else (_BROKEN, "")
-        if code == _TOO_BIG and str(_TOLERANCE * bytes_max) in words:  # The limit on this side.
+        # Either side may close with this code. It was ours if that much arrived and was never delivered.
+        if code == _TOO_BIG and self._stream.bytes_received - delivered > _TOLERANCE * bytes_max:
             self.sink.oversize(b"", b"")
         elif code == _BROKEN:
             self.sink.lost("the connection broke")

@@ -116,9 +116,7 @@ class Accounts(Gating):
             return HelperCredentials(endpoint.headers_helper, self._redactor)
         if spec.auth != "oauth":
             return super()._credentials(server, spec, endpoint)
-        self._oauth[server] = OAuthCredentials(
-            server, endpoint.url, read_settings(endpoint.oauth), self._keeper
-        )
+        self._oauth[server] = OAuthCredentials(server, endpoint, read_settings(endpoint.oauth), self._keeper)
         return self._oauth[server]
 
     def _account(self, server: str, planned: PlannedServer) -> str:

@@ -1,9 +1,11 @@
 """Proxies and certificate authorities."""
 
+import os
 from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
+from httpx2 import URL
 
 import mcpledger
 from mcpledger.actors.transports import network
@@ -11,6 +13,8 @@ from mcpledger.actors.transports.base import Unusable
 from tests.certificates import FAR, make_certificate, over_tls
 from tests.support import Fault, FaultyServer, events, hosting
 from tests.transports.wires import listening, relay
+
+NETWORK = network.Network(os.environ)
 
 
 @pytest.mark.parametrize("variable", ["HTTP_PROXY", "http_proxy"])
@@ -39,8 +43,8 @@ async def test_fault_19_loopback_never_takes_the_proxy(monkeypatch):
 def test_fault_19_no_proxy_is_honoured_in_both_spellings(monkeypatch, variable):
     monkeypatch.setenv("HTTPS_PROXY", "127.0.0.1:9")
     monkeypatch.setenv(variable, "localhost, .corp.invalid")
-    assert network.proxy_for("https://mcp.corp.invalid:8443/x") is None
-    assert network.proxy_for("https://mcp.other.invalid/x") == "http://127.0.0.1:9"
+    assert NETWORK.proxy_for(URL("https://mcp.corp.invalid:8443/x")) is None
+    assert NETWORK.proxy_for(URL("https://mcp.other.invalid/x")) == "http://127.0.0.1:9"
 
 
 @pytest.mark.parametrize(
@@ -59,7 +63,7 @@ def test_fault_19_no_proxy_is_honoured_in_both_spellings(monkeypatch, variable):
 def test_fault_19_no_proxy_is_read_as_people_write_it(monkeypatch, no_proxy, host, is_exempt):
     monkeypatch.setenv("ALL_PROXY", "127.0.0.1:9")
     monkeypatch.setenv("NO_PROXY", no_proxy)
-    assert (network.proxy_for(f"https://{host}/x") is None) == is_exempt
+    assert (NETWORK.proxy_for(URL(f"https://{host}/x")) is None) == is_exempt
 
 
 @pytest.mark.parametrize(
@@ -67,8 +71,8 @@ def test_fault_19_no_proxy_is_read_as_people_write_it(monkeypatch, no_proxy, hos
 )
 def test_fault_19_a_broken_proxy_variable_is_named_and_not_quoted(monkeypatch, proxy):
     monkeypatch.setenv("HTTPS_PROXY", proxy)
-    with pytest.raises(Unusable, match=r"^HTTPS_PROXY is no proxy's URL; [^:@]*$"):
-        network.proxy_for(f"https://{FAR}/")
+    with pytest.raises(Unusable, match=r"^HTTPS_PROXY is not the URL of (?!.*(hid|127|::1))"):
+        NETWORK.proxy_for(URL(f"https://{FAR}/"))
 
 
 async def test_headers_pasted_from_another_request_do_not_break_the_framing():
@@ -103,9 +107,10 @@ async def test_fault_19_a_private_authority_is_added_to_the_public_ones(nursery,
             assert len(events(host, "pending")) == 1
             monkeypatch.setenv("SSL_CERT_FILE", certificate)
             monkeypatch.setenv("SSL_CERT_DIR", "")  # Empty is unset.
-            await host.reconnect("s")
+            await host.reload()
+            await host.wait_ready()
             assert host.status()["s"].state == "connected"
-    assert len(network.tls_context().get_ca_certs()) > 50
+    assert len(NETWORK.tls_context().get_ca_certs()) > 50
 
 
 async def test_fault_18_a_redirect_that_drops_encryption_is_refused(nursery, certificate, monkeypatch):
