@@ -96,14 +96,29 @@ class Fitted:
 
 
 def blocks_for_model(result: ToolResult) -> list[Block]:
-    """Structured content stands in for the text, which by the protocol repeats it."""
-    if result.structured_content is None or result.is_error:
-        return result.content or [text_block(result.text)]
+    """A result's content and its structured content, without any text that only repeats the structure."""
     structured = result.structured_content
-    if isinstance(structured, dict) and list(structured.values()) == [result.text]:
-        return result.content  # It only wraps the text, which is shorter and keeps its lines.
-    others = [block for block in result.content if block.get("type") != "text"]
-    return [text_block(msgspec.json.encode(structured).decode()), *others]
+    if structured is None:
+        return result.content
+    members = list(structured.values()) if isinstance(structured, dict) else []
+    if members == [result.text]:
+        return result.content  # The structure only wraps the text, which is shorter and keeps its lines.
+    # SDKs wrap a value that is no object as {"result": value}, and write a list as one block per item.
+    wrapped = members if len(members) == 1 else []
+    texts = [text_at(block, "text") for block in result.content if block.get("type") == "text"]
+    items = next((value for value in (structured, *wrapped) if isinstance(value, list)), [])
+    repeats = {text for text in texts if any(_repeats(text, value) for value in (structured, *wrapped))}
+    if len(items) == len(texts) and all(map(_repeats, texts, items)):
+        repeats.update(texts)
+    kept = [b for b in result.content if b.get("type") != "text" or text_at(b, "text") not in repeats]
+    return [*kept, text_block(msgspec.json.encode(structured).decode())]
+
+
+def _repeats(text: str, value: Any) -> bool:
+    try:
+        return bool(text == value or msgspec.json.decode(text) == value)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return False
 
 
 def own_limit(definition: dict[str, Any]) -> int | None:

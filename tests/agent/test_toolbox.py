@@ -42,7 +42,7 @@ async def test_the_anthropic_format():
             "description": "Mirror.",
             "input_schema": schema,
         }
-        structured = text("said twice") | {"structuredContent": {"n": 1}}
+        structured = text('{ "n": 1 }') | {"structuredContent": {"n": 1}}
         (answer,) = await box.respond(
             uses(*(("mcp__s__t", one) for one in ({"content": blocks}, {}, structured)))
         )
@@ -54,6 +54,28 @@ async def test_the_anthropic_format():
             text('{"n":1}')["content"],
         ]
         assert await box.respond(SimpleNamespace(content=[SimpleNamespace(type="text", text="Done.")])) == []
+
+
+@pytest.mark.parametrize(
+    ("texts", "structured", "is_error", "expected"),
+    [
+        (["Only the first page."], {"rows": [1]}, False, 'Only the first page.\n{"rows":[1]}'),
+        (['{\n "n": 1\n}', "Stale."], {"n": 1}, False, 'Stale.\n{"n":1}'),
+        (['{"n": 2}'], {"n": 1}, False, '{"n": 2}\n{"n":1}'),
+        (["Refused."], {"retry_s": 5}, True, 'Refused.\n{"retry_s":5}'),
+        (["a\nb"], {"result": "a\nb"}, False, "a\nb"),
+        (["7"], {"result": 7}, False, '{"result":7}'),
+        (["a", '{"b": 1}'], {"result": ["a", {"b": 1}]}, False, '{"result":["a",{"b":1}]}'),
+        ([], {"n": 1}, False, '{"n":1}'),
+    ],
+)
+async def test_text_is_dropped_only_if_it_repeats_the_structured_content(
+    texts, structured, is_error, expected
+):
+    content = [{"type": "text", "text": line} for line in texts]
+    async with hosted(mirror()) as host:
+        result = {"content": content, "structuredContent": structured, "isError": is_error}
+        assert (await host.toolbox().call("mcp__s__t", result)).text == expected
 
 
 async def test_the_openai_format():
