@@ -1,10 +1,14 @@
-"""JSON files as people save them: with a byte-order mark, comments or trailing commas."""
+"""Reads JSON files as people save them: with a byte-order mark, comments or trailing commas.
+
+Text is rewritten as strict JSON and handed to `json`. The JSON5 libraries are either slow, or drop repeated
+keys, read 1.10 as 1.1 and "C:\\Program Files" as "C:Program Files" without a word.
+"""
 
 import json
 import os
 import re
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
@@ -14,14 +18,17 @@ from mcpledger.config.options import is_json_text
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.kinds import Event
 from mcpledger.events.kinds.gates import ConfigWarning
-from mcpledger.events.limits import KIB, MIB
+from mcpledger.events.limits import MIB
 
 FILE_BYTES_MAX = 256 * MIB
-_JSON5_CHARS_MAX = 32 * KIB  # The JSON5 library takes about a second for this much.
-_STRING = r'"(?:[^"\\\n]++|\\.)*+"?|\'(?:[^\'\\\n]++|\\.)*+\'?'
-_STRING_OR_COMMENT = re.compile(rf"{_STRING}|//[^\r\n]*|/\*(?s:.*?)\*/|/\*(?s:.*)")
-_STRING_OR_LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[\]}}])")
-_BEFORE_STRAY_BACKSLASH = re.compile(r"""(?:[^\\]|\\["'\\/bfnrt]|\\u[0-9a-fA-F]{4})*+(?=\\)""")
+_COMMENT = r"//[^\r\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
+_GAP = rf"(?>\s++|{_COMMENT})*+"
+# One match is a run of strict JSON, then the first thing that is not.
+_EXTENSION = re.compile(
+    rf"""(?P<strict>(?:"(?:[^"\\\n]++|\\.)*+"?|[^"'/,\w$]++|,(?!{_GAP}[\]}}])|[\w$]++(?!\s*+:)|/(?![/*]))*+)
+    (?:(?P<comment>{_COMMENT})|,|(?P<key>[\w$]++)|'(?P<quoted>(?:[^'\\\n]++|\\.)*+)'|(?P<rest>'.*|\Z))""",
+    re.VERBOSE,
+)
 
 
 class UnreadableFile(ConfigError):
@@ -35,7 +42,7 @@ class UnreadableFile(ConfigError):
 
 @dataclass
 class Notes:
-    """What reading brought to light, each with the server that it concerns, or with none."""
+    """Collects warnings and other findings, each with the name of the server it concerns, or with ""."""
 
     found: list[tuple[str, Event]] = field(default_factory=list)
     skipped: list[UnreadableFile] = field(default_factory=list)
@@ -49,12 +56,12 @@ class Notes:
 
 
 def storable(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which the log cannot hold."""
+    """Escape lone surrogates, which JSON can express and the log cannot store."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def read_bytes(path: Path, *, pipes: bool = False) -> bytes | None:
-    """None if there is no such file. A repository could link to a device, so pipes are opt-in."""
+    """A file's contents, or None if it is missing. Pipes are opt-in: a repository could link to one."""
     try:
         path.stat()
         if path.is_dir() or not (pipes or path.is_file()):
@@ -83,7 +90,7 @@ def decode(data: bytes, file: object) -> str:
 
 
 def read_text(path: Path, *, pipes: bool = False) -> str:
-    """Of a file that somebody named, so that a missing one is an error."""
+    """The text of a file that must exist."""
     data = read_bytes(path, pipes=pipes)
     if data is None:
         raise UnreadableFile(path, "there is no such file")
@@ -103,12 +110,17 @@ def read_or_warn(path: Path, notes: Notes) -> dict[str, Any]:
         return {}
 
 
-def read_given(given: str, label: str, notes: Notes) -> tuple[str, dict[str, Any]]:
-    """A file or JSON text that the caller named, and what to call it."""
-    if is_json_text(given):
-        return label, parse_object(given, label, notes)
-    path = Path(os.path.expanduser(given)).absolute()
-    return str(path), parse_object(read_text(path, pipes=True), path, notes)
+def read_given(argument: str, label: str, notes: Notes) -> tuple[str, dict[str, Any]]:
+    """Parse an argument that is a path or JSON text. Returns its name for messages, and its object."""
+    file, text = argument_text(argument, label)
+    return file, parse_object(text, file, notes)
+
+
+def argument_text(argument: str, label: str) -> tuple[str, str]:
+    if is_json_text(argument):
+        return label, argument
+    path = Path(os.path.expanduser(argument)).absolute()
+    return str(path), read_text(path, pipes=True)
 
 
 def parse_object(text: str, file: object, notes: Notes) -> dict[str, Any]:
@@ -122,8 +134,9 @@ def parse_object(text: str, file: object, notes: Notes) -> dict[str, Any]:
     if not text.strip():
         raise UnreadableFile(file, "it is empty")
     try:
-        # Decimal keeps a number's spelling: a version 1.10 must not reach a server as 1.1.
-        value = _parse(text, file, object_pairs_hook=build, parse_float=Decimal)
+        value = _loads(text, build)
+    except json.JSONDecodeError as error:
+        raise UnreadableFile(file, _syntax_error(text, error)) from None
     except RecursionError:
         raise UnreadableFile(file, "it is nested too deeply") from None
     except (ValueError, ArithmeticError):
@@ -136,64 +149,57 @@ def parse_object(text: str, file: object, notes: Notes) -> dict[str, Any]:
 
 
 def has_comments(text: str) -> bool:
-    return any(token[0][0] == "/" for token in _STRING_OR_COMMENT.finditer(text))
+    return any(match["comment"] for match in _EXTENSION.finditer(text))
 
 
 def kind_of(value: object) -> str:
-    """Names a value's type for a message. The value itself might be a secret."""
+    """A value's type in words, for messages. The value itself might be a secret."""
     kinds = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
     is_number = isinstance(value, int | float | Decimal)
     return kinds.get(type(value), "a number" if is_number else f"a {type(value).__name__}")
 
 
 def as_text(value: object) -> str:
-    """A setting that stands for a variable's value, spelled as in JSON."""
+    """A setting's value as the text of an environment variable, with JSON's `true` and `false`."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _parse(text: str, file: object, **hooks: Any) -> Any:
-    with suppress(json.JSONDecodeError):
-        return json.loads(text, **hooks)
-    # Comments and trailing commas are common, and need not wait for the slow library.
+def _loads(text: str, build: Callable[[Any], dict[str, Any]]) -> Any:
+    # Decimal keeps a number's spelling: a version 1.10 must not reach a server as 1.1.
+    decoder = json.JSONDecoder(object_pairs_hook=build, parse_float=Decimal)
     try:
-        return json.loads(_STRING_OR_LAST_COMMA.sub(_blank, _STRING_OR_COMMENT.sub(_blank, text)), **hooks)
-    except json.JSONDecodeError as error:
-        if len(text) > _JSON5_CHARS_MAX:
-            limit = f"over {_JSON5_CHARS_MAX // KIB} KiB, keys and text need double quotes"
-            raise UnreadableFile(file, f"{_place(text, error.pos)}: {error.msg} ({limit})") from None
-    # JSON5 would quietly read "C:\Program Files" as "C:Program Files".
-    for token in _STRING_OR_COMMENT.finditer(text):
-        if token[0][0] != "/" and (stray := _BEFORE_STRAY_BACKSLASH.match(token[0])):
-            place = _place(text, token.start() + stray.end())
-            raise UnreadableFile(file, f"{place}: a backslash must be written twice (\\\\), or as /")
-    import json5
-
-    value, problem, position = json5.parse(text, **hooks)
-    if problem is None:
-        return value
-    if "recursion" in problem:
-        raise RecursionError
-    raise UnreadableFile(file, f"{_place(text, position)}: {_syntax_cause(text, position)}")
+        return decoder.decode(text)
+    except json.JSONDecodeError:
+        return decoder.decode(_EXTENSION.sub(_as_strict_json, text))
 
 
-def _blank(token: re.Match[str]) -> str:
-    """Strings stay, and so does the place of everything else. A comment that never ends is an error."""
-    is_kept = token[0][0] in "\"'" or (token[0].startswith("/*") and not token[0].endswith("*/"))
-    return token[0] if is_kept else " " * len(token[0])
+def _as_strict_json(match: re.Match[str]) -> str:
+    if match["key"]:
+        return f'{match["strict"]}"{match["key"]}"'
+    if match["quoted"] is not None:
+        requoted = re.sub(
+            r'\\.|"', lambda part: {"\\'": "'", '"': '\\"'}.get(part[0], part[0]), match["quoted"]
+        )
+        return f'{match["strict"]}"{requoted}"'
+    is_unclosed = (match["comment"] or "").startswith("/*") and not match[0].endswith("*/")
+    return match[0] if is_unclosed or match["rest"] is not None else match["strict"].ljust(len(match[0]))
 
 
-def _syntax_cause(text: str, position: int) -> str:
-    if position >= len(text):
-        return "the file ends too early"
-    if re.search("[\u201c\u201d\u2018\u2019]", text[max(0, position - 1) : position + 1]):
-        return "use straight quotes, not typographic ones"
-    if text[position] in "\r\n":
-        return "a quote is not closed"
-    return f"unexpected {text[position]!r}" + (
-        "; is a comma missing before it?" if text[position] == '"' else ""
-    )
-
-
-def _place(text: str, position: int) -> str:
+def _syntax_error(text: str, error: json.JSONDecodeError) -> str:
+    position = error.pos
+    for match in _EXTENSION.finditer(text):  # Adding quotes moved whatever follows them.
+        if match.end() <= position:
+            position -= len(_as_strict_json(match)) - len(match[0])
+    found = text[position : position + 1]
+    if error.msg.startswith("Invalid \\"):
+        cause = "a backslash must be written twice (\\\\), or as /"
+    elif not found or text.startswith("/*", position):
+        cause = "the file ends too early"
+    elif found in "\u201c\u201d\u2018\u2019":
+        cause = "use straight quotes, not typographic ones"
+    elif found in "\r\n" or error.msg.startswith("Unterminated"):
+        cause = "a quote is not closed"
+    else:
+        cause = f"unexpected {found!r}" + ("; is a comma missing before it?" if "','" in error.msg else "")
     line, column = text.count("\n", 0, position) + 1, position - text.rfind("\n", 0, position)
-    return f"line {line}, column {column}"
+    return f"line {line}, column {column}: {cause}"
