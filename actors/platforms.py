@@ -3,12 +3,14 @@
 Locks and the usual folders are left to filelock and platformdirs.
 """
 
+import math
 import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -37,6 +39,10 @@ KEEPALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     for name, value in ((_IDLE, 60), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
     if hasattr(socket, name)
 ]
+
+# The server's input closes at the same moment as the watchdog's, so these are the steps of a normal close.
+_WATCHDOG = 'read _; sleep "$2"; kill -s TERM -- "-$1" || exit; sleep "$2"; kill -s KILL -- "-$1"'
+_WATCHDOG_PIPES = weakref.WeakSet[Any]()
 
 
 def variable(environment: Mapping[str, str], name: str) -> str | None:
@@ -103,6 +109,47 @@ def widen(pipe: Any, size: int) -> None:
 
         with suppress(OSError):
             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, size)
+
+
+class Watchdog:
+    """Ends a server's process group if this process dies without having closed its host.
+
+    That happens on SIGKILL, on a crash, and on SIGTERM in a program with no handler for it. A library must
+    leave signal handlers alone, so a shell waits on a pipe that the kernel closes when this process is gone.
+    It does nothing on Windows, or in a container image without a shell.
+    """
+
+    def __init__(self, leader: int, grace_s: float) -> None:
+        self._shell: subprocess.Popen[bytes] | None = None
+        if sys.platform != "win32":
+            with suppress(OSError):
+                self._shell = subprocess.Popen(
+                    ["/bin/sh", "-c", _WATCHDOG, "mcpledger-watchdog", str(leader), str(math.ceil(grace_s))],
+                    bufsize=0,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    cwd="/",
+                    env={"PATH": f"{os.defpath}:{os.environ.get('PATH', '/')}"},
+                    start_new_session=True,
+                )
+                _WATCHDOG_PIPES.add(self._shell.stdin)
+
+    def close(self) -> None:
+        """Stop watching, once the group has ended."""
+        if self._shell is not None:
+            with self._shell:
+                self._shell.kill()
+
+
+def _close_watchdog_pipes() -> None:
+    for pipe in list(_WATCHDOG_PIPES):
+        pipe.close()
+
+
+if sys.platform != "win32":
+    # A forked worker that kept a copy of a pipe would hide its parent's death.
+    os.register_at_fork(after_in_child=_close_watchdog_pipes)
 
 
 class Tree:

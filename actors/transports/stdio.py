@@ -32,6 +32,7 @@ class StdioTransport(Transport):
         await trio.lowlevel.checkpoint_if_cancelled()
         with trio.CancelScope(shield=True):
             process = self._process = await self._spawn()
+        watchdog = platforms.Watchdog(process.pid, self.limits.stop_grace_ms / 1000)
         async with trio.open_nursery() as nursery:
             # The pipes are read to the last, or a server that logs as it stops would block on them.
             readers = trio.CancelScope(shield=True)
@@ -42,6 +43,7 @@ class StdioTransport(Transport):
             finally:
                 with trio.CancelScope(shield=True):
                     step = await self._end_tree()
+                    watchdog.close()
                     with trio.move_on_after(_LAST_WORDS_S):
                         await self._stderr_ended.wait()
                     readers.cancel()

@@ -35,7 +35,7 @@ SCRIPTS = {
 
 @pytest.fixture
 def victim(scratch):
-    """A running host in another process, and a way to kill it."""
+    """A running host in another process, and a way to kill it together with its watchdogs."""
     with FaultyServer() as server:
         words = [server.entry["command"], *server.entry["args"]]
         servers = {
@@ -47,6 +47,9 @@ def victim(scratch):
             tree = psutil.Process(host.pid).children(recursive=True)
 
             async def kill():
+                for process in tree:
+                    if "mcpledger-watchdog" in process.cmdline():
+                        process.kill()
                 host.kill()
                 host.wait()
                 await until(lambda: not any(map(is_running, server.pids)))
