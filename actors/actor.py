@@ -1,6 +1,5 @@
 """The loop of one server: take inputs, let the machine decide, commit, then act."""
 
-import contextvars
 from collections import deque
 from typing import Any
 
@@ -16,7 +15,6 @@ from mcpledger.actors.services import Caller, Services
 from mcpledger.events import effects, inputs
 from mcpledger.events.kinds import Event
 from mcpledger.events.records import NO_EFFECTS, Record, encode
-from mcpledger.store.journal import Batch
 
 _MAILBOX_MAX = 1_024  # Past this, the server's traffic waits. Commands and timers never do.
 _STARTS_SOMETHING = (effects.Admit, effects.Open, effects.Send, effects.Listen, effects.Authorize)
@@ -35,28 +33,20 @@ class Actor:
         self._is_awaited = False
         self._is_working = False
         self._turns = 0
-        self._is_quiet = True  # Its last turn had one input, so this is no first of many.
-        self._uncommitted: tuple[Work, Batch] | None = None
-        self._context = contextvars.Context()
 
     def post(self, given: inputs.Input, payload: Any = None) -> None:
         self._mailbox.append((given, payload))
-        self._wake()
-
-    def hurry(self, given: inputs.Input, payload: Any) -> None:
-        """Post a call or its result. A host's only call has no commit to share, so it is dealt with now."""
-        self._mailbox.append((given, payload))
-        if self._is_quiet and len(self._services.callers) == 1 and self._has_mail and not self._is_working:
-            self._context.run(self._work_at_once)
-        if self._mailbox or self._uncommitted:
-            self._wake()
+        if self._has_mail:
+            self._has_mail.unpark_all()
+            self._is_awaited = True
+            self._journal.expected += 1
 
     def observe(self, *events: Event) -> None:
         self.post(inputs.Observed(), events)
 
     def call(self, asked: inputs.Call, caller: Caller) -> None:
         self._services.callers[asked.call] = caller
-        self.hurry(asked, caller)
+        self.post(asked, caller)
 
     def refresh(self) -> None:
         """Somebody is reading the lists. Only a stale one is worth a record."""
@@ -86,7 +76,6 @@ class Actor:
         self.performer.perform([(inputs.Observed(), held, None)])
 
     async def run(self) -> None:
-        self._context = contextvars.copy_context()  # Its tasks must not inherit a caller's.
         async with trio.open_nursery() as self.performer.nursery:
             while True:
                 if not self._mailbox:
@@ -95,33 +84,15 @@ class Actor:
                     self._is_awaited = False
                     self._journal.expected -= 1
                 self._is_working = True
-                work, batch = self._uncommitted or (self._decide(), None)
-                self._uncommitted = None
-                self._act(work, await self._journal.commit(batch))
+                work = self._decide()
+                is_committed = await self._journal.commit()
+                self.performer.perform(work if is_committed else self._only_endings(work))
+                self._is_working = False
+                self._turns += 1
+                if self._drained:
+                    self._drained.unpark_all()
                 if self._mailbox:
                     await trio.lowlevel.checkpoint()
-
-    def _wake(self) -> None:
-        if self._has_mail:
-            self._has_mail.unpark_all()
-            self._is_awaited = True
-            self._journal.expected += 1
-
-    def _work_at_once(self) -> None:
-        self._is_working = True
-        work = self._decide()
-        is_committed = self._journal.commit_at_once()
-        if is_committed is None:
-            self._uncommitted = work, self._journal.batch
-        else:
-            self._act(work, is_committed)
-
-    def _act(self, work: Work, is_committed: bool) -> None:
-        self.performer.perform(work if is_committed else self._only_endings(work))
-        self._is_working, self._is_quiet = False, len(work) <= 1
-        self._turns += 1
-        if self._drained:
-            self._drained.unpark_all()
 
     def _decide(self) -> Work:
         work: Work = []

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgspec
 import trio
 
 from mcpledger.actors.codec import encoder, listings
@@ -14,8 +15,12 @@ from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiri
 from mcpledger.events import effects
 from mcpledger.events.specs import Wire
 
+WireEffect = effects.Send | effects.Listen | effects.Abandon | effects.Respond
+
 
 class Connection:
+    """Runs one attempt's transport, and encodes the effects that write to it."""
+
     def __init__(self, edge: Edge, machine: Machine, services: Services, is_http: bool) -> None:
         self.edge = edge
         self.transport: Transport | None = None
@@ -40,9 +45,32 @@ class Connection:
             self.transport.says_farewell = effect.farewell
         self.scope.cancel()
 
-    def send(self, send: effects.Send, caller: Caller | None) -> None:
+    def write(self, effect: WireEffect, payload: Any) -> None:
+        transport = self.transport
+        assert transport is not None
+        if isinstance(effect, effects.Send):
+            transport.send(self._request(effect))
+            return
+        headers = encoder.protocol_headers(effect.revision)
+        if isinstance(effect, effects.Listen):
+            transport.listen(effect.request, headers, effect.resume)
+        elif isinstance(effect, effects.Abandon):
+            self.edge.awaited.pop(effect.request, None)
+            transport.abandon(effect.request)
+            if effect.notify:
+                transport.send(Outgoing(encoder.cancellation(effect.request), headers))
+        else:
+            their_id = self.edge.question_ids.pop(effect.question)
+            result = payload if isinstance(payload, msgspec.Raw) else {}
+            transport.send(
+                Outgoing(encoder.response(their_id, result, effect.error_code, effect.error), headers)
+            )
+
+    def _request(self, send: effects.Send) -> Outgoing:
+        caller = None if send.call is None else self._services.callers[send.call]
         headers = encoder.protocol_headers(send.revision, send.method) if self._is_http else {}
         if caller is not None:
+            caller.reply = {}
             body = self._encoder.call(send, caller.params, caller.continuation, caller.meta)
             if self._is_http and send.revision in MODERN and caller.name:
                 headers |= encoder.call_headers(caller.name, self._mirrored_by(send, caller), caller.params)
@@ -57,29 +85,7 @@ class Connection:
         if expects_reply:
             self.edge.awaited[send.request] = (send.method, caller)
         opens_session = send.method == "initialize"
-        self._put(Outgoing(body, headers, send.request, expects_reply, opens_session, caller is not None))
-
-    def listen(self, listen: effects.Listen) -> None:
-        assert self.transport is not None
-        self.transport.listen(listen.request, encoder.protocol_headers(listen.revision), listen.resume)
-
-    def abandon(self, abandon: effects.Abandon) -> None:
-        assert self.transport is not None
-        self.edge.awaited.pop(abandon.request, None)
-        self.transport.abandon(abandon.request)
-        if abandon.notify:
-            self._put(
-                Outgoing(encoder.cancellation(abandon.request), encoder.protocol_headers(abandon.revision))
-            )
-
-    def respond(self, respond: effects.Respond, result: Any) -> None:
-        their_id = self.edge.question_ids.pop(respond.question)
-        body = encoder.response(their_id, result, respond.error_code, respond.error)
-        self._put(Outgoing(body, encoder.protocol_headers(respond.revision)))
-
-    def _put(self, outgoing: Outgoing) -> None:
-        assert self.transport is not None
-        self.transport.send(outgoing)
+        return Outgoing(body, headers, send.request, expects_reply, opens_session)
 
     def _mirrored_by(self, send: effects.Send, caller: Caller) -> Mirrored:
         tool = self._machine.tools.get(caller.name) if send.method == "tools/call" else None

@@ -37,8 +37,6 @@ class Received(NamedTuple):
 class Mailbox(Protocol):
     def post(self, given: inputs.Input, payload: Any = None) -> None: ...
 
-    def hurry(self, given: inputs.Input, payload: Any) -> None: ...
-
     def observe(self, *events: Event) -> None: ...
 
     async def room(self) -> None: ...
@@ -58,7 +56,7 @@ class Edge:
         self.challenge = ""  # The last `WWW-Authenticate` header.
         self.token_ms: int | None = None
         self.room = mailbox.room
-        self._post, self._hurry, self._observe = mailbox.post, mailbox.hurry, mailbox.observe
+        self._post, self._observe = mailbox.post, mailbox.observe
         self._services, self._limits = services, services.limits
         self._session = ""
         self._unasked = rations.messages
@@ -106,10 +104,11 @@ class Edge:
         resumable: bool = False,
         retry_ms: int | None = None,
         messages: int = 0,
+        clean: bool = False,
     ) -> None:
         if not resumable:
             self.awaited.pop(exchange, None)
-        about = (self.scrub(cause), sent, permanent, resumable, retry_ms, messages)
+        about = (self.scrub(cause), sent, permanent, resumable, retry_ms, messages, clean)
         self._post(inputs.Broken(self.attempt, exchange, *about))
 
     def rejected(self, exchange: int | None, status: int, body: bytes, challenge: str = "") -> None:
@@ -131,7 +130,7 @@ class Edge:
 
     def oversize(self, head: bytes, tail: bytes, exchange: int | None = None) -> None:
         cause = f"it sent a message over the limit of {self._limits.message_bytes_max} bytes"
-        self._unreadable(exchange or decoder.request_of(head, tail), cause)
+        self._unreadable(exchange or decoder.request_of(head, tail), cause, "too-large")
 
     def message(self, data: bytes, exchange: int | None = None) -> bool:
         if b"{" not in data:
@@ -141,7 +140,7 @@ class Edge:
             value = decoder.decode(data, self._limits.nesting_max)
         except decoder.TooDeep:
             cause = f"it sent a message nested deeper than the limit of {self._limits.nesting_max}"
-            self._unreadable(exchange or decoder.request_of(data, data), cause)
+            self._unreadable(exchange or decoder.request_of(data, data), cause, "too-deep")
             return True
         except decoder.NotJson:
             return self._salvage(data, exchange)
@@ -189,12 +188,12 @@ class Edge:
             reply = inputs.Reply(self.attempt, request, body, facts.rpc_error(error, self.scrub))
         elif not method:
             reply = inputs.Reply(self.attempt, request, body)
-        elif flaw := facts.shape_flaw(method, result):
-            reply = inputs.Reply(self.attempt, request, body, flaw=flaw)
+        elif invalid := facts.shape_error(method, result):
+            reply = inputs.Reply(self.attempt, request, body, flaw=invalid[0], invalid_member=invalid[1])
         else:
             assert isinstance(result, dict)
             reply = self._result(request, body, method, result, caller)
-        (self._post if caller is None else self._hurry)(reply, Received(message, data))
+        self._post(reply, Received(message, data))
         return exchange is not None and request == exchange
 
     def _result(
@@ -213,7 +212,9 @@ class Edge:
             hello = facts.hello(
                 result, session, self.scrub, instructions[: self._limits.instructions_chars_max]
             )
-            return reply(hello=hello, flaw="" if hello else "its answer names no protocol revision")
+            if hello is None:
+                return reply(flaw="its answer names no protocol revision", invalid_member="protocolVersion")
+            return reply(hello=hello)
         reply = partial(reply, ttl_ms=facts.ttl_ms(result), public=result.get("cacheScope") == "public")
         return self._page(reply, method, result) if method in listings.SHAPES else reply()
 
@@ -221,7 +222,7 @@ class Edge:
         key = listings.SHAPES[method][0]
         entries, cursor, handle = result.get(key) or [], result.get("nextCursor"), None
         if not isinstance(entries, list):
-            return reply(flaw=f"the `{key}` of its result is not a list")
+            return reply(flaw=f"the `{key}` of its result is not a list", invalid_member=key)
         if len(entries) > self._limits.items_max:
             return reply(flaw=f"more than the limit of {self._limits.items_max} {key}")
         if cursor is not None:
@@ -286,12 +287,12 @@ class Edge:
         if start:
             self._noise(data[:start])
             return self.message(text, exchange)
-        self._unreadable(request, "its answer is not valid JSON")
+        self._unreadable(request, "its answer is not valid JSON", "not-json")
         return request == exchange
 
-    def _unreadable(self, request: int | None, cause: str) -> None:
+    def _unreadable(self, request: int | None, cause: str, kind: inputs.UnreadableKind) -> None:
         self.awaited.pop(request or 0, None)
-        self._post(inputs.Unreadable(self.attempt, request, cause))
+        self._post(inputs.Unreadable(self.attempt, request, cause, kind))
 
     def _noise(self, data: bytes) -> None:
         if data.strip():

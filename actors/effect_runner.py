@@ -7,8 +7,8 @@ import msgspec
 import trio
 
 from mcpledger.actors.codec.decoder import decode
-from mcpledger.actors.codec.facts import object_at, text_at
-from mcpledger.actors.connection import Connection
+from mcpledger.actors.codec.facts import object_at, text_at, url_elicitations
+from mcpledger.actors.connection import Connection, WireEffect
 from mcpledger.actors.edge import Edge, Mailbox, Received
 from mcpledger.actors.endpoint import Endpoint
 from mcpledger.actors.machine import Machine
@@ -22,6 +22,7 @@ from mcpledger.events.specs import ServerSpec
 
 _TURN_MAX_S = 2  # A server that hangs on start must not keep the others waiting.
 
+_Ask = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 Work = list[tuple[inputs.Input, list[effects.Effect], Any]]  # Each step's input, effects and payload.
 
 
@@ -111,26 +112,11 @@ class EffectRunner:
             self._challenge = connection.edge.challenge
             connection.close(effect)
 
-    def _open_connection(self, attempt: int) -> Connection | None:
-        """An effect that waited for the log may have outlived its connection."""
-        connection = self.connections.get(attempt)
-        return None if connection is None or connection.scope.cancel_called else connection
-
-    def _send(self, effect: effects.Send, _payload: Any) -> None:
-        if connection := self._open_connection(effect.attempt):
-            connection.send(effect, None if effect.call is None else self._callers[effect.call])
-
-    def _listen(self, effect: effects.Listen, _payload: Any) -> None:
-        if connection := self._open_connection(effect.attempt):
-            connection.listen(effect)
-
-    def _abandon(self, effect: effects.Abandon, _payload: Any) -> None:
-        if connection := self._open_connection(effect.attempt):
-            connection.abandon(effect)
-
-    def _respond(self, effect: effects.Respond, payload: Any) -> None:
-        if connection := self._open_connection(effect.attempt):
-            connection.respond(effect, payload if isinstance(payload, msgspec.Raw) else {})
+    def _write(self, effect: WireEffect, payload: Any) -> None:
+        connection = self.connections.get(effect.attempt)
+        # An effect that waited for the log may have outlived its connection.
+        if connection is not None and not connection.scope.cancel_called:
+            connection.write(effect, payload)
 
     def _dismiss(self, effect: effects.Dismiss, _payload: Any) -> None:
         self._cancel((effect.attempt, effect.question))
@@ -158,7 +144,10 @@ class EffectRunner:
 
     def _consult(self, effect: effects.RunCallback, payload: Received) -> None:
         key = effect.call if effect.question is None else (effect.attempt, effect.question)
-        self._spawn(key, self._ask_embedder, effect, payload.message, self._callers.get(effect.call or 0))
+        caller = self._callers.get(effect.call or 0)
+        if caller is not None and "error" in payload.message:
+            caller.reply = payload.message  # The call ends with this error if the person declines.
+        self._spawn(key, self._ask_embedder, effect, payload.message, caller)
 
     async def _ask_embedder(
         self, effect: effects.RunCallback, message: dict[str, Any], caller: Caller | None
@@ -175,7 +164,12 @@ class EffectRunner:
             return answer
 
         try:
-            answer = await (ask(message) if effect.question is not None else _continuation(message, ask))
+            if effect.question is not None:
+                answer = await ask(message)
+            elif visits := url_elicitations(object_at(message, "error")):
+                answer = await _visit_urls(visits, ask)
+            else:
+                answer = await _continuation(message, ask)
             encoded = msgspec.json.encode(answer)
         except (Exception, SystemExit) as error:
             code = error.code if isinstance(error, Refusal) else 0
@@ -187,7 +181,7 @@ class EffectRunner:
                 )
             )
             return
-        if effect.question is None and caller is not None:
+        if effect.question is None and caller is not None and "result" in message:
             caller.continuation = encoded
         handle = self._services.digester.handle(encoded)
         consulted = inputs.CallbackReturned(
@@ -235,9 +229,16 @@ class EffectRunner:
         self._mailbox.post(inputs.HostFault(self._services.redactor.redact(name_failure(bug))))
 
 
-async def _continuation(
-    reply: dict[str, Any], ask: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
-) -> dict[str, Any]:
+async def _visit_urls(visits: list[dict[str, Any]], ask: _Ask) -> dict[str, Any]:
+    """Put the URLs of error -32042 to the person, up to the first that is not accepted."""
+    for params in visits:
+        answer = await ask({"method": "elicitation/create", "params": params})
+        if answer.get("action") != "accept":
+            break
+    return answer
+
+
+async def _continuation(reply: dict[str, Any], ask: _Ask) -> dict[str, Any]:
     """The members with which an `input_required` result's request is sent again."""
     result = object_at(reply, "result")
     asked = object_at(result, "inputRequests")
@@ -253,11 +254,11 @@ _ACTIONS: dict[type, Callable[[EffectRunner, Any, Any], None]] = {
     effects.Admit: EffectRunner._admit,
     effects.Open: EffectRunner._open,
     effects.Close: EffectRunner._close,
-    effects.Send: EffectRunner._send,
-    effects.Listen: EffectRunner._listen,
-    effects.Abandon: EffectRunner._abandon,
+    effects.Send: EffectRunner._write,
+    effects.Listen: EffectRunner._write,
+    effects.Abandon: EffectRunner._write,
     effects.RunCallback: EffectRunner._consult,
-    effects.Respond: EffectRunner._respond,
+    effects.Respond: EffectRunner._write,
     effects.Dismiss: EffectRunner._dismiss,
     effects.Answer: EffectRunner._answer,
     effects.Forget: EffectRunner._forget,

@@ -147,6 +147,7 @@ class RpcError(Value, frozen=True):
     code: int
     message: str = ""
     supported: tuple[str, ...] = ()  # Protocol revisions, if it names any.
+    elicitations: int = 0  # How many URLs a person has to visit before the request is accepted (-32042).
 
 
 class Handshake(Value, frozen=True):
@@ -172,6 +173,7 @@ class Reply(AttemptInput, frozen=True, tag="reply"):
     cursor: Handle | None = None
     ttl_ms: int = 0
     public: bool = False  # `cacheScope`.
+    invalid_member: str = ""  # The member of the result that `flaw` is about, if it is about one.
 
 
 class Challenge(Value, frozen=True):
@@ -207,6 +209,10 @@ class Broken(AttemptInput, frozen=True, tag="broken"):
     resumable: bool = False  # The stream gave an event id.
     retry_ms: int | None = None
     messages: int = 0  # How many it carried before it ended.
+    clean: bool = False  # The server ended the response properly; the connection did not drop.
+
+
+UnreadableKind = Literal["not-json", "too-large", "too-deep"]
 
 
 class Unreadable(AttemptInput, frozen=True, tag="unreadable"):
@@ -214,6 +220,7 @@ class Unreadable(AttemptInput, frozen=True, tag="unreadable"):
 
     request: int | None
     cause: str
+    kind: UnreadableKind = "not-json"
 
 
 class Notified(AttemptInput, frozen=True, tag="notified"):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mcpledger.actors.codec.encoder import META
+from mcpledger.actors.machine.diagnosis import URL_ELICITATION_REQUIRED
 from mcpledger.events.effects import Send
 from mcpledger.events.inputs import Challenge, Handshake, RpcError
 from mcpledger.events.specs import Handle
@@ -42,9 +43,16 @@ def rpc_error(error: Any, scrub: Scrub) -> RpcError:
         return RpcError(0, scrub(str(error)))
     code = error.get("code")
     supported = _names(object_at(error, "data").get("supported"), scrub)
-    return RpcError(
-        code if type(code) is int and abs(code) < 2**53 else 0, scrub(text_at(error, "message")), supported
-    )
+    code = code if type(code) is int and abs(code) < 2**53 else 0
+    return RpcError(code, scrub(text_at(error, "message")), supported, len(url_elicitations(error)))
+
+
+def url_elicitations(error: dict[str, Any]) -> list[dict[str, Any]]:
+    """The parameters of each elicitation that error -32042 asks for."""
+    listed = object_at(error, "data").get("elicitations")
+    if error.get("code") != URL_ELICITATION_REQUIRED or not isinstance(listed, list):
+        return []
+    return [params | {"mode": "url"} for params in listed if isinstance(params, dict)]
 
 
 def hello(
@@ -81,14 +89,15 @@ def declined(asked: Send, acknowledgement: dict[str, Any], redact: Scrub) -> tup
     return (*topics, *(uri for uri in asked.uris if uri not in uris))
 
 
-def shape_flaw(method: str, result: Any) -> str:
+def shape_error(method: str, result: Any) -> tuple[str, str] | None:
+    """Why a result has the wrong shape, and which of its members is at fault."""
     if not isinstance(result, dict):
-        return "its result is not an object"
+        return "its result is not an object", ""
     if result.get("resultType") not in (None, "complete", "input_required"):
-        return "its result is of a type that this host does not know"
+        return "its result is of a type that this host does not know", "resultType"
     if method == "tools/call" and not isinstance(result.get("content"), list | None):
-        return "the `content` of its result is not a list"
-    return ""
+        return "the `content` of its result is not a list", "content"
+    return None
 
 
 def ttl_ms(result: dict[str, Any]) -> int:

@@ -5,7 +5,7 @@ from mcpledger.actors.machine.diagnosis import Ending
 from mcpledger.actors.machine.state import Link, Machine, OpenCall, PendingRequest
 from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.events.effects import Answer, Listen, RunCallback, Send
-from mcpledger.events.inputs import Broken, Call, Cancel, Rejected, Reply, Unreadable
+from mcpledger.events.inputs import Broken, Call, Cancel, Rejected, Reply, RpcError, Unreadable
 from mcpledger.events.kinds.traffic import (
     CallAnswered,
     CallDeferred,
@@ -52,9 +52,11 @@ def dispatch(m: Machine) -> None:
             auth.renew_if_expired(m, link)
         if m.credentials.awaited or link.awaits_tools:
             return
-        waiting, m.waiting = m.waiting, []
-        for number in waiting:
-            _send(m, link, m.calls[number])
+        room = _room_on(m, link)
+        while m.waiting and room > 0:
+            call = m.calls[m.waiting.pop(0)]
+            _send(m, link, call)
+            room -= bool(call.request)
     elif m.state not in CONNECTING:
         waiting, m.waiting = m.waiting, []
         reason = f"{m.state}: {m.reason}" if m.reason else m.state
@@ -63,6 +65,14 @@ def dispatch(m: Machine) -> None:
                 requests.fail_call(m, call, "denied", "denied", reason)
             else:
                 requests.give_up(m, call, reason)
+
+
+def _room_on(m: Machine, link: Link) -> int:
+    """How many waiting calls may be sent now. Each call to an HTTP server holds a socket."""
+    # Under rules 1 this queue was in the transport.
+    if link.wire != "http" or m.rules == 1 or len(link.requests) + len(m.waiting) <= m.limits.posts_max:
+        return len(m.waiting)
+    return m.limits.posts_max - sum(request.purpose == "call" for request in link.requests.values())
 
 
 def cancel(m: Machine, given: Cancel) -> None:
@@ -79,12 +89,13 @@ def cancel(m: Machine, given: Cancel) -> None:
 
 
 def end_overdue(m: Machine) -> None:
+    is_full = m.state == "connected" and m.link is not None and _room_on(m, m.link) <= 0
     for call in list(m.calls.values()):
         if call.paused_at is not None:
             continue
         if call.deadline <= m.now:
             limit_ms = m.spec.call_ms if call.asked.timeout_ms is None else call.asked.timeout_ms
-            missing = "answer" if call.request else "connection"
+            missing = "answer" if call.request else "turn to be sent" if is_full else "connection"
             reason = f"no {missing} within {limit_ms / 1000:g} s"
         elif call.silent_at is not None and call.silent_at <= m.now:
             reason = f"no answer and no progress for {m.spec.silence_ms / 1000:g} s"
@@ -92,7 +103,8 @@ def end_overdue(m: Machine) -> None:
             m.wake_by(min(call.deadline, call.silent_at or call.deadline))
             continue
         was_in_flight = bool(call.request)
-        requests.give_up(m, call, reason if was_in_flight else f"{reason} ({m.reason or m.state})", "timeout")
+        cause = f"posts_max is {m.limits.posts_max}" if is_full else m.reason or m.state
+        requests.give_up(m, call, reason if was_in_flight else f"{reason} ({cause})", "timeout")
         if was_in_flight:
             liveness.check(m, "a call timed out")
 
@@ -123,7 +135,12 @@ def ended_badly(m: Machine, link: Link, request: PendingRequest, ending: Ending)
             discovery.refetch_tools(m, link)
     elif error is not None and not (request.resumed and isinstance(ending, Rejected)):
         link.proven, link.used_at = True, m.now
-        requests.fail_call(m, call, "answered", "error", reason, error.code)
+        if _may_ask_for_visits(m, call, error):
+            call.url_refusal = reason
+            call.outcome = "unknown" if call.outcome == "unknown" else "refused"
+            _ask_for_input(m, link, call, ("elicitation/create",) * error.elicitations)
+        else:
+            requests.fail_call(m, call, "answered", "error", reason, error.code)
     elif diagnosis.is_turned_away(ending) and not request.resumed:
         turned_away(m, call, reason)
     else:
@@ -219,10 +236,21 @@ def _continue_with_input(m: Machine, link: Link, call: OpenCall, needs: tuple[st
         reason = f"it asked for input more than the limit of {m.limits.input_rounds_max} times"
         requests.fail_call(m, call, "answered", "error", reason)
     else:
-        call.request, call.silent_at, call.outcome = 0, None, "unknown"
-        requests.pause(m, call)
-        m.events.append(InputRequested(needs, call.asked.call))
-        m.effects.append(RunCallback(link.attempt, call=call.asked.call))
+        call.outcome = "unknown"
+        _ask_for_input(m, link, call, needs)
+
+
+def _may_ask_for_visits(m: Machine, call: OpenCall, error: RpcError) -> bool:
+    """Error -32042 refuses a call, unrun, until a person has visited some URLs. It gets one more try."""
+    is_answerable = "elicitation" in m.spec.offers and 0 < error.elicitations <= m.limits.input_rounds_max
+    return is_answerable and not call.urls_visited
+
+
+def _ask_for_input(m: Machine, link: Link, call: OpenCall, methods: tuple[str, ...]) -> None:
+    call.request, call.silent_at = 0, None
+    requests.pause(m, call)
+    m.events.append(InputRequested(methods, call.asked.call))
+    m.effects.append(RunCallback(link.attempt, call=call.asked.call))
 
 
 def _keep(m: Machine, link: Link, call: OpenCall, reply: Reply) -> str:

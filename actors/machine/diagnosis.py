@@ -10,6 +10,7 @@ INTERNAL_ERROR = -32603
 HEADER_MISMATCH = -32020
 MISSING_CAPABILITY = -32021
 UNSUPPORTED_REVISION = -32022
+URL_ELICITATION_REQUIRED = -32042
 
 Ending = Reply | Rejected | Broken | Unreadable  # The ways in which a request ends.
 

@@ -1,7 +1,7 @@
 """What a server asks of the host. Deadlines stand still while a person answers."""
 
 from mcpledger.actors.machine import calls, requests
-from mcpledger.actors.machine.diagnosis import INTERNAL_ERROR, METHOD_NOT_FOUND
+from mcpledger.actors.machine.diagnosis import INTERNAL_ERROR, METHOD_NOT_FOUND, URL_ELICITATION_REQUIRED
 from mcpledger.actors.machine.state import Link, Machine, OpenCall
 from mcpledger.events.effects import Dismiss, Respond, RunCallback
 from mcpledger.events.inputs import Asked, CallbackReturned, Cancel, Withdrawn
@@ -74,7 +74,11 @@ def _continue_call(m: Machine, given: CallbackReturned) -> None:
     if call is None or call.request or call.paused_at is None:
         return
     m.events.append(InputGiven(given.call, given.actions, given.failure))
-    if given.failure:
+    refusal, call.url_refusal = call.url_refusal, ""
+    call.urls_visited |= bool(refusal)
+    if refusal and (given.failure or set(given.actions) != {"accept"}):
+        requests.fail_call(m, call, "answered", "error", refusal, URL_ELICITATION_REQUIRED)
+    elif given.failure:
         requests.fail_call(m, call, "answered", "error", f"it asked for input, and {given.failure}")
     else:
         requests.unpause(m, call)

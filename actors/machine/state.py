@@ -46,6 +46,8 @@ class OpenCall(Struct, omit_defaults=True, gc=False):
     silent_at: int | None = None
     paused_at: int | None = None
     rounds: int = 0
+    url_refusal: str = ""  # The text of error -32042, while a person is asked to visit its URLs.
+    urls_visited: bool = False
 
 
 class Fetch(Struct, omit_defaults=True):

@@ -18,7 +18,6 @@ class Outgoing(NamedTuple):
     exchange: int | None = None  # What to report its fate under. Without one, nobody asks.
     expects_reply: bool = False
     opens_session: bool = False
-    is_call: bool = False
 
 
 class Unusable(Exception):
@@ -55,6 +54,7 @@ class Sink(Protocol):
         resumable: bool = False,
         retry_ms: int | None = None,
         messages: int = 0,
+        clean: bool = False,
     ) -> None: ...
 
     def session_began(self, session: str) -> None: ...

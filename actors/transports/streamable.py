@@ -1,7 +1,7 @@
 """Streamable HTTP: each message is a POST, answered with JSON or with a stream of events."""
 
 from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import suppress
 
 import httpx2
 import trio
@@ -37,7 +37,6 @@ class StreamableHttpTransport(Transport):
         super().__init__(wiring)
         self._client = HttpClient(wiring)
         self._exchanges: dict[int | None, _Exchange] = {}
-        self._posts = trio.Semaphore(wiring.limits.posts_max)
         self._session: dict[str, str] = {}
         self._last_headers: Mapping[str, str] = {}
 
@@ -74,14 +73,12 @@ class StreamableHttpTransport(Transport):
 
     async def _carry(self, exchange: _Exchange, outgoing: Outgoing | None, headers: dict[str, str]) -> None:
         method, body = ("POST", outgoing.body) if outgoing else ("GET", b"")
-        failure = None
+        failure, is_clean = None, False
         with exchange.scope:
             try:
-                async with (
-                    self._turn(outgoing),
-                    self._client.exchange(method, headers | self._session, body) as response,
-                ):
+                async with self._client.exchange(method, headers | self._session, body) as response:
                     if not await self._receive(exchange, outgoing, response):
+                        is_clean = True
                         failure = HttpFailure(
                             "the stream ended" + (" without an answer" if outgoing else ""), sent=True
                         )
@@ -100,11 +97,8 @@ class StreamableHttpTransport(Transport):
                 resumable=is_resumable,
                 retry_ms=exchange.retry_ms,
                 messages=exchange.messages,
+                clean=is_clean,
             )
-
-    def _turn(self, outgoing: Outgoing | None) -> AbstractAsyncContextManager[object]:
-        """Only calls queue: a ping, a cancellation or a form's answer must get past them."""
-        return self._posts if outgoing is not None and outgoing.is_call else nullcontext()
 
     async def _receive(
         self, exchange: _Exchange, outgoing: Outgoing | None, response: httpx2.Response

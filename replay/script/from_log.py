@@ -1,10 +1,12 @@
 """From a run in a log to the script of one of its servers."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from mcpledger.actors import machine
 from mcpledger.actors.machine.state import LEGACY, MODERN
@@ -49,6 +51,7 @@ def sole_server(log: Log, run: str, wanted: str | None) -> str:
 def script_of(log: Log, run: str, server: str) -> Script:
     """Where the recording begins or resumes in mid-life, moves are made up that lead to that point."""
     moves: list[Move] = []
+    rules = machine.RULES
     limits, m, is_following, caveats = Limits(), None, False, []
     for row in log.rows(run):
         record = row.record()
@@ -57,9 +60,10 @@ def script_of(log: Log, run: str, server: str) -> Script:
             if is_following and not isinstance(opened, runs.Gap):
                 continue
             limits, is_following = msgspec.convert(opened.header.limits, Limits), True
-            m = machine.Machine(limits=limits, pages=log.page, rules=opened.header.rules)
+            rules = opened.header.rules
+            m = machine.Machine(limits=limits, pages=log.page, rules=rules)
             if server in opened.servers:
-                m = restored(given.machines.get(server), opened.header.rules, limits, log.page)
+                m = restored(given.machines.get(server), rules, limits, log.page)
                 moves += _lead_up(opened.servers[server], m, record, is_first=not moves)
                 caveats.append(
                     f"what led to record {row.seq} is missing, so a new connection stands in for it"
@@ -70,7 +74,8 @@ def script_of(log: Log, run: str, server: str) -> Script:
                 m.attempt = given.attempt
                 moves.append(Move(record.time, record.mono, inputs.Reconnect()))
             if m is not None:
-                step = Decided(record.time, record.mono, given, record.events, (), "", record.payload)
+                upgraded = _upgrade_from_rules_1(given) if rules == 1 else given
+                step = Decided(record.time, record.mono, upgraded, record.events, (), "", record.payload)
                 moves += moves_of([step], m)
     # The script outlives the log that it was read from.
     named = [move.input for move in moves if isinstance(move.input, inputs.Reply | inputs.Configure)]
@@ -85,6 +90,18 @@ def restored(saved: Raw | None, rules: int, limits: Limits, pages: PageSource) -
         )
     except msgspec.ValidationError:
         return None
+
+
+def _upgrade_from_rules_1(old: inputs.Input) -> inputs.Input:
+    """Fill in the facts that rules 1 stored only as text. That text is frozen with those logs."""
+    if isinstance(old, inputs.Unreadable) and "limit" in old.cause:
+        return replace(old, kind="too-deep" if "nested" in old.cause else "too-large")
+    if isinstance(old, inputs.Broken):
+        return replace(old, clean=old.cause.startswith("the stream ended"))
+    if isinstance(old, inputs.Reply) and (found := re.search(r"`(\w+)`|of a type|revision", old.flaw)):
+        members = {"of a type": "resultType", "revision": "protocolVersion"}
+        return replace(old, invalid_member=found[1] or members[found[0]])
+    return old
 
 
 def _lead_up(standing: ServerState, m: machine.Machine | None, at: Record, is_first: bool) -> Iterator[Move]:

@@ -16,6 +16,7 @@ CHECKS = {
     "ends-once": "every call ends exactly once",
     "runs-once": "no call runs twice",
     "gates": "nothing is sent that a gate has not allowed",
+    "posts": "no more than `posts_max` calls are on the wire to an HTTP server",
     "registry": "the registry holds no tool of a dead connection",
     "stale": "a late message does not pass for a current one",
     "retries": "retries are bounded, and a connection that lasted resets them",
@@ -82,6 +83,10 @@ class InvariantChecker:
         for effect in decided:
             self._check_effect(effect)
         self._check_registry(m)
+        if m.link is not None and m.link.wire == "http":
+            posts = sum(request.purpose == "call" for request in m.link.requests.values())
+            if posts > self._limits.posts_max:
+                raise Violation("posts", f"{posts} are")
         self._check_progress(given)
         self._check_checkpoint(m, given, events, decided)
 
@@ -115,7 +120,7 @@ class InvariantChecker:
             for call in self.calls.values():
                 if call.sent_as == (given.attempt, given.request) and not call.is_resumed:
                     call.may_have_run &= not _proves_unrun(given)
-                    if isinstance(given, inputs.Reply) and given.needs is not None:
+                    if isinstance(given, inputs.Reply) and _proves_unrun(given):
                         self._openings = self._renewals = 0
 
     def _check_events(self, given: inputs.Input, events: list[Event], decided: list[effects.Effect]) -> None:
@@ -299,7 +304,7 @@ def _proves_unrun(ending: inputs.Reply | inputs.Rejected | inputs.Broken) -> boo
         return not ending.sent
     if isinstance(ending, inputs.Rejected):
         return 300 <= ending.status < 500 and ending.status != 408
-    return ending.needs is not None
+    return ending.needs is not None or bool(ending.error and ending.error.elicitations)
 
 
 def first_violation(script: Script) -> tuple[Violation | None, list[Move]]:

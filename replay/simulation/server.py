@@ -8,7 +8,12 @@ from typing import Any, Literal
 
 from msgspec import Raw
 
-from mcpledger.actors.machine.diagnosis import HEADER_MISMATCH, METHOD_NOT_FOUND, UNSUPPORTED_REVISION
+from mcpledger.actors.machine.diagnosis import (
+    HEADER_MISMATCH,
+    METHOD_NOT_FOUND,
+    UNSUPPORTED_REVISION,
+    URL_ELICITATION_REQUIRED,
+)
 from mcpledger.actors.machine.state import LEGACY, MODERN
 from mcpledger.events import effects, inputs
 from mcpledger.events.inputs import RpcError
@@ -23,7 +28,7 @@ TOOLS = ("read", "write", "extra")  # `extra` comes and goes.
 
 # What can befall one request: before it runs, or after.
 TURNED_AWAY = ("unreachable", "busy", "scope", "mismatch")
-MISHAPS = ("loss", "delay", "late", "duplicate", "exit", "error", "garble", "question", "change")
+MISHAPS = ("loss", "delay", "late", "duplicate", "exit", "error", "garble", "question", "change", "visit")
 HTTP_MISHAPS = ("drop", "pause", "gateway", "accepted", "session-error")
 FAULTS = (*TURNED_AWAY, *MISHAPS, *HTTP_MISHAPS)
 # What a server does every time, with or without faults.
@@ -224,6 +229,8 @@ class ModelServer:
             return reply(page=self._keep(tuple(items[start:end])), cursor=cursor)
         if method in CALLS and request.revision in MODERN and self._fault(("question",)):
             return reply(needs=self._dice.choice((("elicitation/create",), ("roots/list",), ())))
+        if method in CALLS and request.revision not in MODERN and self._fault(("visit",)):
+            return reply(RpcError(URL_ELICITATION_REQUIRED, "Visit this page first", elicitations=1))
         if method == "tools/call":
             self.runs[request.call] += 1
         return reply(ttl_ms=self._dice.choice((0, 10_000)) if method == "resources/read" else 0)
@@ -244,7 +251,9 @@ class ModelServer:
                 line.tell(inputs.Broken(attempt, request.id, "connection reset"), lag)
         elif fault == "pause":
             session.paused[request.id] = reply
-            paused = inputs.Broken(attempt, request.id, "the stream ended", resumable=True, messages=lag % 2)
+            paused = inputs.Broken(
+                attempt, request.id, "the stream ended", clean=True, resumable=True, messages=lag % 2
+            )
             line.tell(paused, lag)
         elif fault == "question" and is_legacy_call:
             self._ask(session, request, reply)
@@ -307,7 +316,7 @@ class ModelServer:
     def _break_stream(self, session: _Session, *, resumable: bool) -> None:
         if session.stream and session.line.wire == "http":
             broken = inputs.Broken(
-                session.line.attempt, session.stream, "the stream ended", resumable=resumable
+                session.line.attempt, session.stream, "the stream ended", clean=True, resumable=resumable
             )
             session.line.tell(broken)
             session.stream = 0

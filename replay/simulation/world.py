@@ -69,7 +69,7 @@ def server_troubles(server: ModelServer, agenda: Agenda, dice: Random) -> list[C
 class World:
     def __init__(self, seed: int) -> None:
         self.history: list[Decided] = []
-        self.limits = Limits()
+        self.limits = Limits(posts_max=2) if seed % 3 == 2 else Limits()
         self._seed = seed
         self._dice = dice = Random(seed)
         self._spec = random_spec(dice)

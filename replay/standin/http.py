@@ -186,7 +186,7 @@ class HttpStandIn:
                 retry = b"" if retry_ms is None else b"retry: %d\n" % retry_ms
                 await response.event(b"id: %d\n%bdata: " % (request.id, retry))
                 await response.end()
-            case inputs.Broken(cause=cause) if cause.startswith("the stream ended"):
+            case inputs.Broken(clean=True):
                 await response.event(b": end")
                 await response.end()
             case inputs.Broken() | inputs.Lost():

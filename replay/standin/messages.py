@@ -24,12 +24,7 @@ _QUESTIONS: dict[str, Message] = {
         "maxTokens": 1,
     },
 }
-# By a word of the edge's complaint: a result that earns it.
-_FLAWS: dict[str, Message] = {
-    "of a type": {"resultType": PLACEHOLDER},
-    "no protocol revision": {},
-    **{f"`{key}`": {key: PLACEHOLDER} for key in ("content", *(key for key, _ in SHAPES.values()))},
-}
+_VISIT = {"mode": "url", "message": PLACEHOLDER, "url": "https://example.invalid/", "elicitationId": "played"}
 _ASKED = "asked-"
 
 
@@ -53,7 +48,9 @@ def questions_in(reply: inputs.Reply, payload: str | None) -> list[tuple[str, st
 
 
 def error_message(their_id: Any, error: inputs.RpcError) -> Message:
-    data = {"data": {"supported": error.supported, "requested": ""}} if error.supported else {}
+    data: Message = {"data": {"supported": error.supported, "requested": ""}} if error.supported else {}
+    if error.elicitations:
+        data = {"data": {"elicitations": [_VISIT] * min(error.elicitations, 1_000)}}
     return {"jsonrpc": "2.0", "id": their_id, "error": {"code": error.code, "message": error.message} | data}
 
 
@@ -120,7 +117,7 @@ class MessageTranslator:
             }
         elif isinstance(said, inputs.Unreadable):
             their_id = msgspec.json.encode(self.their_id(said.request))
-            return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (their_id, _unreadable(said.cause))
+            return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (their_id, _unreadable(said.kind))
         else:
             return None
         return msgspec.json.encode({"jsonrpc": "2.0"} | message)
@@ -129,8 +126,8 @@ class MessageTranslator:
         if reply.error is not None:
             return error_message(None, reply.error)
         if reply.flaw or reply.request not in self._heard:
-            flawed = (result for word, result in _FLAWS.items() if word in reply.flaw)
-            return {"result": next(flawed, PLACEHOLDER)}
+            # A number is the wrong type for each member that is checked.
+            return {"result": {reply.invalid_member: 1} if reply.invalid_member else PLACEHOLDER}
         request = self._heard[reply.request][1]
         if reply.needs is not None:
             asked = {
@@ -191,11 +188,13 @@ def _for_placeholders(item: Item) -> object:
     return definition if definition.pop("outputSchema", None) is not None else item.definition
 
 
-def _unreadable(cause: str) -> bytes:
+def _unreadable(kind: inputs.UnreadableKind) -> bytes:
     """A result that is unreadable in the same way, under the default limits."""
-    if "nested" in cause:
+    if kind == "too-deep":
         return b'{"a":' * Limits().nesting_max + b"0" + b"}" * Limits().nesting_max
-    return b'{"padding":"%b"}' % (b"x" * Limits().message_bytes_max) if "bytes" in cause else b'{"cut short'
+    return (
+        b'{"padding":"%b"}' % (b"x" * Limits().message_bytes_max) if kind == "too-large" else b'{"cut short'
+    )
 
 
 def _greeting(hello: inputs.Handshake, request: Request) -> Message:

@@ -101,9 +101,9 @@ class PlayedTransport(Transport):
             case inputs.Accepted(_, exchange) if self._line.wire in ("http", "sse"):
                 sink.accepted(exchange)
             case inputs.Broken(_, exchange, cause):
-                how = ("sent", "permanent", "resumable", "retry_ms", "messages")
+                how = ("sent", "permanent", "resumable", "retry_ms", "messages", "clean")
                 sink.broken(exchange, cause, **{name: getattr(said, name) for name in how})
-            case inputs.Unreadable(_, exchange, cause) if exchange is None or "over the limit" in cause:
+            case inputs.Unreadable(_, exchange, kind=kind) if exchange is None or kind == "too-large":
                 sink.oversize(b"", b"", exchange)
             case Stderr(text):
                 self._has_written_stderr = True

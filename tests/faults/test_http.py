@@ -302,16 +302,15 @@ async def test_fault_16_a_server_that_dies_in_a_resumable_stream_is_not_waited_f
     assert len(events(host, "call-resumed")) == 3
 
 
-async def test_calls_that_wait_their_turn_do_not_hold_up_a_cancellation():
-    async with remote(Fault("tools/call", times=0, silent=True), host={"limits": {"posts_max": 1}}) as (
-        host,
-        server,
-    ):
+async def test_a_call_that_waits_behind_posts_max_is_logged_as_never_sent():
+    limited = {"limits": {"posts_max": 1}}
+    async with remote(Fault("tools/call", silent=True), host=limited) as (host, server):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(host.call, "mcp__s__echo")
             await until(lambda: server.received("tools/call"))
-            with pytest.raises(mcpledger.CallTimeout):
+            with pytest.raises(mcpledger.ServerUnavailable, match="posts_max is 1"):
                 await host.call("mcp__s__count", timeout=0.05)
-            await until(lambda: server.received("ping") and server.received("notifications/cancelled"))
             nursery.cancel_scope.cancel()
+        await until(lambda: server.received("notifications/cancelled"))
+        assert [event.outcome for event in events(host, "call-ended")] == ["not-sent", "unknown"]
         assert len(server.received("tools/call")) == 1

@@ -67,6 +67,10 @@ class Bench:
         self.now += delay_ms
         return given
 
+    def limited(self, given, **limits):
+        self.machine.limits = Limits(**limits)
+        return given
+
     def tick(self):
         """Let time pass until the timer fires."""
         self.now, self.timer = max(self.now, self.timer), None

@@ -103,7 +103,7 @@ def test_an_expiry_that_the_stream_met_holds_for_calls_too():
         {"type": "reply", "to": "initialize", "hello": hello},
         {"type": "accepted", "to": "initialized"},
         {"type": "accepted", "to": "listen"},
-        {"type": "broken", "to": "listen", "cause": "the stream ended"},
+        {"type": "broken", "to": "listen", "cause": "the stream ended", "clean": True},
         {"at": 100, "type": "tick"},
         {"type": "rejected", "to": "listen", "status": 404},
     ]

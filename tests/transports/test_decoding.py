@@ -138,8 +138,6 @@ class Recorder:
         assert b"the-secret-value" not in stored
         self.kinds.add(tag_of(given))
 
-    hurry = post
-
     def observe(self, *events):
         self.post(inputs.Observed(), events=events)
 
