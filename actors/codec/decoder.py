@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -14,6 +15,8 @@ _LEADING_ID = re.compile(rb'\s*\{\s*(?:%s\s*,\s*)?"id"\s*:\s*"?(\d{1,15})"?\s*,'
 _REQUEST = re.compile(rb'\s*\{\s*(?:"(?:jsonrpc|id)"\s*:[^,{]*,\s*)*"(?:method|params)"')
 _TRAILING_ID = re.compile(rb'"id"\s*:\s*"?(\d{1,15})"?\s*(?:,\s*%s\s*)?\}\s*$' % _VERSION)
 EDGE_BYTES = 256
+SURROGATE = re.compile("[\ud800-\udfff]")
+T = TypeVar("T")
 
 
 class NotJson(Exception):
@@ -96,3 +99,21 @@ def _is_deeper_than(value: Any, depth: int) -> bool:
         if not level:
             return False
     return True
+
+
+def valid_unicode(value: T) -> T:
+    """Return text, or any JSON value, with U+FFFD for each lone surrogate, to show to a person or a model."""
+
+    def repair(item: Any) -> Any:
+        return SURROGATE.sub("\ufffd", item) if isinstance(item, str) and not item.isascii() else item
+
+    return cast(T, map_scalars(value, repair))
+
+
+def map_scalars(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a copy of a JSON value with `change` applied to each key and scalar."""
+    if isinstance(value, dict):
+        return {change(key): map_scalars(member, change) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_scalars(member, change) for member in value]
+    return change(value)

@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import json
 import math
 import os
 import re
@@ -14,9 +15,9 @@ from uuid import UUID
 
 import msgspec
 
-from mcpledger.actors.codec.decoder import decode_exactly
+from mcpledger.actors.codec.decoder import SURROGATE, decode_exactly, map_scalars
 from mcpledger.actors.codec.header_params import Mirrored, mirrored_values
-from mcpledger.actors.codec.numbers import ExactFloat
+from mcpledger.actors.codec.numbers import ExactFloat, quote_number, unquote_numbers
 from mcpledger.actors.machine.state import MODERN
 from mcpledger.events.effects import Send
 from mcpledger.events.version import __version__
@@ -30,7 +31,6 @@ _CAPABILITIES: dict[str, dict[str, Any]] = {
 }
 _HEADER_SAFE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _NESTING_MAX = 200
 _SCALARS: frozenset[type] = frozenset({str, int, bool, type(None)})
 
@@ -45,10 +45,24 @@ def encode_exactly(value: object) -> bytes:
             _check(value, frozenset(), 0)  # A string or an integer is at fault: find it.
             raise
     except _Unsendable as error:
-        raise ValueError(f"{place(error.path)} {error}") from None
+        raise ValueError(f"{_place(error.path)} {error}") from None
 
 
-def place(path: list[str | int]) -> str:
+def encode_received(value: Any) -> bytes:
+    """Encode values as a server sent them, which may include `NaN` and lone surrogates."""
+    try:
+        return encode_exactly(value)
+    except ValueError:
+        return dump_json(value, separators=(",", ":")).encode()
+
+
+def dump_json(value: Any, **options: Any) -> str:
+    """Like `json.dumps`, but without rounding an `ExactFloat`."""
+    text = json.dumps(map_scalars(value, quote_number), **options)
+    return unquote_numbers(text.encode(errors="backslashreplace")).decode()
+
+
+def _place(path: list[str | int]) -> str:
     """Write a path into a value as `rows[2].price`."""
     steps = (f".{step}" if str(step).isidentifier() else f"[{step!r}]" for step in path)
     text = "".join(steps).removeprefix(".") or "the value"
@@ -66,7 +80,7 @@ def _check(value: Any, skipped: frozenset[type], depth: int) -> None:
     if isinstance(value, dict):
         members: Any = value.items()
         for key in value:
-            if not (type(key) is str and skipped) and (not isinstance(key, str) or _SURROGATE.search(key)):
+            if not (type(key) is str and skipped) and (not isinstance(key, str) or SURROGATE.search(key)):
                 raise _Unsendable("has a key that is not a string of valid Unicode")
     elif isinstance(value, (list, tuple)):
         members = enumerate(value)
@@ -90,7 +104,7 @@ def _check_scalar(value: Any, skipped: frozenset[type], depth: int) -> None:
         if not is_finite and type(value) is not ExactFloat:
             raise _Unsendable("is not a finite number, which JSON cannot hold")
     elif isinstance(value, str):
-        if _SURROGATE.search(value):
+        if SURROGATE.search(value):
             raise _Unsendable("is not valid Unicode: it has a lone surrogate or an undecodable byte")
     elif isinstance(value, int):
         try:

@@ -31,7 +31,7 @@ def mirrored_values(mirrored: Mirrored, arguments: Any) -> dict[str, str]:
         if isinstance(value, bool):
             values[header] = str(value).lower()
         elif isinstance(value, str | int | float):
-            values[header] = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+            values[header] = str(int(value) if type(value) is float and value.is_integer() else value)
     return values
 
 

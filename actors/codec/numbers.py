@@ -1,9 +1,14 @@
 """JSON numbers that a `float` would round."""
 
+import re
+import secrets
 from decimal import Decimal, InvalidOperation
-from typing import Self
+from typing import Any, Self
 
 _ALWAYS_EXACT_CHARS = 16  # Fifteen digits and the point.
+_MARK = f"number-{secrets.token_hex(12)}:"  # Random, so that no real string is taken for a number.
+_MARKED = re.compile(rf"{_MARK}(-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)")
+_QUOTED = re.compile(f'"{_MARKED.pattern}"'.encode())
 
 
 class ExactFloat(float):
@@ -41,3 +46,19 @@ def parse_integer(text: str) -> int | float:
         return ExactFloat(text) if text == "-0" else int(text)
     except ValueError:
         return ExactFloat(text)
+
+
+def quote_number(value: Any) -> Any:
+    """Turn an `ExactFloat` into a marked string, to carry it through a library that would round it."""
+    return f"{_MARK}{value}" if type(value) is ExactFloat else value
+
+
+def unquote_number(value: Any) -> Any:
+    """Undo `quote_number`."""
+    found = _MARKED.fullmatch(value) if isinstance(value, str) else None
+    return ExactFloat(found[1]) if found else value
+
+
+def unquote_numbers(data: bytes, *, keep_length: bool = False) -> bytes:
+    """Undo `quote_number` throughout encoded JSON. `keep_length` pads each number with spaces."""
+    return _QUOTED.sub(lambda found: found[1].ljust(len(found[0]) if keep_length else 0), data)
