@@ -144,7 +144,7 @@ def test_no_reference_is_fetched(tmp_path):
 def test_a_costly_schema_cannot_hold_the_loop():
     """Neither a backtracking pattern nor doubling references run to their end, in any dialect."""
     dialect = {"$schema": "http://json-schema.org/draft-07/schema#"}
-    assert Checker(shape(x=dialect | {"pattern": "^(a+)+$"})).mismatches({"x": "a" * 60 + "!"}) == []
+    assert Checker(shape(x=dialect | {"pattern": "^(a+)+$"})).mismatches({"x": "a" * 60 + "!"})
     levels = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)} | {"40": {}}
     found = Checker({"type": "string", "$ref": "#/$defs/0", "$defs": levels}).mismatches(1)
     assert list(map(str, found)) == ["the value must be of type string"]
