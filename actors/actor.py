@@ -21,10 +21,10 @@ _STARTS_SOMETHING = (effects.Admit, effects.Open, effects.Send, effects.Listen, 
 
 
 class Actor:
-    def __init__(self, name: str, services: Services, slots: StartSlots) -> None:
+    def __init__(self, name: str, services: Services, slots: StartSlots, runner: type[EffectRunner]) -> None:
         self.name = name
         self.machine = machine.Machine(limits=services.limits, pages=services.journal.page)
-        self.performer = EffectRunner(name, self, self.machine, services, slots)
+        self.performer = runner(name, self, self.machine, services, slots)
         self._services, self._journal = services, services.journal
         self._mailbox: deque[tuple[inputs.Input, Any]] = deque()
         self._has_mail = ParkingLot()
@@ -47,6 +47,10 @@ class Actor:
     def call(self, asked: inputs.Call, caller: Caller) -> None:
         self._services.callers[asked.call] = caller
         self.post(asked, caller)
+
+    def restore(self, saved: machine.Machine) -> None:
+        """Go on from a checkpoint. Only a playback can, since no connection comes with it."""
+        self.machine = saved
 
     def refresh(self) -> None:
         """Somebody is reading the lists. Only a stale one is worth a record."""

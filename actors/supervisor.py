@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from mcpledger.actors import machine
 from mcpledger.actors.actor import Actor
-from mcpledger.actors.effect_runner import StartSlots
+from mcpledger.actors.effect_runner import EffectRunner, StartSlots
 from mcpledger.actors.services import Services
 from mcpledger.events import inputs
 from mcpledger.events.errors import LogUnavailable
@@ -19,18 +19,17 @@ _RETRY_LOG_S = 1
 
 
 class Supervisor:
-    def __init__(self, services: Services, nursery: trio.Nursery) -> None:
+    def __init__(self, services: Services, nursery: trio.Nursery, runner: type[EffectRunner]) -> None:
         self.actors: dict[str, Actor] = {}
         self._services, self._journal, self._nursery = services, services.journal, nursery
-        self._slots = StartSlots(services.limits)
+        self._slots, self._runner = StartSlots(services.limits), runner
         self._journal.machines = self._checkpoints
-        nursery.start_soon(self._watch_clock)
         nursery.start_soon(self._watch_log)
 
     def actor(self, name: str) -> Actor:
         """A server that is removed keeps its actor, so that its attempts are never numbered twice."""
         if name not in self.actors:
-            self.actors[name] = Actor(name, self._services, self._slots)
+            self.actors[name] = Actor(name, self._services, self._slots, self._runner)
             self._nursery.start_soon(self.actors[name].run)
         return self.actors[name]
 
@@ -51,7 +50,7 @@ class Supervisor:
     def _checkpoints(self) -> dict[str, Raw]:
         return {name: Raw(machine.checkpoint(actor.machine)) for name, actor in self.actors.items()}
 
-    async def _watch_clock(self) -> None:
+    async def watch_clock(self) -> None:
         """Monotonic time stands still while the machine sleeps. The wall clock does not."""
         clock = self._journal.clock
         while not is_time_virtual():  # There, these looks would be most of the work.

@@ -35,7 +35,10 @@ async def one_round(url, authority):
         mcpledger.open_host(servers={"s": guarded}, allow=["mcp__s"]) as with_token,
     ):
         await with_token.login("s", sign_in=consent)
-        assert with_token._oauth["s"].headers() and not without._oauth["s"].headers()
+        assert (
+            with_token.components.auth.oauth["s"].headers()
+            and not without.components.auth.oauth["s"].headers()
+        )
         return await median_us([without, with_token])
 
 

@@ -1,9 +1,10 @@
 """Names for tools that every model API accepts. They depend on no order and are never parsed back."""
 
+import difflib
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 NAME_CHARS_MAX = 64
 _LABEL_CHARS_MAX = 48  # Leaves room for the start of a tool's name and a hash.
@@ -57,3 +58,9 @@ def is_within(uri: str, whole: str) -> bool:
 
 def _mark(name: str) -> str:
     return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
+
+
+def suggestion(name: str, names: Iterable[str]) -> str:
+    """The end of an error message about a misspelled name, or nothing if no name is close."""
+    near = difflib.get_close_matches(name, list(names), n=1, cutoff=0.7)
+    return f"; did you mean {near[0]}?" if near else ""

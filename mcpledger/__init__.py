@@ -20,8 +20,8 @@ from mcpledger.events.errors import (
 from mcpledger.events.version import __version__
 from mcpledger.gates.explainer import Explanation
 from mcpledger.gates.hooks import Hook
-from mcpledger.host.assembly import Host, open_host
-from mcpledger.host.bridging import Bridge
+from mcpledger.host.bridge import Bridge
+from mcpledger.host.host import Host, open_host
 from mcpledger.store.history import Event
 from mcpledger.toolbox.toolbox import Toolbox
 from mcpledger.tools.content import Prompt, PromptResult, Resource, ResourceResult

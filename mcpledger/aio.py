@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
-from mcpledger.host.assembly import Host as TrioHost
-from mcpledger.host.assembly import HostOptions, check_names
+from mcpledger.host.host import Host as TrioHost
+from mcpledger.host.options import HostOptions, check_names
 from mcpledger.loops.asyncio_loop import AsyncioLoop, settle, soon_on
 from mcpledger.loops.thread import HostThread
 from mcpledger.loops.wrapper import (

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Itera
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Concatenate, ParamSpec, TypeVar, Unpack
 
-from mcpledger.host.assembly import Host as TrioHost
-from mcpledger.host.assembly import HostOptions, check_names
+from mcpledger.host.host import Host as TrioHost
+from mcpledger.host.options import HostOptions, check_names
 from mcpledger.loops.no_loop import NoLoop, Waiter
 from mcpledger.loops.thread import HostThread
 from mcpledger.loops.wrapper import (

@@ -38,7 +38,7 @@ class OAuthContext:
     vault: Vault
     redactor: Redactor
     project: Path
-    record: Callable[[str, Event], Awaitable[None]]
+    record: Callable[[str, Event], Awaitable[object]]
     show: Show | None  # Asks a person whenever a server needs one.
     command: Callable[[str], str]  # What to type to sign in to a server.
     logins: dict[str, Login] = field(default_factory=dict)

@@ -55,6 +55,7 @@ class BuiltInCalled(Event, frozen=True, tag="built-in-called"):
 
     tool: str
     verdict: Verdict = Verdict()
+    call: int = 0
 
     def describe(self) -> str:
         return self.tool if self.verdict.allowed else f"{self.tool} denied: {self.verdict.reason}"

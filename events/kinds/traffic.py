@@ -8,6 +8,17 @@ from mcpledger.events.specs import CALL_TOOL, Handle, Verdict
 Outcome = Literal["answered", "denied", "not-sent", "refused", "unknown"]
 
 
+class CallWaiting(Event, frozen=True, tag="call-waiting"):
+    """A call waits `on` a `hook`, a `classifier` or a `person`. The verdict is in `call-started`."""
+
+    call: int
+    name: str
+    on: str
+
+    def describe(self) -> str:
+        return f"call {self.call} ({self.name}) waits for a {self.on}"
+
+
 class CallStarted(Event, frozen=True, tag="call-started"):
     """Somebody asked for a call. `verdict` is the rule or person that allowed or denied it."""
 

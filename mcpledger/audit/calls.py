@@ -1,4 +1,4 @@
-"""A row for each call, from the two events that begin and end it."""
+"""A row for each call, folded from its events."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -7,25 +7,38 @@ from operator import itemgetter
 from msgspec import Struct
 
 from mcpledger.audit.reader import Run, Scope, Walk
+from mcpledger.events.kinds import Event
+from mcpledger.events.kinds.model import BuiltInCalled
 from mcpledger.events.kinds.runs import RunEnded
-from mcpledger.events.kinds.traffic import CallDeferred, CallEnded, CallStarted
+from mcpledger.events.kinds.traffic import (
+    CallAnswered,
+    CallDeferred,
+    CallEnded,
+    CallRechecked,
+    CallStarted,
+    CallWaiting,
+)
 from mcpledger.events.records import RecordEvents
-from mcpledger.events.specs import CALL_TOOL, Handle
+from mcpledger.events.specs import CALL_TOOL
 from mcpledger.store.history import iso_ms
+
+_CALL_EVENTS = (CallWaiting, BuiltInCalled, CallStarted, CallRechecked, CallDeferred, CallAnswered, CallEnded)
 
 
 class CallRow(Struct, gc=False):
+    """One row of `audit calls`."""
+
     seq: int
     time: str
     run: str
     host: str
     server: str
-    method: str | None  # None if the call's start is no longer in the log.
-    tool: str  # The server's own name for it, or a prompt's name, or a resource's URI.
-    name: str  # As a model sees it.
-    rule: str
-    file: str
-    who: str
+    method: str | None = None  # None if the call's start is no longer in the log.
+    tool: str = ""  # The server's own name for it, or a prompt's name, or a resource's URI.
+    name: str = ""  # As a model sees it.
+    rule: str = ""
+    file: str = ""
+    who: str = ""
     outcome: str | None = None  # None while its host is still waiting.
     is_error: bool = False
     duration_ms: int | None = None
@@ -33,64 +46,69 @@ class CallRow(Struct, gc=False):
     reason: str = ""
 
 
-def paired(
-    entries: Iterable[tuple[int, Run, RecordEvents]], scope: Scope
-) -> Iterator[tuple[Run, int, CallRow]]:
-    """In the order of their ends, each with the time at which it began."""
-    # By number, with the time of its start. None stands for a call out of scope.
-    open_calls: defaultdict[Run, dict[int, tuple[Run, int, CallRow] | None]] = defaultdict(dict)
-    is_narrow = scope != Scope(run=scope.run)
+OpenRow = tuple[Run, int, CallRow]  # With the time at which the call began.
 
-    def begin(
-        seq: int, run: Run, server: str, time: int, started: CallStarted
-    ) -> tuple[Run, int, CallRow] | None:
-        tool, method, by = started.name, started.method, started.verdict
-        name = run.full_name(server, tool) if method == CALL_TOOL else tool
-        if is_narrow and not (scope.covers(server, time) and scope.covers_tool(tool, name)):
-            return None
-        at = iso_ms(time)
-        return (
-            run,
-            time,
-            CallRow(seq, at, run.name, run.host, server, method, tool, name, by.rule, by.file, by.who),
-        )
 
+def paired(entries: Iterable[tuple[int, Run, RecordEvents]], scope: Scope) -> Iterator[OpenRow]:
+    """The rows in the order of their ends."""
+    open_rows: defaultdict[Run, dict[int, OpenRow]] = defaultdict(dict)
+    at_gate: set[tuple[Run, int]] = set()
     for seq, run, entry in entries:
         for event in entry.events:
-            if type(event) is CallStarted:
-                open_calls[run][event.call] = begin(seq, run, entry.server, entry.time, event)
-            elif type(event) is CallEnded:
-                try:
-                    found = open_calls[run].pop(event.call)
-                except KeyError:
-                    lost = CallStarted(event.call, event.name, Handle(0, ""))
-                    if found := begin(seq, run, entry.server, entry.time - event.duration_ms, lost):
-                        found[2].method = None
-                if found:
-                    call = found[2]
-                    call.outcome, call.duration_ms = event.outcome, event.duration_ms
-                    if event.is_error or event.reason:
-                        call.is_error, call.reason = (
-                            event.is_error or event.outcome == "answered",
-                            event.reason,
-                        )
+            ended: Iterable[OpenRow] = ()
+            if isinstance(event, _CALL_EVENTS) and event.call:
+                rows = open_rows[run]
+                if event.call not in rows:
+                    began = entry.time - (event.duration_ms if isinstance(event, CallEnded) else 0)
+                    row = CallRow(seq, iso_ms(began), run.name, run.host, entry.server)
+                    rows[event.call] = run, began, row
+                (at_gate.add if isinstance(event, CallWaiting) else at_gate.discard)((run, event.call))
+                _fold(rows[event.call][2], event, run, entry.server)
+                if isinstance(event, CallEnded):
+                    ended = [rows.pop(event.call)]
+            elif isinstance(event, RunEnded):
+                ended = [
+                    (run, began, _unended(row, run, (run, call) in at_gate))
+                    for call, (_, began, row) in open_rows.pop(run, {}).items()
+                ]
+            for found in ended:
+                _, began, row = found
+                if scope.covers(row.server, began) and scope.covers_tool(row.tool, row.name):
                     yield found
-            elif type(event) is CallDeferred:
-                if found := open_calls[run].get(event.call):
-                    found[2].deferrals += 1
-            elif type(event) is RunEnded:
-                for _, time, call in filter(None, open_calls.pop(run, {}).values()):
-                    yield run, time, _unended(call, run)
+
+
+def _fold(row: CallRow, event: Event, run: Run, server: str) -> None:
+    match event:
+        case CallWaiting():
+            row.method, row.tool, row.name = CALL_TOOL, event.name, run.full_name(server, event.name)
+        case BuiltInCalled():
+            row.method, row.tool, row.name = CALL_TOOL, event.tool, run.full_name(server, event.tool)
+        case CallStarted():
+            # A built-in tool that reads a resource keeps its name beside the URI.
+            name = run.full_name(server, event.name) if event.method == CALL_TOOL else row.name or event.name
+            row.server, row.method, row.tool, row.name = server, event.method, event.name, name
+        case CallDeferred():
+            row.deferrals += 1
+        case CallAnswered():
+            row.outcome, row.is_error = "answered", event.is_error
+        case CallEnded():
+            if row.method is None:
+                row.tool, row.name = event.name, run.full_name(server, event.name)
+            row.outcome, row.duration_ms, row.reason = event.outcome, event.duration_ms, event.reason
+            row.is_error = event.is_error or (event.outcome == "answered" and bool(event.reason))
+    if isinstance(event, BuiltInCalled | CallStarted | CallRechecked):
+        row.rule, row.file, row.who = event.verdict.rule, event.verdict.file, event.verdict.who
 
 
 def calls(walk: Walk) -> Iterator[CallRow]:
     return map(itemgetter(2), paired(walk.entries(), walk.scope))
 
 
-def _unended(call: CallRow, run: Run) -> CallRow:
-    if run.is_cut:
-        call.outcome, call.reason = "unknown", "the log is damaged before its end"
-    elif not run.is_live:
-        call.outcome = "unknown"
-        call.reason = "its end fell in a gap" if run.view.has_ended else "the host ended without closing"
-    return call
+def _unended(row: CallRow, run: Run, is_at_gate: bool) -> CallRow:
+    if row.outcome is None and run.is_cut:
+        row.outcome, row.reason = "unknown", "the log is damaged before its end"
+    elif row.outcome is None and not run.is_live:
+        # Nothing is sent before its record is committed, so a call that was still at a gate never left.
+        row.outcome = "not-sent" if is_at_gate and not run.view.has_ended else "unknown"
+        row.reason = "its end fell in a gap" if run.view.has_ended else "the host ended without closing"
+    return row

@@ -85,7 +85,8 @@ def health(walk: Walk) -> list[Health]:
     for _, run, entry in walk.entries(add_span):
         for event in entry.events:
             if type(event) is CallEnded:
-                if event.outcome != "denied" and scope.covers(entry.server, entry.time - event.duration_ms):
+                is_for_server = entry.server and event.outcome != "denied"
+                if is_for_server and scope.covers(entry.server, entry.time - event.duration_ms):
                     name = event.name
                     if not scope.tools or scope.covers_tool(name, run.full_name(entry.server, name)):
                         _add_call(tallies[entry.server], event)

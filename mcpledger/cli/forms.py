@@ -14,7 +14,7 @@ import trio
 from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.cli import output
 from mcpledger.cli.confirm import YES_OR_NO, read_line
-from mcpledger.tools.server_requests import ElicitAnswer, ElicitRequest
+from mcpledger.tools.server_requests import ElicitAnswer, ElicitRequest, form_content
 from mcpledger.tools.values import Progress, objects_at
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ async def _fill(request: ElicitRequest) -> ElicitAnswer:
     while request.fields and choice in ("y", "e"):
         for name in request.fields:
             answers[name] = await _ask_field(request, name, answers.get(name))
-        for name, value in request._filled(answers).items():
+        for name, value in form_content(request, answers).items():
             output.say(f"  {output.one_line(name)} = {output.one_line(_shown(value))}", stderr=True)
         choice = await _choose("Send? [Y]es, [e]dit, [n]o, [c]ancel: ", actions | {"e": "edit"}, "y")
         if choice == "y":

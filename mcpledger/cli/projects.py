@@ -15,9 +15,9 @@ from mcpledger.config.options import ConfigOptions
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.kinds import Event
 from mcpledger.events.kinds.gates import ConfigWarning
+from mcpledger.events.names import suggestion
 from mcpledger.events.redaction import Digester
 from mcpledger.gates.planner import Plan, make_plan
-from mcpledger.host.core import suggestion
 from mcpledger.store.base import Log
 from mcpledger.store.files import key_file
 from mcpledger.store.views import fold_run

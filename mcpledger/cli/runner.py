@@ -3,7 +3,8 @@
 import logging
 import shlex
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from contextlib import AbstractAsyncContextManager
+from typing import TypeVar
 
 import trio
 import typer
@@ -11,21 +12,28 @@ import typer
 from mcpledger.actors.platforms import ENDING_SIGNALS
 from mcpledger.cli import output
 from mcpledger.cli.projects import print_warnings
-from mcpledger.host.assembly import Host, opened
-from mcpledger.host.options import HostOptions
+from mcpledger.host.components import Components, open_components
+from mcpledger.host.environment import Environment
+from mcpledger.host.host import Host
+from mcpledger.host.options import HostConfig, HostOptions
 
 T = TypeVar("T")
 
 
-def on_host(
-    options: HostOptions, work: Callable[[Any], Awaitable[T]], make: Callable[[HostOptions], Host] = Host
-) -> T:
-    """`work` is given the host that `make` makes."""
+def open_real(options: HostOptions) -> AbstractAsyncContextManager[Components]:
+    return open_components(HostConfig.parse(options), Environment())
 
+
+def on_host(
+    options: HostOptions,
+    work: Callable[[Host], Awaitable[T]],
+    opener: Callable[[HostOptions], AbstractAsyncContextManager[Components]] = open_real,
+) -> T:
     async def hosted() -> T:
-        async with opened(make(options)) as host:
-            print_warnings(host._plan.notes)
-            if left := await host._found_at_start():
+        async with opener(options) as components:
+            host = Host(components)
+            print_warnings(components.runtime.plan.notes)
+            if left := await components.leftovers.found_at_start():
                 names = ", ".join(sorted({one.server for one in left}))
                 where = f" --log {shlex.quote(str(options['log']))}" if options.get("log") else ""
                 output.warn(
@@ -34,7 +42,7 @@ def on_host(
             try:
                 return await work(host)
             finally:
-                for line in host._drift_warnings():
+                for line in components.pins.warnings():
                     output.warn(line)
 
     return until_signalled(hosted)

@@ -30,22 +30,27 @@ _URI_KEYS: dict[ListKind, str] = {"resources": "uri", "templates": "uriTemplate"
 
 class Catalogue:
     def __init__(self, host: GatewayHost) -> None:
-        self._host = host
+        self._host, self._components, self._runtime = host, host.components, host.components.runtime
         self._patience_ends = trio.current_time() + (_FRONTED_START_WAIT_S if host.fronted else _START_WAIT_S)
         self._links: dict[str, str] = {}  # URIs that results have named, with their servers.
-        for name, standing in host._standings.items():
+        for name, standing in self._runtime.servers.items():
             if standing.state == "idle" and not standing.known.listings:
-                host._post(name, inputs.Start())  # A lazy server must run once, or nobody could name a tool.
+                self._runtime.post(
+                    name, inputs.Start()
+                )  # A lazy server must run once, or nobody could name a tool.
 
     async def settle(self) -> None:
         """Wait for the servers' first lists, since many clients ask only once."""
         with trio.move_on_at(self._patience_ends):
-            await self._host._wait_until_settled(self._host._standings)
+            await self._runtime.wait_settled(self._runtime.servers)
         self._patience_ends = 0
-        self._host._refresh_lists()
+        self._runtime.refresh_lists()
 
     def instructions(self) -> str:
-        said = {name: self._host._standings[name].known.instructions for name in self._servers()}
+        said = {
+            name: self._runtime.redactor.restore(self._runtime.servers[name].known.instructions)
+            for name in self._servers()
+        }
         if self._host.fronted is not None:
             return said.get(self._host.fronted, "")
         own = "If a tool is missing or refused, mcpledger_status and mcpledger_why say why."
@@ -53,12 +58,14 @@ class Catalogue:
 
     def tools(self) -> dict[str, Tool]:
         host = self._host
-        found = host.tools()
+        found = self._components.registry.tools()
         for server in self._servers():
-            standing = host._standings[server]
+            standing = self._runtime.servers[server]
             if standing.state not in OFFERING_STATES:
                 found += (
-                    one for one in host._registry.known(server).values() if one.name not in standing.hidden
+                    one
+                    for one in self._components.view.known(server).values()
+                    if one.name not in standing.hidden
                 )
         found.sort(key=lambda tool: tool.name)
         if host.fronted is None:
@@ -67,7 +74,9 @@ class Catalogue:
         return {tool.own_name: tool for tool in [one for one in found if one.server == host.fronted] or found}
 
     def prompts(self) -> dict[str, Prompt]:
-        found = (prompt for server in self._servers() for prompt in self._host._prompts_of(server))
+        found = (
+            prompt for server in self._servers() for prompt in self._components.resources.prompts_of(server)
+        )
         return {prompt.own_name if self._host.fronted else prompt.name: prompt for prompt in found}
 
     def definitions(self, kind: ListKind) -> list[Definition]:
@@ -86,9 +95,10 @@ class Catalogue:
         """It changes when `definitions` does."""
         if kind == "tools":
             return tuple(
-                (name, tool._hash, self._host.may_rewrite(tool)) for name, tool in self.tools().items()
+                (name, tool.digest, self._components.hooks.runs_after(tool))
+                for name, tool in self.tools().items()
             )
-        listings = ((name, self._host._standings[name].known.listings.get(kind)) for name in self._servers())
+        listings = ((name, self._runtime.servers[name].known.listings.get(kind)) for name in self._servers())
         return tuple((name, listing.pages) for name, listing in listings if listing and listing.count)
 
     def locate(self, context: Context, uri: str) -> tuple[str, str]:
@@ -97,7 +107,7 @@ class Catalogue:
         if host.fronted is not None:
             return host.fronted, uri
         server, _, own = uri.removeprefix(_QUALIFIED).partition("/")
-        if uri.startswith(_QUALIFIED) and unquote(server) in host._standings:
+        if uri.startswith(_QUALIFIED) and unquote(server) in self._runtime.servers:
             return unquote(server), own
         for server in self._claimants(uri):
             return server, uri
@@ -113,29 +123,33 @@ class Catalogue:
 
     def _definition(self, name: str, tool: Tool) -> Definition:
         definition = tool.definition | {"name": name, "inputSchema": tool.input_schema}
-        if self._host.may_rewrite(tool):
+        if self._components.hooks.runs_after(tool):
             definition.pop("outputSchema", None)  # A client would refuse a result that does not fit it.
         return definition
 
     def _claimants(self, uri: str) -> Iterable[str]:
         for kind, key in _URI_KEYS.items():
             yield from (server for server, definition in self._listed(kind) if definition[key] == uri)
-        if self._links.get(uri) in self._host._standings:
+        if self._links.get(uri) in self._runtime.servers:
             yield self._links[uri]
         for server, definition in self._listed("templates"):
             with suppress(ValueError):
                 if UriTemplate.parse(definition["uriTemplate"]).match(uri) is not None:
                     yield server
-        able = [name for name in self._servers() if "resources" in self._host._standings[name].known.listings]
+        able = [name for name in self._servers() if "resources" in self._runtime.servers[name].known.listings]
         if len(able) == 1:
             yield able[0]
 
     def _listed(self, kind: ListKind) -> Iterable[tuple[str, Definition]]:
-        return ((server, one) for server in self._servers() for one in self._host._listed(server, kind))
+        return (
+            (server, one)
+            for server in self._servers()
+            for one in self._components.resources.definitions(server, kind)
+        )
 
     def _servers(self) -> list[str]:
-        listed = (name for name, standing in self._host._standings.items() if _is_listed(standing))
-        return sorted(name for name in listed if not self._host._bars(name))
+        listed = (name for name, standing in self._runtime.servers.items() if _is_listed(standing))
+        return sorted(name for name in listed if not self._components.authorizer.denies_server(name))
 
 
 def _is_listed(standing: ServerState) -> bool:

@@ -21,13 +21,13 @@ from pydantic import ValidationError
 from trio.lowlevel import ParkingLot
 
 from mcpledger.events.errors import HostError
-from mcpledger.host.calling import Invocation
+from mcpledger.host.call import Call
 from mcpledger.tools.server_requests import ElicitRequest
 from mcpledger.tools.values import Progress
 
 Context = ServerRequestContext[Any, Any]
 Result = dict[str, Any]
-Work = Callable[[Invocation], Awaitable[Result]]
+Work = Callable[[Call], Awaitable[Result]]
 
 ANSWER_WAIT_S = 900  # For a client that was given a question to come back.
 _UNANSWERED_MAX = 256
@@ -45,8 +45,8 @@ def session_of(context: Context) -> str:
 
 
 class Exchange:
-    def __init__(self, context: Context, invocation: Invocation, server: str, names_server: bool) -> None:
-        self.context, self.invocation, self.server = context, invocation, server
+    def __init__(self, context: Context, call: Call, server: str, names_server: bool) -> None:
+        self.context, self.call, self.server = context, call, server
         self.request = _essence(context)
         self.scope = trio.CancelScope()
         self._names_server = names_server
@@ -57,8 +57,8 @@ class Exchange:
         self._questions: dict[str, Result] = {}
         self._answers: dict[str, Result] = {}
         self._news = ParkingLot()
-        invocation.progress = self._report
-        invocation.notes |= {"confirm": self.confirm, "elicit": self.elicit}
+        call.progress = self._report
+        call.client = self
 
     @property
     def has_ended(self) -> bool:
@@ -68,7 +68,7 @@ class Exchange:
         outcome: Result | Exception = MCPError(types.INTERNAL_ERROR, "The request was given up")
         try:
             with self.scope:
-                outcome = await work(self.invocation)
+                outcome = await work(self.call)
         except Exception as error:
             outcome = error
         finally:
@@ -111,7 +111,7 @@ class Exchange:
         else:
             params["url"] = request.url
             if not is_modern(self.context):
-                params["elicitationId"] = request._id or secrets.token_hex(8)
+                params["elicitationId"] = request.elicitation_id or secrets.token_hex(8)
         answer = await self._ask(params)
         # With `content`, it cannot be taken for the fields of a form that has one called "action".
         return {"action": answer.get("action"), "content": answer.get("content")}
@@ -165,11 +165,11 @@ class Exchanges:
         self._open: dict[Exchange, None] = {}
         self._unanswered: dict[str, Exchange] = {}
 
-    async def serve(self, context: Context, invocation: Invocation, server: str, work: Work) -> Result:
+    async def serve(self, context: Context, call: Call, server: str, work: Work) -> Result:
         """Cancelling this cancels the work."""
         state = (context.params or {}).get("requestState") if is_modern(context) else None
         if state is None:
-            exchange = Exchange(context, invocation, server, self._names_servers)
+            exchange = Exchange(context, call, server, self._names_servers)
             self._spawn(self._run, exchange, work)
         else:
             exchange = self._resumed(state, context)

@@ -4,21 +4,22 @@ It does not import the SDK, so that its servers can start while that loads.
 """
 
 import dataclasses
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, cast
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
 
 from msgspec import structs
 
-from mcpledger.events.errors import ConfigError, HostError
+from mcpledger.events.errors import ConfigError
+from mcpledger.events.names import suggestion
 from mcpledger.events.specs import Verdict
-from mcpledger.gates.permissions import Ruling
 from mcpledger.gates.planner import Plan, PlannedServer
 from mcpledger.gateway.recursion import Identity, with_chain
-from mcpledger.host.assembly import Host, HostOptions
-from mcpledger.host.calling import Invocation
-from mcpledger.host.core import suggestion
+from mcpledger.host.components import Components, open_components
+from mcpledger.host.environment import Environment
+from mcpledger.host.options import HostConfig, HostOptions
 from mcpledger.tools.server_requests import ElicitAnswer, ElicitRequest
-from mcpledger.tools.values import Tool
+from mcpledger.tools.values import statuses
 
 _ITSELF = Verdict(
     False,
@@ -26,57 +27,56 @@ _ITSELF = Verdict(
     reason="it names the gateway itself",
     fix="give the real server's command after --, or its entry in a file for --mcp-config",
 )
-_CLIENT_CONFIRMS = Verdict(
-    True, "permission", who="client", reason="no rule concerns it; the client confirms"
-)
 
 
-class GatewayHost(Host):
-    def __init__(self, options: HostOptions, identity: Identity, fronted: str | None = None) -> None:
+class GatewayHost(Environment):
+    """The environment of a gateway's host, and the components of that host once `open` has opened it."""
+
+    components: Components
+
+    def __init__(self, identity: Identity, fronted: str | None = None) -> None:
         self.fronted, self.identity = fronted, identity
         self.ask_any_client: Callable[[ElicitRequest], Awaitable[ElicitAnswer] | None] = lambda _request: None
 
-        async def mcpledger_status() -> dict[str, Any]:
-            """Show each MCP server behind this gateway: its state, the reason, and how many tools it has."""
-            shown = (one for name, one in self.status().items() if not self.is_built_in(name))
-            return {"servers": [dataclasses.asdict(one) for one in shown]}
-
-        async def mcpledger_why(name: str) -> dict[str, Any]:
-            """Say why a server or a tool behind this gateway is missing or refused, and what mends it."""
-            return dataclasses.asdict(self.why(name if name == fronted else self.full_name(name)))
-
-        own: Mapping[str, Any] = {
-            "functions": [mcpledger_status, mcpledger_why],
+    @asynccontextmanager
+    async def open(self, options: HostOptions) -> AsyncIterator[Components]:
+        own: HostOptions = {
+            "functions": [self.mcpledger_status, self.mcpledger_why],
             "elicit": lambda request: self.ask_any_client(request),
             "ask": lambda _request: False,  # Never called. It tells `why` that there is somebody to ask.
         }
-        super().__init__(cast(HostOptions, {**options, **own}))
+        async with open_components(HostConfig.parse(options | own), self) as self.components:
+            yield self.components
 
-    def is_built_in(self, server: str) -> bool:
-        return not self._standings[server].spec.prefix
+    async def mcpledger_status(self) -> dict[str, Any]:
+        """Show each MCP server behind this gateway: its state, the reason, and how many tools it has."""
+        servers = self.components.runtime.servers
+        shown = (status for name, status in statuses(servers).items() if servers[name].spec.prefix)
+        return {"servers": [dataclasses.asdict(status) for status in shown]}
+
+    async def mcpledger_why(self, name: str) -> dict[str, Any]:
+        """Say why a server or a tool behind this gateway is missing or refused, and how to fix that."""
+        subject = name if name == self.fronted else self.full_name(name)
+        return dataclasses.asdict(self.components.authorizer.why(subject))
 
     def full_name(self, name: str) -> str:
         """A fronted server's tools go by their own names."""
-        if self.fronted not in self._standings:
+        view, servers = self.components.view, self.components.runtime.servers
+        if self.fronted not in servers:
             return name
-        for tool in self._registry.known(self.fronted).values():
+        for tool in view.known(self.fronted).values():
             if tool.own_name == name:
                 return tool.name
-        return name if self._registry.find(name) else self._standings[self.fronted].spec.prefix + name
+        return name if view.find(name) else servers[self.fronted].spec.prefix + name
 
-    def may_rewrite(self, tool: Tool) -> bool:
-        """Whether a hook can put something else in the place of this tool's result."""
-        return any(one.event == "PostToolUse" and one.matches(tool.name) for one in self._handlers())
-
-    def _make_plan(self) -> Plan:
-        plan = super()._make_plan()
+    def adapt_plan(self, plan: Plan, *, is_first: bool) -> Plan:
         if self.fronted is not None:
-            plan = self._narrowed(plan, self.fronted)
-        servers = {name: self._adapted(name, one, plan) for name, one in plan.servers.items()}
+            plan = self._narrowed(plan, self.fronted, is_first)
+        servers = {name: self._adapted(name, server, plan) for name, server in plan.servers.items()}
         return dataclasses.replace(plan, servers=servers)
 
-    def _narrowed(self, plan: Plan, fronted: str) -> Plan:
-        if not self._is_open:
+    def _narrowed(self, plan: Plan, fronted: str, is_first: bool) -> Plan:
+        if is_first:
             if fronted not in plan.servers:
                 raise ConfigError(f"no server is named {fronted!r}{suggestion(fronted, plan.servers)}")
             if self.identity.is_named_by(plan.servers[fronted], plan.project):
@@ -94,14 +94,3 @@ class GatewayHost(Host):
             # A client can only restart the whole gateway, and cannot tell that it should.
             server = dataclasses.replace(server, spec=structs.replace(server.spec, restart=True))
         return with_chain(name, server, plan.project)
-
-    async def _put_question(self, ruling: Ruling, tool: Tool, invocation: Invocation) -> Verdict:
-        asking = ruling.verdict
-        if not asking.rule:
-            return _CLIENT_CONFIRMS
-        try:
-            is_allowed = await invocation.notes["confirm"](tool.name, invocation.arguments, asking.reason)
-        except HostError as error:
-            return structs.replace(asking, reason=f"{asking.reason}, and {error.cause}")
-        reason = "asked, and allowed" if is_allowed else "the client's user was asked, and refused it"
-        return Verdict(is_allowed, "permission", asking.rule, asking.file, "client", reason)

@@ -31,7 +31,7 @@ _CHANGED: dict[ListKind, ServerEvent] = {
 
 class Notices:
     def __init__(self, host: GatewayHost, catalogue: Catalogue) -> None:
-        self._host, self._catalogue = host, catalogue
+        self._host, self._catalogue = host.components, catalogue
         self._bus = InMemorySubscriptionBus()
         self._listen = ListenHandler(self._bus)
         self._watchers: Counter[str] = Counter()  # By the URI that clients use.
@@ -42,7 +42,7 @@ class Notices:
         self._seen_version = -1
 
     async def run(self) -> None:
-        self._host._journal.observers.append(self._notice)
+        self._host.runtime.journal.observers.append(self._notice)
         await self._catalogue.settle()
         announced = {kind: self._catalogue.version(kind) for kind in _CHANGED}
         while True:
@@ -119,13 +119,13 @@ class Notices:
         await self._catalogue.settle()
         if uri not in watched:
             place = self._watched.get(uri) or self._catalogue.locate(context, uri)
-            if barred := self._host._bars(place[0]):
+            if barred := self._host.authorizer.denies_server(place[0]):
                 raise MCPError(types.INVALID_PARAMS, f"{place[0]}: {barred.reason}")
             self._watched[uri] = place
             watched.add(uri)
             self._watchers[uri] += 1
             with suppress(HostError):
-                await self._host.subscribe(*place)
+                await self._host.resources.subscribe(*place, wanted=True)
 
     async def _release(self, uris: Iterable[str], watched: set[str]) -> None:
         for uri in watched.intersection(uris):
@@ -135,12 +135,12 @@ class Notices:
                 del self._watchers[uri]
                 if (place := self._watched.pop(uri)) not in self._watched.values():
                     with suppress(HostError):
-                        await self._host.unsubscribe(*place)
+                        await self._host.resources.subscribe(*place, wanted=False)
 
     def _notice(self, record: Record) -> None:
         for event in record.events:
             if type(event) is traffic.ResourceUpdated:
-                self._updated.add((record.server, self._host._redactor.restore(event.uri)))
-        if self._updated or self._seen_version != self._host._journal.view.version:
-            self._seen_version = self._host._journal.view.version
+                self._updated.add((record.server, self._host.runtime.redactor.restore(event.uri)))
+        if self._updated or self._seen_version != self._host.runtime.journal.view.version:
+            self._seen_version = self._host.runtime.journal.view.version
             self._has_news.set()

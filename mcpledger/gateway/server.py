@@ -13,6 +13,7 @@ from mcp.server.models import InitializationOptions
 
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.events import errors
+from mcpledger.events.names import suggestion
 from mcpledger.events.specs import LIST_METHODS, ListKind, Verdict
 from mcpledger.events.version import __version__
 from mcpledger.gateway import wire
@@ -20,8 +21,7 @@ from mcpledger.gateway.catalogue import Catalogue
 from mcpledger.gateway.exchange import Context, Exchanges, Result
 from mcpledger.gateway.host import GatewayHost
 from mcpledger.gateway.notices import Notices
-from mcpledger.host.calling import Invocation
-from mcpledger.host.core import suggestion
+from mcpledger.host.call import Call
 from mcpledger.toolbox import server_notes
 from mcpledger.tools.content import Prompt, Resource
 from mcpledger.tools.values import text_block, text_result
@@ -35,14 +35,15 @@ class Gateway(Server[Any]):
     def __init__(self, host: GatewayHost) -> None:
         super().__init__(host.fronted or "mcpledger", version=__version__, get_tool_input_schema=self._schema)
         self._host, self._catalogue = host, Catalogue(host)
-        self._exchanges = Exchanges(host._spawn, names_servers=host.fronted is None)
+        self._components, runtime = host.components, host.components.runtime
+        self._exchanges = Exchanges(runtime.spawn, names_servers=host.fronted is None)
         host.ask_any_client = self._exchanges.ask_any
         self.requests_open = 0
         address = host.identity.address
-        self._mark = address and host._digester.digest(f"{socket.gethostname()} {address}".encode())
+        self._mark = address and runtime.digester.digest(f"{socket.gethostname()} {address}".encode())
         self.middleware = [self._around]
         notices = Notices(host, self._catalogue)
-        host._spawn(notices.run)
+        runtime.spawn(notices.run)
         handlers: dict[str, tuple[Any, Any]] = {
             "tools/call": (types.CallToolRequestParams, self._call_tool),
             "prompts/get": (types.GetPromptRequestParams, self._get_prompt),
@@ -100,16 +101,16 @@ class Gateway(Server[Any]):
         if host.fronted:
             await self._catalogue.settle()
         name = host.full_name(params.name)
-        server = "".join(host._registry.owners(name)[:1])
+        server = self._components.view.owner(name)
 
-        async def call(invocation: Invocation) -> Result:
-            result = await host._call(invocation)
+        async def call_tool(call: Call) -> Result:
+            result = await self._components.calls.call_tool(call)
             self._catalogue.note_links(server, result.content)
-            said_by_hooks = [text_block(text) for text in invocation.notes.get("context", ())]
+            said_by_hooks = [text_block(text) for text in call.hook_context]
             return result.raw | {"content": result.content + said_by_hooks} if said_by_hooks else result.raw
 
         try:
-            return await self._relay(context, Invocation(name, params.arguments or {}), server, call)
+            return await self._relay(context, Call(name, params.arguments or {}), server, call_tool)
         except errors.UnknownTool:
             near = suggestion(params.name, self._catalogue.tools())
             raise errors.UnknownTool(f"no tool is named {params.name!r}{near}") from None
@@ -121,22 +122,22 @@ class Gateway(Server[Any]):
     async def _get_prompt(self, context: Context, params: types.GetPromptRequestParams) -> Result:
         prompt = await self._prompt(params.name)
 
-        async def get(invocation: Invocation) -> Result:
-            return (await self._host._get_prompt(invocation)).raw
+        async def get(call: Call) -> Result:
+            return (await self._components.resources.get_prompt(call)).raw
 
-        return await self._relay(context, Invocation(prompt.name, params.arguments or {}), prompt.server, get)
+        return await self._relay(context, Call(prompt.name, params.arguments or {}), prompt.server, get)
 
     async def _read_resource(self, context: Context, params: types.ReadResourceRequestParams) -> Result:
         await self._catalogue.settle()
         server, uri = self._catalogue.locate(context, params.uri)
 
-        async def read(invocation: Invocation) -> Result:
-            verdict = self._host._bars(server) or Verdict(who="client")
-            found = await self._host._read(server, invocation, verdict)
+        async def read(call: Call) -> Result:
+            call.verdict = self._components.authorizer.denies_server(server) or Verdict(who="client")
+            found = await self._components.resources.read(server, call)
             contents = [one | {"uri": params.uri} if one.get("uri") == uri else one for one in found.contents]
             return found.raw | {"contents": contents}
 
-        return await self._relay(context, Invocation(uri, {}), server, read)
+        return await self._relay(context, Call(uri, {}), server, read)
 
     async def _complete(self, context: Context, params: types.CompleteRequestParams) -> Result:
         target: Prompt | Resource
@@ -145,11 +146,13 @@ class Gateway(Server[Any]):
         else:
             await self._catalogue.settle()
             target = Resource(*self._catalogue.locate(context, params.ref.uri), "", "", "", {})
-        if self._host._bars(target.server):
+        if self._components.authorizer.denies_server(target.server):
             return wire.completion({"values": []})
         given = params.context.arguments if params.context else None
         argument = params.argument
-        return wire.completion(await self._host._complete(target, argument.name, argument.value, given))
+        return wire.completion(
+            await self._components.resources.complete(target, argument.name, argument.value, given)
+        )
 
     async def _prompt(self, name: str) -> Prompt:
         await self._catalogue.settle()
@@ -161,29 +164,29 @@ class Gateway(Server[Any]):
     async def _relay(
         self,
         context: Context,
-        invocation: Invocation,
+        call: Call,
         server: str,
-        work: Callable[[Invocation], Awaitable[Result]],
+        work: Callable[[Call], Awaitable[Result]],
     ) -> Result:
         params = dict(context.params or {})
-        invocation.meta = wire.passable(object_at(params, "_meta"))
+        call.meta = wire.passable(object_at(params, "_meta"))
         if self._mark:
             if self._mark in _passed(params):
                 raise MCPError(
                     types.INVALID_REQUEST, "This request has come back to a gateway that it passed"
                 )
-            invocation.meta |= self._via(params)
+            call.meta |= self._via(params)
 
-        async def shaped(invocation: Invocation) -> Result:
-            return wire.result(context, await work(invocation), server)
+        async def shaped(call: Call) -> Result:
+            return wire.result(context, await work(call), server)
 
-        return await self._exchanges.serve(context, invocation, server, shaped)
+        return await self._exchanges.serve(context, call, server, shaped)
 
     def _via(self, message: Result) -> Result:
         return {_VIA: [*_passed(message), self._mark]}
 
     def _schema(self, name: str) -> dict[str, Any] | None:
-        tool = self._host._registry.find(self._host.full_name(name))
+        tool = self._components.view.find(self._host.full_name(name))
         return tool.input_schema if tool else None
 
 

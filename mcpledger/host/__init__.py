@@ -1,1 +1,1 @@
-"""The host as embedders meet it. `Core` runs it; each other part adds one area of its API."""
+"""The host: `Host` is the public class, `Components` lists its parts, and `Calls` is the path of a call."""

@@ -2,40 +2,38 @@
 
 import re
 from collections import deque
-from collections.abc import AsyncIterator
 from typing import Any
 
 from trio.lowlevel import ParkingLot, checkpoint
 
 from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.events.kinds.model import ChannelOverflowed
-from mcpledger.host.gating import Gating
-from mcpledger.host.options import HostOptions
+from mcpledger.host.runtime import Runtime
 from mcpledger.tools.values import ChannelMessage
 
 _UNTAKEN_MAX = 10_000
 _UNTAKEN_CHARS_MAX = 64_000_000
 
 
-class Channels(Gating):
-    def __init__(self, options: HostOptions) -> None:
-        super().__init__(options)
+class Channels:
+    """A bounded queue of pushed messages."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._pushed: deque[tuple[ChannelMessage, int]] = deque()
         self._pushed_chars = 0
         self._is_overflowing = False
         self._has_pushed = ParkingLot()
 
-    async def channel_messages(self) -> AsyncIterator[ChannelMessage]:
-        """What the servers named in `channels=` push: each message once, in order, until the host closes."""
-        while self._pushed or self._is_open:
-            await checkpoint()
-            if self._pushed:
-                self._is_overflowing &= len(self._pushed) > 1
-                yield self._take_pushed()
-            elif self._is_open:
-                await self._has_pushed.park()
+    async def next_message(self) -> ChannelMessage | None:
+        """None once the host has closed and every message has been taken."""
+        await checkpoint()
+        while not self._pushed and self._runtime.is_open:
+            await self._has_pushed.park()
+        self._is_overflowing &= len(self._pushed) > 1
+        return self._take_pushed() if self._pushed else None
 
-    def _deliver(self, server: str, method: str, params: dict[str, Any]) -> None:
+    def deliver(self, server: str, method: str, params: dict[str, Any]) -> None:
         meta = {
             key: str(value)
             for key, value in object_at(params, "meta").items()
@@ -50,7 +48,7 @@ class Channels(Gating):
             if not self._is_overflowing:
                 self._is_overflowing = True
                 reason = "too many pushed messages wait for channel_messages(); the oldest are dropped"
-                self._journal.observe(server, ChannelOverflowed(reason))
+                self._runtime.observe(server, ChannelOverflowed(reason))
         self._has_pushed.unpark_all()
 
     def _take_pushed(self) -> ChannelMessage:
@@ -58,6 +56,5 @@ class Channels(Gating):
         self._pushed_chars -= size
         return message
 
-    async def _stop(self) -> None:
+    def close(self) -> None:
         self._has_pushed.unpark_all()
-        await super()._stop()

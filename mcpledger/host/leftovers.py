@@ -13,14 +13,14 @@ import trio
 from mcpledger.actors import platforms, processes
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.transports import LeftoverEnded, LeftoverFound
-from mcpledger.host.gating import Gating
+from mcpledger.host.runtime import Runtime
 from mcpledger.store.clock import off_loop
 from mcpledger.store.decisions import current_user
 from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import RunView
 
 _POLL_S = 0.02
-_DOUBT_S = 24 * 3_600  # How long a marker is kept of which nothing can be told.
+_UNKNOWN_MARKER_S = 24 * 3_600  # How long a marker is kept of which nothing can be told.
 
 
 @dataclass(frozen=True)
@@ -36,59 +36,54 @@ class Leftover:
     last_seen: float
 
 
-class Leftovers(Gating):
-    _left_at_start: list[Leftover]
-    _has_looked: trio.Event | None = None
+class Leftovers:
+    """Finds and ends the servers of killed hosts that used this host's log."""
 
-    async def _leftovers(self) -> list[Leftover]:
-        """The servers of killed hosts that used this log, as far as they still run."""
-        if self._journal.log.presence.announced() == [self.run]:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._found_at_start: list[Leftover] = []
+        self._has_looked = trio.Event()
+
+    def start(self) -> None:
+        self._runtime.spawn(self._look)
+
+    async def found_at_start(self) -> list[Leftover]:
+        await self._has_looked.wait()
+        return self._found_at_start
+
+    async def find(self) -> list[Leftover]:
+        journal = self._runtime.journal
+        if journal.log.presence.announced() == [journal.run]:
             return []
-        return await off_loop(partial(find_leftovers, self.log_path))
+        return await off_loop(partial(find_leftovers, journal.log.path))
 
-    async def _end_leftovers(self) -> list[Leftover]:
+    async def end(self) -> list[Leftover]:
         """End those processes, with SIGTERM and then SIGKILL. Returns what has been ended."""
-        self._require_open()
-        ended = []
+        runtime, ended = self._runtime, []
+        runtime.require_open()
 
-        async def end(leftover: Leftover) -> None:
-            if step := await _end(leftover, self._limits.stop_grace_ms / 1000):
+        async def end_one(leftover: Leftover) -> None:
+            if step := await _end(leftover, runtime.limits.stop_grace_ms / 1000):
                 ended.append(leftover)
                 event = LeftoverEnded(leftover.run, leftover.pids, step, current_user())
-                await self._record(leftover.server, event)
+                await runtime.record(leftover.server, event)
 
-        found = await self._leftovers()
+        found = await self.find()
         async with trio.open_nursery() as nursery:
             for leftover in found:
-                nursery.start_soon(end, leftover)
-        await self._leftovers()  # This removes the markers of runs that now have nothing left.
+                nursery.start_soon(end_one, leftover)
+        await self.find()  # This removes the markers of runs that now have nothing left.
         return [leftover for leftover in found if leftover in ended]
 
-    async def _start(self) -> None:
-        self._left_at_start, self._has_looked = [], trio.Event()
-        self._spawn(self._look_for_leftovers, self._has_looked)
-        await super()._start()
-
-    async def _stop(self) -> None:
-        await self._found_at_start()
-        await super()._stop()
-
-    async def _found_at_start(self) -> list[Leftover]:
-        if self._has_looked is None:
-            return []
-        await self._has_looked.wait()
-        return self._left_at_start
-
-    async def _look_for_leftovers(self, has_looked: trio.Event) -> None:
+    async def _look(self) -> None:
         # Shielded, so that even the shortest run reports them.
         with trio.CancelScope(shield=True), suppress(LogUnavailable, OSError):
             try:
-                self._left_at_start = await self._leftovers()
-                for leftover in self._left_at_start:
-                    self._journal.observe(leftover.server, LeftoverFound(leftover.run, leftover.pids))
-                    await self._journal.commit()
+                self._found_at_start = await self.find()
+                for leftover in self._found_at_start:
+                    await self._runtime.record(leftover.server, LeftoverFound(leftover.run, leftover.pids))
             finally:
-                has_looked.set()
+                self._has_looked.set()
 
 
 def find_leftovers(path: Path) -> list[Leftover]:
@@ -105,7 +100,9 @@ def find_leftovers(path: Path) -> list[Leftover]:
                 left = _left_by(log, run) if has_records else None
             found += left or []
             with suppress(OSError):
-                if left == [] or (left is None and time.time() - log.presence.announced_at(run) > _DOUBT_S):
+                if left == [] or (
+                    left is None and time.time() - log.presence.announced_at(run) > _UNKNOWN_MARKER_S
+                ):
                     log.presence.forget(run)
     return sorted(found, key=lambda leftover: leftover.started)
 
@@ -123,9 +120,11 @@ def _left_by(log: SqliteLog, run: str) -> list[Leftover] | None:
     if view.header is None or (not view.has_ended and processes.is_running_since(view.header.pid, last)):
         return None
     return [
-        Leftover(name, run, " ".join((one.spec.command, *one.spec.args)), started, tuple(pids), pid, last)
-        for name, one in view.servers.items()
-        for pid, started in one.processes.items()
+        Leftover(
+            name, run, " ".join((server.spec.command, *server.spec.args)), started, tuple(pids), pid, last
+        )
+        for name, server in view.servers.items()
+        for pid, started in server.processes.items()
         if (pids := processes.survivors(pid, started, last))
     ]
 

@@ -1,19 +1,29 @@
-"""The keyword arguments of `open_host`."""
+"""The keyword arguments of `open_host`, and the checked form in which components read them."""
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Literal, cast
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self, cast
 
 from mcpledger.actors.auth.login import SignInRequest
 from mcpledger.config.documents import kind_of
-from mcpledger.config.options import ConfigOptions, StrPath
+from mcpledger.config.options import ConfigOptions, StrPath, anchored, several
 from mcpledger.events.errors import ConfigError
-from mcpledger.gates.hooks import Hook
-from mcpledger.tools.functions import Functions
+from mcpledger.events.limits import Limits
+from mcpledger.events.names import suggestion
+from mcpledger.events.version import __version__
+from mcpledger.gates.hooks import Handler, Hook, function_handlers
+from mcpledger.store.postgres import check_url
+from mcpledger.tools.functions import Function, Functions, read_functions
 from mcpledger.tools.server_requests import ElicitAnswer, ElicitRequest, SampleAnswer, SampleRequest
 
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
+
 _CALLBACKS = ("approve", "ask", "classifier", "elicit", "sample", "sign_in")
-_TEXTS = {
+_CHOICES = {"capture": ("facts", "full"), "durability": ("process", "fsync")}
+_LISTS = {
     "allow": "rules",
     "deny": "rules",
     "channels": "servers' names",
@@ -25,6 +35,8 @@ _TEXTS = {
 
 # Returns the URL that the browser came back to, if the user pasted it; False gives up; anything else waits.
 SignInCallback = Callable[[SignInRequest], Awaitable[object] | object]
+ElicitCallback = Callable[[ElicitRequest], Awaitable[ElicitAnswer] | ElicitAnswer]
+SampleCallback = Callable[[SampleRequest], Awaitable[SampleAnswer] | SampleAnswer]
 
 
 class HostOptions(ConfigOptions, total=False):
@@ -34,10 +46,10 @@ class HostOptions(ConfigOptions, total=False):
     # The embedder's own code.
     functions: Functions
     hooks: Sequence[Hook]
-    elicit: Callable[[ElicitRequest], Awaitable[ElicitAnswer] | ElicitAnswer] | None
-    sample: Callable[[SampleRequest], Awaitable[SampleAnswer] | SampleAnswer] | None
+    elicit: ElicitCallback | None
+    sample: SampleCallback | None
     sign_in: SignInCallback | None  # Called whenever a server needs a person, in place of `needs-auth`.
-    roots: Sequence[StrPath] | None  # By default the project's folder, if `project` is given.
+    roots: Sequence[StrPath] | None  # The folders that servers are told of. By default there are none.
 
     # The log.
     log: StrPath | None
@@ -49,21 +61,97 @@ class HostOptions(ConfigOptions, total=False):
     telemetry: object  # True for the global tracer provider, or a `TracerProvider`.
 
 
-def checked(options: HostOptions) -> HostOptions:
-    """Without those that are None. These mistakes would otherwise show late, or as something else."""
-    given = {name: value for name, value in options.items() if value is not None}
-    for name, value in given.items():
-        if name in _CALLBACKS and not callable(value):
-            raise ConfigError(f"{name}= takes a function, not {kind_of(value)}")
-        if name in _TEXTS:
-            given[name] = _texts(name, value)
-    return cast(HostOptions, given)
+@dataclass(frozen=True, repr=False)
+class HostConfig:
+    """The options of one host, parsed and checked once."""
+
+    sources: ConfigOptions  # What the plan is read from, and the gates' callbacks.
+    connect: bool
+    limits: Mapping[str, int]
+    functions: Mapping[str, Function]
+    hooks: Sequence[Handler]
+    elicit: ElicitCallback | None
+    sample: SampleCallback | None
+    sign_in: SignInCallback | None
+    roots: Sequence[Path]
+    log: Path | None
+    capture: str
+    fsync: bool
+    log_bounds: Mapping[str, float]
+    ship: str | None
+    tracer: "Tracer | None"
+
+    @classmethod
+    def parse(cls, options: HostOptions) -> Self:
+        """Raises for mistakes that would otherwise show late, or as something else."""
+        check_names(options)
+        checked = {name: _checked(name, value) for name, value in options.items() if value is not None}
+        options = cast(HostOptions, checked)
+        if (ship := options.get("ship")) is not None:
+            check_url(ship)
+        bounds = {"max_bytes": options.get("log_max_bytes"), "max_age": options.get("log_max_age")}
+        log = options.get("log")
+        return cls(
+            sources=anchored(options),
+            connect=options.get("connect", True),
+            limits=dict(options.get("limits", {})),
+            functions=read_functions(options.get("functions") or ()),
+            hooks=function_handlers(options.get("hooks") or ()),
+            elicit=options.get("elicit"),
+            sample=options.get("sample"),
+            sign_in=options.get("sign_in"),
+            roots=[Path(root).resolve() for root in several(options.get("roots"))],
+            log=Path(log).expanduser().absolute() if log else None,
+            capture=options.get("capture", "facts"),
+            fsync=options.get("durability") == "fsync",
+            log_bounds={name: bound for name, bound in bounds.items() if bound is not None},
+            ship=ship,
+            tracer=_tracer(options["telemetry"]) if options.get("telemetry") else None,
+        )
 
 
-def _texts(name: str, value: object) -> list[object]:
+def check_names(options: Mapping[str, object]) -> None:
+    known = HostOptions.__optional_keys__
+    for name in options.keys() - known:
+        raise TypeError(f"open_host() got an unexpected keyword argument {name!r}{suggestion(name, known)}")
+
+
+def limits_from(overrides: Mapping[str, int]) -> Limits:
+    for name, value in overrides.items():
+        if name not in Limits.__struct_fields__:
+            raise ConfigError(f"there is no limit named {name!r}{suggestion(name, Limits.__struct_fields__)}")
+        if type(value) is not int or value < 0:
+            raise ConfigError(f"the limit {name} must be a whole number, not {value!r}")
+        if not value and name in ("local_starts_max", "remote_starts_max", "posts_max"):
+            raise ConfigError(f"the limit {name} must be at least 1, or nothing would ever start")
+    return Limits(**overrides)
+
+
+def _tracer(provider: object) -> "Tracer":
+    try:
+        from opentelemetry import trace
+    except ImportError:
+        raise ConfigError("telemetry needs OpenTelemetry: install mcpledger with its extra `otel`") from None
+    if not (provider is True or isinstance(provider, trace.TracerProvider)):
+        raise ConfigError("telemetry must be True or a TracerProvider")
+    return trace.get_tracer("mcpledger", __version__, None if provider is True else provider)
+
+
+def _checked(name: str, value: object) -> object:
+    if name in _CALLBACKS and not callable(value):
+        raise ConfigError(f"{name}= takes a function, not {kind_of(value)}")
+    if name in _CHOICES and value not in _CHOICES[name]:
+        raise ConfigError('{} must be "{}" or "{}"'.format(name, *_CHOICES[name]))
+    is_positive = isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+    if name in ("log_max_bytes", "log_max_age") and not is_positive:
+        raise ConfigError(f"{name} must be a number above 0, or math.inf for no bound")
+    return _as_list(name, value) if name in _LISTS else value
+
+
+def _as_list(name: str, value: object) -> list[object]:
     is_many = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
     items = list(cast(Iterable[object], value)) if is_many else [value]
     for item in items:
         if not isinstance(item, str | os.PathLike):
-            raise ConfigError(f"{name}= takes {_TEXTS[name]}, not {kind_of(item)}")
+            raise ConfigError(f"{name}= takes {_LISTS[name]}, not {kind_of(item)}")
     return items

@@ -1,69 +1,78 @@
-"""The registry's items as `Tool`s, made once for each listing."""
+"""The tools that a running host offers, and the way from a name to its tool."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
-from mcpledger.actors.codec.facts import text_at
-from mcpledger.actors.codec.listings import definition_of
-from mcpledger.events.pages import Item, PageSource
-from mcpledger.events.specs import Listing, ServerState
-from mcpledger.store.views import OFFERING_STATES, RunView, known_items
+import trio
+
+from mcpledger.actors.machine.transitions import CONNECTING
+from mcpledger.events.errors import HostError, PermissionDenied, ServerUnavailable, UnknownTool
+from mcpledger.events.names import suggestion
+from mcpledger.events.specs import Listing
+from mcpledger.host.call import Call
+from mcpledger.host.runtime import Runtime, within
+from mcpledger.host.sign_in_tool import SignInTool
+from mcpledger.host.tool_view import ToolView
 from mcpledger.tools.values import Tool
 
+_FORBIDDEN_STATES = ("policy-rejected", "needs-approval", "declined")
 
+
+@dataclass
 class Registry:
-    def __init__(self, view: RunView, pages: PageSource, restore: Callable[[str], str] = str) -> None:
-        self._view, self._pages, self._restore = view, pages, restore
-        self._made: dict[str, tuple[Listing | None, str, dict[str, Tool]]] = {}
-        self._by_name: dict[str, Tool] = {}
-        self._version = -1
+    """The servers' tools, with an `authenticate` tool for each server that needs a sign-in."""
 
-    def offered(self) -> list[Tool]:
-        """By name, so the order does not depend on who connected first."""
-        tools = [
-            tool
-            for server, standing in self._view.servers.items()
-            if standing.state in OFFERING_STATES
-            for tool in self.known(server).values()
-            if tool.name not in standing.hidden
-        ]
-        return sorted(tools, key=lambda tool: tool.name)
+    runtime: Runtime
+    view: ToolView
+    sign_in_tool: SignInTool
 
-    def known(self, server: str) -> dict[str, Tool]:
-        """What the server last listed, even if it is down or a gate hides some."""
-        standing = self._view.servers[server]
-        listing, prefix = standing.known.listings.get("tools"), standing.spec.prefix
-        made = self._made.get(server)
-        if made is None or made[0] is not listing or made[1] != prefix:
-            made = self._made[server] = listing, prefix, self._make(server, standing)
-        return made[2]
+    def tools(self) -> list[Tool]:
+        self.runtime.refresh_lists()
+        tools, sign_ins = self.view.offered(), self.sign_in_tool.offered()
+        return sorted([*tools, *sign_ins], key=lambda tool: tool.name) if sign_ins else tools
 
-    def find(self, name: str) -> Tool | None:
-        if self._version != self._view.version:
-            self._version, self._by_name = self._view.version, {}
-        tool = self._by_name.get(name)
+    async def resolve(self, call: Call) -> Tool:
+        """The call's tool. Its server is started and waited for, if that could make the name known."""
+        tool = self._find(call)
+        if tool is None and (server := self.view.owner(call.name)):
+            call.server, began = server, trio.current_time()
+            with within(call.timeout):
+                await self.runtime.wait_for_listings([server])
+            if call.timeout is not None:
+                call.timeout -= trio.current_time() - began
+            tool = self._find(call)
         if tool is None:
-            servers = self._view.servers.items()
-            known = (
-                self.known(server) for server, standing in servers if name.startswith(standing.spec.prefix)
-            )
-            tool = next((tools[name] for tools in known if name in tools), None)
-            if tool is not None:
-                self._by_name[name] = tool
+            raise self._why_missing(call)
+        call.server, call.own_name = tool.server, tool.own_name
         return tool
 
-    def owners(self, name: str) -> list[str]:
-        """The server that would have a tool of this name, if any: no prefix begins another."""
-        prefixes = ((server, standing.spec.prefix) for server, standing in self._view.servers.items())
-        return [server for server, prefix in prefixes if prefix and name.startswith(prefix)]
+    def advice(self, call: Call) -> str:
+        """The end of an error message: how to go on after a call that could not be made."""
+        server, fix = self.runtime.servers.get(call.server), call.verdict.fix
+        if call.verdict.allowed:
+            fix = self.sign_in_tool.fix(call.server) or (server.fix if server else "")
+        return f". To fix: {fix}" if fix else ""
 
-    def _make(self, server: str, standing: ServerState) -> dict[str, Tool]:
-        items = known_items(standing, "tools", self._pages)
-        return {name: self._tool(name, server, item) for name, item in items.items()}
+    def unavailable(self, call: Call, subject: str) -> HostError:
+        """The error for a call whose server is not connected."""
+        server = self.runtime.servers[call.server]
+        kind = PermissionDenied if server.state in _FORBIDDEN_STATES else ServerUnavailable
+        state = f"{server.state}: {server.reason}" if server.reason else server.state
+        if server.state in CONNECTING:
+            state = f"still {server.state} when the time was up"
+        return kind(f"{subject}: {state}{self.advice(call)}", server=call.server)
 
-    def _tool(self, name: str, server: str, item: Item) -> Tool:
-        definition = definition_of(item, self._restore)
-        schema = definition.get("inputSchema")
-        schema = {"type": "object"} if schema is None else schema
-        return Tool(
-            name, server, text_at(definition, "description"), schema, item.name, definition, item.hash
-        )
+    def _find(self, call: Call) -> Tool | None:
+        call.built_in = call.built_in or self.sign_in_tool.find(call.name)
+        return call.built_in.tool if call.built_in else self.view.find(call.name)
+
+    def _why_missing(self, call: Call) -> HostError:
+        if server := self.runtime.servers.get(call.server):
+            name = call.own_name = self.runtime.loggable(call.name.removeprefix(server.spec.prefix))[:256]
+            if server.state != "connected":
+                return self.unavailable(call, name)
+            if server.reason:
+                return ServerUnavailable(server.reason, server=call.server)
+            if problem := server.known.listings.get("tools", Listing()).withheld.get(name):
+                return UnknownTool(f"{name} is withheld: {problem}", server=call.server)
+        near = suggestion(call.name, (tool.name for tool in self.view.offered()))
+        return UnknownTool(f"no tool is named {call.name!r}{near}", server=call.server)

@@ -10,11 +10,10 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from mcpledger.events import inputs
-from mcpledger.events.errors import ConfigError, ServerError
+from mcpledger.events.errors import ServerError
 from mcpledger.events.kinds import tag_of
 from mcpledger.events.records import Record
 from mcpledger.events.specs import REMOTE_WIRES, WIRES, ServerState
-from mcpledger.events.version import __version__
 from mcpledger.store.views import STATES
 
 _SUBJECT_KEYS = {
@@ -27,11 +26,11 @@ _NS_PER_MS = 1_000_000
 
 
 class Spans:
-    def __init__(self, provider: object, standing_of: Callable[[str], ServerState | None]) -> None:
-        if not (provider is True or isinstance(provider, trace.TracerProvider)):
-            raise ConfigError("telemetry must be True or a TracerProvider")
-        self._tracer = trace.get_tracer("mcpledger", __version__, None if provider is True else provider)
-        self._standing_of = standing_of
+    """A span for each request and for each attempt to connect."""
+
+    def __init__(self, tracer: trace.Tracer, state_of: Callable[[str], ServerState | None]) -> None:
+        self._tracer = tracer
+        self._state_of = state_of
         self._attempts: dict[str, trace.Span] = {}
 
     @contextmanager
@@ -82,15 +81,15 @@ class Spans:
 
     def _end(self, span: trace.Span, server: str, time: int | None = None) -> None:
         span.set_attribute("mcpledger.server", server)
-        if standing := self._standing_of(server):
-            span.set_attributes(_connection(standing))
+        if state := self._state_of(server):
+            span.set_attributes(_connection(state))
         with suppress(Exception):  # It may run inside an actor, which a broken exporter must not stop.
             span.end(time)
 
 
-def _connection(standing: ServerState) -> dict[str, str | int]:
-    found: dict[str, str | int] = {"mcp.protocol.version": standing.revision}
-    wire = WIRES.get(standing.spec.transport)
+def _connection(state: ServerState) -> dict[str, str | int]:
+    found: dict[str, str | int] = {"mcp.protocol.version": state.revision}
+    wire = WIRES.get(state.spec.transport)
     if wire == "stdio":
         found["network.transport"] = "pipe"
     elif wire in REMOTE_WIRES:
@@ -99,7 +98,7 @@ def _connection(standing: ServerState) -> dict[str, str | int]:
             "network.protocol.name": "websocket" if wire == "ws" else "http",
         }
         with suppress(ValueError):  # The URL is unexpanded, so it may not be one.
-            url = urlsplit(standing.spec.url)
+            url = urlsplit(state.spec.url)
             found["server.address"] = url.hostname or ""
             found["server.port"] = url.port or (443 if url.scheme in ("https", "wss") else 80)
     return {key: value for key, value in found.items() if value}

@@ -11,8 +11,9 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import trio
 
-from mcpledger.host.assembly import Host, HostOptions, opened
-from mcpledger.host.calling import require_plain
+from mcpledger.host.call import require_plain
+from mcpledger.host.host import Host, open_host
+from mcpledger.host.options import HostOptions
 from mcpledger.loops.jobs import Delivery, Job
 from mcpledger.loops.no_loop import Waiter
 from mcpledger.loops.thread import HostThread
@@ -41,7 +42,7 @@ class HostLifetime:
 
     async def _live(self) -> None:
         atexit.register(self._close_at_exit)
-        async with opened(Host(self._options)) as host:
+        async with open_host(**self._options) as host:
             self._was_open = True
             self._on_open(host, None)
             await trio.sleep_forever()

@@ -2,72 +2,73 @@
 
 import itertools
 import tempfile
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, cast
 
 from msgspec.structs import asdict, replace
 
-from mcpledger.actors.endpoint import Endpoint
 from mcpledger.actors.transports.base import Credentials, Transport, Wiring
 from mcpledger.config.locations import Locations
 from mcpledger.events import inputs
 from mcpledger.events.limits import Limits
 from mcpledger.events.names import server_prefixes
-from mcpledger.events.specs import ServerSpec, Wire
-from mcpledger.host.assembly import AnyHost, Host, opened
-from mcpledger.host.options import HostOptions
+from mcpledger.events.specs import Wire
+from mcpledger.host.environment import Environment
+from mcpledger.host.host import Host, opened
+from mcpledger.host.options import HostConfig, HostOptions
+from mcpledger.host.runtime import Runtime
 from mcpledger.replay.standin.peer import Peer
 from mcpledger.replay.standin.transport import PlayedCredentials, PlayedTransport, TrioAgenda
 from mcpledger.store.clock import RunClock
 
 
-class PlayedHost(Host):
+class PlayedEnvironment(Environment):
+    """Each server is a `Peer`, configured as in `entries`. `epoch_ms` is the wall clock at the start."""
+
+    shares_files = False
+
     def __init__(
-        self,
-        options: HostOptions,
-        peers: Mapping[str, Peer],
-        entries: Mapping[str, inputs.Configure],
-        epoch_ms: int,
+        self, peers: Mapping[str, Peer], entries: Mapping[str, inputs.Configure], epoch_ms: int
     ) -> None:
-        # The plan gets harmless entries, so that permission rules and `disable` work. `_post` swaps them.
-        stubs = {name: {"command": "played", "args": [str(number)]} for number, name in enumerate(entries)}
-        rules = [prefix.removesuffix("__") for prefix in server_prefixes(entries).values()]
-        allowed = {} if options.get("ask") else {"allow": rules}
-        super().__init__(cast(HostOptions, {**allowed, **options, "servers": stubs}))
-        self._peers, self._entries = peers, entries
-        self._agenda = TrioAgenda()
-        self._epoch_ms = epoch_ms  # The wall clock when the agenda's was 0.
+        self.peers, self.entries, self.agenda = peers, entries, TrioAgenda()
+        self._epoch_ms = epoch_ms
         self._line_numbers = itertools.count(1)
 
-    async def _start(self) -> None:
-        self._nursery.start_soon(self._agenda.run)
-        await super()._start()
+    def options(self, options: HostOptions) -> HostOptions:
+        """With harmless entries, so that permission rules and `disable` work. `adapt_entry` swaps them."""
+        stubs = {
+            name: {"command": "played", "args": [str(number)]} for number, name in enumerate(self.entries)
+        }
+        rules = [prefix.removesuffix("__") for prefix in server_prefixes(self.entries).values()]
+        allowed: HostOptions = {} if options.get("ask") else {"allow": rules}
+        return {**allowed, **options, "servers": stubs}
 
-    async def _watch(self) -> None:
-        """No other process shares this host's files."""
+    def clock(self) -> RunClock:
+        return RunClock(lambda: (self._epoch_ms + self.agenda.time()) / 1000)
 
-    def _make_clock(self) -> RunClock:
-        return RunClock(lambda: (self._epoch_ms + self._agenda.time()) / 1000)
-
-    def _post(self, server: str, given: inputs.Input, payload: Any = None) -> None:
-        if isinstance(given, inputs.Configure):
-            entry, payload = self._entries[server], Endpoint()
+    def attach(self, runtime: Runtime) -> None:
+        runtime.nursery.start_soon(self.agenda.run)
+        for server, entry in self.entries.items():
             for listing in entry.memory.listings.values():
                 for digest in listing.pages:
-                    self._journal.keep_page(self._peers[server].page(digest))
-            is_disabled = given.blocked == "disabled"
-            given = replace(entry, blocked=given.blocked, verdict=given.verdict) if is_disabled else entry
-        super()._post(server, given, payload)
+                    runtime.journal.keep_page(self.peers[server].page(digest))
 
-    def _credentials(self, server: str, spec: ServerSpec, endpoint: Endpoint) -> Credentials:
-        return PlayedCredentials(self._peers[server])
-
-    def _transport(self, wire: Wire, wiring: Wiring) -> Transport:
-        return PlayedTransport(
-            wire, wiring, self._peers[wiring.server], self._agenda, next(self._line_numbers)
+    def adapt_entry(self, server: str, entry: inputs.Configure) -> inputs.Configure:
+        played = self.entries.get(server, entry)
+        return (
+            replace(played, blocked="disabled", verdict=entry.verdict)
+            if entry.blocked == "disabled"
+            else played
         )
+
+    def credentials(self, server: str) -> Credentials | None:
+        return PlayedCredentials(self.peers[server]) if server in self.peers else None
+
+    def transport(self, wire: Wire, wiring: Wiring) -> Transport | None:
+        if peer := self.peers.get(wiring.server):
+            return PlayedTransport(wire, wiring, peer, self.agenda, next(self._line_numbers))
+        return None
 
 
 def with_limits(options: HostOptions, recorded: Limits) -> HostOptions:
@@ -75,12 +76,12 @@ def with_limits(options: HostOptions, recorded: Limits) -> HostOptions:
 
 
 @asynccontextmanager
-async def in_scratch(make: Callable[[HostOptions], AnyHost], options: HostOptions) -> AsyncIterator[AnyHost]:
+async def in_scratch(options: HostOptions, environment: Environment) -> AsyncIterator[Host]:
     """Opens a host that reads nobody's configuration, and leaves nothing behind but a `log` that is named."""
     with tempfile.TemporaryDirectory(prefix="mcpledger-played-") as name:
         folder = Path(name)
         places = Locations(
             state=folder, managed=folder / "managed", user_dir=folder, user_file=folder / "user.json"
         )
-        async with opened(make({**options, "locations": places})) as host:
+        async with opened(HostConfig.parse({**options, "locations": places}), environment) as host:
             yield host

@@ -8,8 +8,8 @@ from typing import Any, Self, Unpack
 
 from mcpledger.config.options import StrPath
 from mcpledger.events.errors import LogUnavailable
-from mcpledger.host.assembly import Host, check_names
-from mcpledger.host.options import HostOptions
+from mcpledger.host.host import Host
+from mcpledger.host.options import HostOptions, check_names
 from mcpledger.replay import describe, shrinker
 from mcpledger.replay.bundle import open_recording, save_bundle
 from mcpledger.replay.memory import MemoryLog
@@ -21,18 +21,19 @@ from mcpledger.replay.simulation.invariants import first_violation
 from mcpledger.replay.steps import Step, steps_of
 from mcpledger.store.base import Log
 from mcpledger.store.views import fold_run, offered_items
-from mcpledger.testing.playback import relived
-from mcpledger.testing.played import in_scratch
-from mcpledger.testing.replayed import ReplayedHost
-from mcpledger.tools.values import ServerStatus, status_of
+from mcpledger.testing.playback import played_back
+from mcpledger.testing.replayed import replayed
+from mcpledger.tools.values import ServerStatus, statuses
 
 
 class Recording:
     """Reading one runs no command and opens no connection. Raises `LogUnavailable` if it is damaged."""
 
-    def __init__(self, path: StrPath, *, run: str | None = None) -> None:
+    def __init__(self, path: StrPath | MemoryLog, *, run: str | None = None) -> None:
         """`path` is a bundle or a log. `run` is the start of a run's name; by default the last is taken."""
-        self._open: Callable[[], Log] = partial(open_recording, Path(path))
+        self._open: Callable[[], Log] = (
+            (lambda: path) if isinstance(path, MemoryLog) else partial(open_recording, Path(path))
+        )
         with self._log() as log:
             found = [name for name in log.runs() if name.startswith(run or "")]
         if not found:
@@ -69,13 +70,15 @@ class Recording:
         """As `Host.status`, after the record whose `seq` is `at`, or after the last."""
         with self._log() as log:
             servers = fold_run(log, self._run, 2**62 if at is None else at).servers
-        return {name: status_of(name, standing) for name, standing in sorted(servers.items())}
+        return statuses(servers)
 
     def tools(self, *, at: int | None = None) -> list[str]:
         """The names in the registry, likewise."""
         with self._log() as log:
             servers = fold_run(log, self._run, 2**62 if at is None else at).servers
-            return sorted(name for one in servers.values() for name in offered_items(one, "tools", log.page))
+            return sorted(
+                name for server in servers.values() for name in offered_items(server, "tools", log.page)
+            )
 
     def check(self) -> None:
         """Raises `AssertionError` if today's host decides otherwise, or fails a check of the simulator."""
@@ -107,22 +110,19 @@ class Recording:
         _check(options)
         with self._log() as log:
             scripts = [script_of(log, self._run, server) for server in servers_in(log, self._run)]
-        return in_scratch(lambda given: ReplayedHost(given, scripts), options)
+        return replayed(scripts, options)
 
     def play(self, **options: Unpack[HostOptions]) -> AbstractAsyncContextManager[Host]:
-        """A host that lives the recording again, its calls and commands too, while your block watches.
+        """A host that plays the recording back, its calls and commands too, while your block watches.
 
         Leaving the block waits for the end. It raises `AssertionError` if the host has decided otherwise.
         """
         _check(options)
-        return relived(self._open, self._run, options)
+        return played_back(self._open, self._run, options)
 
     @classmethod
     def _of(cls, script: Script, run: str) -> Self:
-        made = cls.__new__(cls)
-        log = MemoryLog(script.rows(run), script.pages)
-        made._run, made._open = run, lambda: log
-        return made
+        return cls(MemoryLog(script.rows(run), script.pages))
 
     def _log(self) -> AbstractContextManager[Log]:
         return closing(self._open())

@@ -1,7 +1,8 @@
 """The real host on a recording's servers, for the embedder's own calls."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Any
 
 import trio
@@ -10,15 +11,18 @@ from mcpledger.actors.machine.diagnosis import INTERNAL_ERROR
 from mcpledger.actors.services import Refusal, ServerRequest
 from mcpledger.events import inputs
 from mcpledger.events.errors import LogUnavailable
+from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
 from mcpledger.replay.script.moves import Script
 from mcpledger.replay.standin.player import Player
 from mcpledger.replay.standin.recorded import part_of
-from mcpledger.testing.played import PlayedHost, with_limits
+from mcpledger.testing.played import PlayedEnvironment, in_scratch, with_limits
 
 
-class ReplayedHost(PlayedHost):
-    def __init__(self, options: HostOptions, scripts: Iterable[Script]) -> None:
+class RecordedServers(PlayedEnvironment):
+    """Plays each script's server, and answers its requests as recorded where the embedder does not."""
+
+    def __init__(self, scripts: Sequence[Script]) -> None:
         players, entries, epochs = {}, {}, []
         self._answers: dict[str, deque[tuple[int, inputs.CallbackReturned]]] = {}
         for script in scripts:
@@ -31,15 +35,19 @@ class ReplayedHost(PlayedHost):
                     break
         if not entries:
             raise LogUnavailable("the recording holds no server")
-        super().__init__(with_limits(options, script.limits), players, entries, min(epochs))
+        super().__init__(players, entries, min(epochs))
 
-    async def _answer(self, question: ServerRequest) -> dict[str, Any]:
-        """By the embedder's callback if there is one, and else as recorded, after as long."""
-        if question.method.partition("/")[0] in self._offers():
-            return await super()._answer(question)
-        answers = self._answers[question.server]
+    async def answer(self, request: ServerRequest) -> dict[str, Any]:
+        answers = self._answers[request.server]
         delay_ms, recorded = answers.popleft() if answers else (0, inputs.CallbackReturned(0))
         await trio.sleep(delay_ms / 1000)
         if recorded.failure:
             raise Refusal(recorded.code or INTERNAL_ERROR, recorded.failure)
         return {"action": recorded.actions[0]} if recorded.actions else {}
+
+
+@asynccontextmanager
+async def replayed(scripts: Sequence[Script], options: HostOptions) -> AsyncIterator[Host]:
+    servers = RecordedServers(scripts)
+    async with in_scratch(servers.options(with_limits(options, scripts[-1].limits)), servers) as host:
+        yield host

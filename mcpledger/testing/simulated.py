@@ -20,7 +20,9 @@ from mcpledger.events.kinds.lifecycle import Faulted
 from mcpledger.events.kinds.runs import Gap
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted
 from mcpledger.events.records import Record
+from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
+from mcpledger.host.runtime import Runtime
 from mcpledger.replay.memory import MemoryLog, copy_pages
 from mcpledger.replay.replayer import replay_rows
 from mcpledger.replay.simulation.invariants import Violation
@@ -35,48 +37,64 @@ from mcpledger.replay.simulation.world import (
     server_troubles,
 )
 from mcpledger.store.base import Log
-from mcpledger.store.sqlite import SqliteLog
+from mcpledger.store.sqlite import SqliteLog, SqliteWriter
 from mcpledger.store.views import fold_run
-from mcpledger.testing.played import PlayedHost, in_scratch
+from mcpledger.testing.played import PlayedEnvironment, in_scratch
 
 _SERVERS = ("a", "b")
 
 
-class _SimulatedHost(PlayedHost):
-    def __init__(self, options: HostOptions, seed: int) -> None:
+class _FailingWriter(SqliteWriter):
+    """A log's writer whose disk can be made to seem full."""
+
+    is_failing = False
+
+    def write(self, *records: Any, **options: Any) -> None:
+        if self.is_failing:
+            raise LogUnavailable("the disk is full")
+        super().write(*records, **options)
+
+
+class _Simulation(PlayedEnvironment):
+    """The model servers of one simulated host, its users, and the checks on what it does."""
+
+    host: Host
+
+    def __init__(self, seed: int) -> None:
         self._seed = seed
         self._dice = dice = Random(seed)
         specs = {name: replace(random_spec(dice), prefix=f"mcp__{name}__") for name in _SERVERS}
         self._models = {name: ModelServer(dice, spec) for name, spec in specs.items()}
         entries = {name: inputs.Configure(spec, seed=seed) for name, spec in specs.items()}
-        options = {**options, "elicit": self._fill_form, "drift": "hold" if seed % 2 else "warn"}
-        super().__init__(options, self._models, entries, EPOCH_MS)
+        super().__init__(self._models, entries, EPOCH_MS)
+        self._holds_drift = bool(seed % 2)
         self._approving: Counter[str] = Counter()
         self._accepted: dict[tuple[str, str], set[str]] = {}  # By server and tool: its definitions.
         self._labels = itertools.count(1)
-        self._log_fails = False
         self._users = 0  # Calls and commands that have not returned.
         self._violations: list[Violation] = []
 
-    async def _start(self) -> None:
-        self._journal.observers.append(self._check_drift)
-        await super()._start()
+    def options(self, options: HostOptions) -> HostOptions:
+        options = {**options, "elicit": self._fill_form, "drift": "hold" if self._holds_drift else "warn"}
+        return super().options(options)
 
-    async def live(self, turns: Iterable[int]) -> None:
-        dice, write = self._dice, self._journal._writer.write
+    def log_writer(self, path: Path, run: str, *, fsync: bool) -> SqliteWriter:
+        self._writer = _FailingWriter(path, run, fsync=fsync)
+        return self._writer
 
-        def write_unless_failing(*records: Any, **options: Any) -> None:
-            if self._log_fails:
-                raise LogUnavailable("the disk is full")
-            write(*records, **options)
+    def attach(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        runtime.journal.observers.append(self._check_drift)
+        super().attach(runtime)
 
-        self._journal._writer.write = write_unless_failing  # type: ignore[method-assign]
+    async def live(self, host: Host, turns: Iterable[int]) -> None:
+        self.host, dice = host, self._dice
         async with trio.open_nursery() as users:
             troubles: list[Callable[[], object]] = [
                 *(
                     one
                     for model in self._models.values()
-                    for one in server_troubles(model, self._agenda, dice)
+                    for one in server_troubles(model, self.agenda, dice)
                 ),
                 *[self._fail_log] * 3,
                 *[lambda: users.start_soon(self._use, self._call_one)] * 12,
@@ -87,7 +105,7 @@ class _SimulatedHost(PlayedHost):
                 pause_ms, trouble = dice.choice(PAUSES_MS), dice.choice(troubles)
                 await trio.sleep(pause_ms / 1000)
                 trouble()
-            self._log_fails = False
+            self._writer.is_failing = False
             for model in self._models.values():
                 model.calm_down()
             await trio.sleep(CALM_MS / 1000)
@@ -101,8 +119,8 @@ class _SimulatedHost(PlayedHost):
             await self._check_recovery(name)
 
     def _fail_log(self) -> None:
-        self._log_fails = True
-        self._agenda.later(self._dice.choice((5, 700, 20_000)), setattr, self, "_log_fails", False)
+        self._writer.is_failing = True
+        self.agenda.later(self._dice.choice((5, 700, 20_000)), setattr, self._writer, "is_failing", False)
 
     async def _use(self, use: Callable[[], Any]) -> None:
         self._users += 1
@@ -117,23 +135,29 @@ class _SimulatedHost(PlayedHost):
         dice = self._dice
         name, label = f"mcp__{dice.choice(_SERVERS)}__{dice.choice(TOOLS)}", str(next(self._labels))
         with trio.move_on_after(dice.choice((0.01, 3, 1e6, 1e6))):
-            await self.call(name, {"call": f"{name} {label}"}, timeout=dice.choice((None, 2)))
+            await self.host.call(name, {"call": f"{name} {label}"}, timeout=dice.choice((None, 2)))
 
     async def _command(self) -> None:
-        commands = (self.reconnect, self.disable, self.enable, self._approve_changes, self._change_account)
+        commands = (
+            self.host.reconnect,
+            self.host.disable,
+            self.host.enable,
+            self._approve_changes,
+            self._change_account,
+        )
         await self._dice.choice(commands)(self._dice.choice(_SERVERS))
 
     async def _approve_changes(self, server: str) -> None:
         self._approving[server] += 1
         try:
-            await self.approve(server)
+            await self.host.approve(server)
         finally:
             self._approving[server] -= 1
 
     async def _change_account(self, server: str) -> None:
-        if self._entries[server].spec.auth == "oauth":
+        if self.entries[server].spec.auth == "oauth":
             self._models[server].accepts_token = True
-            self._post(server, inputs.AccountChanged(self._dice.choice(("", "ada", "bo"))))
+            self._runtime.post(server, inputs.AccountChanged(self._dice.choice(("", "ada", "bo"))))
 
     async def _fill_form(self, _request: object) -> Any:
         await trio.sleep(self._dice.choice((0, 0.5, 100)))
@@ -147,7 +171,7 @@ class _SimulatedHost(PlayedHost):
                 accepted = self._accepted.setdefault((server, tool), set())
                 if self._approving[server] or not accepted:
                     accepted.add(definition)
-        if self._options.get("drift") == "hold" and isinstance(given, inputs.Call) and given.verdict.allowed:
+        if self._holds_drift and isinstance(given, inputs.Call) and given.verdict.allowed:
             accepted = self._accepted.get((server, given.name), set())
             if given.definition and given.definition not in accepted:
                 detail = f"call {given.call} is allowed, and nobody has approved the change of its tool"
@@ -156,15 +180,15 @@ class _SimulatedHost(PlayedHost):
     async def _check_recovery(self, name: str) -> None:
         try:
             with trio.fail_after(CALM_MS / 1000):
-                await self.enable(name)
-                if self.status()[name].state in ("failed", "needs-auth"):
-                    await self.reconnect(name)
+                await self.host.enable(name)
+                if self.host.status()[name].state in ("failed", "needs-auth"):
+                    await self.host.reconnect(name)
                 with suppress(HostError):  # A session that died unnoticed shows at the first call.
-                    await self.call(f"mcp__{name}__read", {"call": "read"})
-                await self.call(f"mcp__{name}__read", {"call": "read"})
+                    await self.host.call(f"mcp__{name}__read", {"call": "read"})
+                await self.host.call(f"mcp__{name}__read", {"call": "read"})
         except (HostError, trio.TooSlowError) as error:
             raise Violation(
-                "recovers", f"{name} is {self.status()[name].state}, and a call gets {error!r}"
+                "recovers", f"{name} is {self.host.status()[name].state}, and a call gets {error!r}"
             ) from None
 
     def check_log(self, log: Log) -> None:
@@ -174,7 +198,7 @@ class _SimulatedHost(PlayedHost):
                     raise Violation("runs-once", f"{name} ran {label} {count} times")
         for divergence in replay_rows(log.rows(), log.page).divergences[:1]:
             raise Violation("checkpoint", f"record {divergence.seq} replays differently")
-        if fold_run(log, self.run).servers != self._standings:
+        if fold_run(log, self.host.run).servers != self._runtime.servers:
             raise Violation("registry", "the live view and the one folded from the log differ")
         self._check_calls(log)
 
@@ -197,7 +221,7 @@ class _SimulatedHost(PlayedHost):
         for label in (label for model in self._models.values() for label in model.runs if " " in label):
             tool = label.split()[0].rpartition("__")[2]
             params = f'{{"name":"{tool}","arguments":{{"call":"{label}"}}}}'
-            if self._digester.digest(params.encode()) not in on_record:
+            if self._runtime.digester.digest(params.encode()) not in on_record:
                 raise Violation("on-record", f"{label} ran, and the log does not have it")
 
 
@@ -210,15 +234,16 @@ async def _live(seed: int, turns: Iterable[int]) -> Outcome:
     violation = None
     with tempfile.TemporaryDirectory(prefix="mcpledger-simulated-") as folder:
         options: HostOptions = {"log": Path(folder, "log.db"), "limits": {"segment_bytes": 8_000}}
-        async with in_scratch(lambda given: _SimulatedHost(given, seed), options) as host:
+        simulation = _Simulation(seed)
+        async with in_scratch(simulation.options(options), simulation) as host:
             try:
-                await host.live(turns)
+                await simulation.live(host, turns)
             except Violation as found:
                 violation = found
         with closing(SqliteLog(host.log_path)) as log:
             kept = MemoryLog(log.rows(), copy_pages(log.page_digests(), log.page))
     try:
-        host.check_log(kept)
+        simulation.check_log(kept)
     except Violation as found:
         violation = violation or found
     return Outcome(violation, sum(1 for _ in kept.rows()), lambda: kept)

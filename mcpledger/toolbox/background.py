@@ -1,31 +1,21 @@
 """Calls that may outlast a model's turn."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import trio
 
+from mcpledger.host.call import Call
 from mcpledger.tools.values import ToolResult, text_result
 
 _LOOK_AGAIN_S = 1
 
 
-@contextmanager
-def asking(notes: dict[str, Any]) -> Iterator[None]:
-    """A call does not move to the background while somebody is being asked about it."""
-    notes["questions"] = notes.get("questions", 0) + 1
-    try:
-        yield
-    finally:
-        notes["questions"] -= 1
-
-
 @dataclass
 class Task:
-    tool: str
-    notes: dict[str, Any]  # Of its invocation.
+    """A call that runs in a task of its own."""
+
+    call: Call
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     done: trio.Event = field(default_factory=trio.Event)
     result: ToolResult | None = None
@@ -36,7 +26,9 @@ class Task:
             with self.scope:
                 self.result = await work()
         except Exception:
-            self.result = text_result(f"The host failed. {self.tool} may or may not have run.", is_error=True)
+            self.result = text_result(
+                f"The host failed. {self.call.name} may or may not have run.", is_error=True
+            )
             raise
         finally:
             self.done.set()
@@ -55,9 +47,9 @@ class Task:
 
     @property
     def outcome(self) -> ToolResult:
-        ending = f"{self.tool} was cancelled. It may have run in part or in whole."
+        ending = f"{self.call.name} was cancelled. It may have run in part or in whole."
         return self.result or text_result(ending, is_error=True)
 
     @property
     def _awaits_person(self) -> bool:
-        return bool(self.notes.get("questions"))
+        return bool(self.call.open_questions)

@@ -47,7 +47,7 @@ class ToolIndex:
 
     def update(self, tools: Iterable[Tool]) -> None:
         """Only what differs from the last time is indexed."""
-        wanted = {(tool.name, tool._hash): tool for tool in tools}
+        wanted = {(tool.name, tool.digest): tool for tool in tools}
         last_row = self._last_row
         with self._db:
             for key in self._rows.keys() - wanted.keys():

@@ -1,9 +1,10 @@
 """One conversation's tools, in the form that a model's API takes."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -11,9 +12,7 @@ from mcpledger.actors.codec.facts import object_at
 from mcpledger.actors.concurrency import together
 from mcpledger.events import errors
 from mcpledger.events.kinds.model import CallBackgrounded
-from mcpledger.events.specs import Verdict
-from mcpledger.host.calling import Invocation
-from mcpledger.host.offering import Offering
+from mcpledger.host.call import BuiltIn, Call
 from mcpledger.toolbox import builtin_handlers, outputs, server_notes
 from mcpledger.toolbox.attachments import turns_for
 from mcpledger.toolbox.background import Task
@@ -21,6 +20,9 @@ from mcpledger.toolbox.conversation import Conversation
 from mcpledger.toolbox.formats import Format, Json, Use
 from mcpledger.tools import builtins
 from mcpledger.tools.values import Progress, ToolResult, marked, text_block, text_result
+
+if TYPE_CHECKING:
+    from mcpledger.host.components import Components
 
 Report = Callable[[Progress], object] | None
 _ERROR_CHARS_MAX = 4_000
@@ -35,34 +37,32 @@ class Toolbox:
     Definitions and messages are dicts. They are typed `Any`, so that a client's own typed dicts accept them.
     """
 
-    def __init__(
-        self, host: Offering, number: int, form: Format, search: bool | None, context_tokens: int
-    ) -> None:
+    def __init__(self, host: "Components", form: Format, search: bool | None, context_tokens: int) -> None:
         self._host, self._form = host, form
-        self._outlook = Conversation(host, number, form, search, context_tokens)
+        self._conversation = Conversation(host, form, search, context_tokens)
         self._tasks: dict[str, Task] = {}
-        self._own_tools = {
-            builtins.SEARCH: partial(builtin_handlers.search, self._outlook),
-            builtins.WAIT_FOR_SERVERS: partial(builtin_handlers.wait_for_servers, self._outlook),
-            builtins.LIST_RESOURCES: partial(builtin_handlers.list_resources, self._outlook),
-            builtins.READ_RESOURCE: partial(builtin_handlers.read_resource, self._outlook),
+        self._own_tools: dict[str, Callable[[Call], Awaitable[ToolResult]]] = {
+            builtins.SEARCH: partial(builtin_handlers.search, self._conversation),
+            builtins.WAIT_FOR_SERVERS: partial(builtin_handlers.wait_for_servers, self._conversation),
+            builtins.LIST_RESOURCES: partial(builtin_handlers.list_resources, self._conversation),
+            builtins.READ_RESOURCE: partial(builtin_handlers.read_resource, self._conversation),
             builtins.WAIT_FOR_TASK: self._wait_for_task,
             builtins.CANCEL_TASK: self._cancel_task,
         }
 
     def definitions(self) -> list[Any]:
         """The `tools` of the next request. Ask before each: new ones are added at the end."""
-        self._outlook.update()
-        return [msgspec.json.decode(shown.encoded) for shown in self._outlook.shelf.loaded.values()]
+        self._conversation.update()
+        return [msgspec.json.decode(shown.encoded) for shown in self._conversation.shelf.loaded.values()]
 
     def instructions(self) -> str:
         """For the system prompt: servers' instructions and deferred tools' names. It never changes."""
-        return self._outlook.instructions()
+        return self._conversation.instructions()
 
     def withheld(self) -> dict[str, str]:
         """The tools that this API would refuse, each with the reason."""
-        self._outlook.update()
-        return dict(self._outlook.shelf.withheld)
+        self._conversation.update()
+        return dict(self._conversation.shelf.withheld)
 
     def notices(self) -> list[str]:
         """What the model has not been told yet: servers that came or went, and background results.
@@ -87,7 +87,7 @@ class Toolbox:
         uses = self._form.uses(message)
         if not uses and not self._finished():
             return []
-        self._outlook.update()
+        self._conversation.update()
         results: list[ToolResult] = []
         for are_read_only, neighbours in itertools.groupby(uses, self._reads):
             for batch in [list(neighbours)] if are_read_only else [[use] for use in neighbours]:
@@ -117,73 +117,73 @@ class Toolbox:
     # Calls.
 
     def _reads(self, use: Use) -> bool:
-        shown = self._outlook.shelf.offered.get(str(use.name))
+        shown = self._conversation.shelf.offered.get(str(use.name))
         return (
             shown is not None and object_at(shown.tool.definition, "annotations").get("readOnlyHint") is True
         )
 
     async def _use(self, use: Use, progress: Report) -> ToolResult:
-        name, outlook = str(use.name), self._outlook
-        if use.is_cut:
-            return text_result(_CUT_OFF, is_error=True)
+        name, conversation = str(use.name), self._conversation
+        arguments = {} if use.arguments is None else use.arguments
+        if use.is_cut or not isinstance(arguments, Mapping):
+            problem = (
+                _CUT_OFF if use.is_cut else "The arguments must be one valid JSON object. Call it again."
+            )
+            with suppress(errors.HostError):
+                await self._host.calls.refuse(Call(name), errors.ConfigError(problem))
+            return text_result(problem, is_error=True)
+        call = Call(name, arguments, progress=progress, tool_use_id=use.id)
+        if name in self._own_tools or not self._host.runtime.is_open:
+            return await self._perform(call)
+        task = Task(call)
+        self._host.runtime.spawn(task.run, partial(self._perform, call))
         try:
-            sent = msgspec.json.encode([name, {} if use.arguments is None else use.arguments])
-            arguments = msgspec.json.decode(sent, type=tuple[str, Json])[1]
-        except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
-            return text_result("The arguments must be one valid JSON object. Call it again.", is_error=True)
-        notes = {"use-id": use.id} if use.id else {}
-        invocation = Invocation(name, arguments, progress=progress, notes=notes)
-        if name in self._own_tools or not self._host._is_open:
-            return await self._perform(invocation)
-        task = Task(name, invocation.notes)
-        self._host._spawn(task.run, partial(self._perform, invocation))
-        try:
-            if not await task.outlasts(self._host._plan.tuning.background_s):
+            if not await task.outlasts(self._host.runtime.plan.tuning.background_s):
                 return task.outcome
         except BaseException:
             task.scope.cancel()
             raise
         handle = f"task-{len(self._tasks) + 1}"
         self._tasks[handle] = task
-        outlook.offer_task_tools()
-        server = "".join(self._host._registry.owners(name)[:1])
-        outlook.observe(server, CallBackgrounded(outlook.number, name, handle))
+        conversation.offer_task_tools()
+        server = self._host.view.owner(name)
+        conversation.observe(server, CallBackgrounded(conversation.number, name, handle))
         return _still_running(handle, task)
 
-    async def _perform(self, invocation: Invocation) -> ToolResult:
-        name, outlook = invocation.name, self._outlook
+    async def _perform(self, call: Call) -> ToolResult:
+        name, conversation = call.name, self._conversation
         try:
-            result = await self._reach(invocation)
+            result = await self._reach(call)
         except errors.UnknownTool as error:
-            advice = f"Find tools with {builtins.SEARCH}." * outlook.searches
-            said = (error.cause, advice, outlook.troubles())
+            advice = f"Find tools with {builtins.SEARCH}." * conversation.searches
+            said = (error.cause, advice, conversation.troubles())
             result = text_result("\n".join(filter(None, said)), is_error=True)
         except errors.HostError as error:
             result = text_result(server_notes.explain(error)[:_ERROR_CHARS_MAX], is_error=True)
         if name == builtins.WAIT_FOR_TASK and any(result is one.result for one in self._tasks.values()):
             blocks = result.content  # Fitted already, perhaps to its own tool's limit.
         else:
-            tool = self._host._registry.find(name)
+            tool = self._host.view.find(name)
             server, own_limit = (tool.server, outputs.own_limit(tool.definition)) if tool else ("", None)
-            blocks = await self._host._fit(outputs.blocks_for_model(result), server, name, own_limit)
-        said_by_hooks = [text_block(text) for text in invocation.notes.get("context", ())]
-        blocks += await self._host._fit(said_by_hooks, "", name)
+            blocks = await self._host.catalog.fit(outputs.blocks_for_model(result), server, name, own_limit)
+        said_by_hooks = [text_block(text) for text in call.hook_context]
+        blocks += await self._host.catalog.fit(said_by_hooks, "", name)
         return ToolResult({"content": blocks or [text_block("(no output)")], "isError": result.is_error})
 
-    async def _reach(self, invocation: Invocation) -> ToolResult:
-        name, shelf = invocation.name, self._outlook.shelf
-        self._host._require_open()
-        self._outlook.update()
+    async def _reach(self, call: Call) -> ToolResult:
+        name, shelf = call.name, self._conversation.shelf
+        self._host.runtime.require_open()
+        self._conversation.update()
         if name in self._own_tools:
-            invocation.notes["built-in"] = self._own_tools[name]
-            return await self._host._call_tool(builtins.BUILT_INS[name], invocation)
+            call.built_in = BuiltIn(builtins.BUILT_INS[name], self._own_tools[name])
         if name in shelf.withheld:
-            raise errors.UnknownTool(builtin_handlers.explain_absence(self._outlook, name))
+            absence = builtin_handlers.explain_absence(self._conversation, name)
+            await self._host.calls.refuse(call, errors.UnknownTool(absence))
         if name in shelf.offered:
             shelf.load([name])  # A model may know a deferred tool well enough to call it unseen.
         if shown := shelf.loaded.get(name):
-            invocation.arguments = {shown.aliases.get(key, key): v for key, v in invocation.arguments.items()}
-        return await self._host._call(invocation)
+            call.arguments = {shown.aliases.get(key, key): v for key, v in call.arguments.items()}
+        return await self._host.calls.call_tool(call)
 
     # Background calls.
 
@@ -192,15 +192,15 @@ class Toolbox:
             raise errors.ConfigError(f"no background call has the handle {handle!r}")
         return self._tasks[handle]
 
-    async def _wait_for_task(self, invocation: Invocation, _verdict: Verdict) -> ToolResult:
-        task = self._task_named(handle := builtin_handlers.text_argument(invocation, "task"))
-        if await task.outlasts(self._host._plan.tuning.background_s):
+    async def _wait_for_task(self, call: Call) -> ToolResult:
+        task = self._task_named(handle := builtin_handlers.text_argument(call, "task"))
+        if await task.outlasts(self._host.runtime.plan.tuning.background_s):
             return _still_running(handle, task)
         task.is_reported = True
         return task.outcome
 
-    async def _cancel_task(self, invocation: Invocation, _verdict: Verdict) -> ToolResult:
-        task = self._task_named(handle := builtin_handlers.text_argument(invocation, "task"))
+    async def _cancel_task(self, call: Call) -> ToolResult:
+        task = self._task_named(handle := builtin_handlers.text_argument(call, "task"))
         if task.done.is_set():
             return text_result(f"{handle} had already ended.")
         task.scope.cancel()
@@ -214,12 +214,12 @@ class Toolbox:
         }
 
     def _news(self) -> list[Json]:
-        blocks = [text_block(text) for text in self._outlook.news()]
+        blocks = [text_block(text) for text in self._conversation.news()]
         for handle, task in self._finished().items():
             task.is_reported, result = True, task.outcome
             about = {
                 "task": handle,
-                "tool": task.tool,
+                "tool": task.call.name,
                 "status": "failed" if result.is_error else "completed",
             }
             blocks += marked("task-result", about, result.content)
@@ -228,6 +228,6 @@ class Toolbox:
 
 def _still_running(handle: str, task: Task) -> ToolResult:
     return text_result(
-        f"{task.tool} is still running, in the background, as {handle}. Do not call it again: the result "
+        f"{task.call.name} is still running in the background as {handle}. Do not call it again: the result "
         f"comes in a later message. You can also use {builtins.WAIT_FOR_TASK} or {builtins.CANCEL_TASK}."
     )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mcpledger.tools.values import Tool
+from mcpledger.tools.values import BUILT_IN, Tool
 
 SEARCH = "ToolSearch"
 WAIT_FOR_SERVERS = "WaitForMcpServers"
@@ -17,7 +17,7 @@ def _tool(name: str, description: str, *required: str, **properties: dict[str, A
     schema = {"type": "object", "properties": properties, "required": list(required)}
     # A search changes what is loaded, so calls that follow it in one message wait for it.
     hints = {"readOnlyHint": name in (LIST_RESOURCES, READ_RESOURCE)}
-    return Tool(name, "", description, schema, name, {"name": name, "annotations": hints}, "built-in")
+    return Tool(name, "", description, schema, name, {"name": name, "annotations": hints}, BUILT_IN)
 
 
 _TEXT = {"type": "string"}

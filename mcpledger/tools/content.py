@@ -1,7 +1,7 @@
 """Resources and prompts, as the host hands them to its callers."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.tools.values import ToolResult, objects_at
@@ -9,23 +9,27 @@ from mcpledger.tools.values import ToolResult, objects_at
 
 @dataclass(frozen=True)
 class Resource:
+    """A resource or a template that a server lists."""
+
     server: str
     uri: str  # Of a template, its RFC 6570 pattern.
     name: str
     description: str
     mime_type: str
-    definition: dict[str, Any] = field(repr=False)  # All that the server said of it.
+    definition: dict[str, Any] = field(repr=False)  # As the server sent it.
 
-    @classmethod
-    def _of(cls, server: str, definition: dict[str, Any], key: str) -> Self:
-        uri, name, description, mime_type = (
-            text_at(definition, one) for one in (key, "name", "description", "mimeType")
-        )
-        return cls(server, uri, name or uri, description, mime_type, definition)
+
+def resource_of(server: str, definition: dict[str, Any], uri_key: str) -> Resource:
+    uri, name, description, mime_type = (
+        text_at(definition, key) for key in (uri_key, "name", "description", "mimeType")
+    )
+    return Resource(server, uri, name or uri, description, mime_type, definition)
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt that a server lists."""
+
     name: str  # mcp__server__prompt
     server: str
     description: str
@@ -35,11 +39,13 @@ class Prompt:
     @property
     def arguments(self) -> list[dict[str, Any]]:
         """In order, each with `name` and perhaps `description` and `required`."""
-        return [one for one in objects_at(self.definition, "arguments") if text_at(one, "name")]
+        return [item for item in objects_at(self.definition, "arguments") if text_at(item, "name")]
 
 
 @dataclass(frozen=True)
 class ResourceResult:
+    """The contents of a resource."""
+
     raw: dict[str, Any]  # The MCP result.
 
     @property
@@ -53,6 +59,8 @@ class ResourceResult:
 
 @dataclass(frozen=True)
 class PromptResult:
+    """The messages of a prompt that has been filled in."""
+
     raw: dict[str, Any]  # The MCP result.
 
     @property

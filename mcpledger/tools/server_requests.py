@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from mcpledger.actors.codec.facts import object_at, text_at
@@ -25,17 +25,7 @@ class ElicitRequest:
     mode: str  # "form" or "url".
     schema: dict[str, Any]  # Of the form.
     url: str  # Always http or https. The host never opens it.
-    _id: str = field(default="", repr=False)  # The server's name for a visit, in revision 2025-11-25.
-
-    @classmethod
-    def _of(cls, server: str, params: dict[str, Any]) -> Self:
-        mode, url = text_at(params, "mode") or "form", text_at(params, "url")
-        if mode not in ("form", "url"):
-            raise ValueError("the server asked in a mode that is neither form nor url")
-        if mode == "url" and not _is_web_address(url):
-            raise ValueError("the server asked to open something that is no http or https URL")
-        schema, url = ({}, url) if mode == "url" else (object_at(params, "requestedSchema"), "")
-        return cls(server, text_at(params, "message"), mode, schema, url, text_at(params, "elicitationId"))
+    elicitation_id: str = field(default="", repr=False)  # The server's name for a visit, in 2025-11-25.
 
     @property
     def fields(self) -> dict[str, dict[str, Any]]:
@@ -45,7 +35,7 @@ class ElicitRequest:
 
     def problems(self, answers: Mapping[str, Any]) -> dict[str, str]:
         """What is wrong with these answers once defaults are added, by field."""
-        content, found = self._filled(answers), {}
+        content, found = form_content(self, answers), {}
         for path, problem in Checker(self.schema, formats=True).mismatches(content):
             found[str(path[0]) if path else ""] = problem
         for name, schema in self.fields.items():
@@ -53,32 +43,48 @@ class ElicitRequest:
                 found[name] = f"must be a valid {schema['format']}"
         return found
 
-    def _filled(self, answers: Mapping[str, Any]) -> dict[str, Any]:
-        """What the form does not ask for is not sent."""
-        defaults = {name: schema.get("default") for name, schema in self.fields.items()}
-        given = {name: defaults[name] if answers.get(name) is None else answers[name] for name in defaults}
-        return {name: value for name, value in given.items() if value is not None}
 
-    def _result(self, answer: object) -> dict[str, Any]:
-        """The `ElicitResult` for an answer, which may be one already."""
-        if not isinstance(answer, Mapping):
-            is_yes_or_no = answer is None or isinstance(answer, bool)
-            return self._decided(("accept" if answer else "decline") if is_yes_or_no else answer, None)
-        if answer.get("action") in ACTIONS and (
-            "action" not in self.fields or "content" in answer.keys() - self.fields
-        ):
-            return self._decided(answer["action"], answer.get("content"))
-        return self._decided("accept", answer)
+def elicit_request(server: str, params: dict[str, Any]) -> ElicitRequest:
+    """Raises `ValueError` for a request that must not be shown to a person."""
+    mode, url = text_at(params, "mode") or "form", text_at(params, "url")
+    if mode not in ("form", "url"):
+        raise ValueError("the server asked in a mode that is neither form nor url")
+    if mode == "url" and not _is_web_address(url):
+        raise ValueError("the server asked to open something that is no http or https URL")
+    schema, url = ({}, url) if mode == "url" else (object_at(params, "requestedSchema"), "")
+    return ElicitRequest(
+        server, text_at(params, "message"), mode, schema, url, text_at(params, "elicitationId")
+    )
 
-    def _decided(self, action: object, content: object) -> dict[str, Any]:
-        if action not in ACTIONS or not isinstance(content, Mapping | None):
-            raise ValueError('an answer is the form\'s fields, "accept", "decline" or "cancel"')
-        if action != "accept" or self.mode == "url":
-            return {"action": action}
-        if problems := self.problems(content or {}):
-            listed = "; ".join(f"{name} {problem}".strip() for name, problem in problems.items())
-            raise ValueError(f"the answer does not fit the form: {listed}")
-        return {"action": action, "content": self._filled(content or {})}
+
+def form_content(form: ElicitRequest, answers: Mapping[str, Any]) -> dict[str, Any]:
+    """The answers with the form's defaults, and without what the form does not ask for."""
+    defaults = {name: schema.get("default") for name, schema in form.fields.items()}
+    values = {name: defaults[name] if answers.get(name) is None else answers[name] for name in defaults}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def elicit_result(form: ElicitRequest, answer: object) -> dict[str, Any]:
+    """The `ElicitResult` for a callback's answer, which may be one already."""
+    if not isinstance(answer, Mapping):
+        is_yes_or_no = answer is None or isinstance(answer, bool)
+        return elicit_decision(form, ("accept" if answer else "decline") if is_yes_or_no else answer, None)
+    is_result = "action" not in form.fields or "content" in answer.keys() - form.fields
+    if answer.get("action") in ACTIONS and is_result:
+        return elicit_decision(form, answer["action"], answer.get("content"))
+    return elicit_decision(form, "accept", answer)
+
+
+def elicit_decision(form: ElicitRequest, action: object, content: object) -> dict[str, Any]:
+    """The `ElicitResult` for an action. Raises `ValueError` if the content does not fit the form."""
+    if action not in ACTIONS or not isinstance(content, Mapping | None):
+        raise ValueError('an answer is the form\'s fields, "accept", "decline" or "cancel"')
+    if action != "accept" or form.mode == "url":
+        return {"action": action}
+    if problems := form.problems(content or {}):
+        listed = "; ".join(f"{name} {problem}".strip() for name, problem in problems.items())
+        raise ValueError(f"the answer does not fit the form: {listed}")
+    return {"action": action, "content": form_content(form, content or {})}
 
 
 @dataclass(frozen=True)
@@ -92,13 +98,14 @@ class SampleRequest:
     def messages(self) -> list[dict[str, Any]]:
         return objects_at(self.params, "messages")
 
-    def _result(self, answer: object) -> dict[str, Any]:
-        usual = {"role": "assistant", "model": "unknown", "stopReason": "endTurn"}
-        if isinstance(answer, str):
-            return usual | {"content": {"type": "text", "text": answer}}
-        if isinstance(answer, Mapping) and isinstance(answer.get("content"), dict | list):
-            return usual | dict(answer)
-        raise ValueError("a completion is text or a result")
+
+def sample_result(answer: object) -> dict[str, Any]:
+    usual = {"role": "assistant", "model": "unknown", "stopReason": "endTurn"}
+    if isinstance(answer, str):
+        return usual | {"content": {"type": "text", "text": answer}}
+    if isinstance(answer, Mapping) and isinstance(answer.get("content"), dict | list):
+        return usual | dict(answer)
+    raise ValueError("a completion is text or a result")
 
 
 def _is_web_address(url: str) -> bool:

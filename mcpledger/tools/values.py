@@ -2,8 +2,9 @@
 
 import html
 import re
-from dataclasses import dataclass, field
-from typing import Any, Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import msgspec
 
@@ -11,14 +12,18 @@ from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.events.specs import ServerState
 from mcpledger.store.views import tool_count
 
+BUILT_IN = "built-in"  # In place of the digest of a tool that the host runs itself.
+
 
 def objects_at(value: dict[str, Any], key: str) -> list[dict[str, Any]]:
     found = value.get(key)
-    return [one for one in found if isinstance(one, dict)] if isinstance(found, list) else []
+    return [item for item in found if isinstance(item, dict)] if isinstance(found, list) else []
 
 
 @dataclass(frozen=True)
 class ServerStatus:
+    """The state of one server."""
+
     name: str
     scope: str
     transport: str
@@ -28,42 +33,61 @@ class ServerStatus:
     revision: str  # Of the protocol, once it has connected.
 
 
-def status_of(name: str, standing: ServerState) -> ServerStatus:
-    spec, count = standing.spec, tool_count(standing)
-    return ServerStatus(
-        name, spec.scope, spec.transport, standing.state, standing.reason, count, standing.revision
-    )
+def status_of(name: str, server: ServerState) -> ServerStatus:
+    spec, count = server.spec, tool_count(server)
+    return ServerStatus(name, spec.scope, spec.transport, server.state, server.reason, count, server.revision)
+
+
+def statuses(servers: Mapping[str, ServerState]) -> dict[str, ServerStatus]:
+    return {name: status_of(name, server) for name, server in sorted(servers.items())}
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A tool on offer."""
+
     name: str  # What callers and models use.
     server: str
     description: str
     input_schema: dict[str, Any] = field(repr=False)
     own_name: str  # The server's name for it.
-    definition: dict[str, Any] = field(repr=False)  # All that the server said of it.
-    _hash: str = field(repr=False)  # Of that definition.
+    definition: dict[str, Any] = field(repr=False)  # As the server sent it.
+    digest: str = field(repr=False)  # Of that definition.
+
+
+def copy_of(tool: Tool) -> Tool:
+    """A tool that its receiver may edit without changing it for anybody else."""
+    return replace(tool, input_schema=_copy_json(tool.input_schema), definition=_copy_json(tool.definition))
+
+
+def _copy_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copy_json(child) for key, child in value.items()}
+    return [_copy_json(child) for child in value] if isinstance(value, list) else value
 
 
 @dataclass(frozen=True)
 class Progress:
+    """A server's report on a running call."""
+
     progress: float
     total: float | None = None
     message: str = ""
 
-    @classmethod
-    def _of(cls, params: dict[str, Any]) -> Self:
-        done, total = (params.get(key) for key in ("progress", "total"))
-        return cls(
-            done if isinstance(done, int | float) else 0,
-            total if isinstance(total, int | float) else None,
-            text_at(params, "message"),
-        )
+
+def progress_of(params: dict[str, Any]) -> Progress:
+    done, total = (params.get(key) for key in ("progress", "total"))
+    return Progress(
+        done if isinstance(done, int | float) else 0,
+        total if isinstance(total, int | float) else None,
+        text_at(params, "message"),
+    )
 
 
 @dataclass(frozen=True)
 class ToolResult:
+    """The result of a tool call."""
+
     raw: dict[str, Any]  # The MCP result.
 
     @property
@@ -80,7 +104,7 @@ class ToolResult:
 
     @property
     def text(self) -> str:
-        """All its text, a line between blocks. With none, its structured content as JSON."""
+        """The text of all blocks, joined by newlines. With none, the structured content as JSON."""
         texts = [
             text_at(block, "text") or text_at(object_at(block, "resource"), "text") for block in self.content
         ]

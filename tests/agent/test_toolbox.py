@@ -121,7 +121,7 @@ async def test_failures_are_results_that_say_what_to_do():
             ("mcp__s__qeury", {}, "did you mean mcp__s__query?\nFind tools with ToolSearch."),
             ("mcp__s__query", {}, "no such table"),
             ("mcp__s__query", [1], "one valid JSON object"),
-            ("mcp__s__query", {"half": "\ud800"}, "one valid JSON object"),
+            ("mcp__s__query", {"half": "\ud800"}, "half is not valid Unicode"),
             ("ToolSearch", {"query": 1}, "needs the argument `query`"),
             ("WaitForMcpTask", {"task": "task-9"}, "no background call"),
             ("mcp__s__crash", {}, "It may or may not have run. Check its effect"),

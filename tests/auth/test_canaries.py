@@ -85,9 +85,18 @@ async def test_fault_45_no_secret_reaches_a_log_a_bundle_a_message_or_a_repr(
             }
             # Each echo did arrive, and was caught.
             assert [one.reason for one in host.status().values() if "[secret:" not in one.reason] == []
-            credentials = [actor.performer.credentials for actor in host._supervisor.actors.values()]
-            seen += [host, host.status(), host.tools(), host._plan.servers, credentials, events(host)]
-            seen += [host._keeper, host._oauth["robot"].settings]
+            credentials = [
+                actor.performer.credentials for actor in host.components.runtime.supervisor.actors.values()
+            ]
+            seen += [
+                host,
+                host.status(),
+                host.tools(),
+                host.components.runtime.plan.servers,
+                credentials,
+                events(host),
+            ]
+            seen += [host.components.auth._context, host.components.auth.oauth["robot"].settings]
     await trio.to_thread.run_sync(cli, "export", "-o", scratch.home / "bundle.jsonl")
     files = [path for folder in (scratch.state, scratch.home) for path in folder.rglob("*") if path.is_file()]
     haystack = (repr(seen) + caplog.text).encode() + b"".join(path.read_bytes() for path in files)

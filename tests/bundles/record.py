@@ -19,7 +19,9 @@ import trio.testing
 
 import mcpledger
 from mcpledger.events.records import encode
-from mcpledger.host.assembly import opened
+from mcpledger.host.environment import Environment
+from mcpledger.host.host import opened
+from mcpledger.host.options import HostConfig
 from mcpledger.replay.bundle import Bundle, save_bundle
 from mcpledger.replay.export import ExportScope, cut_rows
 from mcpledger.store.history import events_of
@@ -80,9 +82,9 @@ async def _refused_call(host):
 def record(scenario, path, *, payloads=False):
     clock = trio.testing.MockClock(rate=1)
 
-    class Host(mcpledger.Host):
-        def _make_clock(self):
-            made, began = super()._make_clock(), time.time()
+    class SkippingTime(Environment):
+        def clock(self):
+            made, began = super().clock(), time.time()
             made._wall = lambda: began + made.mono_ms() / 1000  # Skipped time passes on the wall too.
             return made
 
@@ -90,7 +92,11 @@ def record(scenario, path, *, payloads=False):
         folder = Path(name)
         places = mcpledger.Locations(state=folder, managed=folder, user_dir=folder, user_file=folder / "none")
         options = {"allow": ["mcp__db"], "log": folder / "log.db", "locations": places, "capture": "full"}
-        trio.run(scenario, lambda entry: opened(Host({"servers": {"db": entry}, **options})), clock=clock)
+        trio.run(
+            scenario,
+            lambda entry: opened(HostConfig.parse({"servers": {"db": entry}, **options}), SkippingTime()),
+            clock=clock,
+        )
         with closing(SqliteLog(folder / "log.db")) as log:
             assert not [event for event in events_of(log.rows()) if event.type == "faulted"]
             rows = cut_rows(log, ExportScope(keeps_payloads=payloads))

@@ -108,9 +108,10 @@ async def test_a_progress_callback_that_raises_does_not_cost_the_call(callback):
         assert result.text == "sleep"
 
 
-async def test_half_a_character_in_the_arguments_is_replaced():
+async def test_half_a_character_in_the_arguments_is_refused():
     async with hosting() as (host, _):
-        assert (await host.call("mcp__s__echo", {"text": "a\ud83d"})).text == "a?"
+        with pytest.raises(mcpledger.ConfigError, match="text is not valid Unicode"):
+            await host.call("mcp__s__echo", {"text": "a\ud83d"})
 
 
 def test_ctrl_c_in_one_of_the_hosts_own_tasks_reaches_the_embedder():

@@ -6,7 +6,9 @@ import pytest
 import trio
 
 import mcpledger
-from mcpledger.host.assembly import Host, opened
+from mcpledger.host.environment import Environment
+from mcpledger.host.host import opened
+from mcpledger.host.options import HostConfig
 from mcpledger.store.clock import RunClock
 from tests.support import (
     NO_STREAM,
@@ -26,13 +28,13 @@ RESULT = '{"jsonrpc":"2.0","id":%s,"result":{"content":[{"type":"text","text":"r
 async def test_fault_14_after_sleep_a_half_open_connection_is_found_and_replaced(clock):
     slept = 0
 
-    class Laptop(Host):
-        def _make_clock(self):
+    class Laptop(Environment):
+        def clock(self):
             started, virtual = time.time(), trio.current_time()
             return RunClock(lambda: started + trio.current_time() - virtual + slept)
 
     with FaultyServer(transport="http") as server:
-        async with opened(Laptop({"servers": {"s": server.entry}})) as host:
+        async with opened(HostConfig.parse({"servers": {"s": server.entry}}), Laptop()) as host:
             await host.wait_ready()
             server.add(Fault("ping", silent=True), Fault("tools/list", silent=True))
             slept = 8 * 3600

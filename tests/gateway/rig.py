@@ -16,7 +16,7 @@ from mcpledger.gateway.http import serve_http
 from mcpledger.gateway.listener import listen
 from mcpledger.gateway.recursion import Identity
 from mcpledger.gateway.server import Gateway
-from mcpledger.host.assembly import opened
+from mcpledger.host.host import Host
 from tests.support import FaultyServer
 
 ERAS = ["legacy", "2026-07-28"]
@@ -29,8 +29,8 @@ async def gateway(servers, *, http=False, listener=None, fronted=None, **options
     """Yields the `host`, and `client(era, **options)`, which connects one."""
     listener = listener or (listen("0", []) if http else None)
     identity = Identity((), listener.address, listener.names) if listener else Identity()
-    host = GatewayHost({"servers": servers, **options}, identity, fronted)
-    async with opened(host), trio.open_nursery() as nursery:
+    host = GatewayHost(identity, fronted)
+    async with host.open({"servers": servers, **options}) as components, trio.open_nursery() as nursery:
         served = Gateway(host)
         if listener:
             nursery.start_soon(serve_http, served, listener, 1_000_000)
@@ -52,7 +52,7 @@ async def gateway(servers, *, http=False, listener=None, fronted=None, **options
         def client(era="legacy", **given):
             return Client(transport(), mode="legacy" if era == "legacy" else "auto", **given)
 
-        yield SimpleNamespace(host=host, client=client, listener=listener)
+        yield SimpleNamespace(host=Host(components), gateway_host=host, client=client, listener=listener)
         nursery.cancel_scope.cancel()
 
 

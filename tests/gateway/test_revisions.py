@@ -38,7 +38,7 @@ async def test_an_old_client_gets_only_blocks_that_it_knows(revision, kinds):
     server = Scripted(tool("t"), lists={"prompts": [{"name": "p"}]}, **handlers)
     async with (
         gateway({"s": server.entry}, fronted="s") as front,
-        serve_in_memory(Gateway(front.host)) as channel,
+        serve_in_memory(Gateway(front.gateway_host)) as channel,
     ):
         await ask(
             "initialize",

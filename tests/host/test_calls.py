@@ -145,11 +145,11 @@ async def test_a_call_waits_for_a_server_that_is_still_starting():
         assert (await host.call("mcp__s__echo", {"text": "late"})).text == "late"
 
 
-async def test_arguments_that_are_no_json_fail_before_anything_is_recorded():
+async def test_arguments_that_are_no_json_are_refused_and_never_sent():
     async with hosting() as (host, _):
-        with pytest.raises(TypeError):
+        with pytest.raises(mcpledger.ConfigError, match="text is of type object"):
             await host.call("mcp__s__echo", {"text": object()})
-        assert events(host, "call-started") == []
+        assert [ended.outcome for ended in events(host, "call-ended")] == ["not-sent"]
         assert (await host.call("mcp__s__count")).text == "1"
 
 

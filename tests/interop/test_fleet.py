@@ -172,7 +172,7 @@ def test_an_empty_or_newer_database_is_named_and_left_alone(path, url, command):
 
 
 async def test_a_host_ships_through_an_outage_and_to_its_very_end(url, cluster, cli, monkeypatch):
-    monkeypatch.setattr("mcpledger.host.upkeep._SHIP_RETRY_S", 0.1)
+    monkeypatch.setattr("mcpledger.host.maintenance._SHIP_RETRY_S", 0.1)
     async with hosting(host={"ship": url, "limits": {"segment_bytes": 1}}) as (host, _):
         await until(lambda: SqliteLog(host.log_path).settings().shipped)
         cluster.crash()

@@ -113,9 +113,8 @@ def test_in_plain_code_a_calls_callbacks_run_in_its_thread(everything):
     if everything.is_async:
         assert (here, on_loop) == ({"progress"}, places.keys() - {"progress"})
     else:
-        assert here >= {"ask", "classifier", "hooks", "progress", "login(sign_in=)"}
+        assert here >= {"ask", "classifier", "hooks", "progress", "login(sign_in=)", "elicit"}
         assert on_loop == {"functions", "in-process server"}
-        assert places["elicit"].name == "mcpledger-callback"
     assert places["functions"].is_closed()
     wait_until(lambda: not our_threads())
 

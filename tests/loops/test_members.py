@@ -6,7 +6,8 @@ import typing
 import pytest
 
 from mcpledger import aio, sync
-from mcpledger.host.assembly import Host, HostOptions
+from mcpledger.host.host import Host
+from mcpledger.host.options import HostOptions
 from mcpledger.toolbox.toolbox import Toolbox
 from tests.loops.test_callbacks import CALLBACK_OPTIONS
 

@@ -8,7 +8,7 @@ import pytest
 
 import mcpledger
 from mcpledger import aio, sync, testing
-from mcpledger.host.assembly import HostOptions
+from mcpledger.host.options import HostOptions
 from mcpledger.store.views import STATES
 from tests.promises.surface import members
 

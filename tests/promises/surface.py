@@ -12,7 +12,7 @@ from mcpledger import aio, sync, testing
 from mcpledger.cli.app import build
 from mcpledger.events import inputs, records
 from mcpledger.events.limits import Limits
-from mcpledger.host.assembly import HostOptions
+from mcpledger.host.options import HostOptions
 from mcpledger.store.views import STATES
 
 MADE_BY_USERS = ("Bridge", "Hook", "Locations", "ToolResult", "Fault", "FaultyServer", "Recording")

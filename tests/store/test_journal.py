@@ -31,12 +31,14 @@ def full_disk():
 
 async def test_calls_that_are_ready_together_share_commits():
     async with hosting() as (host, _):
-        before = host._journal.commits
+        before = host.components.runtime.journal.commits
         async with trio.open_nursery() as nursery:
             for number in range(100):
                 nursery.start_soon(host.call, "mcp__s__echo", {"text": str(number)})
         assert len(events(host, "call-ended")) == 100
-        assert host._journal.commits - before <= 105  # One for all the starts, and at worst one for each end.
+        assert (
+            host.components.runtime.journal.commits - before <= 105
+        )  # One for all the starts, and at worst one for each end.
 
 
 async def test_fsync_syncs_every_commit_and_never_on_the_loop(monkeypatch):
@@ -90,7 +92,7 @@ async def test_a_full_disk_stops_new_calls_ends_old_ones_and_leaves_a_gap():
 
 async def test_an_unforeseen_failure_to_commit_is_a_gap_and_the_caller_gets_its_answer(monkeypatch):
     async with hosting() as (host, _):
-        write = host._journal._writer.write
+        write = host.components.runtime.journal._writer.write
 
         def fail_at_an_end(records, *rest, wait):
             if b"call-ended" in records[0][0]:
@@ -98,7 +100,7 @@ async def test_an_unforeseen_failure_to_commit_is_a_gap_and_the_caller_gets_its_
             write(records, *rest, wait=wait)
 
         with monkeypatch.context() as patch:
-            patch.setattr(host._journal._writer, "write", fail_at_an_end)
+            patch.setattr(host.components.runtime.journal._writer, "write", fail_at_an_end)
             assert (await host.call("mcp__s__count")).text == "1"
         assert (await host.call("mcp__s__count")).text == "2"
         assert "MemoryError" in events(host, "gap")[0].summary
@@ -107,7 +109,7 @@ async def test_an_unforeseen_failure_to_commit_is_a_gap_and_the_caller_gets_its_
 async def test_settling_counts_the_turns_that_end_before_its_waiter_runs():
     """Two turns may end on one wake-up. A host that waited for a wake-up for each would never close."""
     async with hosting() as (host, _):
-        actor = host._supervisor.actor("s")
+        actor = host.components.runtime.supervisor.actor("s")
         await actor.settle()
         actor._is_working = True
         actor._mailbox.append((inputs.Cancel(0), None))
@@ -156,7 +158,7 @@ async def test_every_segment_restates_the_status():
             await host.call("mcp__s__count")
         checkpoints = events(host, "checkpoint")
         assert len(checkpoints) > 1
-        assert fold_run(SqliteLog(host.log_path), host.run).servers == host._standings
+        assert fold_run(SqliteLog(host.log_path), host.run).servers == host.components.runtime.servers
 
 
 def test_a_run_that_ends_as_its_segment_fills_has_ended(path):

@@ -149,7 +149,7 @@ async def test_the_log_remembers_its_bounds(path):
 
 async def test_a_quiet_host_closes_a_segment_each_day(path, autojump_clock):
     async with mcpledger.open_host(servers={}, log=path) as host:
-        host._journal.segment_time -= DAY * 1000 + 1
+        host.components.runtime.journal.segment_time -= DAY * 1000 + 1
         await trio.sleep(3_601)
         assert len(events(host, "checkpoint")) == 1
 

@@ -17,7 +17,7 @@ def port():
 
 
 async def test_a_database_that_hangs_delays_no_call_and_not_the_close(port, monkeypatch):
-    monkeypatch.setattr("mcpledger.host.upkeep._LAST_SHIPMENT_S", 0.01)
+    monkeypatch.setattr("mcpledger.host.maintenance._LAST_SHIPMENT_S", 0.01)
     async with hosting(host={"ship": f"postgresql://127.0.0.1:{port}/x?connect_timeout=600"}) as (host, _):
         assert (await host.call("mcp__s__count")).text == "1"
     assert events(host)[-1].type == "run-ended"

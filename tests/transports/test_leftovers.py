@@ -79,9 +79,9 @@ async def test_the_next_run_reports_them_and_can_end_them(victim):
     ]
     assert sorted(pid for event in found for pid in event.pids) == pids
     async with mcpledger.open_host(servers={}, log=victim.log, limits={"stop_grace_ms": 300}) as host:
-        listed = await host._leftovers()
+        listed = await host.components.leftovers.find()
         assert all(map(is_running, pids))
-        assert await host._end_leftovers() == listed
+        assert await host.components.leftovers.end() == listed
         assert not any(map(is_running, pids))
         steps = {event.server: event.step for event in events(host, "leftover-ended")}
         assert steps == {"orphan": "term", "stubborn": "kill"}
@@ -130,5 +130,5 @@ async def test_a_marker_without_records_is_kept_while_its_host_may_be_opening():
         for name in ("opening", "stale"):
             (folder / f"{name}.run").touch()
         os.utime(folder / "stale.run", (0, 0))
-        assert await host._leftovers() == []
+        assert await host.components.leftovers.find() == []
         assert markers(host.log_path) == sorted([host.run, "opening"])

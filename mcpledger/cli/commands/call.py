@@ -11,7 +11,7 @@ from mcpledger.cli.blocks import show_blocks
 from mcpledger.cli.forms import terminal
 from mcpledger.cli.runner import on_host
 from mcpledger.events.errors import ConfigError, ServerError, UnknownTool
-from mcpledger.host.assembly import Host
+from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
 from mcpledger.tools.values import ToolResult, text_block
 
@@ -43,10 +43,10 @@ def call(
 
     async def work(host: Host) -> ToolResult:
         result = await host.call(tool, parsed, timeout=timeout, progress=person.progress)
-        if host._sign_ins_offered:  # Its URL works only while this host listens.
+        if host.components.sign_in_tool.pending:  # Its URL works only while this host listens.
             _show(result, as_json)
             sys.stdout.flush()
-            await host._finish_offered_sign_ins()
+            await host.components.sign_in_tool.wait_for_pending()
             raise typer.Exit
         return result
 

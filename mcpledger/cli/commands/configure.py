@@ -17,11 +17,11 @@ from mcpledger.config.editor import SCOPE_NAMES, EditableScope, ScopeName
 from mcpledger.config.entries import BadEntry, transport_of
 from mcpledger.events.errors import ConfigError, HostError
 from mcpledger.events.kinds.gates import Shadowed
+from mcpledger.events.names import suggestion
 from mcpledger.gates import choices
 from mcpledger.gates.admission import admit, oauth_client
 from mcpledger.gates.planner import Plan
-from mcpledger.host.assembly import Host
-from mcpledger.host.core import suggestion
+from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
 from mcpledger.store.decisions import Decisions
 
@@ -119,13 +119,13 @@ def get(
     """
 
     async def work(host: Host) -> dict[str, Any]:
-        host._server_named(name)
+        host.components.runtime.require_server(name)
         if not no_connect:
-            await host._bring_up([name])
+            await host.components.runtime.bring_up([name])
         return (
             dataclasses.asdict(host.status()[name])
             | {"fix": host.why(name).fix}
-            | _entry_facts(name, host._plan)
+            | _entry_facts(name, host.components.runtime.plan)
         )
 
     facts = on_host(options, work)

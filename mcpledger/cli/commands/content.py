@@ -13,7 +13,7 @@ from mcpledger.cli.blocks import show_blocks
 from mcpledger.cli.forms import terminal
 from mcpledger.cli.runner import on_host
 from mcpledger.events.errors import ConfigError, ServerError
-from mcpledger.host.assembly import Host
+from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
 from mcpledger.toolbox import outputs, user_input
 from mcpledger.tools.content import PromptResult, ResourceResult, blocks_in
@@ -122,7 +122,7 @@ def prompt(
     """
 
     async def work(host: Host) -> PromptResult:
-        found = await host._find_prompt(name.removeprefix("/"))
+        found = await host.components.resources.find_prompt(name.removeprefix("/"))
         return await host.get_prompt(found.name, user_input.bind(found, arguments or ()))
 
     with terminal() as person:
@@ -139,8 +139,8 @@ def prompt(
 
 def _listed(options: HostOptions, only: list[str] | None, view: Callable[[Host], T]) -> T:
     async def work(host: Host) -> T:
-        names = [host._server_named(name) for name in only or host.status()]
-        await host._bring_up(names)
+        names = [host.components.runtime.require_server(name) for name in only or host.status()]
+        await host.components.runtime.bring_up(names)
         for status in host.status().values():
             if status.name in names and status.state not in ("connected", "idle", "disabled"):
                 output.warn(f"{status.name} is {status.state}: {status.reason}")

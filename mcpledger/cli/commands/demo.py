@@ -13,7 +13,7 @@ from mcpledger.cli.runner import until_signalled
 from mcpledger.cli.story import print_report
 from mcpledger.config.locations import Locations
 from mcpledger.events.errors import HostError
-from mcpledger.host.assembly import Host, open_host
+from mcpledger.host.host import Host, open_host
 from mcpledger.replay.faulty import Fault, FaultyServer
 from mcpledger.replay.replayer import replay_rows
 from mcpledger.store.history import events_of

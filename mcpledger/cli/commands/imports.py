@@ -17,11 +17,11 @@ from mcpledger.config.entries import BadEntry, Entry, read_entry
 from mcpledger.config.importers import OTHER_HOSTS, read_other
 from mcpledger.config.masker import Masker
 from mcpledger.events.errors import ConfigError
+from mcpledger.events.names import suggestion
 from mcpledger.events.redaction import Digester
 from mcpledger.gates.admission import admit
 from mcpledger.gates.planner import Plan
 from mcpledger.gates.summaries import describe_entry
-from mcpledger.host.core import suggestion
 
 HostName = Literal["claude-desktop", "cursor", "vscode", "windsurf", "gemini", "codex", "cline"]
 _UNAPPROVED = "These servers came with the project, and would start without approval"

@@ -8,7 +8,7 @@ import typer
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import log_path
 from mcpledger.cli.runner import until_signalled
-from mcpledger.host.assembly import open_host
+from mcpledger.host.host import open_host
 from mcpledger.host.leftovers import Leftover, find_leftovers
 from mcpledger.store.history import iso_time
 
@@ -28,7 +28,7 @@ def leftovers(end: End = False, log: flags.LogFile = None, as_json: flags.Json =
 
     async def end_all() -> list[Leftover]:
         async with open_host(**flags.project_options(log=log)) as host:
-            return await host._end_leftovers()
+            return await host.components.leftovers.end()
 
     left = find_leftovers(path)
     ended = until_signalled(end_all) if end and left else []

@@ -8,8 +8,8 @@ import typer
 
 from mcpledger.cli import completion, flags, output
 from mcpledger.cli.logs import find_run, open_log
+from mcpledger.events.names import suggestion
 from mcpledger.events.records import EVENT_TYPES
-from mcpledger.host.core import suggestion
 from mcpledger.store import history
 
 _POLL_S = 0.1

@@ -11,7 +11,7 @@ from mcpledger.actors.auth.login import SIGN_IN_S, SignInRequest, open_browser
 from mcpledger.cli import flags, output
 from mcpledger.cli.confirm import read_line
 from mcpledger.cli.runner import on_host
-from mcpledger.host.assembly import Host
+from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
 
 _SIGNED_OUT = {
@@ -44,7 +44,7 @@ def login(
 
     async def work(host: Host) -> bool:
         await host.login(name, sign_in=partial(_ask, not no_browser), timeout=timeout)
-        if (key := Key(host._plan.locations.state)).is_in_file():
+        if (key := Key(host.components.runtime.plan.locations.state)).is_in_file():
             output.warn(f"the key that encrypts the tokens is in {key.source()}")
         status = host.status()[name]
         if status.state == "connected":

@@ -17,7 +17,9 @@ from mcpledger.gateway.host import GatewayHost
 from mcpledger.gateway.listener import Listener, listen, take_token
 from mcpledger.gateway.recursion import Identity
 from mcpledger.host.options import HostOptions
+from mcpledger.host.runtime import Runtime
 from mcpledger.store.clock import off_loop
+from mcpledger.tools.values import statuses
 
 _WRAPPED = "server"  # The name of a server that is given after `--` without `--server`.
 _UNTROUBLED = ("idle", "pending", "connected", "disabled", "closed")
@@ -73,7 +75,8 @@ def serve(
     arguments = sys.argv[sys.argv.index("serve") + 1 :]
     identity = Identity(arguments, listener.address, listener.names) if listener else Identity(arguments)
     logging.getLogger().addHandler(_Warnings(logging.WARNING))
-    on_host(options, partial(_serve, listener), partial(GatewayHost, identity=identity, fronted=server))
+    gateway_host = GatewayHost(identity, server)
+    on_host(options, lambda _host: _serve(listener, gateway_host), gateway_host.open)
 
 
 def _entry(target: list[str]) -> dict[str, object]:
@@ -83,7 +86,8 @@ def _entry(target: list[str]) -> dict[str, object]:
 
 
 async def _serve(listener: Listener | None, host: GatewayHost) -> None:
-    host._spawn(_report_trouble, host)
+    runtime = host.components.runtime
+    runtime.spawn(_report_trouble, runtime)
     await off_loop(partial(importlib.import_module, "mcp"))  # The servers start meanwhile.
     from mcpledger.gateway.server import Gateway
 
@@ -102,19 +106,19 @@ async def _serve(listener: Listener | None, host: GatewayHost) -> None:
         if not listener.is_loopback:
             output.warn("the token and all calls cross the network unencrypted; put a TLS proxy in front")
         print(listener.url, flush=True)
-        await serve_http(gateway, listener, host._limits.message_bytes_max)
+        await serve_http(gateway, listener, runtime.limits.message_bytes_max)
 
 
-async def _report_trouble(host: GatewayHost) -> None:
+async def _report_trouble(runtime: Runtime) -> None:
     """Clients show a server's standard error in their own logs."""
     said: set[str] = set()
     while True:
-        troubled = (one for one in host.status().values() if one.state not in _UNTROUBLED)
+        troubled = (one for one in statuses(runtime.servers).values() if one.state not in _UNTROUBLED)
         lines = {f"{one.name} is {one.state}: {one.reason}" for one in troubled}
         for line in sorted(lines - said):
             output.warn(output.one_line(line))
         said = lines
-        await host._journal.changed.park()
+        await runtime.journal.changed.park()
 
 
 class _Warnings(logging.Handler):

@@ -7,9 +7,9 @@ import typer
 from mcpledger.cli import confirm, flags, logs, output
 from mcpledger.cli.runner import on_host
 from mcpledger.cli.statuses import print_statuses
-from mcpledger.host.assembly import Host
+from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
-from mcpledger.host.registry import Registry
+from mcpledger.host.tool_view import ToolView
 from mcpledger.store.views import fold_run
 from mcpledger.tools.values import ServerStatus, Tool
 
@@ -33,8 +33,8 @@ def list_servers(
     """
 
     async def work(host: Host) -> tuple[list[ServerStatus], bool]:
-        await host._wait_until_settled(host.status())
-        return list(host.status().values()), bool(host._plan.skipped)
+        await host.components.runtime.wait_settled(host.status())
+        return list(host.status().values()), bool(host.components.runtime.plan.skipped)
 
     options["connect"] = not no_connect
     if confirm.has_person() and not (as_json or no_connect):
@@ -61,7 +61,7 @@ def list_tools(
     if at is not None:
         with logs.open_log(flags.log_in(options)) as opened:
             _print_tools(
-                Registry(fold_run(opened, *logs.find_moment(opened, at)), opened.page).offered(), as_json
+                ToolView(fold_run(opened, *logs.find_moment(opened, at)), opened.page).offered(), as_json
             )
         return
 

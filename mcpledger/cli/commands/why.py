@@ -13,7 +13,7 @@ from mcpledger.events.specs import BlockedState, ServerState
 from mcpledger.gates.approval import command_for
 from mcpledger.gates.explainer import Explainer, Explanation
 from mcpledger.gates.planner import Plan, PlannedServer
-from mcpledger.host.assembly import Host
+from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
 from mcpledger.store.base import Log
 from mcpledger.store.views import fold_run
@@ -43,7 +43,7 @@ def why(
 
     async def try_it(host: Host) -> Explanation:
         if (server := host.why(name).server) in host.status():
-            await host._bring_up([server])
+            await host.components.runtime.bring_up([server])
         return host.why(name)
 
     plan = read_plan(options, quiet=True)

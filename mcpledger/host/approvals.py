@@ -1,0 +1,182 @@
+"""Approving and switching servers in a running host, and following the decisions of other processes."""
+
+from copy import deepcopy
+from functools import partial
+
+import trio
+
+from mcpledger.actors.embedder import callers_loop
+from mcpledger.config.options import ApprovalRequest
+from mcpledger.events import inputs
+from mcpledger.events.errors import ConfigError
+from mcpledger.events.kinds import gates
+from mcpledger.gates import choices
+from mcpledger.gates.approval import entry_digest
+from mcpledger.gates.choices import Choices
+from mcpledger.gates.drift import for_run_log
+from mcpledger.gates.planner import Plan
+from mcpledger.gates.summaries import what_will_run
+from mcpledger.host.decisions import SavedDecisions
+from mcpledger.host.options import HostConfig
+from mcpledger.host.reconciler import Reconciler
+from mcpledger.host.runtime import Runtime
+from mcpledger.store.clock import off_loop
+from mcpledger.store.decisions import Decisions, stamped
+
+
+class Approvals:
+    """Applies the plan under the saved decisions, again whenever either changes."""
+
+    def __init__(
+        self, runtime: Runtime, config: HostConfig, decisions: SavedDecisions, reconciler: Reconciler
+    ) -> None:
+        self._runtime, self._config, self._decisions, self._reconciler = (
+            runtime,
+            config,
+            decisions,
+            reconciler,
+        )
+        self._updating = trio.Lock()
+        self._made_here: Choices = []  # On the entries that this host has, so no file need be read.
+        self._asked: set[tuple[str, str]] = set()  # Servers, with the entry that `approve=` was asked about.
+
+    async def start(self) -> None:
+        runtime = self._runtime
+        for server, decision in self._decisions.current.in_force(runtime.plan.servers):
+            runtime.observe(server, for_run_log(decision))
+        if self._config.sources.get("trust_project"):
+            runtime.observe("", stamped(gates.TrustDecided(trusted=True, for_this_run=True)))
+        async with self._updating:
+            await self._apply(runtime.plan)
+        await runtime.wait_settled(
+            name for name, server in runtime.plan.servers.items() if not server.spec.prefix
+        )
+
+    async def approve(self, server: str) -> None:
+        runtime = self._runtime
+        await self._decide(
+            choices.approving(runtime.require_server(server), runtime.plan, self._decisions.current)
+        )
+        await runtime.wait_settled([server])
+
+    async def decline(self, server: str) -> None:
+        await self._decide(choices.declining(self._runtime.require_server(server), self._runtime.plan))
+
+    async def switch(self, server: str, *, on: bool) -> None:
+        plan = self._runtime.plan
+        names = [name for name, planned in plan.servers.items() if planned.resolved]
+        if server != "all" or server in names:
+            if self._runtime.require_server(server) not in names:
+                raise ConfigError("it has no entry to switch; deny its tools instead", server=server)
+            names = [server]
+        await self._decide(choices.switching(names, plan, on=on))
+        if on:
+            await self._runtime.wait_settled(names)
+
+    async def reload(self) -> None:
+        runtime = self._runtime
+        runtime.require_commands()
+        before = {name: (server.spec, server.blocked) for name, server in runtime.plan.servers.items()}
+        await self.catch_up()
+        async with self._updating:
+            await self._apply((await self._reconciler.read_again()).under(self._decisions.current))
+        after = runtime.plan.servers.items()
+        await runtime.wait_settled(name for name, now in after if before.get(name) != (now.spec, now.blocked))
+
+    async def catch_up(self) -> None:
+        """Act on the decisions that have been saved since this host last looked."""
+        runtime, decisions = self._runtime, self._decisions
+        async with self._updating:
+            log = runtime.plan.decision_log
+            was_replaced = log.size() < decisions.current.position
+            news = await off_loop(partial(log.after, 0 if was_replaced else decisions.current.position))
+            # What has been read must also be acted on.
+            with trio.CancelScope(shield=True):
+                if was_replaced:
+                    decisions.current = Decisions()
+                decisions.current.position = news.position
+                taken = [choice for choice in news.decisions if decisions.take(*choice)]
+                others = [choice[1] for choice in taken if choice not in self._made_here]
+                plan = before = runtime.plan
+                if was_replaced or any(map(_is_about_files, others)):
+                    try:
+                        plan = await self._reconciler.read_again()
+                    except ConfigError as error:
+                        await runtime.record("", gates.ConfigWarning(f"{error}; the host goes on as it was"))
+                if (taken or was_replaced) and runtime.is_open:
+                    await self._apply(plan.under(decisions.current))
+                self._obey_commands(taken, before)
+
+    async def _decide(self, made: Choices) -> None:
+        self._runtime.require_commands()
+        made = [(server, stamped(decision)) for server, decision in made]
+        await self._decisions.save()
+        with trio.CancelScope(shield=True):
+            self._made_here += made
+            try:
+                if made:
+                    await off_loop(partial(self._runtime.plan.decision_log.append, *made))
+                await self.catch_up()
+            finally:
+                for choice in made:
+                    self._made_here.remove(choice)
+
+    async def _apply(self, plan: Plan) -> None:
+        runtime, awaiting = self._runtime, self._runtime.awaiting_approval
+        self._decisions.note(choices.adoptions(plan, self._decisions.current))
+        await self._reconciler.apply(plan)
+        unapproved = {
+            name: entry_digest(server.resolved.source)
+            for name, server in plan.servers.items()
+            if server.resolved and server.blocked == "needs-approval"
+        }
+        for name in awaiting.keys() - unapproved:
+            awaiting.pop(name).set()  # Perhaps it was answered in another terminal.
+        questions = {name: trio.Event() for name, _ in sorted(unapproved.items() - self._asked)}
+        if questions and self._config.sources.get("approve") and runtime.is_open:
+            self._asked |= unapproved.items()
+            awaiting |= questions
+            runtime.spawn(self._ask_in_turn, plan, questions)
+
+    def _obey_commands(self, taken: Choices, before: Plan) -> None:
+        runtime = self._runtime
+        for target, decision in taken:
+            if isinstance(decision, gates.Commanded) and decision.command == "reconnect" and runtime.is_open:
+                for name, server in runtime.plan.servers.items():
+                    is_new = name not in before.servers or before.servers[name].spec != server.spec
+                    is_connecting = is_new and self._config.connect
+                    if server.resolved and target in ("", name) and not is_connecting:
+                        runtime.post(name, inputs.Reconnect(decision.who))
+
+    async def _ask_in_turn(self, plan: Plan, questions: dict[str, trio.Event]) -> None:
+        """One at a time, as a person would want them."""
+        try:
+            for name, answered in questions.items():
+                if self._runtime.plan.servers.get(name, plan.servers[name]).blocked == "needs-approval":
+                    await self._ask_about(name, plan)
+                answered.set()
+        finally:
+            for answered in questions.values():
+                answered.set()
+
+    async def _ask_about(self, name: str, plan: Plan) -> None:
+        server, callback = plan.servers[name], self._config.sources.get("approve")
+        assert server.resolved is not None and callback is not None
+        entry, summary = deepcopy(server.resolved.source.raw), what_will_run(server.resolved, plan.notes)
+        request = ApprovalRequest(name, server.spec.file, server.verdict.reason, summary, entry)
+        try:
+            answer = await callers_loop().consult(callback, request)
+            if answer is True:
+                await self._decide(choices.approving(name, plan, Decisions()))
+            elif answer is False:
+                await self._decide(choices.declining(name, plan))
+        except Exception as error:
+            cause = self._runtime.loggable(f"{type(error).__name__}: {error}")
+            await self._runtime.record(name, gates.ConfigWarning(f"asking for approval failed: {cause}"))
+
+
+def _is_about_files(decision: gates.SavedDecision) -> bool:
+    """Another process decided on the files as they are now, which may be newer than this host has read."""
+    if isinstance(decision, gates.Commanded):
+        return decision.command == "reconnect"
+    return isinstance(decision, gates.EntryDecided | gates.TrustDecided)

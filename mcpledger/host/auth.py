@@ -1,0 +1,146 @@
+"""Signing in and out on request, and keeping in step with the sign-ins of other processes."""
+
+import time
+from functools import partial
+from typing import Literal
+
+from mcpledger.actors.auth.credentials import OAuthContext, OAuthCredentials
+from mcpledger.actors.auth.failures import AuthFailure
+from mcpledger.actors.auth.helper import HelperCredentials
+from mcpledger.actors.auth.login import Login, Show, SignInRequest, login_name, open_browser
+from mcpledger.actors.auth.settings import read_settings
+from mcpledger.actors.auth.vault import Vault
+from mcpledger.actors.embedder import callers_loop
+from mcpledger.actors.endpoint import Endpoint
+from mcpledger.actors.transports.base import Credentials
+from mcpledger.events import inputs
+from mcpledger.events.errors import ConfigError, PermissionDenied, ServerUnavailable
+from mcpledger.events.kinds.auth import TokenKeyRead, TokensRevoked
+from mcpledger.events.specs import ServerSpec
+from mcpledger.gates.approval import command_for
+from mcpledger.gates.planner import PlannedServer
+from mcpledger.host.options import SignInCallback
+from mcpledger.host.runtime import Runtime
+from mcpledger.store.decisions import current_user
+
+_COARSE_MTIME_S = 3  # Within this time, a second change may leave a folder's time as it was.
+
+
+class Auth:
+    """Gives each server its credentials, and tells its machine when the signed-in account changes."""
+
+    def __init__(self, runtime: Runtime, sign_in: SignInCallback | None) -> None:
+        self.oauth: dict[str, OAuthCredentials] = {}  # By server.
+        self._runtime, plan = runtime, runtime.plan
+        vault = Vault(plan.locations.state, runtime.redactor.learn, self._note_key)
+        show, command = _showing(sign_in) if sign_in else None, partial(command_for, "login")
+        self._context = OAuthContext(vault, runtime.redactor, plan.project, runtime.record, show, command)
+        self._polled: tuple[float, dict[str, str]] = 0.0, {}
+
+    def credentials(self, server: str, spec: ServerSpec, endpoint: Endpoint) -> Credentials:
+        self.oauth.pop(server, None)
+        if supplied := self._runtime.environment.credentials(server):
+            return supplied
+        if endpoint.headers_helper:
+            return HelperCredentials(endpoint.headers_helper, self._runtime.redactor)
+        if spec.auth != "oauth":
+            return Credentials()
+        self.oauth[server] = OAuthCredentials(server, endpoint, read_settings(endpoint.oauth), self._context)
+        return self.oauth[server]
+
+    def account(self, server: str, planned: PlannedServer) -> str:
+        """Tells the stored sign-in that this server would use from any other. Runs off the event loop."""
+        if planned.spec.auth == "oauth" and (settings := read_settings(planned.endpoint.oauth)).needs_person:
+            name = login_name(server, planned.endpoint.url, settings)
+            return Login(Vault(self._runtime.plan.locations.state), name).account()
+        return ""
+
+    async def login(self, server: str, callback: SignInCallback | None, timeout: float) -> None:
+        runtime, needs_person = self._runtime, self._oauth_of(server).settings.needs_person
+        planned = runtime.plan.servers[server]
+        if planned.blocked:
+            fix = planned.verdict.fix and f". To fix: {planned.verdict.fix}"
+            raise PermissionDenied(f"{planned.blocked}: {planned.verdict.reason}{fix}", server=server)
+        if needs_person:
+            show = _showing(callback) if callback else self._context.show or open_browser
+            await self.sign_in(server, show, max(0, timeout))
+        if not needs_person or runtime.servers[server].state == "idle":
+            runtime.post(server, inputs.Reconnect(current_user()))
+        await runtime.wait_settled([server])
+
+    async def sign_in(self, server: str, show: Show, timeout: float) -> None:
+        credentials = self._oauth_of(server)
+        credentials.login.interrupt()
+        try:
+            await credentials.sign_in(show, timeout)
+        except AuthFailure as failure:
+            raise ServerUnavailable(f"not signed in: {failure}", server=server) from None
+        self._follow_accounts()
+        await self._runtime.supervisor.settle([server])
+
+    async def logout(self, server: str) -> Literal["revoked", "deleted", "not-signed-in"]:
+        credentials = self._oauth_of(server)
+        credentials.login.interrupt()
+        try:
+            was_revoked = await credentials.sign_out()
+        except AuthFailure as failure:
+            raise ServerUnavailable(f"not signed out: {failure}", server=server) from None
+        if was_revoked:
+            await self._runtime.record(server, TokensRevoked())
+        self._follow_accounts()
+        await self._runtime.supervisor.settle()
+        return "not-signed-in" if was_revoked is None else "revoked" if was_revoked else "deleted"
+
+    def poll(self) -> object:
+        """A value that changes when an account does. It looks at one folder, in the watcher's thread."""
+        changed_at = self._context.vault.notes_changed_at() if self.oauth else 0.0
+        if changed_at != self._polled[0] or abs(time.time() - changed_at) < _COARSE_MTIME_S:
+            self._polled = changed_at, self._changed_accounts()
+        return self._polled
+
+    def follow_polled_changes(self) -> None:
+        if self._polled[1]:
+            self._follow_accounts()
+
+    def _oauth_of(self, server: str) -> OAuthCredentials:
+        self._runtime.require_commands(server)
+        state = self._runtime.servers[self._runtime.require_server(server)]
+        if server in self.oauth:
+            return self.oauth[server]
+        if state.state == "invalid":
+            raise ConfigError(state.reason, server=server)
+        cause = {
+            "static": "its entry has credentials of its own",
+            "helper": "its headersHelper gives its credentials",
+        }.get(state.spec.auth, "only http and sse servers have one")
+        raise ConfigError(f"it has no sign-in: {cause}", server=server)
+
+    def _note_key(self, source: str) -> None:
+        self._runtime.observe("", TokenKeyRead(self._runtime.loggable(source)))
+
+    def _changed_accounts(self) -> dict[str, str]:
+        """Sign-ins are the user's, not a project's, so they are read from the store and not from commands."""
+        found = {server: credentials.account() for server, credentials in self.oauth.copy().items()}
+        servers = self._runtime.servers.copy()
+        return {
+            server: account
+            for server, account in found.items()
+            if server in servers and servers[server].spec.account != account
+        }
+
+    def _follow_accounts(self) -> None:
+        for server, account in self._changed_accounts().items() if self._runtime.is_open else ():
+            login = self.oauth[server].login
+            login.notice()
+            self._runtime.post(server, inputs.AccountChanged(account, login.who()))
+
+
+def _showing(callback: SignInCallback) -> Show:
+    async def show(request: SignInRequest) -> object:
+        try:
+            return await callers_loop().consult(callback, request)
+        except Exception as error:
+            # Only its type: the text could hold the URL, which stays out of the log.
+            raise AuthFailure(f"the sign_in callback raised {type(error).__name__}") from None
+
+    return show

@@ -1,0 +1,83 @@
+"""One request from a caller, as it passes the components of a host."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from mcpledger.events.specs import CALL_TOOL, Verdict
+from mcpledger.tools.server_requests import ElicitAnswer, ElicitRequest
+from mcpledger.tools.values import Progress, Tool, ToolResult
+
+ProgressCallback = Callable[[Progress], object]
+
+
+class Client(Protocol):
+    """The MCP client for which a gateway makes a call. Its user is asked in place of the host's callbacks."""
+
+    async def confirm(self, tool: str, arguments: Mapping[str, Any], reason: str) -> bool: ...
+
+    async def elicit(self, request: ElicitRequest) -> ElicitAnswer: ...
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """A tool that the host runs itself. Deny and ask rules apply to it, but it needs no allow rule."""
+
+    tool: Tool
+    run: "Callable[[Call], Awaitable[ToolResult]]"
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """A call of a tool, or a request for a prompt, a resource or a completion."""
+
+    name: str  # As the caller gave it: a full name, or a URI.
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    timeout: float | None = None
+    progress: ProgressCallback | None = None
+    method: str = CALL_TOOL
+    meta: dict[str, Any] = field(default_factory=dict)  # Sent in `_meta`.
+    tool_use_id: str = ""  # The model's id for the call, which hooks are given.
+    client: Client | None = None
+    built_in: BuiltIn | None = None
+
+    # Filled in on the way.
+    id: int = 0
+    server: str = ""
+    own_name: str = ""  # The server's name for the tool or prompt.
+    verdict: Verdict = Verdict()  # noqa: RUF009 (it is frozen)
+    hook_verdict: Verdict | None = None  # What the PreToolUse hooks decided.
+    is_blocked_by_hook: bool = False  # That verdict is a denial, and no request for consent.
+    hook_context: list[str] = field(default_factory=list)  # What hooks have to tell the model.
+    open_questions: int = 0  # That a person is being asked about the call.
+    failure: str = ""  # Why it failed, for the log, where what the caller is told may quote a payload.
+    began_ms: int = 0
+    # Who must log the call's end. While it is "new", its start is not logged either.
+    stage: Literal["new", "with-machine", "returned", "answered"] = "new"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.arguments, dict | Mapping):
+            raise TypeError(f"a tool's arguments are a mapping, not {type(self.arguments).__name__}")
+        if self.progress is not None:
+            require_plain(self.progress)
+
+    @contextmanager
+    def asking_person(self) -> Iterator[None]:
+        """A toolbox does not move a call to the background meanwhile."""
+        self.open_questions += 1
+        try:
+            yield
+        finally:
+            self.open_questions -= 1
+
+
+# Set in the copy of the caller's context that goes with each call, and comes back with a server's requests.
+CURRENT_CALL: ContextVar[Call] = ContextVar("current_call")
+
+
+def require_plain(progress: object) -> None:
+    if inspect.iscoroutinefunction(progress):
+        raise TypeError("progress must be a plain function: nothing waits for it")

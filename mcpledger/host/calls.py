@@ -1,0 +1,213 @@
+"""The one path of a call: from its caller, through the gates, to its server's actor and back."""
+
+import contextvars
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+import trio
+
+from mcpledger.actors.codec.decoder import decode_exactly
+from mcpledger.actors.codec.encoder import encode_exactly
+from mcpledger.actors.codec.facts import object_at
+from mcpledger.actors.services import Caller
+from mcpledger.events import errors, inputs
+from mcpledger.events.kinds.model import BuiltInCalled
+from mcpledger.host.authorizer import Authorizer
+from mcpledger.host.call import CURRENT_CALL, BuiltIn, Call, ProgressCallback
+from mcpledger.host.call_log import CallLog
+from mcpledger.host.hooks import Hooks
+from mcpledger.host.outputs import Outputs, output_schema
+from mcpledger.host.registry import Registry
+from mcpledger.host.runtime import Runtime
+from mcpledger.host.telemetry import Telemetry
+from mcpledger.tools.values import Tool, ToolResult, progress_of
+
+T = TypeVar("T")
+
+_DEFINITION_TRIES = 3
+
+
+class DefinitionChanged(errors.PermissionDenied):
+    """The tool changed between the gates and the wire, so the gates must see the call again."""
+
+
+_ERRORS: dict[str, type[errors.HostError]] = {
+    "denied": errors.PermissionDenied,
+    "changed": DefinitionChanged,
+    "unavailable": errors.ServerUnavailable,
+    "unknown": errors.OutcomeUnknown,
+    "timeout": errors.CallTimeout,
+    "log": errors.LogUnavailable,
+}
+
+
+@dataclass
+class Calls:
+    """Makes calls. Each has exactly one row in the audit, which says what its caller got."""
+
+    runtime: Runtime
+    log: CallLog
+    registry: Registry
+    hooks: Hooks
+    authorizer: Authorizer
+    outputs: Outputs
+    telemetry: Telemetry
+
+    async def call_tool(self, call: Call) -> ToolResult:
+        return await self.logged(call, self._call_current_tool)
+
+    async def _call_once(self, call: Call) -> ToolResult:
+        tool = await self.registry.resolve(call)
+        await self.hooks.before(tool, call)
+        call.verdict = await self.authorizer.check(tool, call)
+        try:
+            result = await (
+                self._run_built_in(call.built_in, call) if call.built_in else self._send(tool, call)
+            )
+            await self.outputs.validate(tool, result, call)
+        except errors.HostError as error:
+            await self.hooks.after_error(tool, error, call)
+            raise
+        return await self.hooks.after(tool, result, call)
+
+    async def _call_current_tool(self, call: Call) -> ToolResult:
+        # Hooks, rules and people judge a copy of exactly what is sent, whatever the caller does meanwhile.
+        arguments = decode_exactly(_encoded(dict(call.arguments), call))
+        for _ in range(_DEFINITION_TRIES - 1):
+            call.arguments = arguments
+            with suppress(DefinitionChanged):
+                return await self._call_once(call)
+        call.arguments = arguments
+        return await self._call_once(call)
+
+    @trio.lowlevel.enable_ki_protection
+    async def logged(self, call: Call, work: Callable[[Call], Awaitable[T]]) -> T:
+        """Do the work of one call, and see that its end is logged however it ends."""
+        await self.log.begin(call)
+        try:
+            result = await work(call)
+        except BaseException as error:
+            await self.log.end(call, error)
+            raise
+        await self.log.end(call, is_error=isinstance(result, ToolResult) and result.is_error)
+        return result
+
+    async def refuse(self, call: Call, error: errors.HostError) -> NoReturn:
+        """Log and raise the reason why a call was turned down before the gates."""
+        await self.log.begin(call)
+        await self.log.end(call, error)
+        raise error
+
+    async def _run_built_in(self, built_in: BuiltIn, call: Call) -> ToolResult:
+        await self.log.write_ahead(call, BuiltInCalled(call.own_name, call.verdict, call.id))
+        if not call.verdict.allowed:
+            raise errors.PermissionDenied(
+                f"{call.own_name}: {call.verdict.reason}{self.registry.advice(call)}", server=call.server
+            )
+        try:
+            return await built_in.run(call)
+        except errors.ConfigError:
+            call.failure = "its arguments cannot be used"
+            raise
+
+    async def _send(self, tool: Tool, call: Call) -> ToolResult:
+        params = {"name": tool.own_name, "arguments": call.arguments}
+        is_checked = output_schema(tool) is not None or self.hooks.runs_after(tool)
+        return ToolResult(await self.request(call, params, tool.digest, is_checked=is_checked))
+
+    @trio.lowlevel.enable_ki_protection
+    async def request(
+        self, call: Call, params: dict[str, Any], definition: str = "", *, is_checked: bool = False
+    ) -> dict[str, Any]:
+        """Hand a logged call to its server's machine, which sends it or refuses it, and await the result.
+
+        `definition` is the digest of the tool that the gates saw. With `is_checked`, the caller may yet
+        get something other than the result, so the machine leaves it to `CallLog` to end the call.
+        """
+        runtime, encoded = self.runtime, _encoded(params, call)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        runtime.require_open(call.server)
+        command = inputs.Call(
+            call.id,
+            self.log.name_of(call),
+            runtime.digester.handle(encoded),
+            call.verdict,
+            definition,
+            call.method,
+            None if call.timeout is None or call.timeout > 1e9 else max(0, math.ceil(call.timeout * 1000)),
+            checked=is_checked,
+            again=call.stage == "returned",
+        )
+        context = contextvars.copy_context()
+        context.run(CURRENT_CALL.set, call)
+        on_progress = partial(_report_progress, call.progress) if call.progress else None
+        caller = Caller(call.own_name, encoded, call.meta, on_progress, context)
+        with self.telemetry.request(call, command.name) as note_result:
+            await self._await_answer(call, command, caller)
+            result = self._result(call, caller)
+            note_result(result)
+        return result
+
+    async def _await_answer(self, call: Call, command: inputs.Call, caller: Caller) -> None:
+        actor = self.runtime.supervisor.actor(call.server)
+        call.stage, call.began_ms = "with-machine", self.runtime.journal.clock.mono_ms()
+        actor.call(command, caller)
+        try:
+            await caller.done.wait()
+        except BaseException as interruption:
+            actor.post(inputs.Cancel(call.id))
+            if not self.runtime.has_ended.is_set():
+                self.runtime.nursery.start_soon(self._end_if_handed_back, call, caller, interruption)
+            raise
+        _take_back(call, caller)
+
+    async def _end_if_handed_back(self, call: Call, caller: Caller, interruption: BaseException) -> None:
+        """A cancellation can cross the answer with which the machine leaves a call to the host."""
+        await caller.done.wait()
+        if _take_back(call, caller):
+            await self.runtime.record(call.server, *self.log.last_events(call, interruption))
+
+    def _result(self, call: Call, caller: Caller) -> dict[str, Any]:
+        answer = caller.answer
+        assert answer is not None
+        if answer.failure is None:
+            result: dict[str, Any] = caller.reply["result"]
+            return result
+        subject, reason = self.log.name_of(call) or call.method, answer.reason
+        if answer.failure == "changed" and call.timeout is not None:
+            call.timeout -= (self.runtime.journal.clock.mono_ms() - call.began_ms) / 1000
+        if answer.failure != "error":
+            raise _ERRORS[answer.failure](
+                f"{subject}: {reason}{self.registry.advice(call)}", server=call.server
+            )
+        error = object_at(caller.reply, "error")
+        if isinstance(error.get("message"), str):  # The machine's reason has only what the log may hold.
+            reason = f"{self.runtime.redactor.redact(error['message'])} (error {error.get('code')})"
+        raise errors.ServerError(
+            f"{subject}: {reason}", server=call.server, code=error.get("code"), data=error.get("data")
+        )
+
+
+def _take_back(call: Call, caller: Caller) -> bool:
+    """Returns whether the machine has left it to the host to end the call."""
+    if caller.answer is not None and caller.answer.is_open:
+        call.stage = "returned" if caller.answer.failure else "answered"
+    return call.stage != "with-machine"
+
+
+def _encoded(value: dict[str, Any], call: Call) -> bytes:
+    try:
+        return encode_exactly(value)
+    except ValueError as error:
+        call.failure = "its arguments cannot be sent as JSON"
+        raise errors.ConfigError(f"{call.failure}: {error}", server=call.server) from None
+
+
+def _report_progress(progress: ProgressCallback, params: dict[str, Any]) -> None:
+    # This runs in the server's reader, and a broken progress bar is no reason to lose the call.
+    with suppress(Exception, SystemExit):
+        progress(progress_of(params))

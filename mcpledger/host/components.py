@@ -1,0 +1,131 @@
+"""The parts of a host: what each is handed, and the order in which they start and stop."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import trio
+
+from mcpledger.actors.services import Services
+from mcpledger.actors.transports import make_transport
+from mcpledger.actors.transports.base import Transport, Wiring
+from mcpledger.actors.transports.bridged import BridgedTransport
+from mcpledger.events.specs import Wire
+from mcpledger.host.approvals import Approvals
+from mcpledger.host.auth import Auth
+from mcpledger.host.authorizer import Authorizer
+from mcpledger.host.bridge import ControlServer
+from mcpledger.host.call_log import CallLog
+from mcpledger.host.calls import Calls
+from mcpledger.host.channels import Channels
+from mcpledger.host.decisions import SavedDecisions
+from mcpledger.host.environment import Environment
+from mcpledger.host.hooks import Hooks
+from mcpledger.host.leftovers import Leftovers
+from mcpledger.host.maintenance import Maintenance
+from mcpledger.host.options import HostConfig
+from mcpledger.host.outputs import Outputs
+from mcpledger.host.pins import Pins
+from mcpledger.host.reconciler import Reconciler
+from mcpledger.host.registry import Registry
+from mcpledger.host.resources import Resources
+from mcpledger.host.runtime import Runtime
+from mcpledger.host.server_requests import ServerRequests
+from mcpledger.host.sign_in_tool import SignInTool
+from mcpledger.host.telemetry import Telemetry
+from mcpledger.host.tool_view import ToolView
+from mcpledger.host.watcher import watch
+from mcpledger.toolbox.catalog import Catalog
+from mcpledger.tools.function_server import FunctionTransport
+
+
+class Components:
+    """Everything that a host is made of. Each component knows only those above it."""
+
+    def __init__(self, config: HostConfig, runtime: Runtime) -> None:
+        journal = runtime.journal
+        self.config, self.runtime = config, runtime
+        self.view = view = ToolView(journal.view, journal.page, runtime.redactor.restore)
+        self.call_log = log = CallLog(runtime, view)
+        self.decisions = decisions = SavedDecisions(runtime)
+        self.pins = Pins(runtime, decisions)
+        self.authorizer = authorizer = Authorizer(runtime, config, view, self.pins, log)
+        self.hooks = hooks = Hooks(runtime, config.hooks, authorizer, log)
+        self.auth = auth = Auth(runtime, config.sign_in)
+        self.sign_in_tool = SignInTool(runtime, view, auth, authorizer)
+        self.registry = registry = Registry(runtime, view, self.sign_in_tool)
+        telemetry = Telemetry(runtime, config.tracer)
+        self.calls = Calls(runtime, log, registry, hooks, authorizer, Outputs(runtime), telemetry)
+        self.resources = Resources(runtime, registry, self.calls)
+        self.server_requests = ServerRequests(runtime, config, hooks)
+        self.reconciler = Reconciler(runtime, config, auth, authorizer, self.server_requests)
+        self.approvals = Approvals(runtime, config, decisions, self.reconciler)
+        self.catalog = Catalog(runtime, registry, config.functions)
+        self.channels = Channels(runtime)
+        self.leftovers = Leftovers(runtime)
+        self.maintenance = Maintenance(runtime, config)
+        self._control: ControlServer | None = None
+        self._exit_stack = AsyncExitStack()
+
+    async def close(self) -> None:
+        with trio.CancelScope(shield=True):  # Servers end and the log closes, whatever interrupts the caller.
+            await self._exit_stack.aclose()
+
+    async def start(self) -> None:
+        """Read the callbacks from the bottom up for the order of closing."""
+        runtime, config, stack = self.runtime, self.config, self._exit_stack
+        stack.push_async_callback(self.maintenance.ship_the_rest)
+        stack.push_async_callback(runtime.close)
+        await runtime.start(self._services())
+        stack.push_async_callback(self.catalog.close)
+        stack.push_async_callback(self.decisions.save)
+        if (bridge := config.sources.get("bridge")) is not None:
+            self._control = ControlServer(bridge, runtime, self.view, self.approvals)
+            stack.push_async_callback(self._control.close)
+        stack.push_async_callback(self.call_log.wait_until_all_ended)
+        stack.push_async_callback(runtime.stop_servers)
+        stack.callback(self.channels.close)
+        self.leftovers.start()
+        stack.push_async_callback(self.leftovers.found_at_start)
+        stack.callback(runtime.stop_accepting)
+        self.authorizer.start()
+        self.pins.start()
+        self.catalog.start()
+        await self.maintenance.start()
+        await self.approvals.start()
+        if runtime.environment.shares_files:
+            runtime.spawn(watch, runtime, self.approvals, self.auth)
+
+    def _services(self) -> Services:
+        runtime = self.runtime
+        return Services(
+            journal=runtime.journal,
+            limits=runtime.limits,
+            digester=runtime.digester,
+            redactor=runtime.redactor,
+            captures_bodies=self.config.capture == "full",
+            answer=self.server_requests.answer,
+            deliver=self.channels.deliver,
+            credentials=self.auth.credentials,
+            transport=self._transport,
+        )
+
+    def _transport(self, wire: Wire, wiring: Wiring) -> Transport:
+        if supplied := self.runtime.environment.transport(wire, wiring):
+            return supplied
+        if not wiring.spec.prefix:
+            return FunctionTransport(wiring, self.config.functions)
+        if wiring.spec.transport == "sdk" and self._control:
+            return BridgedTransport(wiring, self._control.switchboard)
+        return make_transport(wire, wiring)
+
+
+@asynccontextmanager
+async def open_components(config: HostConfig, environment: Environment) -> AsyncIterator[Components]:
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError("open_host needs Trio; use mcpledger.aio.open_host or mcpledger.sync.open_host")
+    components = Components(config, await Runtime.create(config, environment))
+    try:
+        await components.start()
+        yield components
+    finally:
+        await components.close()

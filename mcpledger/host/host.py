@@ -1,0 +1,189 @@
+"""The public class of a host on Trio. Each method hands its work to one component."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from pathlib import Path
+from typing import Any, Literal, Unpack, final
+
+from mcpledger.actors.auth.login import SIGN_IN_S
+from mcpledger.events.errors import ConfigError
+from mcpledger.gates.explainer import Explanation
+from mcpledger.host.call import Call, ProgressCallback
+from mcpledger.host.components import Components, open_components
+from mcpledger.host.environment import Environment
+from mcpledger.host.events import follow_events
+from mcpledger.host.options import HostConfig, HostOptions, SignInCallback
+from mcpledger.store.history import Event
+from mcpledger.toolbox.formats import FORMATS
+from mcpledger.toolbox.toolbox import Toolbox
+from mcpledger.tools.content import Prompt, PromptResult, Resource, ResourceResult
+from mcpledger.tools.values import ChannelMessage, ServerStatus, Tool, ToolResult, copy_of, statuses
+
+
+@final
+class Host:
+    """A running host. `open_host` makes one, and any task may use it."""
+
+    def __init__(self, components: Components) -> None:
+        self.components = components  # For the command line and the gateway. It is no public API.
+
+    @property
+    def run(self) -> str:
+        """The name of this opening of the host in the log."""
+        return self.components.runtime.journal.run
+
+    @property
+    def log_path(self) -> Path:
+        return self.components.runtime.journal.log.path
+
+    def status(self) -> dict[str, ServerStatus]:
+        return statuses(self.components.runtime.servers)
+
+    async def wait_ready(self, timeout: float | None = None) -> list[str]:
+        """Wait until no server is connecting. Returns those that still are, if `timeout` passes first.
+
+        A failed server raises nothing, unless its entry says `required`.
+        """
+        return await self.components.runtime.wait_ready(timeout)
+
+    def why(self, name: str) -> Explanation:
+        """Which gate stops this server or tool, and how to fix that. `gate` is empty if none does."""
+        return self.components.authorizer.why(name)
+
+    async def events(self, after: Event | tuple[int, int] | int | None = None) -> AsyncIterator[Event]:
+        """This run's events from its start, or those after an event or a `seq`, until the host closes."""
+        async with aclosing(follow_events(self.components.runtime, after)) as events:
+            async for event in events:
+                yield event
+
+    # Tools.
+
+    def tools(self) -> list[Tool]:
+        """Every tool that may be offered to a model now, by name."""
+        return [copy_of(tool) for tool in self.components.registry.tools()]
+
+    async def call(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        progress: ProgressCallback | None = None,
+    ) -> ToolResult:
+        """Call a tool. `timeout` replaces the server's wall-clock limit; `progress` must not block."""
+        call = Call(name, {} if arguments is None else arguments, timeout, progress)
+        return await self.components.calls.call_tool(call)
+
+    def toolbox(
+        self,
+        format: Literal["anthropic", "openai"] = "anthropic",
+        *,
+        search: bool | None = None,
+        context_tokens: int = 200_000,
+    ) -> Toolbox:
+        """The tools for one conversation, in a model API's format. `search` overrides ENABLE_TOOL_SEARCH."""
+        if format not in FORMATS:
+            raise ConfigError(f'the format must be "anthropic" or "openai", not {format!r}')
+        return Toolbox(self.components, FORMATS[format], search, context_tokens)
+
+    # Resources, prompts and pushed messages.
+
+    def resources(self) -> list[Resource]:
+        """Every resource that a server lists now, by server."""
+        return self.components.resources.listed("resources")
+
+    def resource_templates(self) -> list[Resource]:
+        """The patterns of URIs that can be read though no list has them."""
+        return self.components.resources.listed("templates")
+
+    async def read_resource(self, server: str, uri: str, *, timeout: float | None = None) -> ResourceResult:
+        """Read a resource, listed or not."""
+        return await self.components.resources.read(server, Call(uri, timeout=timeout))
+
+    async def subscribe(self, server: str, uri: str) -> None:
+        """Have `resource-updated` events for this URI, across reconnections, until `unsubscribe`."""
+        await self.components.resources.subscribe(server, uri, wanted=True)
+
+    async def unsubscribe(self, server: str, uri: str) -> None:
+        await self.components.resources.subscribe(server, uri, wanted=False)
+
+    def prompts(self) -> list[Prompt]:
+        """Every prompt that a server lists now, by server."""
+        return self.components.resources.prompts()
+
+    async def get_prompt(
+        self, name: str, arguments: Mapping[str, str] | None = None, *, timeout: float | None = None
+    ) -> PromptResult:
+        """Fill in a prompt, named as `prompts` names it."""
+        return await self.components.resources.get_prompt(Call(name, arguments or {}, timeout))
+
+    async def complete(
+        self,
+        target: Prompt | Resource | str,
+        argument: str,
+        value: str = "",
+        *,
+        given: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+    ) -> list[str]:
+        """Suggestions for an argument of a template or a prompt. `given` holds those already chosen."""
+        completion = await self.components.resources.complete(target, argument, value, given, timeout)
+        return list(completion["values"])
+
+    async def channel_messages(self) -> AsyncIterator[ChannelMessage]:
+        """What the servers named in `channels=` push: each message once, in order, until the host closes."""
+        while message := await self.components.channels.next_message():
+            yield message
+
+    # Servers.
+
+    async def reconnect(self, server: str) -> None:
+        """Connect a server, or "all", afresh, and wait until that has worked or failed."""
+        await self.components.runtime.reconnect(server)
+
+    async def approve(self, server: str) -> None:
+        """Approve a project's entry as this host has read it, and the changes seen in the server's tools."""
+        await self.components.approvals.approve(server)
+
+    async def decline(self, server: str) -> None:
+        """Decline a project's entry, for later runs too."""
+        await self.components.approvals.decline(server)
+
+    async def enable(self, server: str) -> None:
+        """Switch a server, or "all", on again, and wait until connecting has worked or failed."""
+        await self.components.approvals.switch(server, on=True)
+
+    async def disable(self, server: str) -> None:
+        """Stop a server, or "all", in every host of this project, now and in later runs."""
+        await self.components.approvals.switch(server, on=False)
+
+    async def reload(self) -> None:
+        """Read all files again, and touch only the servers whose entry or verdict changed.
+
+        Raises `ConfigError`, and changes nothing, if a file that was in use can no longer be read.
+        """
+        await self.components.approvals.reload()
+
+    async def login(
+        self, server: str, *, sign_in: SignInCallback | None = None, timeout: float = SIGN_IN_S
+    ) -> None:
+        """Sign in, and wait until connecting has worked or failed. With no callback, this opens a browser.
+
+        Raises `ServerUnavailable` if the sign-in fails, and then the stored tokens are as they were.
+        """
+        await self.components.auth.login(server, sign_in, timeout)
+
+    async def logout(self, server: str) -> Literal["revoked", "deleted", "not-signed-in"]:
+        """Delete a server's tokens, for every process, and revoke them where its issuer allows that."""
+        return await self.components.auth.logout(server)
+
+
+def open_host(**options: Unpack[HostOptions]) -> AbstractAsyncContextManager[Host]:
+    """Open a host for the length of an `async with` block. Its servers connect in the background."""
+    return opened(HostConfig.parse(options), Environment())
+
+
+@asynccontextmanager
+async def opened(config: HostConfig, environment: Environment) -> AsyncIterator[Host]:
+    async with open_components(config, environment) as components:
+        yield Host(components)

@@ -1,0 +1,70 @@
+"""Pins each tool's definition when it is first listed, and notices when it changes."""
+
+from collections import Counter
+
+from msgspec import structs
+
+from mcpledger.events.kinds.gates import ConfigWarning
+from mcpledger.events.kinds.lifecycle import Listed
+from mcpledger.events.pages import items_of
+from mcpledger.events.records import Record, encode
+from mcpledger.events.specs import Verdict
+from mcpledger.gates import drift
+from mcpledger.gates.approval import command_for
+from mcpledger.host.decisions import SavedDecisions
+from mcpledger.host.runtime import Runtime
+from mcpledger.tools.values import BUILT_IN, Tool
+
+# The decisions file is never pruned, so a server that changes its tools without end must not fill it.
+_PINNED_BYTES_MAX = 32 * 1024 * 1024
+
+
+class Pins:
+    """Compares the tools that servers list with their pinned definitions."""
+
+    def __init__(self, runtime: Runtime, decisions: SavedDecisions) -> None:
+        self._runtime, self._decisions = runtime, decisions
+        self._pinned_bytes: Counter[str] = Counter()
+
+    def start(self) -> None:
+        runtime, plan = self._runtime, self._runtime.plan
+        runtime.journal.observers.append(self._pin_if_listed)
+        for server, drifts in plan.decisions.drifts.items() if plan.holds_drift else ():
+            # So that this run's log alone says why a tool is held.
+            for earlier in drifts.values() if server in plan.servers else ():
+                runtime.observe(server, drift.for_run_log(structs.replace(earlier, held=True)))
+
+    def holds(self, tool: Tool) -> Verdict | None:
+        """Why this tool is held back until somebody approves its change."""
+        if not self._runtime.plan.holds_drift or tool.digest == BUILT_IN:
+            return None
+        return drift.held(tool.server, tool.own_name, tool.digest, self._decisions.current)
+
+    def warnings(self) -> list[str]:
+        """A line for each server whose changed tools nobody has approved."""
+        plan = self._runtime.plan
+        state = "held" if plan.holds_drift else "still offered"
+        return [
+            f"{server}: {', '.join(sorted(drifts)[:5])}{' and more' * (len(drifts) > 5)} changed since first "
+            f"seen ({state}); review with: {command_for('approve', server)}"
+            for server, drifts in self._decisions.current.drifts.items()
+            if drifts and server in plan.servers
+        ]
+
+    def _pin_if_listed(self, record: Record) -> None:
+        """Only a list that the server has just sent counts, not one remembered from an earlier run."""
+        for event in record.events:
+            if type(event) is Listed and event.kind == "tools":
+                self._pin(record.server, event)
+
+    def _pin(self, server: str, listed: Listed) -> None:
+        runtime = self._runtime
+        planned = runtime.plan.servers.get(server)
+        if not (planned and planned.resolved) or self._pinned_bytes[server] > _PINNED_BYTES_MAX:
+            return
+        tools = items_of(listed.listing.pages, runtime.journal.page)
+        found = drift.compare(server, tools, self._decisions.current, hold=runtime.plan.holds_drift)
+        self._decisions.note([(server, decision) for decision in found])
+        self._pinned_bytes[server] += len(encode(found))
+        if self._pinned_bytes[server] > _PINNED_BYTES_MAX:
+            runtime.observe(server, ConfigWarning("its tools keep changing; this run notes no more changes"))
