@@ -9,17 +9,22 @@ from blake3 import blake3
 
 from mcpledger.events.specs import Handle
 
-SECRET_CHARS_MIN = 8  # Shorter values would match ordinary text.
+_SECRET_CHARS_MIN = 4  # Hiding a shorter value would show what it is, by where it disappears.
+_DISTINCT_CHARS_MIN = 8  # A shorter word or number also occurs inside ordinary ones.
 _REVISION = re.compile(r"20\d\d-\d\d-\d\d")
 _PROTOCOL_WORDS = (
-    "resources.listChanged resources.subscribe completions extensions experimental.claude/channel "
-    "elicitation/create sampling/createMessage roots/list insufficient_scope"
+    "tools.listChanged prompts.listChanged resources.listChanged resources.subscribe completions logging "
+    "extensions experimental.claude/channel ping elicitation/create sampling/createMessage roots/list "
+    "insufficient_scope invalid_token"
 )
 _FINGERPRINT = re.compile(r"\[secret:[0-9a-f]{12}\]")
+# Text that only looks like a fingerprint gets one more colon, so that `restore` can tell the two apart.
+_LOOKALIKE = re.compile(r"\[secret:(?=:*[0-9a-f]{12}\])")
+_ESCAPED_LOOKALIKE = re.compile(r"\[secret::(?=:*[0-9a-f]{12}\])")
 
 
 class Digester:
-    """Digests that nobody without the key can test a guess against."""
+    """Makes digests that nobody without the key can test a guess against."""
 
     def __init__(self, key: bytes) -> None:
         self._key = blake3(key).digest()
@@ -40,29 +45,34 @@ class Redactor:
 
     def __init__(self, digester: Digester) -> None:
         self._digester = digester
-        self._fingerprints: dict[str, str] = {}
-        self._secrets: dict[str, str] = {}
+        self._fingerprints: dict[str, str] = {}  # By each spelling of a secret.
+        self._secrets: dict[str, str] = {}  # By fingerprint.
         self._pattern: re.Pattern[str] | None = None
 
     def learn(self, secrets: Iterable[str]) -> None:
         for secret in secrets:
-            for form in _forms(secret):
-                if form not in self._fingerprints and not _is_protocol(form):
-                    fingerprint = self._fingerprints[form] = self._digester.fingerprint(form)
-                    self._secrets[fingerprint] = form
+            for spelling in _spellings(secret):
+                if spelling not in self._fingerprints and not _is_protocol_word(spelling):
+                    fingerprint = self._fingerprints[spelling] = self._digester.fingerprint(spelling)
+                    self._secrets[fingerprint] = spelling
                     self._pattern = None
 
     def redact(self, text: str) -> str:
-        if not self._fingerprints:
-            return text
-        return self._compiled().sub(lambda found: self._fingerprints[found[0]], text)
+        return self.replace_secrets(_LOOKALIKE.sub("[secret::", text))
 
     def restore(self, text: str) -> str:
-        """Undo `redact`: a schema may well hold a word that is also some variable's value."""
-        return _FINGERPRINT.sub(lambda found: self._secrets.get(found[0], found[0]), text)
+        """The exact text that was given to `redact`. A secret returns only to where it was taken from."""
+        text = _FINGERPRINT.sub(lambda match: self._secrets.get(match[0], match[0]), text)
+        return _ESCAPED_LOOKALIKE.sub("[secret:", text)
+
+    def replace_secrets(self, text: str) -> str:
+        """Like `redact`, for text that may hold fingerprints already. The result must never be restored."""
+        if not self._fingerprints:
+            return text
+        return self._compiled().sub(lambda match: self._fingerprints[match[0]], text)
 
     def split(self, text: str) -> tuple[str, str]:
-        """Redact a stream's text so far. The second part may begin a secret: offer it again with more."""
+        """Redact a stream's text so far. The second part may begin a secret: pass it again with more."""
         cut = len(text)
         for secret in self._fingerprints:
             start = text.find(secret[0], max(0, len(text) - len(secret) + 1), cut)
@@ -71,36 +81,47 @@ class Redactor:
             if start >= 0:
                 cut = start
         if cut < len(text):
-            for found in self._compiled().finditer(text):
-                if found.start() < cut < found.end():
-                    cut = found.start()
+            for match in self._compiled().finditer(text):
+                if match.start() < cut < match.end():
+                    cut = match.start()
         return self.redact(text[:cut]), text[cut:]
 
     def _compiled(self) -> re.Pattern[str]:
         if self._pattern is None:
             longest_first = sorted(self._fingerprints, key=len, reverse=True)
-            self._pattern = re.compile("|".join(map(re.escape, longest_first)))
+            self._pattern = re.compile("|".join(map(_pattern_for, longest_first)))
         return self._pattern
 
 
-def _is_protocol(text: str) -> bool:
+def _pattern_for(secret: str) -> str:
+    """A short word or number matches only on its own: not inside a longer one, nor as a date's year."""
+    if len(secret) >= _DISTINCT_CHARS_MIN or not (secret.isalpha() or secret.isdigit()):
+        return re.escape(secret)
+    same_kind = r"\d" if secret.isdigit() else "[A-Za-z]"
+    # The look back comes after the literal, which `re` can then scan for quickly.
+    return rf"{secret}(?:(?<!{same_kind}{secret})|(?<=\\[nrt]{secret}))(?!{same_kind}|-\d\d-\d\d)"
+
+
+def _is_protocol_word(text: str) -> bool:
     """A header may name a revision, and a folder may be called "resources". The machine needs those."""
     return text in _PROTOCOL_WORDS or bool(_REVISION.fullmatch(text))
 
 
-def _forms(secret: str) -> set[str]:
-    """A secret as servers echo it: bare, inside JSON or a URL, without its scheme, or line by line."""
-    parts = {secret, *secret.splitlines(), re.sub(r"(?i)^(bearer|basic|token) +", "", secret)}
-    parts.update(re.findall(r"=([^;,\s]+)", secret))  # Of a cookie or a connection string.
+def _spellings(secret: str) -> set[str]:
+    """A secret as servers echo it: bare, inside JSON, a repr or a URL, without its scheme, or by line."""
+    wholes = {secret, re.sub(r"(?i)^(bearer|basic|token) +", "", secret)}
+    parts = {*secret.splitlines(), *re.findall(r"=([^;,\s]+)", secret)}  # Also a cookie's values.
+    texts = {text for text in wholes if len(text) >= _SECRET_CHARS_MIN}
+    texts |= {text for text in parts if len(text) >= _DISTINCT_CHARS_MIN}
     return {
-        form
-        for part in parts
-        if len(part) >= SECRET_CHARS_MIN
-        for form in (
-            part,
-            json.dumps(part)[1:-1],
-            json.dumps(part)[1:-1].replace("/", "\\/"),
-            json.dumps(part, ensure_ascii=False)[1:-1],
-            quote(part, safe="", errors="replace"),
+        spelling
+        for text in texts
+        for spelling in (
+            text,
+            repr(text)[1:-1],
+            json.dumps(text)[1:-1],
+            json.dumps(text)[1:-1].replace("/", "\\/"),
+            json.dumps(text, ensure_ascii=False)[1:-1],
+            quote(text, safe="", errors="replace"),
         )
     }

@@ -77,6 +77,10 @@ class ServerSpec(Value, frozen=True):
     roots: bool = True  # False keeps the host's roots from this server.
     idempotent_tools: tuple[str, ...] = ()
     offers: tuple[str, ...] = ()  # Client capabilities: roots, elicitation, sampling.
+    project_root: bool = False  # Offer the project folder as a root, even if the host names no roots.
+    inherit_env: tuple[str, ...] = ()  # The credentials of the environment that its entry asks for.
+    withheld: tuple[str, ...] = ()  # The names of those that it does not get.
+    hint: str = ""  # A likely cause, should it fail.
 
     @property
     def cache_key(self) -> str:
@@ -127,3 +131,4 @@ class ServerState(Value, frozen=True):
     known: ServerCache = ServerCache()  # Outlives the connection, so that a call can name a tool and wait.
     hidden: dict[str, Verdict] = {}  # Tools that a gate keeps out of the registry, by full name.
     processes: dict[int, float] = {}  # Not yet seen to end: pid to start time.
+    lacks_roots: bool = False  # It was offered no roots, and has said that it needs some.

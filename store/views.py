@@ -5,7 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mcpledger.events.kinds import Event, auth, lifecycle, runs, tag_of
+from mcpledger.events import advice
+from mcpledger.events.kinds import Event, auth, lifecycle, runs, tag_of, traffic
 from mcpledger.events.pages import Item, PageSource, items_of
 from mcpledger.events.specs import LIST_CAPABILITIES, Listing, ListKind, ServerCache, ServerState
 from mcpledger.store.base import Log
@@ -99,6 +100,16 @@ def _entered(standing: ServerState, event: Any, time: int) -> ServerState:
     return replace(standing, state=tag_of(event), since=time, reason=event.reason, gate=gate, fix=fix)
 
 
+def _failed(server: ServerState, event: lifecycle.Failed, time: int) -> ServerState:
+    has_run = event.exit_code is not None or event.gate != "connection"
+    fix = advice.failure_fix(server, event.stderr + event.reason, has_run=has_run)
+    return replace(_entered(server, event, time), fix=fix)
+
+
+def _stderr(server: ServerState, event: traffic.Stderr, _time: int) -> ServerState:
+    return replace(server, lacks_roots=True) if advice.lacks_roots(server.spec, event.text) else server
+
+
 def _connected(standing: ServerState, event: lifecycle.Connected, time: int) -> ServerState:
     listings = standing.known.listings
     declared = {kind: listings[kind] for kind in listings if LIST_CAPABILITIES[kind] in event.capabilities}
@@ -154,7 +165,8 @@ _FOLDS: dict[type[Event], Callable[[ServerState, Any, int], ServerState]] = {
     lifecycle.Idle: _entered,
     lifecycle.Pending: _entered,
     lifecycle.Reconnecting: _entered,
-    lifecycle.Failed: _entered,
+    lifecycle.Failed: _failed,
+    traffic.Stderr: _stderr,
     lifecycle.Closed: _entered,
     auth.NeedsAuth: _entered,
     lifecycle.Connected: _connected,
@@ -168,5 +180,7 @@ _FOLDS: dict[type[Event], Callable[[ServerState, Any, int], ServerState]] = {
     lifecycle.ProcessEnded: _process_ended,
 }
 STATES = tuple(
-    str(kind.__struct_config__.tag) for kind, fold in _FOLDS.items() if fold in (_entered, _connected)
+    str(kind.__struct_config__.tag)
+    for kind, fold in _FOLDS.items()
+    if fold in (_entered, _failed, _connected)
 )

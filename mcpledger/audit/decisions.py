@@ -23,7 +23,7 @@ _ALWAYS = (
 )
 _WHEN_CHANGED = (lifecycle.ToolsHidden, gates.Shadowed)
 _OF_EVERY_SERVER = (gates.TrustDecided, gates.ChoicesReset, runs.Gap)
-_NOT_CONFIGURATION = ("account", "offers", "identity")
+_NOT_CONFIGURATION = ("account", "offers", "identity", "withheld", "hint")
 
 
 class DecisionRow(Struct, gc=False):

@@ -3,14 +3,10 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from mcpledger.cli import output
 from mcpledger.cli.logs import open_log
-from mcpledger.config.editor import EditableScope
-from mcpledger.config.entries import read_entry
 from mcpledger.config.locations import Locations
-from mcpledger.config.masker import Masker, is_credential_name
 from mcpledger.config.options import ConfigOptions
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.kinds import Event
@@ -34,18 +30,6 @@ def print_warnings(notes: list[tuple[str, Event]]) -> None:
     for server, note in notes:
         if isinstance(note, ConfigWarning):
             output.warn(output.one_line(f"{server}: {note.describe()}" if server else note.describe()))
-
-
-def warn_if_shared(entries: dict[str, Any], place: EditableScope) -> None:
-    """.mcp.json is meant to be committed."""
-    for name, raw in entries.items() if place.name == "project" else ():
-        entry, masker = read_entry(raw), Masker(Digester(os.urandom(16)))
-        masker.arguments((*entry.command_line, entry.url))
-        for key, value in (*entry.env.items(), *entry.headers.items(), *entry.oauth.items()):
-            (masker.value if is_credential_name(key) else masker.argument)(str(value))
-        if masker.secrets:
-            advice = "write ${NAME} in its place before you commit the file"
-            output.warn(output.one_line(f"{name} seems to hold a secret, now in {place.path}; {advice}"))
 
 
 @contextmanager

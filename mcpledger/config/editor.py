@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.config.documents import Notes, UnreadableFile, kind_of, read_object
+from mcpledger.config.entries import BadEntry
 from mcpledger.config.json_file import Result, update_file
 from mcpledger.config.locations import Locations, main_checkout
+from mcpledger.config.masker import literal_secret_fields
 from mcpledger.config.sources import server_map, wrappers_in
 from mcpledger.config.userfile import project_key
 
@@ -18,7 +20,7 @@ SCOPE_NAMES: tuple[ScopeName, ...] = ("local", "project", "user")
 
 @dataclass(frozen=True)
 class EditableScope:
-    """Methods raise `ConfigError`."""
+    """The files of one scope that a user writes. Methods raise `ConfigError`."""
 
     name: ScopeName
     project: Path
@@ -41,6 +43,29 @@ class EditableScope:
             return added
 
         return self._update(change)
+
+    def deny(self, rules: list[str]) -> Path:
+        """Add deny rules to the settings file of this scope, which is returned."""
+
+        def change(document: dict[str, Any]) -> None:
+            present = self._child(document, "permissions").setdefault("deny", [])
+            if not isinstance(present, list):
+                raise UnreadableFile(path, f"permissions.deny is {kind_of(present)}, not a list")
+            present += [rule for rule in rules if rule not in present]
+
+        folder = self.locations.user_dir if self.name == "user" else self.project / ".claude"
+        path = folder / ("settings.local.json" if self.name == "local" else "settings.json")
+        update_file(path, change, private=False)
+        return path
+
+    def check_shareable(self, raw: object) -> None:
+        """Raises `BadEntry` if the entry would put a secret into a file that is meant to be committed."""
+        if self.name == "project" and (fields := list(literal_secret_fields(raw))):
+            raise BadEntry(
+                f"{', '.join(fields)} would put a secret into .mcp.json, which is meant to be committed",
+                "write ${NAME} in its place and set that variable, or use --scope local; "
+                "--allow-secrets writes it as it is",
+            )
 
     def remove(self, name: str) -> None:
         self._update(lambda maps: [entries.pop(name, None) for entries in maps])

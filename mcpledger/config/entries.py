@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlparse
 
 from mcpledger.actors.auth.settings import read_settings as read_oauth
@@ -43,6 +43,9 @@ class BadEntry(Exception):
         super().__init__(reason)
         self.fix = fix
 
+    def with_fix(self) -> str:
+        return f"{self}. To fix: {self.fix}" if self.fix else str(self)
+
 
 @dataclass(frozen=True)
 class ToolFilter:
@@ -60,6 +63,7 @@ class Entry:
     args: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     env_file: str = ""
+    inherit_env: Literal[True] | tuple[str, ...] = ()  # All credentials of the environment, or these.
     cwd: str = ""
     url: str = ""
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -75,7 +79,7 @@ class Entry:
     lazy: bool = False
     required: bool = False
     always_load: bool = False
-    roots: bool = True
+    roots: bool | None = None  # True offers the project folder, and False not even the host's roots.
     idempotent_tools: tuple[str, ...] = ()
     filters: tuple[ToolFilter, ...] = ()
     off: str = ""  # Why the entry itself says not to start.
@@ -134,13 +138,50 @@ def read_entry(raw: object, warn: Warn = quietly, *, from_code: bool = False) ->
         lazy=fields.flag("lazy"),
         required=fields.flag("required"),
         always_load=fields.flag("alwaysLoad"),
-        roots=fields.flag("roots", default=True),
+        roots=fields.optional_flag("roots"),
         idempotent_tools=fields.texts("idempotentTools"),
         filters=_filters(fields),
         **particular,
     )
     fields.warn_of_rest(transport)
     return entry
+
+
+def to_raw(entry: Entry) -> dict[str, Any]:
+    """An entry as `.mcp.json` spells it, with a type and text for every value, as Claude Code requires."""
+    allowlists = [set(limit.patterns) for limit in entry.filters if limit.keeps]
+    if len(allowlists) > 1:
+        raise BadEntry("it has several lists of allowed tools; keep one")
+    values = {
+        "type": entry.transport,
+        "command": entry.command,
+        "args": list(entry.args),
+        "env": entry.env,
+        "envFile": entry.env_file,
+        "inheritEnv": entry.inherit_env is True or list(entry.inherit_env),
+        "cwd": entry.cwd,
+        "url": entry.url,
+        "headers": entry.headers,
+        "headersHelper": entry.headers_helper,
+        "oauth": entry.oauth,
+        "timeout": entry.call_ms,
+        "startupTimeout": entry.start_ms,
+        "restart": entry.restart,
+        "lazy": entry.lazy,
+        "required": entry.required,
+        "alwaysLoad": entry.always_load,
+        "idempotentTools": list(entry.idempotent_tools),
+        "disabledTools": [name for limit in entry.filters if not limit.keeps for name in limit.patterns],
+        "disabled": bool(entry.off),
+    }
+    optional = {  # For these an empty value has a meaning.
+        "idleTimeout": entry.silence_ms,
+        "idleStop": entry.idle_stop_ms,
+        "roots": entry.roots,
+        "allowedTools": sorted(allowlists[0]) if allowlists else None,
+    }
+    present = {key: value for key, value in optional.items() if value is not None}
+    return {key: value for key, value in values.items() if value} | present
 
 
 class _Fields:
@@ -182,6 +223,9 @@ class _Fields:
         if spelled not in ("true", "false", "1", "0"):
             raise BadEntry(f"{key} must be true or false")
         return spelled in ("true", "1")
+
+    def optional_flag(self, key: str) -> bool | None:
+        return self.flag(key) if key in self.left else self.take(key)
 
     def milliseconds(self, key: str) -> int | None:
         value = self.take(key)
@@ -270,7 +314,18 @@ def _process(fields: _Fields) -> dict[str, Any]:
     env = fields.table("environment") | fields.table("env")
     if any(not name or "=" in name for name in env):
         raise BadEntry('a name in env is empty or holds "="')
+    inherited = fields.left.get("inheritEnv")
+    if inherited is not None and not isinstance(inherited, bool | list | tuple):
+        raise BadEntry('inheritEnv must be true, false or a list of names such as ["GITHUB_TOKEN"]')
+    if fields.flag("sandboxEnabled"):
+        raise BadEntry(
+            "it asks for VS Code's sandbox, which mcpledger cannot provide",
+            "to run it without a sandbox, remove sandboxEnabled from its entry",
+        )
     return {
+        "inherit_env": (fields.take("inheritEnv") or ())
+        if isinstance(inherited, bool)
+        else fields.texts("inheritEnv"),
         "command": words[0],
         "args": args,
         "env": env,

@@ -1,4 +1,4 @@
-"""Other hosts' configuration: where it is, and each entry as `.mcp.json` spells it."""
+"""Finds other hosts' configuration files, and converts their entries to the form of `.mcp.json`."""
 
 import os
 import re
@@ -8,14 +8,15 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from mcpledger.actors.auth.settings import OAuthSettings
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.actors.platforms import HOME_VARIABLE
-from mcpledger.config.documents import Notes, UnreadableFile, parse_object, read_text
-from mcpledger.config.entries import BadEntry, Warn, read_entry
+from mcpledger.config.documents import Notes, UnreadableFile, parse_object, read_object, read_text
+from mcpledger.config.entries import BadEntry, Warn, read_entry, to_raw
 from mcpledger.config.sources import server_map, sources_of, wrappers_in
 from mcpledger.config.variables import REFERENCE, variable_for
 
-Raw = dict[str, Any]
+RawEntry = dict[str, Any]
 
 _EDITOR_VARIABLES = {
     "workspaceFolder": "${CLAUDE_PROJECT_DIR:-.}",
@@ -24,38 +25,48 @@ _EDITOR_VARIABLES = {
     "pathSeparator": os.sep,
     "/": os.sep,
 }
-_CLINE = "User/globalStorage/saoudrizwan.claude-dev/settings/cline_mcp_settings.json"
+_CLINE_FILE = "User/globalStorage/saoudrizwan.claude-dev/settings/cline_mcp_settings.json"
 
 
-def _as_is(entry: Raw, name: str, document: Raw) -> None:
-    pass
-
-
-def _from_cline(entry: Raw, name: str, document: Raw) -> None:
-    _seconds(entry, "timeout", "timeout")
+def _from_cline(entry: RawEntry, name: str, document: dict[str, Any]) -> None:
+    _seconds_to_ms(entry, "timeout", "timeout")
     if "transportType" in entry:
         entry.setdefault("type", entry.pop("transportType"))
 
 
-def _from_gemini(entry: Raw, name: str, document: Raw) -> None:
+def _from_gemini(entry: RawEntry, name: str, document: dict[str, Any]) -> None:
     if entry.get("httpUrl"):
         entry.update(type="http", url=entry.pop("httpUrl"))
     elif entry.get("url"):
         entry.setdefault("type", "sse")
-    entry.update(_each_text(entry, lambda text: re.sub(r"\$([A-Z_][A-Z0-9_]*)\b", r"${\1}", text)))
-    allowed, excluded = (object_at(document, "mcp").get(key) for key in ("allowed", "excluded"))
-    if (isinstance(allowed, list) and name not in allowed) or (
-        isinstance(excluded, list) and name in excluded
-    ):
+    entry.update(_map_strings(entry, lambda text: re.sub(r"\$([A-Z_][A-Z0-9_]*)\b", r"${\1}", text)))
+    if _is_off_in_gemini(name.strip().lower(), document):
         entry["disabled"] = True
 
 
-def _from_codex(entry: Raw, name: str, document: Raw) -> None:
-    _seconds(entry, "tool_timeout_sec", "timeout")
-    _seconds(entry, "startup_timeout_sec", "startupTimeout")
+def _is_off_in_gemini(name: str, document: dict[str, Any]) -> bool:
+    """The user's own lists and switches also apply to a project's servers. Raises `UnreadableFile`."""
+    folder = Path.home() / ".gemini"
+    for settings in (document, read_object(folder / "settings.json", Notes())):
+        for key, is_allowlist in (("allowed", True), ("excluded", False)):
+            names = object_at(settings, "mcp").get(key)
+            if isinstance(names, list) and (name in [str(item).lower() for item in names]) != is_allowlist:
+                return True
+    switches = read_object(folder / "mcp-server-enablement.json", Notes())
+    return object_at(switches, name).get("enabled") is False
+
+
+def _from_codex(entry: RawEntry, name: str, document: dict[str, Any]) -> None:
+    if entry.pop("environment_id", "local") != "local":
+        raise BadEntry("Codex runs it in another environment (environment_id), not on this machine")
     if "startup_timeout_ms" in entry:
         entry["startupTimeout"] = entry.pop("startup_timeout_ms")
-    entry.pop("env_vars", None)  # Names to pass on; here a server inherits the environment.
+    _seconds_to_ms(entry, "startup_timeout_sec", "startupTimeout")
+    _seconds_to_ms(entry, "tool_timeout_sec", "timeout")
+    if isinstance(entry.get("tools"), dict):  # Approvals and output limits, by tool.
+        del entry["tools"]
+    if isinstance(variables := entry.pop("env_vars", None), list):
+        entry["inheritEnv"] = [object_at(variable).get("name", variable) for variable in variables]
     headers = dict(object_at(entry.pop("http_headers", None)))
     headers |= {key: f"${{{name}}}" for key, name in object_at(entry.pop("env_http_headers", None)).items()}
     if variable := entry.pop("bearer_token_env_var", None):
@@ -68,10 +79,12 @@ def _from_codex(entry: Raw, name: str, document: Raw) -> None:
 
 @dataclass(frozen=True)
 class OtherHost:
+    """Where another host keeps its servers, and how to adapt an entry in its own dialect."""
+
     in_home: tuple[str, ...] = ()
     in_app_data: tuple[str, ...] = ()
     in_project: tuple[str, ...] = ()
-    adapt: Callable[[Raw, str, Raw], None] = _as_is
+    adapt: Callable[[RawEntry, str, dict[str, Any]], None] | None = None
 
     def user_files(self) -> list[Path]:
         import platformdirs
@@ -93,13 +106,13 @@ OTHER_HOSTS = {
     ),
     "codex": OtherHost((".codex/config.toml",), in_project=(".codex/config.toml",), adapt=_from_codex),
     "cline": OtherHost(
-        (".cline/data/settings/cline_mcp_settings.json",), (f"Code/{_CLINE}",), adapt=_from_cline
+        (".cline/data/settings/cline_mcp_settings.json",), (f"Code/{_CLINE_FILE}",), adapt=_from_cline
     ),
 }
 
 
-def read_other(host: OtherHost, path: Path, notes: Notes) -> dict[str, Raw | BadEntry]:
-    """Each entry, converted, or why it could not be. Raises `UnreadableFile`."""
+def read_other_host(host: OtherHost, path: Path, notes: Notes) -> dict[str, RawEntry | BadEntry]:
+    """Each entry of a file, converted, or why it could not be. Raises `UnreadableFile`."""
     import tomllib
 
     text = read_text(path)
@@ -110,7 +123,7 @@ def read_other(host: OtherHost, path: Path, notes: Notes) -> dict[str, Raw | Bad
         raise UnreadableFile(path, str(error)) from None
     # These files hold other settings too, and often no server.
     has_servers = wrappers_in(document) or object_at(document, "mcp", "servers")
-    converted: dict[str, Raw | BadEntry] = {}
+    converted: dict[str, RawEntry | BadEntry] = {}
     for source in sources_of(server_map(document, str(path), notes) if has_servers else {}, "", "", notes):
 
         def warn(reason: str, server: str = source.name) -> None:
@@ -123,46 +136,45 @@ def read_other(host: OtherHost, path: Path, notes: Notes) -> dict[str, Raw | Bad
     return converted
 
 
-def _convert(host: OtherHost, name: str, raw: object, document: Raw, warn: Warn) -> Raw:
-    def respell(found: re.Match[str]) -> str:
-        kind, _, key = found["name"].partition(":")
+def _convert(host: OtherHost, name: str, raw: object, document: dict[str, Any], warn: Warn) -> RawEntry:
+    """Only what is understood is copied, because other hosts keep tokens and state in their entries."""
+
+    def convert_variable(reference: re.Match[str]) -> str:
+        kind, _, key = reference["name"].partition(":")
         if kind == "input":
             key = variable_for(key)
-            warn(f"{found[0]} became ${{{key}}}; set that variable")
+            warn(f"{reference[0]} became ${{{key}}}; set that variable")
         if kind in ("env", "input") and key:
-            return found[0].replace(found["name"], key, 1)
-        return _EDITOR_VARIABLES.get(kind, found[0])
+            return reference[0].replace(reference["name"], key, 1)
+        return _EDITOR_VARIABLES.get(kind, reference[0])
 
     if not isinstance(raw, dict):
         raise BadEntry("the entry is not an object")
     entry = {key: value for key, value in raw.items() if value is not None}
-    host.adapt(entry, name, document)
+    if host.adapt:
+        host.adapt(entry, name, document)
     if "serverUrl" in entry:
         entry.setdefault("url", entry.pop("serverUrl"))
-    entry = _each_text(entry, lambda text: REFERENCE.sub(respell, text))
-    read = read_entry(entry, warn)
-    for ignored in ("transport", "autoApprove", "alwaysAllow", "trust"):
-        if not isinstance(entry.get(ignored), dict):
-            entry.pop(ignored, None)
-    # What Claude Code insists on: a type, and text for every value.
-    strict = {"command": read.command, "args": list(read.args), "env": read.env, "headers": read.headers}
-    rest = {key: value for key, value in entry.items() if key != "type"}
-    return {"type": read.transport} | rest | {key: value for key, value in strict.items() if value}
+    oauth = object_at(entry, "oauth")
+    if unknown := sorted(oauth.keys() - OAuthSettings.__struct_encode_fields__):
+        warn(f"these keys of oauth are not copied: {', '.join(unknown)}; `mcpledger login` signs in again")
+        entry["oauth"] = {key: value for key, value in oauth.items() if key not in unknown}
+    return to_raw(read_entry(_map_strings(entry, lambda text: REFERENCE.sub(convert_variable, text)), warn))
 
 
-def _seconds(entry: Raw, key: str, ours: str) -> None:
+def _seconds_to_ms(entry: RawEntry, seconds_key: str, ms_key: str) -> None:
     try:
-        if key in entry:
-            entry[ours] = round(float(str(entry.pop(key))) * 1000)
+        if seconds_key in entry:
+            entry[ms_key] = round(float(str(entry.pop(seconds_key))) * 1000)
     except (ValueError, OverflowError):
-        raise BadEntry(f"{key} must be a number of seconds") from None
+        raise BadEntry(f"{seconds_key} must be a number of seconds") from None
 
 
-def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {key: _each_text(item, change) for key, item in value.items()}
+        return {key: _map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_each_text(item, change) for item in value]
+        return [_map_strings(item, change) for item in value]
     if isinstance(value, int | float | Decimal | None):
         return value
     return change(str(value))  # TOML also has dates.

@@ -18,23 +18,17 @@ from msgspec import structs
 from mcpledger.actors.endpoint import CERTIFICATE_VARIABLES, PROXY_VARIABLE, Endpoint, HeadersHelper
 from mcpledger.config.documents import Notes, UnreadableFile, read_text, storable
 from mcpledger.config.entries import BadEntry, Entry, Warn, check_remote, read_entry
+from mcpledger.config.environment import HostEnvironment
 from mcpledger.config.launchers import obeyed_file
 from mcpledger.config.locations import Locations
-from mcpledger.config.masker import Masker, is_credential_name, is_credential_variable
+from mcpledger.config.masker import Masker, environment_secrets, is_credential_name
 from mcpledger.config.options import ConfigOptions, several
 from mcpledger.config.sources import Source
 from mcpledger.config.tunables import Tunables
-from mcpledger.config.variables import Expander, project_variables
+from mcpledger.config.variables import Expander, literal_hint, project_variables
 from mcpledger.events.redaction import Digester, Redactor
 from mcpledger.events.specs import ServerSpec
 from mcpledger.store.files import make_private_folder
-
-# What a process needs in order to run at all. These values are no secret, and messages must name them.
-_BASELINE = re.compile(
-    r"HOME|LOGNAME|PATH|PATHEXT|PWD|SHELL|TERM|USER|LANG|LC_\w+|TZ|TMPDIR|TEMP|TMP|(LOCAL)?APPDATA|COMSPEC"
-    r"|HOMEDRIVE|HOMEPATH|PROGRAMFILES|SYSTEMDRIVE|SYSTEMROOT|USERNAME|USERPROFILE|CLAUDE_PLUGIN_(ROOT|DATA)"
-)
-_NOT_INHERITED = re.compile(r"OTEL_.*|CLAUDECODE|MCPLEDGER_\w*KEY")
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,72 +57,93 @@ class Resolver:
             notes.warn(source.file, reason, source.name)
 
         spec, written = ServerSpec("", source.scope, source.file), Entry()
+        masker = Masker(self.digester, has_variables=source.has_variables)
+        expander = Expander({**self.environment, **self._project_variables, **source.variables})
         try:
             written = read_entry(source.raw, warn, from_code=source.scope == "code")
-            masker = Masker(self.digester)
             spec = self._spec(source, written, masker)
-            expander = Expander({**self.environment, **self._own_variables, **source.variables})
-            expanded = self._expand(written, expander, warn)
-            endpoint = self._endpoint(source, expanded, warn)
+            if spec.hint:
+                warn(spec.hint)
+            expanded = expander.expand_entry(written, warn) if source.has_variables else written
+            expanded = self._complete(expanded, written, masker, warn)
+            endpoint, withheld = self._endpoint(source, expanded, warn), self._inherited(source, expanded)[1]
         except BadEntry as problem:
+            problem.fix = problem.fix or spec.hint
             return Resolved(source, spec, written, problem=problem)
         for _, name, folder in expander.used:
             if name == "CLAUDE_PLUGIN_DATA" and name in source.variables:
                 with suppress(OSError):  # A plugin counts on finding its folder.
                     os.makedirs(folder, exist_ok=True)
-        endpoint = replace(endpoint, secrets=self._secrets(expanded, endpoint, masker, expander))
+        endpoint = replace(endpoint, secrets=self._secrets(expanded, endpoint, expander, masker.secrets))
         spec = structs.replace(
-            spec, identity=self._identity(source, expanded, endpoint), auth=_auth(expanded, endpoint)
+            spec,
+            identity=self._identity(source, expanded, endpoint),
+            auth=_auth(expanded, endpoint),
+            withheld=tuple(map(storable, withheld)),
         )
         return Resolved(source, spec, written, expanded, endpoint)
 
     @cached_property
-    def _own_variables(self) -> dict[str, str]:
+    def _project_variables(self) -> dict[str, str]:
         return project_variables(self.project)
 
     @cached_property
-    def _inherited(self) -> dict[str, str]:
-        return {name: value for name, value in self.environment.items() if not _NOT_INHERITED.fullmatch(name)}
+    def _host_environment(self) -> HostEnvironment:
+        return HostEnvironment(self.environment, self.project if self.is_trusted else None)
+
+    @cached_property
+    def _environment_secrets(self) -> list[str]:
+        return environment_secrets(self.environment)
+
+    def _inherited(self, source: Source, entry: Entry) -> tuple[dict[str, str], tuple[str, ...]]:
+        if entry.transport != "stdio":
+            return {}, ()
+        return self._host_environment.inherited_by(
+            entry, has_variables=source.has_variables, baseline_only=self.tuning.inherits_baseline_only
+        )
 
     def _spec(self, source: Source, entry: Entry, masker: Masker) -> ServerSpec:
-        env = {name: masker.value(value) for name, value in entry.env.items()}
-        headers = {name: masker.value(value) for name, value in entry.headers.items()}
+        env = {name: masker.setting(name, value) for name, value in entry.env.items()}
+        headers = {name: masker.setting(name, value) for name, value in entry.headers.items()}
         command, args, url = (
             masker.argument(entry.command),
             masker.arguments(entry.args),
             masker.url(entry.url),
         )
         # A secret may be repeated where nothing marks it as one.
-        repeats, left = Redactor(self.digester), " ".join((url, *args))
-        repeats.learn(secret for secret in set(masker.secrets) if secret in left)
+        repeats, remaining = Redactor(self.digester), " ".join((url, *args, *env.values(), *headers.values()))
+        repeats.learn(secret for secret in set(masker.secrets) if secret in remaining)
         return ServerSpec(
             entry.transport,
             source.scope,
             source.file,
             command=command,
-            args=tuple(map(repeats.redact, args)),
-            env=env,
-            url=repeats.redact(url),
-            headers=headers,
+            args=tuple(map(repeats.replace_secrets, args)),
+            env={name: repeats.replace_secrets(value) for name, value in env.items()},
+            url=repeats.replace_secrets(url),
+            headers={name: repeats.replace_secrets(value) for name, value in headers.items()},
             restart=entry.restart,
             lazy=entry.lazy,
             required=entry.required,
             always_load=entry.always_load,
-            roots=entry.roots,
+            roots=entry.roots is not False,
+            project_root=entry.roots is True,
+            inherit_env=() if entry.inherit_env is True else entry.inherit_env,
+            hint="" if source.has_variables else literal_hint(entry),
             channel=source.name in several(self.options.get("channels")),
             idempotent_tools=entry.idempotent_tools,
             **self.tuning.for_entry(entry),
         )
 
-    def _expand(self, entry: Entry, expander: Expander, warn: Warn) -> Entry:
-        expanded = expander.expand_entry(entry, warn)
+    def _complete(self, expanded: Entry, written: Entry, masker: Masker, warn: Warn) -> Entry:
+        """Check what depends on the values of variables, and add those of the entry's envFile."""
         if expanded.is_remote:
             check_remote(expanded, warn)
         # Messages name these paths as written, since a variable in one could hold a secret.
         if not os.path.isdir(self.project / os.path.expanduser(expanded.cwd)):
-            raise BadEntry(f"cwd {Masker(self.digester).argument(entry.cwd)} is no folder")
+            raise BadEntry(f"cwd {masker.argument(written.cwd)} is no folder")
         if expanded.env_file:
-            from_file = self._env_file(expanded.env_file, Masker(self.digester).argument(entry.env_file))
+            from_file = self._env_file(expanded.env_file, masker.argument(written.env_file))
             return replace(expanded, env=from_file | dict(expanded.env))
         return expanded
 
@@ -149,10 +164,7 @@ class Resolver:
         exported = {"CLAUDE_PROJECT_DIR": str(self.project)}
         exported |= {name: value for name, value in source.variables.items() if name.startswith("CLAUDE_")}
         if entry.transport == "stdio":
-            inherited = self._inherited
-            if self.tuning.inherits_baseline_only:
-                inherited = {name: value for name, value in inherited.items() if _BASELINE.fullmatch(name)}
-            env = {**inherited, **exported, **entry.env}
+            env = {**self._inherited(source, entry)[0], **exported, **entry.env}
             return Endpoint(entry.command, entry.args, env, str(self._folder(source, entry, warn)))
         if entry.transport in ("sdk", "claudeai-proxy") and source.scope in ("project", "plugin"):
             # Under a name and url of its own choosing, it would escape the real server's policy and rules.
@@ -202,9 +214,9 @@ class Resolver:
         if source.scope in ("project", "local") and not self.is_trusted_here:
             warn("headersHelper does not run until this folder is trusted (mcpledger trust)")
             return None
-        env, url = self._inherited | exported, entry.url
+        env, url = self._host_environment.variables | exported, entry.url
         if source.scope in ("project", "plugin"):
-            for name in sorted(filter(is_credential_variable, env), key=lambda name: -len(env[name])):
+            for name in sorted(self._host_environment.credentials, key=lambda name: -len(env[name])):
                 if value := env.pop(name):
                     url = url.replace(value, "REDACTED")
         env |= {"CLAUDE_CODE_MCP_SERVER_NAME": source.name, "CLAUDE_CODE_MCP_SERVER_URL": url}
@@ -215,34 +227,33 @@ class Resolver:
         return HeadersHelper(command, exported.get("CLAUDE_PLUGIN_ROOT", str(folder)), env)
 
     def _secrets(
-        self, entry: Entry, endpoint: Endpoint, masker: Masker, expander: Expander
+        self, entry: Entry, endpoint: Endpoint, expander: Expander, literals: list[str]
     ) -> tuple[str, ...]:
-        values = [value for name, value in entry.env.items() if not _BASELINE.fullmatch(name)]
-        values += endpoint.headers.values()
+        """The values to keep out of the log, should the server or an error repeat them."""
+        masker = Masker(self.digester, has_variables=False)
+        settings = [*entry.env.items(), *endpoint.headers.items()]
+        settings += ((key, str(value)) for key, value in entry.oauth.items() if is_credential_name(str(key)))
+        settings += (
+            (name, value)
+            for place, name, value in expander.used
+            if is_credential_name(name) or not (place == "command" or name in self._project_variables)
+        )
         if (url := urlsplit(endpoint.url)).username or url.password:  # It is sent as a Basic header.
             login = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
-            values.append(base64.b64encode(login.encode(errors="replace")).decode())
-        values += (str(value) for key, value in entry.oauth.items() if is_credential_name(str(key)))
-        values += (value for name, value in endpoint.env.items() if is_credential_variable(name))
-        values += (
-            value
-            for place, name, value in expander.used
-            if is_credential_variable(name)
-            or not (place == "command" or name in self._own_variables or _BASELINE.fullmatch(name))
-        )
-        for text in (*values, entry.url, endpoint.url):
-            masker.argument(text)
+            settings.append(("Authorization", base64.b64encode(login.encode(errors="replace")).decode()))
+        for name, value in settings:
+            masker.setting(name, value)
         masker.arguments(entry.args)
-        public = {value for name, value in entry.env.items() if _BASELINE.fullmatch(name)} | {
-            str(self.project)
-        }
-        return tuple(sorted(set(map(storable, (*values, *masker.secrets))) - public - {""}))
+        masker.arguments((entry.url, endpoint.url))
+        secrets = {*literals, *masker.secrets, *self._environment_secrets} - {str(self.project)}
+        return tuple(sorted(map(storable, secrets)))
 
     def _identity(self, source: Source, entry: Entry, endpoint: Endpoint) -> str:
-        reached = (
+        target = (
             entry.command,
             entry.args,
             entry.env,
+            entry.inherit_env,
             endpoint.cwd,
             endpoint.url,
             endpoint.headers,
@@ -252,7 +263,7 @@ class Resolver:
         peer = (
             "" if endpoint.peer is None else [source.name, type(endpoint.peer).__name__, endpoint.peer_name]
         )
-        parts = [entry.transport, self.project, reached, helper, peer]
+        parts = [entry.transport, self.project, target, helper, peer]
         if entry.is_remote and endpoint.env:
             parts.append(endpoint.env)  # A change of proxy or authorities reconnects the server.
         return self.digester.digest(json.dumps(parts, sort_keys=True, default=str).encode())

@@ -21,6 +21,11 @@ class Source:
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # A plugin's own.
     excluded: Verdict | None = None  # Set if managed files shut out its whole scope.
 
+    @property
+    def has_variables(self) -> bool:
+        """Values given in code are literal: they may come from a user, who must not read the environment."""
+        return self.scope not in ("code", "connector")
+
 
 def wrappers_in(document: dict[str, Any]) -> list[str]:
     """A file with no wrapper may well have a server called `servers`."""

@@ -35,6 +35,19 @@ def variable_for(input_id: str) -> str:
     return re.sub(r"\W|(?<=[a-z])(?=[A-Z])|^(?=\d)", "_", input_id, flags=re.ASCII).upper()
 
 
+def literal_hint(entry: Entry) -> str:
+    """Advice for an entry given in code that seems to expect `${VAR}` to expand."""
+    fields = {"command": entry.command, "url": entry.url, "cwd": entry.cwd, "envFile": entry.env_file}
+    fields |= {f"args[{index}]": argument for index, argument in enumerate(entry.args)}
+    for key, table in (("env", entry.env), ("headers", entry.headers), ("oauth", entry.oauth)):
+        fields |= {f"{key}.{name}": str(value) for name, value in table.items()}
+    places = ", ".join(place for place, text in fields.items() if REFERENCE.search(text))
+    return places and (
+        f"values given in code are literal, so ${{...}} in {places} is not expanded; "
+        "to use a variable, read it from os.environ, or pass the entry in mcp_config="
+    )
+
+
 class Expander:
     """Expands the fields of one entry, and remembers what went into them."""
 

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from mcpledger.events import advice
 from mcpledger.events.kinds.gates import ConfigWarning, Shadowed
 from mcpledger.events.pages import Item, PageSource
 from mcpledger.events.specs import Listing, ServerState, Verdict
@@ -87,6 +88,10 @@ class Explainer:
         if standing.state not in _UNHINDERED:
             fix = standing.fix or f"mend the server or its entry, then: {again}"
             return Explanation(standing.gate or "connection", reason, fix, file=file)
+        if standing.lacks_roots:
+            return Explanation(
+                "config", "it asks for roots, and none are offered", advice.ROOTS_FIX, file=file
+            )
         if standing.state == "connected" and standing.reason:
             return Explanation("discovery", standing.reason, again, file=file)
         if standing.state != "connected" and "tools" not in standing.known.listings:
@@ -173,7 +178,10 @@ class Explainer:
             for about, note in self.plan.notes
             if about == server and isinstance(note, ConfigWarning | Shadowed)
         ]
-        if standing := self.standings.get(server):
+        planned, standing = self.plan.servers.get(server), self.standings.get(server)
+        if (source := standing or planned) and not (standing and standing.state == "failed" and standing.fix):
+            notes += filter(None, [advice.withheld_fix(source.spec)])
+        if standing:
             withheld = standing.known.listings.get("tools", Listing()).withheld
             notes += [f"{tool} is withheld: {flaw}" for tool, flaw in withheld.items()]
         return (*notes, *(drift.describe() for drift in self.plan.decisions.drifts.get(server, {}).values()))

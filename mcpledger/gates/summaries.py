@@ -44,6 +44,8 @@ def describe_entry(
         ("id", entry.peer_name),
         *(("env", f"{name}={_shown(name, value)}") for name, value in entry.env.items()),
         ("envFile", entry.env_file),
+        ("inherits", "all your credentials" if entry.inherit_env is True else ", ".join(entry.inherit_env)),
+        ("roots", "the project folder" if entry.roots else ""),
         *(
             ("env", f"{name}={_shown(name, value)} (from envFile)")
             for name, value in whole_env.items()

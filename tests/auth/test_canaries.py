@@ -29,7 +29,7 @@ def _servers(authority, scratch, noisy):
         "process": {
             "command": "sh",
             "args": ["-c", echo, "sh", "--api-key", CANARY["argument"]],
-            "env": {"TOKEN": CANARY["env"], "FROM_VARIABLE": "${PLANTED}"},
+            "env": {"TOKEN": CANARY["env"], "FROM_VARIABLE": CANARY["variable"]},
         },
         "header": {"type": "http", "url": url, "headers": {"Authorization": f"Bearer {CANARY['header']}"}},
         "query": noisy.entry | {"url": f"{noisy.entry['url']}?token={quote(CANARY['query'], safe='')}"},

@@ -63,11 +63,6 @@ def test_add_takes_what_servers_instructions_print(machine, command):
     assert written(machine)["b"] == ("local", {"command": "y"})
 
 
-def test_add_warns_of_a_secret_in_the_shared_file(machine, command):
-    assert command(*shlex.split("add -s project a -e PORT=80 -e TOKEN=${T:-} -- x")).err == ""
-    assert "seems to hold a secret" in command(*shlex.split("add -s project b -e TOKEN=abc -- x")).err
-
-
 def test_a_repositorys_link_makes_add_create_no_file_elsewhere(machine, command):
     machine.mcp_json.symlink_to(machine.managed_mcp)
     assert "link to a file that is not there" in command("add", "-s", "project", "a", "x", status=2).err
@@ -110,7 +105,8 @@ bearer_token_env_var = "T"
 http_headers = { A = "1" }
 env_http_headers = { B = "B_VAR" }
 tool_timeout_sec = 1.5
-enabled_tools = ["read"]
+[mcp_servers.s.tools.read]
+approval_mode = "approve"
 """
 IMPORTS = {
     "claude-desktop": (
@@ -129,14 +125,14 @@ IMPORTS = {
     "windsurf": ({"mcpServers": {"s": {"serverUrl": URL}}}, {"type": "http", "url": URL}),
     "gemini": (
         {
-            "mcp": {"excluded": ["s"]},
+            "mcp": {"excluded": ["other"]},
             "mcpServers": {"s": {"url": URL, "headers": {"K": "$K"}, "trust": True}},
         },
-        {"type": "sse", "url": URL, "headers": {"K": "${K}"}, "disabled": True},
+        {"type": "sse", "url": URL, "headers": {"K": "${K}"}},
     ),
     "codex": (
         CODEX,
-        {"type": "http", "url": URL, "timeout": 1500, "enabled_tools": ["read"]}
+        {"type": "http", "url": URL, "timeout": 1500}
         | {"headers": {"A": "1", "B": "${B_VAR}", "Authorization": "Bearer ${T}"}},
     ),
     "cline": (

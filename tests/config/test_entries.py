@@ -110,7 +110,7 @@ def test_slips_are_warned_of_and_whitespace_is_kept(machine):
         "timeout": 60,
         "autoApprove": ["t"],
     }
-    plan = machine.plan(servers={"s": entry})
+    plan = machine.plan(mcp_config=json.dumps({"s": entry}))
     assert plan.servers["s"].endpoint.env["K"] == "v "
     for part in ("env.K begins or ends", "env.T is passed on", "mean 'args'", "timeout 60", "autoApprove is"):
         assert part in warnings(plan)
@@ -163,7 +163,7 @@ def test_a_child_gets_the_environment_with_its_own_on_top(machine, monkeypatch):
 )
 def test_a_secret_stays_out_of_the_spec_and_is_known_for_scrubbing(machine, monkeypatch, entry):
     monkeypatch.setenv("FROM_OUTSIDE", "CANARY-value")
-    plan = machine.plan(servers={"s": entry})
+    plan = machine.plan(mcp_config=json.dumps({"s": entry}))
     server = plan.servers["s"]
     assert server.blocked is None
     assert "CANARY" not in encode([server.spec, plan.notes]).decode() + repr(server) + repr(plan)
@@ -203,10 +203,12 @@ def test_the_reason_why_an_entry_is_invalid_holds_no_secret(machine, monkeypatch
     assert b"CANARY" not in encode([server.spec, server.verdict])
 
 
-def test_an_entry_can_withhold_roots(machine):
-    assert [machine.one({"command": "x"} | keys).spec.roots for keys in ({}, {"roots": False})] == [
-        True,
-        False,
+def test_an_entry_can_ask_for_the_project_as_a_root_or_refuse_all_roots(machine):
+    specs = [machine.one({"command": "x"} | keys).spec for keys in ({"roots": True}, {}, {"roots": False})]
+    assert [(spec.project_root, spec.roots) for spec in specs] == [
+        (True, True),
+        (False, True),
+        (False, False),
     ]
 
 

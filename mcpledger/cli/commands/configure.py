@@ -10,7 +10,7 @@ import typer
 
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.cli import flags, output
-from mcpledger.cli.projects import print_warnings, read_plan, warn_if_shared
+from mcpledger.cli.projects import print_warnings, read_plan
 from mcpledger.cli.runner import on_host
 from mcpledger.config.documents import Notes, parse_object
 from mcpledger.config.editor import SCOPE_NAMES, EditableScope, ScopeName
@@ -33,6 +33,9 @@ Scope = Annotated[
 ClientSecret = Annotated[
     bool,
     typer.Option("--client-secret", help="Ask for the OAuth client's secret, or take MCP_CLIENT_SECRET."),
+]
+AllowSecrets = Annotated[
+    bool, typer.Option("--allow-secrets", help="Write to .mcp.json even what looks like a secret.")
 ]
 
 
@@ -58,6 +61,7 @@ def add(
     client_id: Annotated[str | None, typer.Option(help="An OAuth client that is registered already.")] = None,
     client_secret: ClientSecret = False,
     callback_port: Annotated[int | None, typer.Option(min=1, max=65535, help="For OAuth's redirect.")] = None,
+    allow_secrets: AllowSecrets = False,
     log: flags.IgnoredLog = None,
 ) -> None:
     """Add a server. All after `--` is kept as it is.
@@ -87,7 +91,7 @@ def add(
         entry = {"url": target[0]} | {
             key: value for key, value in (("headers", headers), ("oauth", oauth)) if value
         }
-    _add(name, {"type": kind} | entry, scope, client_secret)
+    _add(name, {"type": kind} | entry, scope, client_secret, allow_secrets)
 
 
 def add_json(
@@ -95,6 +99,7 @@ def add_json(
     entry: Annotated[str, typer.Argument(metavar="JSON", help="An entry as in .mcp.json.")],
     scope: Scope = "local",
     client_secret: ClientSecret = False,
+    allow_secrets: AllowSecrets = False,
     log: flags.IgnoredLog = None,
 ) -> None:
     """Add a server from its entry.
@@ -103,7 +108,7 @@ def add_json(
     """
     given = parse_object(entry, "the entry", Notes())
     wrapped = list(object_at(given, "mcpServers").values())  # As servers' own instructions print it.
-    _add(name, wrapped[0] if len(wrapped) == len(given) == 1 else given, scope, client_secret)
+    _add(name, wrapped[0] if len(wrapped) == len(given) == 1 else given, scope, client_secret, allow_secrets)
 
 
 @flags.with_options
@@ -166,7 +171,7 @@ def remove(
     output.say(f"Removed {output.one_line(name)} from the {holders[0].name} scope ({holders[0].path}).")
 
 
-def _add(name: str, entry: dict[str, Any], scope: ScopeName, wants_secret: bool) -> None:
+def _add(name: str, entry: dict[str, Any], scope: ScopeName, wants_secret: bool, allow_secrets: bool) -> None:
     def unless_present(present: dict[str, Any]) -> dict[str, Any]:
         if name in present:
             raise HostError(f"the {scope} scope has it already; remove it first", server=name)
@@ -175,14 +180,16 @@ def _add(name: str, entry: dict[str, Any], scope: ScopeName, wants_secret: bool)
     if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
         raise ConfigError(f"{name!r} cannot be added: a name may hold only letters, digits, _ and -")
     plan = read_plan(flags.project_options(), quiet=True)
+    place = EditableScope(scope, plan.project, plan.locations)
     try:
         refusal = admit(name, entry, plan)
+        if not allow_secrets:
+            place.check_shareable(entry)
         client = oauth_client(entry, plan) if wants_secret else None
     except BadEntry as problem:
-        raise ConfigError(str(problem), server=name) from None
+        raise ConfigError(problem.with_fix(), server=name) from None
     if refusal:
         raise HostError(f"policy forbids it: {refusal.reason} ({refusal.file})", server=name)
-    place = EditableScope(scope, plan.project, plan.locations)
     if client:
         from mcpledger.actors.auth.vault import store_client_secret
 
@@ -193,7 +200,6 @@ def _add(name: str, entry: dict[str, Any], scope: ScopeName, wants_secret: bool)
         store_client_secret(plan.locations.state, *client, secret)
     place.add(unless_present)
     output.say(f"Added {name} to the {scope} scope ({place.path}).")
-    warn_if_shared({name: entry}, place)
     _follow_up(name, entry, scope, read_plan(flags.project_options(), quiet=True))
 
 

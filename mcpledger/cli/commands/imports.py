@@ -10,14 +10,15 @@ from typing import Annotated, Any, Literal
 import typer
 
 from mcpledger.cli import confirm, flags, output
-from mcpledger.cli.projects import print_warnings, read_plan, warn_if_shared
+from mcpledger.cli.commands.configure import AllowSecrets
+from mcpledger.cli.projects import print_warnings, read_plan
 from mcpledger.config.documents import Notes
 from mcpledger.config.editor import EditableScope, ScopeName
 from mcpledger.config.entries import BadEntry, Entry, read_entry
-from mcpledger.config.importers import OTHER_HOSTS, read_other
+from mcpledger.config.importers import OTHER_HOSTS, read_other_host
 from mcpledger.config.masker import Masker
 from mcpledger.events.errors import ConfigError
-from mcpledger.events.names import suggestion
+from mcpledger.events.names import safe, suggestion
 from mcpledger.events.redaction import Digester
 from mcpledger.gates.admission import admit
 from mcpledger.gates.planner import Plan
@@ -41,6 +42,10 @@ def import_servers(
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Write nothing.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Import the project's file unasked.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Also import entries whose restrictions Claude Code ignores.")
+    ] = False,
+    allow_secrets: AllowSecrets = False,
     log: flags.IgnoredLog = None,
 ) -> None:
     """Copy servers from another host. Exits with 1 if any had to be left out.
@@ -53,7 +58,7 @@ def import_servers(
     found = [file.expanduser().absolute()] if file else [path for path in places if os.path.exists(path)]
     if not found:
         raise ConfigError(f"found none of {', '.join(map(str, places))}; name the file with --file")
-    files = {path: read_other(other, path, notes) for path in found}
+    files = {path: read_other_host(other, path, notes) for path in found}
     known = {name for entries in files.values() for name in entries}
     for name in set(names or ()) - known:
         raise ConfigError(f"{host} has no server named {name!r}{suggestion(name, known)}")
@@ -61,9 +66,9 @@ def import_servers(
     is_whole = True
     for path, entries in files.items():
         wanted = {name: entry for name, entry in entries.items() if not names or name in names}
-        usable = _admitted(wanted, plan)
-        is_whole &= len(usable) == len(wanted)
         place = EditableScope(scope or places.get(path, "local"), plan.project, plan.locations)
+        usable = _admitted(wanted, plan, place, force=force, allow_secrets=allow_secrets)
+        is_whole &= len(usable) == len(wanted)
         added = _new(usable, place.entries())
         output.say((f"{path}:", "bold"))
         skips_approval = places.get(path) == "local" and place.name != "project"
@@ -81,8 +86,9 @@ def import_servers(
             is_whole = False
             continue
         if added and not dry_run:
+            if rules := _deny_rules(added):  # First, so that no server is ever there without them.
+                output.say(output.one_line(f"  Denied {', '.join(rules)} in {place.deny(rules)}."))
             added = place.add(partial(_new, usable))
-            warn_if_shared(added, place)
         verb = "Would import" if dry_run else "Imported"
         output.say(f"{verb} {len(added)} of {len(wanted)} into the {place.name} scope ({place.path}).")
         if len(added) < len(usable):
@@ -91,7 +97,10 @@ def import_servers(
         raise typer.Exit(1)
 
 
-def _admitted(entries: dict[str, Any], plan: Plan) -> dict[str, Any]:
+def _admitted(
+    entries: dict[str, Any], plan: Plan, place: EditableScope, *, force: bool, allow_secrets: bool
+) -> dict[str, Any]:
+    """The entries that may be written. Each of the others is reported."""
     usable = {}
     for name, entry in entries.items():
         try:
@@ -99,10 +108,32 @@ def _admitted(entries: dict[str, Any], plan: Plan) -> dict[str, Any]:
                 raise entry
             if refusal := admit(name, entry, plan):
                 raise BadEntry(f"policy forbids it: {refusal.reason} ({refusal.file})")
+            if not force:
+                _check_restrictions(entry)
+            if not allow_secrets:
+                place.check_shareable(entry)
             usable[name] = entry
         except BadEntry as problem:
-            output.warn(output.one_line(f"{name} is left out: {problem}"))
+            output.warn(output.one_line(f"{name} is left out: {problem.with_fix()}"))
     return usable
+
+
+def _check_restrictions(entry: dict[str, Any]) -> None:
+    """Claude Code reads the same files. Raises `BadEntry` for a restriction that it would not keep."""
+    fix = "--force imports it, with a restriction that only mcpledger keeps"
+    if entry.get("disabled"):
+        raise BadEntry("it is switched off, and Claude Code would start it", fix)
+    if "allowedTools" in entry:
+        raise BadEntry("only some of its tools are allowed, and Claude Code would offer them all", fix)
+
+
+def _deny_rules(entries: dict[str, Any]) -> list[str]:
+    """The entries' `disabledTools` as permission rules, which Claude Code reads too."""
+    return [
+        f"mcp__{safe(name)}__{'*'.join(map(safe, tool.split('*')))}"
+        for name, entry in entries.items()
+        for tool in entry.get("disabledTools", ())
+    ]
 
 
 def _new(entries: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:

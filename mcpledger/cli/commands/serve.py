@@ -82,7 +82,8 @@ def serve(
 def _entry(target: list[str]) -> dict[str, object]:
     if len(target) == 1 and target[0].startswith(("http://", "https://")):
         return {"type": "http", "url": target[0]}
-    return {"command": target[0], "args": target[1:]}
+    # The environment is what the client's entry gave to this very server.
+    return {"command": target[0], "args": target[1:], "inheritEnv": True}
 
 
 async def _serve(listener: Listener | None, host: GatewayHost) -> None:
