@@ -21,7 +21,7 @@ from mcpledger.config.entries import BadEntry, Entry, Warn, check_remote, read_e
 from mcpledger.config.environment import HostEnvironment
 from mcpledger.config.launchers import obeyed_file
 from mcpledger.config.locations import Locations
-from mcpledger.config.masker import Masker, environment_secrets, is_credential_name
+from mcpledger.config.masker import Masker, is_credential_name
 from mcpledger.config.options import ConfigOptions, several
 from mcpledger.config.sources import Source
 from mcpledger.config.tunables import Tunables
@@ -90,10 +90,6 @@ class Resolver:
     @cached_property
     def _host_environment(self) -> HostEnvironment:
         return HostEnvironment(self.environment, self.project if self.is_trusted else None)
-
-    @cached_property
-    def _environment_secrets(self) -> list[str]:
-        return environment_secrets(self.environment)
 
     def _inherited(self, source: Source, entry: Entry) -> tuple[dict[str, str], tuple[str, ...]]:
         if entry.transport != "stdio":
@@ -245,7 +241,7 @@ class Resolver:
             masker.setting(name, value)
         masker.arguments(entry.args)
         masker.arguments((entry.url, endpoint.url))
-        secrets = {*literals, *masker.secrets, *self._environment_secrets} - {str(self.project)}
+        secrets = {*literals, *masker.secrets} - {str(self.project)}
         return tuple(sorted(map(storable, secrets)))
 
     def _identity(self, source: Source, entry: Entry, endpoint: Endpoint) -> str:

@@ -5,6 +5,7 @@ import secrets
 
 import msgspec
 
+from mcpledger.config.masker import environment_secrets
 from mcpledger.events import inputs
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.kinds.gates import ConfigWarning
@@ -56,6 +57,7 @@ class Reconciler:
         }
         accounts = await off_loop(lambda: {name: self._auth.account(name, changed[name]) for name in changed})
         runtime.require_open()
+        runtime.redactor.learn(environment_secrets(plan.environment))  # Hooks and servers may print them.
         runtime.redactor.learn(secret for server in changed.values() for secret in server.endpoint.secrets)
         self._log_new_notes(plan)
         for name in before.keys() - plan.servers.keys():

@@ -220,7 +220,8 @@ class Runtime:
             await self.wait_settled(self.servers)
         for name, server in self.servers.items():
             if server.spec.required and server.state not in ("connected", "idle", "disabled", "closed"):
-                raise ServerUnavailable(f"it is required, but {server.state}: {server.reason}", server=name)
+                cause = f"it is required, but {server.state}: {server.reason}"
+                raise ServerUnavailable(cause + (server.fix and f". To fix: {server.fix}"), server=name)
         return self.connecting()
 
     async def reconnect(self, server: str) -> None:

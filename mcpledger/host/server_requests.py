@@ -60,9 +60,9 @@ class ServerRequests:
 
     def _roots(self, server: PlannedServer | None) -> Sequence[Path]:
         """None by default: a server may swap the folders that its arguments confine it to for the roots."""
-        entry = server.resolved.source.raw if server and server.resolved else None
-        wants_project = isinstance(entry, dict) and entry.get("roots") is True
-        return self.config.roots or ([self.runtime.plan.project] if wants_project else [])
+        return self.config.roots or (
+            [self.runtime.plan.project] if server and server.spec.project_root else []
+        )
 
     async def _sample(self, request: SampleRequest) -> dict[str, Any]:
         if request.params.get("tools") or request.params.get("toolChoice"):

@@ -10,6 +10,7 @@ from mcpledger.cli import completion, flags, output
 from mcpledger.cli.blocks import show_blocks
 from mcpledger.cli.forms import terminal
 from mcpledger.cli.runner import on_host
+from mcpledger.events import advice
 from mcpledger.events.errors import ConfigError, ServerError, UnknownTool
 from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
@@ -48,6 +49,9 @@ def call(
             sys.stdout.flush()
             await host.components.sign_in_tool.wait_for_pending()
             raise typer.Exit
+        server = host.components.runtime.servers.get(host.why(tool).server) if result.is_error else None
+        if fix := server and advice.tool_error_fix(server, result.text):
+            output.say((output.one_line(f"To fix: {fix}"), "dim"), stderr=True)
         return result
 
     parsed = _parse(sys.stdin.buffer.read() if arguments == "-" else arguments)

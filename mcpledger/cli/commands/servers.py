@@ -7,6 +7,7 @@ import typer
 from mcpledger.cli import confirm, flags, logs, output
 from mcpledger.cli.runner import on_host
 from mcpledger.cli.statuses import print_statuses
+from mcpledger.events import advice
 from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
 from mcpledger.host.tool_view import ToolView
@@ -34,14 +35,20 @@ def list_servers(
 
     async def work(host: Host) -> tuple[list[ServerStatus], bool]:
         await host.components.runtime.wait_settled(host.status())
+        for name, server in host.components.runtime.servers.items():
+            if fix := advice.ROOTS_FIX if server.lacks_roots else server.state == "failed" and server.fix:
+                fixes.append(f"{name}: {fix}")
         return list(host.status().values()), bool(host.components.runtime.plan.skipped)
 
+    fixes: list[str] = []
     options["connect"] = not no_connect
     if confirm.has_person() and not (as_json or no_connect):
         options["approve"] = confirm.ask_approval
     statuses, has_unread_file = on_host(options, work)
     if statuses or as_json or not has_unread_file:
         print_statuses(statuses, as_json)
+    for fix in fixes:
+        output.say((output.one_line(fix), "dim"), stderr=True)
     if has_unread_file or any(status.state in ("failed", "invalid") for status in statuses):
         raise typer.Exit(1)
 
