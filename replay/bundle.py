@@ -7,14 +7,11 @@ CRC-32 of the text before it, so that the first changed or lost line can be name
 import bisect
 import codecs
 import io
-import re
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 from zlib import crc32
 
 import msgspec
@@ -22,9 +19,10 @@ from msgspec import Raw, Struct
 
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.pages import Page, PageSource, decode_page, encode_page
-from mcpledger.events.records import FORMAT, KnownRecord, Record, encode
+from mcpledger.events.records import FORMAT, encode
 from mcpledger.events.version import __version__
-from mcpledger.store.base import Log, Row, as_rows
+from mcpledger.store.base import Log, Row, pages_named
+from mcpledger.store.files import replacing
 from mcpledger.store.sqlite import SqliteLog
 
 BUNDLE_FORMAT = 1
@@ -39,8 +37,6 @@ _HEAD = 256  # A checkpoint says what it is within so many bytes.
 _RECORD = b'{"seq":'
 _LISTING = b'{"listing":'
 _CHECKPOINT = b'"input":{"type":"checkpoint"'  # Inside a string, its quotes would be escaped.
-_PAGE_FIELD = re.compile(rb'"pages?":(\[[^\]]*\]|"\w+")')
-_DIGEST = re.compile(rb"[0-9a-f]{32}")
 
 
 class Header(Struct, frozen=True):
@@ -59,21 +55,12 @@ class _Line(Struct, omit_defaults=True, gc=False):
     end: int | None = None  # How many records came before.
 
 
-_RecordLine: Any = msgspec.defstruct(
-    "_RecordLine", [("seq", int, 0), ("run", str, ""), ("record", KnownRecord | None, None)], gc=False
-)
-_decode_record_lines = msgspec.json.Decoder(_RecordLine).decode_lines
 _decode_line = msgspec.json.Decoder(_Line).decode
 _decode_lines = msgspec.json.Decoder(_Line).decode_lines
 
 
 def is_checkpoint(row: Row) -> bool:
     return _CHECKPOINT in row.body
-
-
-def pages_named(body: bytes) -> list[str]:
-    fields = _PAGE_FIELD.findall(body) if b'"page' in body else ()
-    return [digest.decode() for field in fields for digest in _DIGEST.findall(field)]
 
 
 def write_bundle(out: BinaryIO, rows: Iterable[Row], pages: PageSource, about: str = "") -> int:
@@ -107,15 +94,10 @@ def save_bundle(path: Path, rows: Iterable[Row], pages: PageSource, about: str =
     try:
         if path.exists() and not (path.is_file() and (is_bundle(path) or not path.stat().st_size)):
             raise LogUnavailable(f"{path} exists and is no bundle, so it is left alone")
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".bundle-") as folder:
-            draft = Path(folder, "draft")
-            draft.touch(mode=0o600)
-            with draft.open("wb") as out:
-                count = write_bundle(out, rows, pages, about)
-            draft.replace(path)
+        with replacing(path) as draft, draft.open("wb") as out:
+            return write_bundle(out, rows, pages, about)
     except OSError as error:
         raise LogUnavailable(f"cannot write {path}: {error.strerror}") from None
-    return count
 
 
 class Bundle:
@@ -145,15 +127,16 @@ class Bundle:
 
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
         """They have no `hash`: records may have been left out, so the log's chain is gone."""
-        return chain.from_iterable(self._batches(run, after))
-
-    def decoded(self, after: int, until: int) -> Iterator[tuple[list[str], list[Record]]]:
-        """As `SqliteLog.decoded`."""
-        for lines in self._lines(after, _decode_record_lines):
-            chosen = [line for line in lines if after < line.seq <= until and line.record is not None]
-            yield [line.run for line in chosen], [line.record for line in chosen]
-            if lines and lines[-1].seq >= until:
-                return
+        if run is not None:
+            after = max(after, self._segments.get(run, [0])[0] - 1)
+        # Start at the last checkpoint that is not past the wanted record.
+        place = bisect.bisect_right(self._places, max(0, after + 1), key=lambda place: place[0]) - 1
+        with self._opened() as file:
+            file.seek(self._places[place][1])
+            while lines := file.read(_BYTES_AT_ONCE) + file.readline():
+                for line in _decode_lines(lines):
+                    if line.seq > after and line.record and run in (None, line.run):
+                        yield Row(line.seq, line.run, bytes(line.record), b"")
 
     def last_seq(self) -> int:
         return max((row.seq for row in self.rows(after=self._places[-1][0] - 1)), default=0)
@@ -166,26 +149,6 @@ class Bundle:
 
     def close(self) -> None:
         """It holds no file open."""
-
-    def _batches(self, run: str | None, after: int) -> Iterator[Iterator[Row]]:
-        if run is not None:
-            after = max(after, self._segments.get(run, [0])[0] - 1)
-        for lines in self._lines(after, _decode_lines):
-            yield as_rows(
-                [
-                    (line.seq, line.run, bytes(line.record), b"")
-                    for line in lines
-                    if line.seq > after and line.record and (run is None or line.run == run)
-                ]
-            )
-
-    def _lines(self, after: int, decode: Callable[[bytes], list[Any]]) -> Iterator[list[Any]]:
-        """Many at a time, from the last checkpoint that is not past the wanted record."""
-        place = bisect.bisect_right(self._places, max(0, after + 1), key=lambda place: place[0]) - 1
-        with self._opened() as file:
-            file.seek(self._places[place][1])
-            while lines := file.read(_BYTES_AT_ONCE) + file.readline():
-                yield decode(lines)
 
     def _read_page(self, digest: str) -> Page:
         if digest not in self._page_offsets:
@@ -287,9 +250,6 @@ def _head(path: Path) -> bytes:
     try:
         if not path.is_file():
             return b""
-        # Closing a log that was opened by hand would drop the locks that this process holds on it.
-        if Path(f"{path.resolve()}-live").exists():
-            return _SQLITE
         with path.open("rb") as file:
             return file.read(64)
     except OSError:

@@ -1,10 +1,9 @@
 """What every store offers to those who read it."""
 
 import itertools
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import msgspec
 from msgspec.structs import force_setattr, replace
@@ -17,12 +16,10 @@ from mcpledger.events.records import Record, RecordEvents, decode_entry, decode_
 from mcpledger.events.specs import Handle
 
 T = TypeVar("T")
-Cells = tuple[int, str, bytes, bytes]  # A `Row` as a plain tuple, which is quicker to make and to unpack.
-Placed = tuple[int, str, RecordEvents]  # With its `seq` and run.
 
 RETENTION = "retention-"  # Starts the name of a run that holds one `pruned` event and had no host.
-PAGE_MARK = b'"page'  # Every record that names a page holds this.
-_DIGEST = re.compile(rb'"([0-9a-f]{32})"')
+COMMAND = "command-"  # Starts the name of a run that holds decisions made without a host.
+_DIGEST_LENGTH = 32
 _NO_VERDICT = Call(0, "", Handle(0, "")).verdict  # Only this very object is left out when it is encoded.
 
 
@@ -119,7 +116,7 @@ class Store(Log, Protocol):
 
     def removals(self) -> Removals: ...
 
-    def flaw(self) -> str:
+    def integrity_error(self) -> str:
         """What the store's own check of its files finds, if it has one. Any thread may ask."""
 
     def snapshot(self) -> AbstractContextManager[None]:
@@ -143,20 +140,35 @@ def restore_verdict(record: Record) -> None:
                 force_setattr(given, "verdict", event.verdict)
 
 
-def digests_in(body: bytes) -> set[str]:
-    """Every page that this JSON names, wherever it does, among other digests of the same shape."""
-    return {digest.decode() for digest in _DIGEST.findall(body)}
+def pages_named(body: bytes) -> list[str]:
+    """The digests of the listings that some JSON names: a record, an input or a server's cache.
+
+    It reads the fields `page` and `pages` wherever they are, so it also finds those in a checkpoint's
+    machines and in a later release's events.
+    """
+    if b'"page' not in body:
+        return []
+    try:
+        pending = [msgspec.json.decode(body)]
+    except (ValueError, RecursionError):
+        return []  # Damage is reported where the record is decoded.
+    named: list[object] = []
+    for value in pending:
+        if isinstance(value, dict):
+            named += [value.get("page"), *(pages if isinstance(pages := value.get("pages"), list) else ())]
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
+    return [name for name in named if isinstance(name, str) and len(name) == _DIGEST_LENGTH]
 
 
-def entries_of(rows: Iterable[Row]) -> Iterator[Placed]:
-    return ((row.seq, row.run, row.entry()) for row in rows)
+def fell_behind(after: int, removed_to: int) -> LogUnavailable:
+    return LogUnavailable(
+        f"retention removed records {after + 1} to {removed_to} before they were read."
+        f" To fix: read on after record {removed_to}, or raise the log's bounds with `mcpledger prune --save`"
+    )
 
 
 def batch_sizes(largest: int) -> Iterator[int]:
-    """Small at first, for those who want one row."""
+    """The sizes of a reader's batches: small at first, for callers that want one row."""
     return itertools.chain((1, 64), itertools.repeat(largest))
-
-
-def as_rows(batch: Iterable[tuple[Any, ...]]) -> Iterator[Row]:
-    """As `Row._make` does, without a call into Python for each."""
-    return map(tuple.__new__, itertools.repeat(Row), batch)

@@ -1,12 +1,17 @@
-"""Files that only their owner can read."""
+"""Files that only their owner can read, file locks, and the atomic write."""
 
 import os
 import secrets
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mcpledger.events.errors import LogUnavailable
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _KEY_BYTES = 32
 
@@ -17,16 +22,43 @@ def make_private_folder(folder: Path) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
 
 
+def live_folder(database: Path) -> Path:
+    """The folder beside a database that holds its lock files."""
+    return database.with_name(f"{database.name}-live")
+
+
+def file_lock(path: Path) -> "BaseFileLock":
+    """A lock that ends with its process, and that a forked child does not inherit."""
+    from filelock import FileLock  # It imports asyncio, which a reader of ended runs can do without.
+
+    return FileLock(path, mode=0o600, thread_local=False, preserve_lock_file=True)
+
+
+@contextmanager
+def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
+    """Write a file atomically: yields an empty private draft, which takes the place of `path` at the end.
+
+    An exception leaves `path` as it was. Without `overwrite`, an existing file raises `FileExistsError`.
+    """
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name[:100]}.", suffix=".tmp")
+    try:
+        try:
+            yield Path(name)
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+        (os.replace if overwrite else os.link)(name, path)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
 def key_file(path: Path) -> bytes:
     """The key at `path`, made on first use. Processes that start together all get the same one."""
     try:
         if not path.exists():
             make_private_folder(path.parent)
-            with tempfile.NamedTemporaryFile(dir=path.parent) as draft, suppress(FileExistsError):
-                draft.write(secrets.token_bytes(_KEY_BYTES))
-                draft.flush()
-                os.fsync(draft.fileno())
-                os.link(draft.name, path)
+            with suppress(FileExistsError), replacing(path, overwrite=False) as draft:
+                draft.write_bytes(secrets.token_bytes(_KEY_BYTES))
         key = path.read_bytes()
     except OSError as error:
         raise LogUnavailable(f"cannot use the key {path}: {error.strerror}") from None

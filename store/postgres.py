@@ -10,7 +10,7 @@ import msgspec
 
 from mcpledger.events.errors import ConfigError, LogUnavailable
 from mcpledger.events.pages import Page, decode_page
-from mcpledger.store.base import RETENTION, Head, Removals, Row, as_rows, batch_sizes
+from mcpledger.store.base import RETENTION, Head, Removals, Row, batch_sizes
 from mcpledger.store.database import refuse_newer
 
 _ROWS_AT_ONCE = 2_000
@@ -111,7 +111,7 @@ class PostgresLog:
         )
         for size in batch_sizes(_ROWS_AT_ONCE):
             batch = self._db.query(query, (after, size) if run is None else (after, run, size))
-            yield from as_rows(batch)
+            yield from map(Row._make, batch)
             if len(batch) < size:
                 return
             after = batch[-1][0]
@@ -140,7 +140,7 @@ class PostgresLog:
         )
         return {run: Head(seq, head.hex()) for run, seq, head in self._db.query(query, (source, runs))}
 
-    def flaw(self) -> str:
+    def integrity_error(self) -> str:
         return ""
 
     @contextmanager

@@ -14,7 +14,7 @@ from mcpledger.events.kinds.runs import Cut, Pruned
 from mcpledger.events.limits import MIB
 from mcpledger.events.records import Record, chain, chain_start, encode
 from mcpledger.store import database
-from mcpledger.store.base import RETENTION, Row, digests_in
+from mcpledger.store.base import RETENTION, Row, pages_named
 from mcpledger.store.database import LogSettings, translated
 from mcpledger.store.presence import Presence
 from mcpledger.store.sqlite import last_pruning
@@ -173,7 +173,9 @@ class _Pruning:
                 db.execute("DELETE FROM runs WHERE id = ?", (segment.run,))
         db.execute("DELETE FROM memories WHERE time < ?", (now - _MEMORY_AGE_MS,))
         cached = {
-            digest for (memory,) in db.execute("SELECT memory FROM memories") for digest in digests_in(memory)
+            digest
+            for (memory,) in db.execute("SELECT memory FROM memories")
+            for digest in pages_named(memory)
         }
         query = "SELECT digest FROM pages WHERE NOT EXISTS (SELECT 1 FROM uses WHERE digest = pages.digest)"
         unused = db.execute(query).fetchall()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.limits import MIB
 from mcpledger.events.records import FORMAT, chain, chain_start
-from mcpledger.store.base import PAGE_MARK, Row, digests_in
+from mcpledger.store.base import Row, pages_named
 from mcpledger.store.database import save_settings
 from mcpledger.store.postgres import Database
 from mcpledger.store.sqlite import SqliteLog
@@ -134,8 +134,7 @@ class Shipper:
             with suppress(LogUnavailable):  # What precedes damage is shipped. The next read meets it first.
                 for row in itertools.islice(log.rows(after=self._position), _BATCH_ROWS):
                     rows.append(row)
-                    if PAGE_MARK in row.body:
-                        digests |= digests_in(row.body)
+                    digests.update(pages_named(row.body))
                     if (room := room - len(row.body)) < 0:
                         break
             if not rows:

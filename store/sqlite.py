@@ -16,24 +16,17 @@ import msgspec
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.runs import Pruned
 from mcpledger.events.pages import Page, decode_page
-from mcpledger.events.records import KNOWN_RECORDS, Record
 from mcpledger.events.specs import ServerCache
 from mcpledger.store import database
 from mcpledger.store.base import (
-    PAGE_MARK,
     RETENTION,
-    Cells,
     LogDamaged,
-    Placed,
     Removals,
     Row,
-    as_rows,
     batch_sizes,
-    digests_in,
-    entries_of,
+    pages_named,
 )
 from mcpledger.store.database import LOCK_WAIT_S, translated
-from mcpledger.store.packing import STRETCH, Stretch, stretches
 from mcpledger.store.presence import Presence
 from mcpledger.store.salvage import salvage
 
@@ -42,11 +35,6 @@ _ROWS = (
     "SELECT seq, coalesce(name, ''), CAST(body AS BLOB), CAST(hash AS BLOB)"
     " FROM records LEFT JOIN runs ON runs.id = run"
 )
-_LINES = (
-    "SELECT json_group_array(run), CAST(group_concat(body, char(10)) AS BLOB)"
-    " FROM records WHERE seq > ? AND seq <= ?"
-)
-_NAME = "SELECT coalesce(max(name), '') FROM runs WHERE id = ?"
 _HOST_RUNS = (
     f"SELECT name FROM runs WHERE name NOT GLOB '{RETENTION}*'"
     " AND EXISTS (SELECT 1 FROM segments WHERE run = id)"
@@ -85,25 +73,7 @@ class SqliteLog:
             return [name for (name,) in self._db.execute(query, (msgspec.json.encode(live).decode(),))]
 
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
-        return as_rows(self.cells(run, after))
-
-    def cells(self, run: str | None = None, after: int = 0) -> Iterator[Cells]:
-        return itertools.chain.from_iterable(self._batches(run, after))
-
-    def entries(self, run: str | None = None) -> Iterator[Placed]:
-        """As `entries_of` its rows, and quicker."""
-        return itertools.chain.from_iterable(
-            batch.entries() if isinstance(batch, Stretch) else entries_of(as_rows(batch))
-            for batch in self._batches(run, 0)
-        )
-
-    def decoded(self, after: int, until: int) -> Iterator[tuple[list[str], list[Record]]]:
-        """In batches, beside their runs, as they are stored. It names no damage, and refuses later kinds."""
-        with translated(self.path, "read"):
-            name_of = functools.cache(lambda run: self._db.execute(_NAME, (run,)).fetchone()[0])
-            for start in range(after, until, _ROWS_AT_ONCE):
-                runs, lines = self._db.execute(_LINES, (start, min(until, start + _ROWS_AT_ONCE))).fetchone()
-                yield list(map(name_of, msgspec.json.decode(runs))), KNOWN_RECORDS.decode_lines(lines or b"")
+        return map(Row._make, itertools.chain.from_iterable(self._batches(run, after)))
 
     def segment_start(self, run: str, at: int | None = None) -> int:
         query = f"SELECT max(seq) FROM segments WHERE run = {_RUN_ID} AND seq <= ?"
@@ -140,7 +110,7 @@ class SqliteLog:
             last = last_pruning(self._db)
         return Removals(set(last.anchors.items()), last.total, last.horizon)
 
-    def flaw(self) -> str:
+    def integrity_error(self) -> str:
         with translated(self.path, "read"), closing(database.connect_to_read(self.path)) as db:
             found = str(db.execute("PRAGMA integrity_check(1)").fetchone()[0])
             return "" if found == "ok" else found.splitlines()[-1]
@@ -163,14 +133,11 @@ class SqliteLog:
         with self._turn:
             self._db.close()
 
-    def _batches(self, run: str | None, after: int) -> Iterator[Iterable[Cells]]:
+    def _batches(self, run: str | None, after: int) -> Iterator[Iterable[Any]]:
         query = f"{_ROWS} WHERE seq > ? {'' if run is None else f'AND run = {_RUN_ID}'} ORDER BY seq LIMIT ?"
         # In batches, since a read that stays open keeps the WAL from being reused.
-        began = plain_until = after
+        began = after
         for size in batch_sizes(_ROWS_AT_ONCE):
-            if run is None and size == _ROWS_AT_ONCE and after >= plain_until:
-                after = yield from stretches(self._db, self._turn, after)
-                plain_until = after + STRETCH
             try:
                 batch = self._batch(query, (after, size) if run is None else (after, run, size))
             except LogDamaged as damage:
@@ -269,7 +236,7 @@ class SqliteWriter:
                 raise Busy
             self._tidy_if_due()
             self._bytes_until_look -= size + _WAL_BYTES_PER_COMMIT
-            if len(records) == 1 and not (segments or pages or memories or PAGE_MARK in records[0][0]):
+            if len(records) == 1 and not (segments or pages or memories or pages_named(records[0][0])):
                 db.execute(_INSERT, (self._run, *records[0]))
                 return
             db.execute("BEGIN IMMEDIATE")
@@ -303,8 +270,7 @@ class SqliteWriter:
             if index in segments:
                 segment = first + index
                 db.execute("INSERT INTO segments VALUES (?, ?, ?)", (segment, run, segments[index]))
-            if PAGE_MARK in body:
-                db.executemany(_USE, [(segment, digest) for digest in digests_in(body)])
+            db.executemany(_USE, [(segment, digest) for digest in pages_named(body)])
         if pages:  # The record that names a new page may be in the next transaction.
             db.executemany(_USE, [(segment, digest) for digest in pages])
         if memories:

@@ -13,8 +13,7 @@ from mcpledger.events.kinds.traffic import CallEnded, CallStarted
 from mcpledger.events.records import RecordEvents
 from mcpledger.events.specs import Listing, ServerState
 from mcpledger.gates.globs import glob
-from mcpledger.store.base import RETENTION, Log, Placed, entries_of
-from mcpledger.store.sqlite import SqliteLog
+from mcpledger.store.base import RETENTION, Log
 from mcpledger.store.views import RunView
 
 _NO_LISTING = Listing()
@@ -97,7 +96,8 @@ class Walk:
         except LogUnavailable:
             live = set()  # If the damage touches the records, it is met again below.
         try:
-            for seq, name, entry in self._placed():
+            for row in self.log.rows(self.scope.run):
+                seq, name, entry = row.seq, row.run, row.entry()
                 try:
                     run = runs[name]
                 except KeyError:
@@ -118,10 +118,6 @@ class Walk:
             for server in list(run.spans):
                 self._end_span(run, server, run.time, on_span)
             yield run.seq, run, RecordEvents(run.time, "", (RunEnded(),))
-
-    def _placed(self) -> Iterator[Placed]:
-        log, run = self.log, self.scope.run
-        return log.entries(run) if isinstance(log, SqliteLog) else entries_of(log.rows(run))
 
     def _apply(self, run: Run, entry: RecordEvents, on_span: Callable[[Span], None] | None) -> None:
         view, version = run.view, run.view.version

@@ -1,16 +1,13 @@
 """Checks a log against itself, and against heads that were kept somewhere else."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mcpledger.events import inputs
-from mcpledger.events.kinds import lifecycle, runs
 from mcpledger.events.pages import content_digest
-from mcpledger.events.records import Record, chain, chain_start
-from mcpledger.store.base import PAGE_MARK, Cells, Head, LogDamaged, Removals, Row, Store, digests_in
-from mcpledger.store.sqlite import SqliteLog
+from mcpledger.events.records import chain, chain_start
+from mcpledger.store.base import Head, LogDamaged, Removals, Row, Store, pages_named
 
 _BEFORE_ALL = -(2**63)  # A row can be inserted under any number.
 
@@ -38,7 +35,7 @@ def verify(log: Store, against: Collection[tuple[str, Head]] = ()) -> Findings:
     findings = Findings()
     try:
         with ThreadPoolExecutor(1) as pool, log.snapshot():
-            flaw = pool.submit(log.flaw)
+            flaw = pool.submit(log.integrity_error)
             findings.damage = _Check(log, against, findings).run()
             if findings.damage is None and flaw.result():
                 findings.damage = Damage(f"every record is sound, but the file is damaged: {flaw.result()}")
@@ -65,27 +62,21 @@ class _Check:
         return self._records() or self._listings() or self._saved_heads() or self._index()
 
     def _records(self) -> Damage | None:
-        lasts: dict[str, Cells] = {}
-        log, unseen, seq, count = self._log, self._unseen, 0, 0
+        lasts: dict[str, Row] = {}
+        seq = 0
         try:
-            for cells in (log.cells if isinstance(log, SqliteLog) else log.rows)(after=_BEFORE_ALL):
-                following, run, body, digest = cells
-                if following != seq + 1 and (damage := self._hole(seq, following)):
+            for row in self._log.rows(after=_BEFORE_ALL):
+                if row.seq != seq + 1 and (damage := self._hole(seq, row.seq)):
                     return damage
-                seq = following
-                last = lasts.get(run)
-                follows = last is not None and chain(last[3], body) == digest
-                if not follows and (damage := self._break(last and Row(*last), Row(*cells))):
+                seq, last = row.seq, lasts.get(row.run)
+                follows = last is not None and chain(last.hash, row.body) == row.hash
+                if damage := (None if follows else self._break(last, row)) or self._pages_of(row):
                     return damage
-                if body.find(PAGE_MARK) >= 0 and (damage := self._pages_of(Row(*cells))):
-                    return damage
-                if unseen:
-                    unseen.discard(digest)
-                lasts[run] = cells
-                count += 1
+                self._unseen.discard(row.hash)
+                lasts[row.run] = row
+                self._findings.records += 1
         finally:
-            self._findings.records = count
-            self._findings.heads = {run: Head(at, digest.hex()) for at, run, _, digest in lasts.values()}
+            self._findings.heads = {run: Head(row.seq, row.hash.hex()) for run, row in lasts.items()}
         if self._holes != self._removals.total:
             counts = f"{self._holes} records are gone, but retention removed {self._removals.total}"
             return Damage(f"up to record {self._removals.horizon}, {counts}")
@@ -116,9 +107,8 @@ class _Check:
         return Damage(f"record {row.seq} does not follow from {place}: {causes}", row.seq, row.run)
 
     def _pages_of(self, row: Row) -> Damage | None:
-        doubtful = {digest for digest in digests_in(row.body) if not self._sound_pages.get(digest)}
-        for digest in doubtful.intersection(_pages_named(row.record())) if doubtful else ():
-            if fate := self._page_fate(digest):
+        for digest in pages_named(row.body):
+            if not self._sound_pages.get(digest) and (fate := self._page_fate(digest)):
                 return Damage(f"the listing {digest}, which record {row.seq} names, {fate}", row.seq, row.run)
         return None
 
@@ -156,17 +146,3 @@ class _Check:
             if self._log.segment_start(run, seq) != seq:
                 return Damage(f"run {run} is missing from the index of segments, at record {seq}", seq, run)
         return None
-
-
-def _pages_named(record: Record) -> Iterator[str]:
-    if isinstance(record.input, inputs.Reply):
-        yield record.input.page
-    for event in record.events:
-        memories = [event.known] if isinstance(event, lifecycle.Configured) else []
-        if isinstance(event, runs.SegmentOpened):
-            memories = [standing.known for standing in event.servers.values()]
-        elif isinstance(event, lifecycle.Listed):
-            yield from event.listing.pages
-        yield from (
-            page for known in memories for listing in known.listings.values() for page in listing.pages
-        )

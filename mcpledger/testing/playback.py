@@ -32,11 +32,10 @@ from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
 from mcpledger.host.runtime import Runtime
 from mcpledger.replay import describe
-from mcpledger.replay.bundle import pages_named
 from mcpledger.replay.replayer import Divergence
 from mcpledger.replay.script.from_log import restored
 from mcpledger.replay.standin.messages import MessageTranslator, parse
-from mcpledger.store.base import Log, Row
+from mcpledger.store.base import Log, Row, pages_named
 from mcpledger.store.clock import RunClock
 from mcpledger.testing.played import in_scratch, with_limits
 

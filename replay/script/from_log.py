@@ -18,10 +18,9 @@ from mcpledger.events.limits import Limits
 from mcpledger.events.pages import PageSource
 from mcpledger.events.records import Record, encode
 from mcpledger.events.specs import Handle, ServerState, Verdict
-from mcpledger.replay.bundle import pages_named
 from mcpledger.replay.memory import copy_pages
 from mcpledger.replay.script.moves import Decided, Move, Script, moves_of
-from mcpledger.store.base import Log
+from mcpledger.store.base import Log, pages_named
 
 _NO_BODY = Handle(0, "")
 

@@ -14,11 +14,11 @@ from mcpledger.events.limits import Limits
 from mcpledger.events.records import encode
 from mcpledger.events.specs import Verdict
 from mcpledger.replay import describe
-from mcpledger.replay.bundle import pages_named
 from mcpledger.replay.failures import failing
 from mcpledger.replay.script.literals import fields_of
 from mcpledger.replay.script.moves import Script
 from mcpledger.replay.shrinker import Goal
+from mcpledger.store.base import pages_named
 
 _DRIFT_MS = 1_000
 _WIDTH = 100

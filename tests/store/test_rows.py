@@ -1,14 +1,11 @@
-"""What makes a log small and quick to read changes nothing in what is read."""
+"""Rows are read back exactly as they are stored."""
 
-import threading
 from contextlib import closing
 
 import pytest
 
 from mcpledger.audit.verifier import verify
 from mcpledger.events.inputs import Call
-from mcpledger.store import database, packing
-from mcpledger.store.base import LogDamaged, entries_of
 from mcpledger.store.sqlite import SqliteLog
 from tests.store.logs import Scribe, sql
 from tests.support import hosting
@@ -20,21 +17,12 @@ _CELLS = (
 
 
 @pytest.fixture
-def mixed(path, monkeypatch):
-    monkeypatch.setattr(packing, "STRETCH", 100)
-    monkeypatch.setattr(packing, "_PIECE_BYTES", 1_000)
+def mixed(path):
     scribes = [Scribe(path, run) for run in "ab"]
     for scribe in scribes * 2:
         scribe.fill(1, records=150, size=1)
     for scribe in scribes:
         scribe.close()
-
-
-def test_an_ordinary_log_is_read_packed_to_its_end(path, mixed):
-    with closing(database.connect_to_read(path)) as db:
-        assert [row for rows in packing.stretches(db, threading.Lock(), 0) for row in rows] == sql(
-            path, _CELLS
-        )
 
 
 @pytest.mark.unreplayable
@@ -53,21 +41,11 @@ def test_an_ordinary_log_is_read_packed_to_its_end(path, mixed):
         "DELETE FROM records WHERE seq BETWEEN 250 AND 480",
     ],
 )
-def test_packing_hides_no_change(path, mixed, harm):
+def test_any_change_to_a_row_is_read_as_it_is_and_found(path, mixed, harm):
     sql(path, harm)
     with closing(SqliteLog(path)) as log:
         assert list(log.rows()) == sql(path, _CELLS)
         assert verify(log).damage.seq == 250
-        assert until_damage(log.entries()) == until_damage(entries_of(log.rows()))
-
-
-def until_damage(entries):
-    found = []
-    try:
-        found.extend(entries)
-    except LogDamaged as damage:
-        found.append(str(damage))
-    return found
 
 
 async def test_a_calls_verdict_is_stored_once_and_read_back_whole():
