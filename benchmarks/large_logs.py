@@ -7,7 +7,8 @@ from pathlib import Path
 
 from benchmarks.common import spread
 from mcpledger.events.records import chain, chain_start
-from mcpledger.store.sqlite import SqliteLog, SqliteWriter
+from mcpledger.store.sqlite import SqliteLog
+from mcpledger.store.writer import SqliteWriter
 
 SIZES = (100_000, 1_000_000)
 # A first run, on a small log, does the imports. The peak is that of the largest process.

@@ -1,7 +1,6 @@
-"""The SQLite file of a log: its tables, how it is made and opened, and its write-ahead log."""
+"""The SQLite file of a log: its tables and settings, how it is opened, and its errors."""
 
 import functools
-import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -14,13 +13,10 @@ from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.limits import KIB, MIB
 from mcpledger.events.records import FORMAT
 from mcpledger.store.base import LogDamaged
-from mcpledger.store.files import make_private_folder
-from mcpledger.store.presence import Presence
+from mcpledger.store.sqlite_file import SqliteFile, open_database
 
 APPLICATION_ID = 0x4D43504C  # "MCPL"
-LOCK_WAIT_S = 10
 PAGE_BYTES = 4096
-_READERS_WAIT_MS = 50
 
 # Retention adds its own record before it removes any, so the highest `seq` stays and none is used twice.
 _SCHEMA = f"""
@@ -40,12 +36,11 @@ CREATE TABLE settings (name TEXT PRIMARY KEY, value REAL NOT NULL) WITHOUT ROWID
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {FORMAT};
 COMMIT;
-PRAGMA journal_mode = WAL;
 """
 
 
 class LogSettings(NamedTuple):
-    """These live in the log, so that every process that opens it keeps the same bounds."""
+    """The settings that are stored in the log, so that every process keeps it to the same bounds."""
 
     max_bytes: float = 1024 * MIB
     max_age: float = 365 * 86_400  # Seconds.
@@ -57,105 +52,68 @@ class LogSettings(NamedTuple):
         return int(min(32 * MIB, max(self.max_bytes / 8, 256 * KIB)))
 
 
-def read_settings(db: sqlite3.Connection) -> LogSettings:
-    stored = db.execute("SELECT name, value FROM settings").fetchall()
+def read_settings(db: SqliteFile) -> LogSettings:
+    stored = db.execute("SELECT name, value FROM settings")
     return LogSettings(**{name: value for name, value in stored if name in LogSettings._fields})
 
 
 def save_settings(path: Path, **values: float) -> None:
-    with translated(path, "write"), closing(connect_to_write(path)) as db:
+    with translated(path, "write"), closing(connect_to_write(path)) as db, db.transaction():
         db.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", values.items())
 
 
-def connect_to_read(path: Path) -> sqlite3.Connection:
+def connect_to_read(path: Path) -> SqliteFile:
     if not path.is_file():
-        kind = "a folder, not a log" if path.is_dir() else "no ordinary file"
+        kind = "a folder, not a log" if path.is_dir() else "not a regular file"
         raise LogUnavailable(f"{path} is {kind}" if path.exists() else f"no log at {path}")
-    real = path.resolve()
-    # Reading makes two files beside the log. Where nobody can, as on an archive's disk, nobody writes either.
-    is_archived = not os.access(real.parent, os.W_OK) and not _wal_of(real).exists()
-    uri = f"{real.as_uri()}?mode=ro{'&immutable=1' * is_archived}"
-    db = sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_S, isolation_level=None, check_same_thread=False)
+    _require_json()
+    db = SqliteFile(path)
     try:
-        _require_json()
-        db.execute("PRAGMA writable_schema = ON")  # Else SQLite refuses all of a file that lacks its end.
-        _check_format(db, path)
+        if db.value("PRAGMA application_id") != APPLICATION_ID:
+            what = "it is another program's database" if path.stat().st_size else "it is empty"
+            raise LogUnavailable(f"{path} is not an mcpledger log: {what}")
+        refuse_newer(db.value("PRAGMA user_version"), str(path))
     except BaseException:
         db.close()
         raise
     return db
 
 
-def connect_to_write(path: Path, *, fsync: bool = False) -> sqlite3.Connection:
-    # Judged by a reader first: a connection that may write mends journals, even another program's.
-    with closing(connect_to_read(path)):
-        uri = f"{path.resolve().as_uri()}?mode=rw"
-        db = sqlite3.connect(
-            uri, uri=True, timeout=LOCK_WAIT_S, isolation_level=None, check_same_thread=False
-        )
-        try:
-            db.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
-            db.execute(f"PRAGMA fullfsync = {int(fsync)}")  # On macOS, fsync stops at the drive's cache.
-            db.execute("PRAGMA wal_autocheckpoint = 0")  # `restart_wal` does it, off the event loop.
-            read_settings(db)
-        except BaseException:
-            db.close()
-            raise
+def connect_to_write(path: Path, *, create: bool = False, fsync: bool = False) -> SqliteFile:
+    # A reader checks the file first, because a writable connection changes even another program's database.
+    def check(path: Path) -> None:
+        connect_to_read(path).close()
+
+    if create:
+        db = open_database(path, _SCHEMA, fsync=fsync, check=check)
+    else:
+        db = SqliteFile(path, lambda: check(path), fsync=fsync)
+    db.wal_bytes = 0  # Writers and retention checkpoint by the log's own settings.
     return db
-
-
-def create_if_missing(path: Path) -> None:
-    """A log appears whole or not at all, whoever races for it and whenever they are killed."""
-    real = path.resolve()
-    if not _is_vacant(real):
-        return
-    make_private_folder(real.parent)
-    with Presence(real).lock_for_creating(LOCK_WAIT_S) as draft:
-        if _is_vacant(real):
-            # SQLite would apply the WAL of a deleted log to the new one.
-            for leftover in (draft, real.with_name(f"{real.name}-shm"), _wal_of(real)):
-                leftover.unlink(missing_ok=True)
-            draft.touch(0o600)
-            with closing(sqlite3.connect(draft, isolation_level=None)) as db:
-                db.executescript(_SCHEMA)
-            draft.replace(real)
 
 
 def wal_size(path: Path) -> int:
     try:
-        return _wal_of(path).stat().st_size
+        return Path(f"{path.resolve()}-wal").stat().st_size
     except FileNotFoundError:
         return 0
 
 
-def restart_wal(db: sqlite3.Connection, keep_bytes: int) -> bool:
-    """Move the WAL into the database, so that the next write starts it afresh. Both of those sync.
-
-    Returns False if a reader or writer was in the way.
-    """
-    db.execute(f"PRAGMA journal_size_limit = {keep_bytes}")
-    # Other writers wait meanwhile. Before SQLite 3.51.3, a checkpoint beside a writer can lose commits.
-    db.execute(f"PRAGMA busy_timeout = {_READERS_WAIT_MS}")
-    try:
-        return not db.execute("PRAGMA wal_checkpoint(RESTART)").fetchone()[0]
-    finally:
-        db.execute(f"PRAGMA busy_timeout = {LOCK_WAIT_S * 1000}")
-
-
 @contextmanager
 def translated(path: Path, verb: str) -> Iterator[None]:
+    """Turn the errors of SQLite and the system into `LogUnavailable`."""
     try:
         yield
     except (sqlite3.Error, OSError, msgspec.DecodeError, UnicodeError) as error:
-        raise explained(error, path, verb) from None
+        raise log_error(error, path, verb) from None
 
 
-def explained(error: Exception, path: Path, verb: str) -> LogUnavailable:
+def log_error(error: Exception, path: Path, verb: str) -> LogUnavailable:
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
     if code == sqlite3.SQLITE_NOTADB:
-        return LogUnavailable(f"{path} is not an mcpledger log: it is no SQLite database")
+        return LogUnavailable(f"{path} is not an mcpledger log: it is not a SQLite database")
     if code == sqlite3.SQLITE_CORRUPT:
-        return damaged(path, "" if verb == "read" else "; move it away, and a new one is started")
+        return damaged(path, "" if verb == "read" else ". To fix: move it away, and a new one is started")
     return LogUnavailable(f"cannot {verb} the log {path}: {getattr(error, 'strerror', None) or error}")
 
 
@@ -163,18 +121,9 @@ def damaged(path: Path, advice: str = "") -> LogDamaged:
     return LogDamaged(f"the log {path} is damaged, or was not copied to its end{advice}")
 
 
-def _wal_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}-wal")
-
-
-def _is_vacant(path: Path) -> bool:
-    # Never open an existing log by hand: closing any descriptor drops this process's SQLite locks on it.
-    return not path.exists() or (path.is_file() and not path.stat().st_size)
-
-
 @functools.cache
 def _require_json() -> None:
-    """Built in since SQLite 3.38, and an option from 3.9. Nothing else that the log uses is as new."""
+    """Check for SQLite's JSON functions, which are built in since 3.38 and optional since 3.9."""
     with closing(sqlite3.connect(":memory:")) as db:
         try:
             db.execute("SELECT json_group_array(value) FROM json_each('[]')")
@@ -182,14 +131,7 @@ def _require_json() -> None:
             cause = (
                 f"this Python's SQLite {sqlite3.sqlite_version} lacks the JSON functions that the log needs"
             )
-            raise LogUnavailable(f"{cause}; use a Python with SQLite 3.38 or newer") from None
-
-
-def _check_format(db: sqlite3.Connection, path: Path) -> None:
-    if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
-        what = "it is another program's database" if path.stat().st_size else "it is empty"
-        raise LogUnavailable(f"{path} is not an mcpledger log: {what}")
-    refuse_newer(db.execute("PRAGMA user_version").fetchone()[0], str(path))
+            raise LogUnavailable(f"{cause}. To fix: use a Python with SQLite 3.38 or newer") from None
 
 
 def refuse_newer(found: int, where: str) -> None:

@@ -6,18 +6,21 @@ from functools import partial
 
 import trio
 from msgspec import Raw
+from msgspec.structs import replace
 from trio.lowlevel import ParkingLot
 
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.inputs import Checkpoint, Observed
 from mcpledger.events.kinds import Event, runs
 from mcpledger.events.pages import Page, content_digest, encode_page
-from mcpledger.events.records import Record, chain, chain_start, encode
+from mcpledger.events.records import NO_EFFECTS, Record, chain, chain_start, decode_record, encode
 from mcpledger.events.specs import ServerCache
-from mcpledger.store.base import as_stored
+from mcpledger.store.base import as_stored, pages_named
 from mcpledger.store.clock import RunClock, off_loop
-from mcpledger.store.sqlite import Busy, SqliteLog, SqliteWriter
+from mcpledger.store.sqlite import SqliteLog
+from mcpledger.store.sqlite_file import Busy
 from mcpledger.store.views import RunView
+from mcpledger.store.writer import RunMissing, SqliteWriter
 
 _INLINE_BYTES_MAX = 256 * 1024
 _NO_MEMORY = ServerCache()
@@ -111,8 +114,9 @@ class Journal:
         return digest
 
     def page(self, digest: str) -> Page:
+        """A listing's page. Those in use stay in memory, so that a new log can be given them."""
         page = self._pages.get(digest)
-        return self.log.page(digest) if page is None else page
+        return self._pages.setdefault(digest, self.log.page(digest)) if page is None else page
 
     @property
     def batch(self) -> Batch:
@@ -147,7 +151,7 @@ class Journal:
             return None
         try:
             head = self._write(batch, wait=False)
-        except Busy:
+        except (Busy, RunMissing):
             return None
         except Exception as error:
             self._batch = Batch()
@@ -167,6 +171,12 @@ class Journal:
         if self.failure and not await self.commit():
             raise LogUnavailable(self.failure)
 
+    async def follow_path(self) -> None:
+        """Notice a log that was deleted, renamed or replaced, without waiting for the next record."""
+        if self._writing is None and not self.failure and not self._writer.is_in_place():
+            await self._commit_in_thread()
+            self._announce()
+
     def end_segment(self) -> None:
         """Have the next commit open a new segment, so that retention can take this one."""
         self._segment_room = 0
@@ -184,7 +194,7 @@ class Journal:
         self._writing = writing = trio.Event()
         try:
             with trio.CancelScope(shield=True):
-                head = await off_loop(partial(self._write, batch, wait=True))
+                head = await self._write_or_move(batch)
         except Exception as error:
             self._fail(batch, error)
         else:
@@ -192,6 +202,56 @@ class Journal:
         finally:
             self._writing = None
             writing.set()
+
+    async def _write_or_move(self, batch: Batch) -> bytes:
+        try:
+            if not batch.bodies:
+                await off_loop(self._writer.reattach)
+                return self._head
+            return await off_loop(partial(self._write, batch, wait=True))
+        except RunMissing:
+            log = await off_loop(self._start_new_run)
+        self._move(batch, log)
+        return await off_loop(partial(self._write, batch, wait=True))
+
+    def _start_new_run(self) -> SqliteLog:
+        log = SqliteLog(self.log.path)
+        try:
+            self._writer.start_new_run()
+        except BaseException:
+            log.close()
+            raise
+        return log
+
+    def _move(self, batch: Batch, log: SqliteLog) -> None:
+        """Rewrite the uncommitted records as the start of a new run in a new log.
+
+        The run opens with a gap that holds the machines as they are now, which is after those records. So the
+        records keep their events, and lose the inputs that replay would otherwise apply a second time.
+        """
+        reason = f"the log {log.path} was deleted, renamed or replaced"
+        lost = self._lost + bool(self.failure)  # `require_writable` has taken one off for its own gap.
+        gap = runs.Gap(self._header, dict(self.view.servers), lost, self.failure or reason, self.run)
+        self.segment_time = time = self.clock.wall_ms()
+        opening = Record(time, self.clock.mono_ms(), "", Checkpoint(self.machines()), (gap,))
+        for pending in (batch, self._batch):
+            records = [decode_record(body) for body in pending.bodies]
+            pending.bodies = [
+                encode(replace(record, input=Observed(), effects=NO_EFFECTS))
+                for record in records
+                if type(record.input) is not Checkpoint
+            ]
+            pending.segments = {}
+        batch.bodies.insert(0, encode(opening))
+        batch.segments[0] = time
+        batch.memories |= {state.spec.cache_key: state.known for state in self.view.servers.values()}
+        for digest in {digest for body in batch.bodies + self._batch.bodies for digest in pages_named(body)}:
+            with suppress(LogUnavailable):
+                batch.pages[digest] = encode_page(self.page(digest))
+        self.log.close()
+        self.run, self.log, self._head = self._writer.run, log, chain_start(self._writer.run)
+        for observe in self.observers:
+            observe(opening)
 
     def _write(self, batch: Batch, *, wait: bool) -> bytes:
         """Returns the chain's new head."""
@@ -205,7 +265,9 @@ class Journal:
     def _succeed(self, batch: Batch, head: bytes) -> None:
         if batch.segments:
             self.failure, self._lost = "", 0
-            self._pages = {digest: self._pages[digest] for digest in self._batch.pages}
+            bodies = (*batch.bodies[max(batch.segments) :], *self._batch.bodies)
+            in_use = {digest for body in bodies for digest in pages_named(body)}.union(self._batch.pages)
+            self._pages = {digest: page for digest, page in self._pages.items() if digest in in_use}
             self.segment_opened.set()
             self.segment_opened = trio.Event()
         batch.is_committed, self._head = True, head

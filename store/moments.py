@@ -1,6 +1,6 @@
 """Turns a point in a log into a run and the last of its records that counts. None for that means all."""
 
-from mcpledger.store.base import RETENTION, Log, Store
+from mcpledger.store.base import COMMAND, RETENTION, Log, Store
 
 Moment = tuple[str, int | None]
 
@@ -9,7 +9,7 @@ def at_seq(log: Log, seq: int, run: str | None = None) -> Moment | None:
     """Unless a run is given, that of the record itself."""
     row = next(log.rows(after=seq - 1), None)
     if run is None and row is not None and row.seq == seq:
-        if row.run.startswith(RETENTION):
+        if row.run.startswith((RETENTION, COMMAND)):
             return at_time(log, row.entry().time)
         run = row.run
     return (run, seq) if run is not None and log.segment_start(run, seq) else None

@@ -10,7 +10,7 @@ import msgspec
 
 from mcpledger.events.errors import ConfigError, LogUnavailable
 from mcpledger.events.pages import Page, decode_page
-from mcpledger.store.base import RETENTION, Head, Removals, Row, batch_sizes
+from mcpledger.store.base import COMMAND, RETENTION, Head, Removals, Row, batch_sizes
 from mcpledger.store.database import refuse_newer
 
 _ROWS_AT_ONCE = 2_000
@@ -23,7 +23,7 @@ _PATIENCE = {
     "fallback_application_name": "mcpledger",
 }
 _RUN_ID = "(SELECT id FROM mcpledger_runs WHERE name = %s)"
-_HOST_RUNS = f"SELECT name FROM mcpledger_runs WHERE NOT starts_with(name, '{RETENTION}')"
+_HOST_RUNS = f"SELECT name FROM mcpledger_runs WHERE name !~ '^({RETENTION}|{COMMAND})'"
 
 
 def is_url(text: str) -> bool:
@@ -57,7 +57,8 @@ class Database:
         place = ":".join(str(given[part]) for part in ("host", "port") if part in given)
         self.name = f"the fleet's log at {place or 'the default host'}/{given.get('dbname', '')}"
         with self.translated("reach"):
-            options: dict[str, Any] = _PATIENCE | given
+            # Without an encoding, text comes back as bytes from a SQL_ASCII database.
+            options: dict[str, Any] = _PATIENCE | given | {"client_encoding": "UTF8"}
             self.connection: psycopg.Connection[Any] = psycopg.connect(autocommit=True, **options)
 
     def query(self, sql: str, values: Sequence[object] | None = None) -> list[Any]:

@@ -1,10 +1,9 @@
 """Keeps a log within its size and age, by removing whole closed segments, the oldest first."""
 
 import secrets
-import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from mcpledger.store.base import RETENTION, Row, pages_named
 from mcpledger.store.database import LogSettings, translated
 from mcpledger.store.presence import Presence
 from mcpledger.store.sqlite import last_pruning
+from mcpledger.store.sqlite_file import SqliteFile
 
 _STEP_BYTES = 4 * MIB  # Of one transaction, for which other writers wait.
 _STEP_SEGMENTS = 250
@@ -53,8 +53,8 @@ def is_due(path: Path) -> bool:
     """Takes the same time for a log of any size."""
     with translated(path, "read"), closing(database.connect_to_read(path)) as db:
         settings = database.read_settings(db)
-        oldest = db.execute("SELECT time FROM segments ORDER BY seq LIMIT 1").fetchone()
-        is_old = oldest is not None and time.time() - oldest[0] / 1000 > settings.max_age * _AGE_SLACK
+        oldest = db.value("SELECT time FROM segments ORDER BY seq LIMIT 1")
+        is_old = oldest is not None and time.time() - oldest / 1000 > settings.max_age * _AGE_SLACK
         return is_old or _used_bytes(db) > _room(settings)
 
 
@@ -68,9 +68,9 @@ def prune(path: Path, who: str, *, dry_run: bool = False, **bounds: float) -> It
             db, Presence(path.resolve()), database.read_settings(db)._replace(**bounds), dry_run
         )
         while pruning.queue:
-            db.execute("BEGIN" if dry_run else "BEGIN IMMEDIATE")
-            with db:
-                pruned = pruning.step(who)
+            with nullcontext() if dry_run else db.transaction():
+                # In another file, the queue's numbers would name other segments.
+                pruned = pruning.step(who) if db.generation == 1 else None
             if pruned is None:
                 return
             if not dry_run:
@@ -79,9 +79,7 @@ def prune(path: Path, who: str, *, dry_run: bool = False, **bounds: float) -> It
 
 
 class _Pruning:
-    def __init__(
-        self, db: sqlite3.Connection, presence: Presence, settings: LogSettings, dry_run: bool
-    ) -> None:
+    def __init__(self, db: SqliteFile, presence: Presence, settings: LogSettings, dry_run: bool) -> None:
         self._db, self._settings, self._dry_run = db, settings, dry_run
         self.queue = [_Segment(*found) for found in db.execute(_SEGMENTS)][::-1]
         # Asked second: a run that starts in between is then not in the queue.
@@ -122,18 +120,18 @@ class _Pruning:
         """None if it is still open, or if another process has removed it."""
         db = self._db
         query = "SELECT min(seq) FROM segments WHERE run = ? AND seq > ?"
-        following = db.execute(query, (segment.run, segment.seq)).fetchone()[0]
+        following = db.value(query, (segment.run, segment.seq))
         if following is None and segment.name in self._announced:
             return None
         last, records, size, unshipped = db.execute(
             "SELECT max(seq), count(*), sum(length(body)), sum(seq > ?)"
             " FROM records WHERE run = ? AND seq >= ? AND seq < ?",
             (self._settings.shipped, segment.run, segment.seq, following or 2**62),
-        ).fetchone()
+        )[0]
         if not records:
             return None
         query = "SELECT CAST(body AS BLOB), CAST(hash AS BLOB) FROM records WHERE seq = ?"
-        row = Row(last, segment.name, *db.execute(query, (last,)).fetchone())
+        row = Row(last, segment.name, *db.execute(query, (last,))[0])
         return _Extent(row, records, size + records * _ROW_OVERHEAD_BYTES, unshipped, following is None)
 
     def _account(self, chosen: list[tuple[_Segment, _Extent]], reason: str, who: str) -> Pruned:
@@ -160,10 +158,11 @@ class _Pruning:
         db, now = self._db, int(time.time() * 1000)
         # A run of one record: any process can write it, and it ages out as any other does.
         name, body = RETENTION + secrets.token_hex(8), encode(Record(now, 0, "", Observed(), (pruned,)))
-        run = db.execute("INSERT INTO runs (name) VALUES (?)", (name,)).lastrowid
+        db.execute("INSERT INTO runs (name) VALUES (?)", (name,))
+        run = db.value("SELECT last_insert_rowid()")
         values = (run, body, chain(chain_start(name), body))
-        seq = db.execute("INSERT INTO records (run, body, hash) VALUES (?, ?, ?)", values).lastrowid
-        db.execute("INSERT INTO segments VALUES (?, ?, ?)", (seq, run, now))
+        db.execute("INSERT INTO records (run, body, hash) VALUES (?, ?, ?)", values)
+        db.execute("INSERT INTO segments VALUES (last_insert_rowid(), ?, ?)", (run, now))
         for segment, extent in chosen:
             span = (segment.run, segment.seq, extent.last.seq)
             db.execute("DELETE FROM records WHERE run = ? AND seq BETWEEN ? AND ?", span)
@@ -178,7 +177,7 @@ class _Pruning:
             for digest in pages_named(memory)
         }
         query = "SELECT digest FROM pages WHERE NOT EXISTS (SELECT 1 FROM uses WHERE digest = pages.digest)"
-        unused = db.execute(query).fetchall()
+        unused = db.execute(query)
         db.executemany("DELETE FROM pages WHERE digest = ?", [row for row in unused if row[0] not in cached])
 
 
@@ -187,9 +186,9 @@ def _room(settings: LogSettings) -> float:
     return max(settings.max_bytes - settings.wal_bytes * 1.25, settings.max_bytes / 2)
 
 
-def _used_bytes(db: sqlite3.Connection) -> int:
+def _used_bytes(db: SqliteFile) -> int:
     names = ("page_count", "freelist_count", "page_size")
-    pages, free, size = (int(db.execute(f"PRAGMA {name}").fetchone()[0]) for name in names)
+    pages, free, size = (int(db.value(f"PRAGMA {name}")) for name in names)
     return (pages - free) * size
 
 
@@ -199,9 +198,13 @@ def _time_of(row: Row) -> float:
     return float("inf")  # Damage is evidence, so only the bound on size removes it.
 
 
-def _shrink(db: sqlite3.Connection) -> None:
+def _shrink(db: SqliteFile) -> None:
     """Give the freed pages back to the file system."""
-    db.executescript("PRAGMA incremental_vacuum")
-    if database.restart_wal(db, 0):
-        # The write that starts the WAL afresh syncs, so it should not be left to a host's event loop.
-        db.execute(f"PRAGMA application_id = {database.APPLICATION_ID}")
+    db.begin_writing()
+    try:
+        db.script("PRAGMA incremental_vacuum; PRAGMA journal_size_limit = 0")
+        if db.checkpoint():
+            # The write that restarts the WAL syncs, so it should not be left to a host's event loop.
+            db.execute(f"PRAGMA application_id = {database.APPLICATION_ID}")
+    finally:
+        db.end_writing()

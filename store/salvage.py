@@ -3,9 +3,7 @@
 A copy that stops halfway has the early records, but often not the inner nodes that lead SQLite to them.
 """
 
-import functools
 import struct
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,18 +16,20 @@ _LOCAL_MAX = PAGE_BYTES - 35  # Of a row's bytes in its leaf. The rest is in a c
 _LOCAL_MIN = (PAGE_BYTES - 12) * 32 // 255 - 23
 _INTEGER_BYTES = {1: 1, 2: 2, 3: 3, 4: 4, 5: 6, 6: 8, 9: 0}  # By serial type; 9 is the number 1.
 _HASH_TYPE = 12 + 2 * 32
-_SEEKING = threading.Lock()
 
 Salvaged = tuple[int, int, bytes, bytes]  # `seq`, the run's id, body and hash.
 
 
 def salvage(path: Path, after: int) -> Iterator[Salvaged]:
     """The records after a `seq`, up to the first that is missing. `after` 0 starts at the lowest."""
-    status = path.stat()
-    file = _descriptor(path, status.st_ino)
+    with path.open("rb", buffering=0) as file:
+        yield from _salvage(file, path.stat().st_size, after)
+
+
+def _salvage(file: BinaryIO, size: int, after: int) -> Iterator[Salvaged]:
     leaves = [
         (first[0], number)
-        for number in range(2, status.st_size // PAGE_BYTES + 1)
+        for number in range(2, size // PAGE_BYTES + 1)
         if (first := next(_records_in(file, number), None))
     ]
     for _, number in sorted(leaves):
@@ -39,12 +39,6 @@ def salvage(path: Path, after: int) -> Iterator[Salvaged]:
             if record[0] > after:
                 after = record[0]
                 yield record
-
-
-@functools.cache
-def _descriptor(path: Path, _inode: int) -> BinaryIO:
-    """Never closed, since that would drop this process's SQLite locks on the file."""
-    return path.open("rb", buffering=0)
 
 
 def _records_in(file: BinaryIO, number: int) -> Iterator[Salvaged]:
@@ -90,9 +84,8 @@ def _row(file: BinaryIO, page: bytes, offset: int, size: int) -> bytes:
 def _page(file: BinaryIO, number: int) -> bytes:
     if not number:
         raise IndexError(number)
-    with _SEEKING:
-        file.seek((number - 1) * PAGE_BYTES)
-        page = file.read(PAGE_BYTES)
+    file.seek((number - 1) * PAGE_BYTES)
+    page = file.read(PAGE_BYTES)
     if len(page) < PAGE_BYTES:
         raise IndexError(number)
     return page

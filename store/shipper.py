@@ -75,7 +75,7 @@ class Shipper:
     def __init__(self, path: Path, url: str) -> None:
         self._path, self._url = path, url
         self._db: Database | None = None
-        self._position = 0
+        self._position, self._hash = 0, b""
         self._live: list[str] = []
         self._heartbeat_at = 0.0
 
@@ -83,17 +83,19 @@ class Shipper:
         """From now on, retention tells of records that it takes before they are shipped."""
         with closing(SqliteLog(self._path)) as log:
             if log.settings().shipped == float("inf"):
-                self._move_to(0)
+                self._move_to(log, 0)
 
     def ship(self) -> Iterator[int]:
         """Ships all that the log has now. Yields the number of new records after each transaction."""
         try:
             with closing(SqliteLog(self._path)) as log:
+                if self._hash_at(log) != self._hash:  # Another file is at the path, with other numbers.
+                    self.close()
                 db, end = self._db or self._connect(log), log.last_seq()
                 while self._position < end and (shipment := self._read(log)).rows:
                     with db.translated("write"), db.connection.transaction():
                         count = _store(db, source_of(self._path), shipment)
-                    self._move_to(shipment.rows[-1].seq)
+                    self._move_to(log, shipment.rows[-1].seq)
                     self._live += {row.run for row in shipment.rows}.difference(self._live)
                     self._report_live(db, log)
                     yield count
@@ -124,12 +126,12 @@ class Shipper:
             return row is None or not db.query(query, (row.run, row.seq))
 
         # Records are shipped in order, so those that the fleet has come first.
-        self._move_to(bisect.bisect_left(range(log.last_seq()), True, key=is_unshipped))
+        self._move_to(log, bisect.bisect_left(range(log.last_seq()), True, key=is_unshipped))
         self._heartbeat_at = 0
         return db
 
     def _read(self, log: SqliteLog) -> _Shipment:
-        rows, room, digests = [], _BATCH_BYTES, set()
+        rows, room, digests = [], _BATCH_BYTES, set[str]()
         with log.snapshot():
             with suppress(LogUnavailable):  # What precedes damage is shipped. The next read meets it first.
                 for row in itertools.islice(log.rows(after=self._position), _BATCH_ROWS):
@@ -143,10 +145,17 @@ class Shipper:
             checkpoints = log.checkpoints(self._position, rows[-1].seq if rows else 0)
             return _Shipment(rows, checkpoints, pages, dict(log.removals().anchors))
 
-    def _move_to(self, position: int) -> None:
+    def _hash_at(self, log: SqliteLog) -> bytes:
+        """The hash of the last record that was shipped, which tells this log from any other."""
+        row = next(log.rows(after=self._position - 1), None) if self._position else None
+        return row.hash if row else b""
+
+    def _move_to(self, log: SqliteLog, position: int) -> None:
         self._position = position
+        self._hash = self._hash_at(log)
         with suppress(LogUnavailable):  # A log that cannot be written can still be shipped.
-            save_settings(self._path, shipped=position)
+            if log.is_current():
+                save_settings(self._path, shipped=position)
 
     def _report_live(self, db: Database, log: SqliteLog) -> None:
         live = sorted(log.live_runs())

@@ -38,12 +38,16 @@ class Checkpointed(SegmentOpened, frozen=True, tag="checkpoint"):
 
 
 class Gap(SegmentOpened, frozen=True, tag="gap"):
-    """The log could not be written for a time, and now can."""
+    """The log could not be written for a time, or its file was replaced and this run `continues` another."""
 
     lost: int = 0
     reason: str = ""
+    continues: str = ""  # The run that holds this host's earlier records, in the file that was at this path.
 
     def describe(self) -> str:
+        if self.continues:
+            lost = f"; {self.lost} records lost" if self.lost else ""
+            return f"{self.reason}; the earlier records are those of run {self.continues} in that file{lost}"
         return f"{self.lost} records lost: {self.reason}"
 
 

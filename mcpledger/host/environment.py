@@ -11,7 +11,7 @@ from mcpledger.events import inputs
 from mcpledger.events.specs import Wire
 from mcpledger.gates.planner import Plan
 from mcpledger.store.clock import RunClock
-from mcpledger.store.sqlite import SqliteWriter
+from mcpledger.store.writer import SqliteWriter
 
 if TYPE_CHECKING:
     from mcpledger.host.runtime import Runtime

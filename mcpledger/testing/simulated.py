@@ -37,8 +37,9 @@ from mcpledger.replay.simulation.world import (
     server_troubles,
 )
 from mcpledger.store.base import Log
-from mcpledger.store.sqlite import SqliteLog, SqliteWriter
+from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import fold_run
+from mcpledger.store.writer import SqliteWriter
 from mcpledger.testing.played import PlayedEnvironment, in_scratch
 
 _SERVERS = ("a", "b")

@@ -17,7 +17,8 @@ from mcpledger.events.pages import Item
 from mcpledger.events.specs import Handle, Listing, ServerSpec, Verdict
 from mcpledger.store.history import events_of
 from mcpledger.store.journal import Journal
-from mcpledger.store.sqlite import SqliteLog, SqliteWriter
+from mcpledger.store.sqlite import SqliteLog
+from mcpledger.store.writer import SqliteWriter
 
 TUESDAY = 1_772_528_400_000  # 2026-03-03T09:00Z
 ALLOWED = Verdict(True, "permission", "mcp__db", "settings.json")

@@ -13,7 +13,8 @@ import pytest
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.store import database
 from mcpledger.store.files import key_file
-from mcpledger.store.sqlite import SqliteLog, SqliteWriter
+from mcpledger.store.sqlite import SqliteLog
+from mcpledger.store.writer import SqliteWriter
 from tests.store.logs import Scribe, events_in, sql, verified
 
 pytestmark = pytest.mark.unreplayable
@@ -69,7 +70,7 @@ def _newer(path):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda path: path.write_text("# notes\n" * 200), "it is no SQLite database"),
+        (lambda path: path.write_text("# notes\n" * 200), "it is not a SQLite database"),
         (lambda path: path.write_bytes(b"x"), "is not an mcpledger log"),
         (_foreign, "another program's database"),
         (_newer, "has log format 2, and this mcpledger reads up to 1"),
@@ -86,7 +87,7 @@ def test_what_is_not_our_log_is_refused_and_left_alone(path, command, make, word
     assert path.read_bytes() == before
 
 
-@pytest.mark.parametrize(("make", "words"), [(os.mkdir, "a folder"), (os.mkfifo, "no ordinary file")])
+@pytest.mark.parametrize(("make", "words"), [(os.mkdir, "a folder"), (os.mkfifo, "not a regular file")])
 def test_what_is_no_file_is_not_replaced(path, make, words):
     make(path)
     with pytest.raises(LogUnavailable, match=words):
@@ -133,7 +134,7 @@ def test_a_half_copied_log_is_not_written_to(path):
     Scribe(path, "a").fill(40).close()
     _cut_in_half(path)
     before = path.read_bytes()
-    with pytest.raises(LogUnavailable, match="not copied to its end; move it away"):
+    with pytest.raises(LogUnavailable, match=r"not copied to its end\. To fix: move it away"):
         SqliteWriter(path, "b", fsync=False)
     assert path.read_bytes() == before
 
@@ -184,7 +185,7 @@ def test_an_sqlite_without_json_is_named_as_the_cause(monkeypatch, tmp_path):
         )
         return db
 
-    database.create_if_missing(tmp_path / "log.db")
+    Scribe(tmp_path / "log.db", "a").close()
     database._require_json.cache_clear()
     monkeypatch.setattr("sqlite3.connect", connect)
     with pytest.raises(LogUnavailable, match=r"lacks the JSON functions.*3\.38 or newer"):

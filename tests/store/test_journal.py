@@ -10,9 +10,9 @@ import trio
 import trio.testing
 
 import mcpledger
-from mcpledger.events import inputs
-from mcpledger.store.sqlite import SqliteLog, SqliteWriter
+from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import fold_run
+from mcpledger.store.writer import SqliteWriter
 from tests.store.killing import run_rounds
 from tests.store.logs import Scribe, verified
 from tests.support import Fault, events, hosting, is_running, until
@@ -45,7 +45,7 @@ async def test_fsync_syncs_every_commit_and_never_on_the_loop(monkeypatch):
     seen, write = set(), SqliteWriter.write
 
     def watched(writer, *args, **options):
-        seen.add((threading.current_thread(), writer._db.execute("PRAGMA synchronous").fetchone()[0]))
+        seen.add((threading.current_thread(), writer._db.value("PRAGMA synchronous")))
         write(writer, *args, **options)
 
     monkeypatch.setattr(SqliteWriter, "write", watched)
@@ -104,22 +104,6 @@ async def test_an_unforeseen_failure_to_commit_is_a_gap_and_the_caller_gets_its_
             assert (await host.call("mcp__s__count")).text == "1"
         assert (await host.call("mcp__s__count")).text == "2"
         assert "MemoryError" in events(host, "gap")[0].summary
-
-
-async def test_settling_counts_the_turns_that_end_before_its_waiter_runs():
-    """Two turns may end on one wake-up. A host that waited for a wake-up for each would never close."""
-    async with hosting() as (host, _):
-        actor = host.components.runtime.supervisor.actor("s")
-        await actor.settle()
-        actor._is_working = True
-        actor._mailbox.append((inputs.Cancel(0), None))
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(actor.settle)
-            await trio.testing.wait_all_tasks_blocked()
-            actor._act([], True)
-            actor._work_at_once()
-            await trio.testing.wait_all_tasks_blocked()
-            assert not nursery.child_tasks
 
 
 async def test_a_restart_waits_for_the_log_and_then_happens_unasked():

@@ -1,0 +1,178 @@
+"""Appends one run's records to the log in SQLite, which several processes may write."""
+
+import os
+import secrets
+import sqlite3
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.specs import ServerCache
+from mcpledger.store import database
+from mcpledger.store.base import pages_named
+from mcpledger.store.database import LogSettings, translated
+from mcpledger.store.presence import Presence
+from mcpledger.store.sqlite_file import Busy
+
+_INSERT = "INSERT INTO records (run, body, hash) VALUES (?, ?, ?)"
+_USE = "INSERT OR IGNORE INTO uses SELECT ?, digest FROM pages WHERE digest = ?"
+_LAST_HASH = """
+SELECT hash FROM records WHERE run = (SELECT id FROM runs WHERE id = ? AND name = ?) ORDER BY seq DESC LIMIT 1
+"""
+_WAL_BYTES_PER_COMMIT = 3 * database.PAGE_BYTES
+_WAL_CHECK_BYTES = 256 * 1024
+
+
+class RunMissing(Exception):
+    """The log that is now at the path does not hold the run's last record, so the run cannot go on in it."""
+
+
+class SqliteWriter:
+    """The writing end of one run. Only one thread may use it at a time."""
+
+    def __init__(self, path: Path, run: str, *, fsync: bool) -> None:
+        self.path, self.run = path, run
+        self._pid = os.getpid()
+        self._settings = LogSettings()
+        self._bytes_until_check = 0
+        with translated(path, "open"):
+            self._presence = Presence(path.resolve())
+            self._db = database.connect_to_write(path, create=True, fsync=fsync)
+            try:
+                self._register_run()
+            except BaseException:
+                self.close()
+                raise
+
+    def write(
+        self,
+        records: Sequence[tuple[bytes, bytes]],
+        segments: Mapping[int, int],
+        pages: Mapping[str, bytes],
+        caches: Mapping[str, ServerCache],
+        size: int,
+        *,
+        wait: bool,
+    ) -> None:
+        """One transaction of about `size` bytes. `segments` maps the index of each checkpoint to its time.
+
+        Raises `LogUnavailable`, `RunMissing`, or `Busy` if it may not `wait` and would have to.
+        """
+        db = self._db
+        try:
+            if db.generation != self._generation or not db.is_open:
+                self._require_own_process()
+            db.begin_writing(wait=wait)
+            try:
+                if db.generation != self._generation:
+                    self._find_run()
+                if self._bytes_until_check <= 0:
+                    self._checkpoint_if_full(wait)
+                self._bytes_until_check -= size + _WAL_BYTES_PER_COMMIT
+                if len(records) == 1 and not (segments or pages or caches or pages_named(records[0][0])):
+                    db.execute(_INSERT, (self._run_id, *records[0]))
+                else:
+                    with db.atomic():
+                        segment = self._insert(records, segments, pages, caches)
+                    self._segment = segment
+                self._last_hash = records[-1][1]
+            finally:
+                db.end_writing()
+        except (sqlite3.Error, OSError) as error:
+            if not wait and getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
+                raise Busy from None
+            # On a full disk, the WAL's own blocks may be all the room there is.
+            self._must_checkpoint, self._bytes_until_check = True, 0
+            raise database.log_error(error, self.path, "write") from None
+
+    def is_in_place(self) -> bool:
+        """Whether the log's files and the run's marker are all still where they were."""
+        with suppress(OSError):
+            is_same = self._db.generation == self._generation and self._db.is_current()
+            return is_same and self._presence.is_announced(self.run)
+        return False
+
+    def reattach(self) -> None:
+        """Go on in the log that is now at the path. Raises `LogUnavailable` or `RunMissing`."""
+        with translated(self.path, "write"):
+            self._require_own_process()
+            self._db.refresh()
+            self._find_run()
+
+    def start_new_run(self) -> None:
+        """Go on under a new name after `RunMissing`. A new log gets the old one's bounds."""
+        bounds = {name: getattr(self._settings, name) for name in ("max_bytes", "max_age")}
+        with translated(self.path, "write"):
+            self.run = secrets.token_hex(8)
+            self._register_run(item for item in bounds.items() if item[1] != getattr(LogSettings(), item[0]))
+
+    def close(self) -> None:
+        self._db.close()
+        self._presence.withdraw()
+
+    def _register_run(self, settings: Iterable[tuple[str, float]] = ()) -> None:
+        db = self._db
+        self._presence.announce(self.run)
+        with db.transaction():
+            db.executemany("INSERT OR IGNORE INTO settings VALUES (?, ?)", settings)
+            db.execute("INSERT INTO runs (name) VALUES (?)", (self.run,))
+            run_id = db.value("SELECT last_insert_rowid()")
+        self._run_id, self._generation = run_id, db.generation
+        self._segment, self._last_hash = 0, b""
+        # Short runs never fill the WAL by themselves, but one after another they would.
+        self._must_checkpoint, self._bytes_until_check = False, 0
+
+    def _require_own_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise LogUnavailable("a host does not survive a fork. To fix: open one in each process")
+
+    def _find_run(self) -> None:
+        if self._db.value(_LAST_HASH, (self._run_id, self.run)) != self._last_hash:
+            raise RunMissing
+        if not self._presence.is_announced(self.run):
+            self._presence.announce(self.run)
+        self._generation, self._bytes_until_check = self._db.generation, 0
+
+    def _insert(
+        self,
+        records: Sequence[tuple[bytes, bytes]],
+        segments: Mapping[int, int],
+        pages: Mapping[str, bytes],
+        caches: Mapping[str, ServerCache],
+    ) -> int:
+        """Returns the segment that is open afterwards."""
+        db, run, segment = self._db, self._run_id, self._segment
+        db.executemany(_INSERT, [(run, body, digest) for body, digest in records])
+        first = db.value("SELECT last_insert_rowid()") - len(records) + 1 if segments else 0
+        if pages:
+            db.executemany("INSERT OR IGNORE INTO pages VALUES (?, ?)", pages.items())
+        for index, (body, _) in enumerate(records):
+            if index in segments:
+                segment = first + index
+                db.execute("INSERT INTO segments VALUES (?, ?, ?)", (segment, run, segments[index]))
+            if named := pages_named(body):
+                db.executemany(_USE, [(segment, digest) for digest in named])
+        if pages:  # The record that names a new page may be in the next transaction.
+            db.executemany(_USE, [(segment, digest) for digest in pages])
+        if caches:
+            now = int(time.time() * 1000)
+            encoded = [(key, now, msgspec.json.encode(cache)) for key, cache in caches.items()]
+            db.executemany("INSERT OR REPLACE INTO memories VALUES (?, ?, ?)", encoded)
+        return segment
+
+    def _checkpoint_if_full(self, wait: bool) -> None:
+        """Measure the WAL, rather than count our own writes, since every process adds to it."""
+        self._settings = database.read_settings(self._db)
+        limit, is_done = self._settings.wal_bytes, True
+        self._db.execute(f"PRAGMA journal_size_limit = {limit}")
+        if self._must_checkpoint or database.wal_size(self.path) > limit:
+            if not wait:
+                raise Busy
+            with suppress(sqlite3.Error):  # The write that follows says what is wrong.
+                is_done = self._db.checkpoint()
+        self._must_checkpoint = False
+        self._bytes_until_check = _WAL_CHECK_BYTES if is_done else limit // 4
