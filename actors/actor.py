@@ -10,6 +10,7 @@ from trio.lowlevel import ParkingLot
 from mcpledger.actors import machine
 from mcpledger.actors.edge import Received
 from mcpledger.actors.effect_runner import EffectRunner, StartSlots, Work
+from mcpledger.actors.log_budget import Priority
 from mcpledger.actors.machine import discovery
 from mcpledger.actors.services import Caller, Services
 from mcpledger.events import effects, inputs
@@ -17,6 +18,8 @@ from mcpledger.events.kinds import Event
 from mcpledger.events.records import NO_EFFECTS, Record, encode
 
 _MAILBOX_MAX = 1_024  # Past this, the server's traffic waits. Commands and timers never do.
+_NEEDS_THE_SERVER = frozenset({inputs.Call, inputs.Start, inputs.Reconnect, inputs.Subscribe})
+_UNASKED = (inputs.AttemptInput, inputs.Tick, inputs.Authorized)  # Unless they answer a call.
 _STARTS_SOMETHING = (effects.Admit, effects.Open, effects.Send, effects.Listen, effects.Authorize)
 
 
@@ -35,6 +38,8 @@ class Actor:
         self._turns = 0
 
     def post(self, given: inputs.Input, payload: Any = None) -> None:
+        if type(given) in _NEEDS_THE_SERVER:
+            self.performer.throttle.release()
         self._mailbox.append((given, payload))
         if self._has_mail:
             self._has_mail.unpark_all()
@@ -54,6 +59,8 @@ class Actor:
 
     def refresh(self) -> None:
         """Somebody is reading the lists. Only a stale one is worth a record."""
+        if self.performer.budget.allows(Priority.HIGH):
+            self.performer.throttle.release()
         link = self.machine.link
         if link is not None and discovery.stale_kinds(link, self._journal.clock.mono_ms()):
             self.post(inputs.Refresh())
@@ -115,12 +122,17 @@ class Actor:
             stored = msgspec.Raw(encode(decided)) if decided else NO_EFFECTS
             body = self._captured(payload) if self._services.captures_bodies else None
             work.append((given, decided, payload))
-            self._append(Record(time, mono, self.name, given, tuple(events), stored, body))  # type: ignore[arg-type]
+            record = Record(time, mono, self.name, given, tuple(events), stored, body)  # type: ignore[arg-type]
+            self._append(
+                record, is_unasked=isinstance(given, _UNASKED) and effects.Answer not in map(type, decided)
+            )
         return work
 
-    def _append(self, record: Record) -> None:
+    def _append(self, record: Record, *, is_unasked: bool = False) -> None:
         try:
             self._journal.append(record)
+            if is_unasked:
+                self.performer.budget.charge(len(encode(record)))
         except Exception as bug:
             if not isinstance(record.input, inputs.HostFault):
                 self.performer.report(bug)

@@ -23,6 +23,7 @@ class Connection:
 
     def __init__(self, edge: Edge, machine: Machine, services: Services, is_http: bool) -> None:
         self.edge = edge
+        edge.answer_ping = self._answer_ping
         self.transport: Transport | None = None
         self.scope = trio.CancelScope()
         self.closed = trio.Event()
@@ -66,11 +67,20 @@ class Connection:
                 Outgoing(encoder.response(their_id, result, effect.error_code, effect.error), headers)
             )
 
+    def _answer_ping(self, their_id: Any) -> None:
+        link = self._machine.link_of(self.edge.attempt)
+        if link is not None and self.transport is not None:
+            self.transport.send(
+                Outgoing(encoder.response(their_id, {}, 0, ""), encoder.protocol_headers(link.revision))
+            )
+            self.transport.flush()
+
     def _request(self, send: effects.Send) -> Outgoing:
         caller = None if send.call is None else self._services.callers[send.call]
         headers = encoder.protocol_headers(send.revision, send.method) if self._is_http else {}
         if caller is not None:
             caller.reply = {}
+            self.edge.call_sent(caller.params)
             body = self._encoder.call(send, caller.params, caller.continuation, caller.meta)
             if self._is_http and send.revision in MODERN and caller.name:
                 headers |= encoder.call_headers(caller.name, self._mirrored_by(send, caller), caller.params)

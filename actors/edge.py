@@ -8,20 +8,26 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from mcpledger.actors.codec import decoder, encoder, facts, listings
 from mcpledger.actors.codec.facts import object_at, request_number, text_at
+from mcpledger.actors.log_budget import LogBudget, Priority
 from mcpledger.actors.machine.calls import INPUT_CAPABILITIES
-from mcpledger.actors.server_output import Coalescer, OutputRecorder, RateLimiters
+from mcpledger.actors.machine.diagnosis import hints_in
+from mcpledger.actors.payload_filter import PayloadFilter
+from mcpledger.actors.server_output import NoiseFilter, OutputRecorder
 from mcpledger.actors.services import Caller, Services
+from mcpledger.actors.throttle import Throttle
 from mcpledger.events import inputs
 from mcpledger.events.effects import Send
 from mcpledger.events.kinds import Event
 from mcpledger.events.kinds.lifecycle import ProcessEnded
+from mcpledger.events.pages import content_digest, encode_page
 from mcpledger.events.specs import Handle
 
-_UNASKED_BYTES = 128
-_KEYS_MAX = 1_000  # Distinct notifications within one window.
+_HANDSHAKE = ("initialize", "server/discover")
+_OVER_BUDGET = "the server has used up its budget in the log"
 _ANSWER = re.compile(rb'\A\{[^{]{0,80}"(result|error)"')
 _ENVELOPE = {"jsonrpc", "id", "error"}
 _CHANGES = {f"notifications/{topic}/list_changed" for topic in ("tools", "prompts", "resources")}
@@ -32,9 +38,12 @@ class Received(NamedTuple):
 
     message: dict[str, Any]
     data: bytes
+    unmasked: tuple[str, str] = ("", "")  # An error's text as it is logged, and as its caller gets it.
 
 
 class Mailbox(Protocol):
+    """Where a server's inputs and observed events go: its actor."""
+
     def post(self, given: inputs.Input, payload: Any = None) -> None: ...
 
     def observe(self, *events: Event) -> None: ...
@@ -42,12 +51,19 @@ class Mailbox(Protocol):
     async def room(self) -> None: ...
 
 
+class Intake(NamedTuple):
+    """What all connections to one server share on the way to its mailbox."""
+
+    mailbox: Mailbox
+    throttle: Throttle
+    budget: LogBudget
+    payloads: PayloadFilter
+
+
 class Edge:
     """The `Sink` of one attempt's transport."""
 
-    def __init__(
-        self, attempt: int, mailbox: Mailbox, services: Services, rations: RateLimiters, nursery: trio.Nursery
-    ) -> None:
+    def __init__(self, attempt: int, intake: Intake, services: Services, nursery: trio.Nursery) -> None:
         self.attempt = attempt
         self.awaited: dict[int, tuple[str, Caller | None]] = {}  # By request: its method and caller.
         self.cursors: dict[str, Any] = {}
@@ -55,18 +71,28 @@ class Edge:
         self.question_ids: dict[int, Any] = {}
         self.challenge = ""  # The last `WWW-Authenticate` header.
         self.token_ms: int | None = None
-        self.room = mailbox.room
-        self._post, self._observe = mailbox.post, mailbox.observe
+        self.answer_ping: Callable[[Any], None] = lambda _their_id: None  # Set by the connection.
+        self.room, self._observe = intake.mailbox.room, intake.mailbox.observe
+        self._post, self._budget, self._payloads = intake.throttle.post, intake.budget, intake.payloads
         self._services, self._limits = services, services.limits
         self._session = ""
-        self._unasked = rations.messages
-        self._questions = 0
+        self._questions = self._free_questions = 0
         self._their_ids: deque[int | None] = deque(maxlen=self._limits.questions_max)
-        self._coalescer = Coalescer(nursery)
-        self._chatter = OutputRecorder(
-            mailbox.observe, self._coalescer, rations.text, services.redactor, self._limits
+        self._noise_filter = NoiseFilter()
+        self._output = OutputRecorder(
+            self._observe,
+            nursery,
+            self._budget,
+            services.redactor,
+            self._payloads.mask,
+            self._limits.text_chars_max,
         )
-        self.stderr = self._chatter.stderr
+        self.stderr = self._output.stderr
+
+    def call_sent(self, params: bytes) -> None:
+        """The server may now quote these parameters, and make some requests whatever its budget."""
+        self._payloads.remember(params)
+        self._free_questions = self._limits.input_rounds_max
 
     def scrub(self, text: str) -> str:
         """Secrets go before the text is cut, or the cut could leave half of one."""
@@ -79,13 +105,13 @@ class Edge:
         self._post(inputs.Opened(self.attempt, pid, started, self.scrub(route), self.token_ms))
 
     def lost(self, cause: str, *, permanent: bool = False, exit_code: int | None = None) -> None:
-        self._chatter.flush()
-        self._post(
-            inputs.Lost(self.attempt, self.scrub(cause), permanent, exit_code, self._chatter.stderr_tail)
-        )
+        self._output.flush()
+        # The reason for which a server closes a connection is its own text. An exit's is ours.
+        cause = self.scrub(cause) if exit_code is not None else self._payloads.mask(self.scrub(cause))
+        self._post(inputs.Lost(self.attempt, cause, permanent, exit_code, self._output.stderr_tail()))
 
     def process_ended(self, pid: int, step: Literal["exit", "stdin", "term", "kill"]) -> None:
-        self._chatter.flush()
+        self._output.flush()
         self._observe(ProcessEnded(pid, step))
 
     def session_began(self, session: str) -> None:
@@ -112,7 +138,7 @@ class Edge:
         self._post(inputs.Broken(self.attempt, exchange, *about))
 
     def rejected(self, exchange: int | None, status: int, body: bytes, challenge: str = "") -> None:
-        self.awaited.pop(exchange or 0, None)
+        method, caller = self.awaited.pop(exchange or 0, ("", None))
         self.challenge = challenge or self.challenge
         try:
             message = decoder.decode(body, self._limits.nesting_max)
@@ -121,12 +147,34 @@ class Edge:
         error = object_at(message, "error")
         # Gateways have `error` objects of their own, and those say nothing of whether a call ran.
         is_rpc = type(error.get("code")) is int and (error["code"] < 0 or "jsonrpc" in message)
-        text = "" if is_rpc else " ".join(self.scrub(body.decode(errors="replace")).split())[:300]
-        rpc_error = facts.rpc_error(error, self.scrub) if is_rpc else None
-        given = inputs.Rejected(
-            self.attempt, exchange, status, text, rpc_error, facts.challenge(challenge, self.scrub)
+        rejected = partial(
+            inputs.Rejected, self.attempt, exchange, status, challenge=facts.challenge(challenge, self.scrub)
         )
-        self._post(given, Received(message if is_rpc else {}, body))
+        if is_rpc:
+            rpc_error, unmasked = self._rpc_error(error, method, caller)
+            self._post(rejected(error=rpc_error), Received(message, body, unmasked))
+        else:
+            text = " ".join(self.scrub(body.decode(errors="replace")).split())[:300]
+            masked, hints = self._mask(text, method, caller)
+            self._post(rejected(masked, hints=hints), Received({}, body, (masked, text)))
+
+    def _rpc_error(
+        self, error: Any, method: str, caller: Caller | None
+    ) -> tuple[inputs.RpcError, tuple[str, str]]:
+        exact = facts.rpc_error(error, self.scrub)
+        masked, hints = self._mask(exact.message, method, caller)
+        return replace(exact, message=masked, hints=hints), (masked, exact.message)
+
+    def _mask(
+        self, text: str, method: str, caller: Caller | None
+    ) -> tuple[str, tuple[inputs.Hint, ...] | None]:
+        """An error's text without payloads, and what the machine would have read from the whole text."""
+        if method in _HANDSHAKE:
+            return text, None
+        if caller is not None:
+            self._payloads.remember(caller.params)  # After a slow call, they may have been forgotten.
+        masked = self._payloads.mask(text)
+        return masked, None if masked == text else hints_in(text)
 
     def oversize(self, head: bytes, tail: bytes, exchange: int | None = None) -> None:
         cause = f"it sent a message over the limit of {self._limits.message_bytes_max} bytes"
@@ -134,7 +182,7 @@ class Edge:
 
     def message(self, data: bytes, exchange: int | None = None) -> bool:
         if b"{" not in data:
-            self._noise(data)
+            self._noise(data, exchange)
             return False
         try:
             value = decoder.decode(data, self._limits.nesting_max)
@@ -144,6 +192,8 @@ class Edge:
             return True
         except decoder.NotJson:
             return self._salvage(data, exchange)
+        if type(value) is dict and "jsonrpc" in value:
+            self._noise_filter.is_inside_json = False
         if type(value) is list and value and all(type(part) is dict for part in value):
             answers = [self._take(part, msgspec.json.encode(part), exchange) for part in value]
             return any(answers)
@@ -151,13 +201,11 @@ class Edge:
 
     def _take(self, message: Any, data: bytes, exchange: int | None) -> bool:
         if type(message) is not dict:
-            self._noise(data)
+            self._noise(data, exchange)
         elif isinstance(method := message.get("method"), str) and "result" not in message:
             if message.get("id") is None:
                 self._notified(method, Received(message, data))
-            elif not self._may_ask(method, message["id"]):
-                self._noise(data)
-            else:
+            elif self._may_ask(method, message["id"]):
                 self._questions += 1
                 self._their_ids.append(request_number(message["id"]))
                 self.question_ids[self._questions] = message["id"]
@@ -171,21 +219,34 @@ class Edge:
 
     def _may_ask(self, method: str, their_id: Any) -> bool:
         if method != "ping" and method == self.awaited.get(request_number(their_id) or 0, ("",))[0]:
-            return False  # Our own request, printed back.
-        is_for_a_call = method in INPUT_CAPABILITIES and any(caller for _, caller in self.awaited.values())
-        return is_for_a_call or self._unasked.take(_UNASKED_BYTES)
+            self._output.noise("the host's own request, printed back")
+            return False
+        if method in INPUT_CAPABILITIES and any(caller for _, caller in self.awaited.values()):
+            self._free_questions -= 1
+            if self._free_questions >= 0 or self._budget.allows(Priority.NORMAL):
+                return True
+        elif self._budget.take_message():
+            return True
+        elif method == "ping" and self._budget.take_message(None):
+            # It changes nothing, so it can do without a record. Unanswered, it could cost the connection.
+            self.answer_ping(their_id)
+            return False
+        self._output.noise(f"a request for {self.scrub(method)[:128]}, dropped: {_OVER_BUDGET}")
+        return False
 
     def _replied(self, message: dict[str, Any], data: bytes, exchange: int | None) -> bool:
         request, error = request_number(message.get("id")), message.get("error")
         if request is None and error is not None:
             request = exchange
         method, caller = self.awaited.pop(request or 0, ("", None))
-        if not method and not self._unasked.take(_UNASKED_BYTES):
-            self._noise(data)
+        if not method and not self._budget.take_message():
+            self._output.noise(f"a reply of {len(data)} bytes that nothing waits for")
             return False
         body, result = self._services.digester.handle(data), message.get("result")
+        unmasked = ("", "")
         if error is not None:
-            reply = inputs.Reply(self.attempt, request, body, facts.rpc_error(error, self.scrub))
+            rpc_error, unmasked = self._rpc_error(error, method, caller)
+            reply = inputs.Reply(self.attempt, request, body, rpc_error)
         elif not method:
             reply = inputs.Reply(self.attempt, request, body)
         elif invalid := facts.shape_error(method, result):
@@ -193,20 +254,18 @@ class Edge:
         else:
             assert isinstance(result, dict)
             reply = self._result(request, body, method, result, caller)
-        self._post(reply, Received(message, data))
+        self._post(reply, Received(message, data, unmasked))
         return exchange is not None and request == exchange
 
     def _result(
         self, request: int | None, body: Handle, method: str, result: dict[str, Any], caller: Caller | None
     ) -> inputs.Reply:
         if method == "tools/call" and result.get("resultType") != "input_required":
-            if self._coalescer:
-                self._coalescer.drop(request)
             return inputs.Reply(self.attempt, request, body, None, result.get("isError") is True)
         reply = partial(inputs.Reply, self.attempt, request, body)
         if caller is not None and result.get("resultType") == "input_required":
             return reply(needs=facts.needs(result, self.scrub))
-        if method in ("initialize", "server/discover"):
+        if method in _HANDSHAKE:
             session = self._services.digester.handle(self._session.encode()) if self._session else None
             instructions = self._services.redactor.redact(text_at(result, "instructions"))
             hello = facts.hello(
@@ -229,6 +288,11 @@ class Edge:
             handle = self._services.digester.handle(msgspec.json.encode(cursor))
             self.cursors[method] = cursor
         page = listings.page_of(method, entries, self._services.redactor.redact)
+        content = encode_page(page)
+        if not self._budget.take_page(content_digest(content), len(content)):
+            return reply(
+                flaw="its lists have used up their budget in the log. To fix: raise `unasked_bytes_per_day`"
+            )
         return reply(page=self._services.journal.keep_page(page), cursor=handle)
 
     def _notified(self, method: str, received: Received) -> None:
@@ -240,39 +304,34 @@ class Edge:
             _, caller = self.awaited.get(request or 0, ("", None))
             if caller is not None and caller.on_progress is not None:
                 caller.on_progress(params)
-            self._offer(request if caller else method, notified(request))
+            self._post(notified(request))
         elif method in _CHANGES:
-            self._offer((method, stream), notified(stream))
+            self._post(notified(stream))
         elif method == "notifications/subscriptions/acknowledged" and self.listened:
             declined = facts.declined(self.listened, params, self._services.redactor.redact)
-            self._offer((method, stream), notified(stream, declined=declined))
+            self._post(notified(stream, declined=declined))
         elif method == "notifications/resources/updated":
-            uri = self.scrub(text_at(params, "uri"))
-            self._offer((method, uri), notified(stream, uri))
+            self._post(notified(stream, self.scrub(text_at(params, "uri"))))
         elif method == "notifications/cancelled":
             self._cancelled(params.get("requestId"))
         elif method == "notifications/message":
             said = params.get("data")
             text = said if isinstance(said, str) else msgspec.json.encode(said).decode()
-            self._chatter.logged(self.scrub(text_at(params, "level"))[:16] or "info", self.scrub(text))
+            self._output.logged(self.scrub(text_at(params, "level"))[:16] or "info", self.scrub(text))
         elif method == "notifications/claude/channel":
-            self._post(notified(body=self._services.digester.handle(received.data)), received)
+            if self._budget.allows(Priority.NORMAL):
+                self._post(notified(body=self._services.digester.handle(received.data)), received)
+            else:
+                self._output.noise(f"a channel message, dropped: {_OVER_BUDGET}")
         elif method != "notifications/elicitation/complete":  # Known, but nothing waits for it.
-            self._chatter.noise(f"unknown notification {self.scrub(method)[:128]}")
-
-    def _offer(self, key: Any, notified: inputs.Notified) -> None:
-        if len(self._coalescer) < _KEYS_MAX or isinstance(key, int) or notified.method in _CHANGES:
-            self._coalescer.offer(key, partial(self._post, notified))
+            self._output.noise(f"unknown notification {self.scrub(method)[:128]}")
 
     def _cancelled(self, their_id: Any) -> None:
         question = next((number for number, asked in self.question_ids.items() if asked == their_id), None)
         if question is not None:
             self._post(inputs.Withdrawn(self.attempt, question))
         else:
-            self._offer(
-                "cancelled",
-                inputs.Notified(self.attempt, "notifications/cancelled", request_number(their_id)),
-            )
+            self._post(inputs.Notified(self.attempt, "notifications/cancelled", request_number(their_id)))
 
     def _salvage(self, data: bytes, exchange: int | None) -> bool:
         """Text printed without a newline lands in front of the next answer."""
@@ -282,7 +341,7 @@ class Edge:
         # A server that prints what it receives shows our own requests and responses, which are no answers.
         is_echo = bool(start) and (request in self._their_ids or not _ANSWER.search(text))
         if request is None or request not in self.awaited or is_echo:
-            self._noise(data)
+            self._noise(data, exchange)
             return False
         if start:
             self._noise(data[:start])
@@ -291,9 +350,17 @@ class Edge:
         return request == exchange
 
     def _unreadable(self, request: int | None, cause: str, kind: inputs.UnreadableKind) -> None:
-        self.awaited.pop(request or 0, None)
-        self._post(inputs.Unreadable(self.attempt, request, cause, kind))
+        self._noise_filter.is_inside_json = kind == "not-json"  # A raw newline may have cut it in two.
+        # One without an id costs the connection, and reconnections have a budget of their own.
+        if request is None or request in self.awaited or self._budget.take_message():
+            self.awaited.pop(request or 0, None)
+            self._post(inputs.Unreadable(self.attempt, request, cause, kind))
 
-    def _noise(self, data: bytes) -> None:
+    def _noise(self, data: bytes, exchange: int | None = None) -> None:
         if data.strip():
-            self._chatter.noise(self.scrub(data[: 16 * self._limits.text_chars_max].decode(errors="replace")))
+            text = self.scrub(data[: 16 * self._limits.text_chars_max].decode(errors="replace"))
+            if not self._services.captures_bodies:
+                # The body of a call's own HTTP response is its result, in whatever form.
+                _, caller = self.awaited.get(exchange or 0, ("", None))
+                text = self._noise_filter.sample(text, len(data), is_payload=caller is not None)
+            self._output.noise(text)

@@ -9,11 +9,13 @@ import trio
 from mcpledger.actors.codec.decoder import decode
 from mcpledger.actors.codec.facts import object_at, text_at, url_elicitations
 from mcpledger.actors.connection import Connection, WireEffect
-from mcpledger.actors.edge import Edge, Mailbox, Received
+from mcpledger.actors.edge import Edge, Intake, Mailbox, Received
 from mcpledger.actors.endpoint import Endpoint
+from mcpledger.actors.log_budget import LogBudget
 from mcpledger.actors.machine import Machine
-from mcpledger.actors.server_output import RateLimiter, RateLimiters
+from mcpledger.actors.payload_filter import PayloadFilter
 from mcpledger.actors.services import Caller, Refusal, ServerRequest, Services
+from mcpledger.actors.throttle import Throttle
 from mcpledger.actors.transports.base import Credentials, Wiring
 from mcpledger.actors.transports.channel import name_failure
 from mcpledger.events import effects, inputs
@@ -45,9 +47,11 @@ class EffectRunner:
         self._name, self._mailbox, self._machine = name, mailbox, machine
         self._services, self._slots, self._callers = services, slots, services.callers
         self._endpoint = Endpoint()
-        self._rations = RateLimiters(
-            *(RateLimiter(services.limits.chatter_bytes_per_minute) for _ in RateLimiters._fields)
+        self.budget = LogBudget(services.limits)
+        self.throttle = Throttle(
+            mailbox.post, machine, self.budget, lambda task: self.nursery.start_soon(task)
         )
+        self._payloads = PayloadFilter(is_enabled=not services.captures_bodies)
         self._kept: dict[str, bytes] = {}
         self._tasks: dict[Hashable, trio.CancelScope] = {}
         self._challenge = ""
@@ -84,13 +88,14 @@ class EffectRunner:
         if not self._machine.is_remote:
             await self.wait_closed()  # Its last process may still hold a port or a lock.
         async with self._slots.remote if self._machine.is_remote else self._slots.local:
-            self._mailbox.post(inputs.Begin(attempt, self._machine.spec))
+            self.throttle.post(inputs.Begin(attempt, self._machine.spec))
             await trio.sleep(_TURN_MAX_S)
 
     def _open(self, effect: effects.Open, _payload: Any) -> None:
         # A later input of the same batch may have ended the attempt, or changed the entry.
         if self._machine.link_of(effect.attempt) is not None:
-            edge = Edge(effect.attempt, self._mailbox, self._services, self._rations, self.nursery)
+            intake = Intake(self._mailbox, self.throttle, self.budget, self._payloads)
+            edge = Edge(effect.attempt, intake, self._services, self.nursery)
             connection = Connection(edge, self._machine, self._services, effect.wire == "http")
             wiring = Wiring(
                 self._name, self._machine.spec, self._endpoint, self.credentials, edge, self._services.limits
@@ -131,6 +136,10 @@ class EffectRunner:
             caller.reply = decode(self._kept[effect.kept], self._services.limits.nesting_max)
         elif type(payload) is Received:
             caller.reply = payload.message
+            if payload.unmasked[0]:
+                caller.answer = msgspec.structs.replace(
+                    effect, reason=effect.reason.replace(*payload.unmasked)
+                )
             if effect.keep:
                 self._kept[effect.keep] = payload.data
         if self._tasks:
@@ -161,6 +170,7 @@ class EffectRunner:
             )
             if method == "elicitation/create":
                 actions.append(str(answer.get("action")))
+            self._payloads.remember(msgspec.json.encode({"content": answer.get("content")}))
             return answer
 
         try:
@@ -202,7 +212,7 @@ class EffectRunner:
 
     async def _tick_at(self, deadline: float) -> None:
         await trio.sleep_until(deadline)
-        self._mailbox.post(inputs.Tick())
+        self.throttle.post(inputs.Tick())
 
     def _spawn(self, key: Hashable, work: Callable[..., Awaitable[None]], *args: Any) -> None:
         """Start a task in place of the last one with this key."""

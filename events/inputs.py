@@ -143,11 +143,16 @@ class Lost(AttemptInput, frozen=True, tag="lost"):
     stderr: str = ""
 
 
+# What an error's text says about the connection. It is stored only where a payload was masked in the text.
+Hint = Literal["dead-session", "session", "revision"]
+
+
 class RpcError(Value, frozen=True):
     code: int
     message: str = ""
     supported: tuple[str, ...] = ()  # Protocol revisions, if it names any.
     elicitations: int = 0  # How many URLs a person has to visit before the request is accepted (-32042).
+    hints: tuple[Hint, ...] | None = None
 
 
 class Handshake(Value, frozen=True):
@@ -191,6 +196,7 @@ class Rejected(AttemptInput, frozen=True, tag="rejected"):
     text: str = ""
     error: RpcError | None = None
     challenge: Challenge | None = None
+    hints: tuple[Hint, ...] | None = None  # Of `text`.
 
 
 class Accepted(AttemptInput, frozen=True, tag="accepted"):

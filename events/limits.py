@@ -24,6 +24,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     text_chars_max: int = 2 * KIB
     instructions_chars_max: int = 16 * KIB
     chatter_bytes_per_minute: int = 64 * KIB  # stderr, noise and log messages together.
+    unasked_bytes_per_day: int = 2 * MIB  # All that a server causes without a call. See `log_budget.py`.
     captured_bytes_max: int = MIB
 
     # Connecting.

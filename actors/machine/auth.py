@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from mcpledger.actors.machine import diagnosis, lifecycle, links, requests
+from mcpledger.actors.machine import diagnosis, lifecycle, links, read_cache, requests
 from mcpledger.actors.machine.state import Link, Machine, PendingRequest
 from mcpledger.actors.machine.transitions import BLOCKED, CONNECTING, enter
 from mcpledger.events.effects import Authorize
@@ -141,7 +141,7 @@ def _renewed(m: Machine, given: Authorized) -> None:
     else:
         m.events.append(CredentialsRenewed(given.detail))
         if m.link is not None and m.link.is_modern:  # What one token was shown is not kept for the next.
-            links.forget_reads(m, m.link)
+            read_cache.invalidate(m, m.link)
             links.outdate_lists(m, m.link, LIST_CAPABILITIES.values())
     if m.link is None and m.retry_at is None:
         links.queue_attempt(m)

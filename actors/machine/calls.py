@@ -1,6 +1,6 @@
 """A call, from its caller to exactly one end."""
 
-from mcpledger.actors.machine import auth, diagnosis, discovery, lifecycle, links, liveness, requests
+from mcpledger.actors.machine import auth, diagnosis, discovery, lifecycle, liveness, read_cache, requests
 from mcpledger.actors.machine.diagnosis import Ending
 from mcpledger.actors.machine.state import Link, Machine, OpenCall, PendingRequest
 from mcpledger.actors.machine.transitions import CONNECTING
@@ -118,7 +118,7 @@ def replied(m: Machine, link: Link, call: OpenCall, reply: Reply) -> None:
     elif reply.needs is not None:
         _continue_with_input(m, link, call, reply.needs)
     else:
-        _answer(m, call, reply.is_error, keep=_keep(m, link, call, reply) if reply.ttl_ms else "")
+        _answer(m, call, reply.is_error, keep=read_cache.add(m, link, call, reply) if reply.ttl_ms else "")
 
 
 def ended_badly(m: Machine, link: Link, request: PendingRequest, ending: Ending) -> None:
@@ -190,7 +190,7 @@ def _send(m: Machine, link: Link, call: OpenCall) -> None:
                 m, call, "it is no longer offered" if tool is None else "its definition changed"
             )
             return
-    elif asked.method == "resources/read" and link.reads.get(asked.params.digest, ("", 0))[1] > m.now:
+    elif read_cache.has(m, link, asked):
         _answer(m, call, kept=asked.params.digest)
         return
     call.attempt, link.used_at = link.attempt, m.now
@@ -251,15 +251,3 @@ def _ask_for_input(m: Machine, link: Link, call: OpenCall, methods: tuple[str, .
     requests.pause(m, call)
     m.events.append(InputRequested(methods, call.asked.call))
     m.effects.append(RunCallback(link.attempt, call=call.asked.call))
-
-
-def _keep(m: Machine, link: Link, call: OpenCall, reply: Reply) -> str:
-    asked = call.asked
-    is_keepable = asked.method == "resources/read" and not call.rounds and link is m.link
-    if not is_keepable or reply.body.size > m.limits.cached_read_bytes_max:
-        return ""
-    link.reads.pop(asked.params.digest, None)
-    if len(link.reads) >= m.limits.cached_reads_max:
-        links.forget_reads(m, link, next(iter(link.reads.values()))[0])
-    link.reads[asked.params.digest] = (asked.name, m.now + reply.ttl_ms)
-    return asked.params.digest

@@ -3,7 +3,7 @@
 import re
 
 from mcpledger.actors.machine.state import Link
-from mcpledger.events.inputs import Broken, Rejected, Reply, RpcError, Unreadable
+from mcpledger.events.inputs import Broken, Hint, Rejected, Reply, RpcError, Unreadable
 
 METHOD_NOT_FOUND = -32601
 INTERNAL_ERROR = -32603
@@ -14,18 +14,26 @@ URL_ELICITATION_REQUIRED = -32042
 
 Ending = Reply | Rejected | Broken | Unreadable  # The ways in which a request ends.
 
-_DEAD_SESSION = re.compile(
-    r"(?i)\bsession(\W?id)?\b.{0,80}\b(not found|expired|invalid|unknown|terminated|does not exist)"
-    r"|\b(no valid|no such|invalid|unknown|expired|missing)\W+(mcp\W)?session"
-)
-_NAMES_SESSION = re.compile(r"(?i)session|not initiali[sz]ed")
-_FROM_A_HANDLER = (
-    METHOD_NOT_FOUND,
-    -32602,
-    INTERNAL_ERROR,
-    -32002,
-)  # The request got past the session's check.
-_ERA_CHANGE = re.compile(r"(?i)session|protocol.version")
+_HINTS: dict[Hint, re.Pattern[str]] = {
+    "dead-session": re.compile(
+        r"(?i)\bsession(\W?id)?\b.{0,80}\b(not found|expired|invalid|unknown|terminated|does not exist)"
+        r"|\b(no valid|no such|invalid|unknown|expired|missing)\W+(mcp\W)?session"
+    ),
+    "session": re.compile(r"(?i)session|not initiali[sz]ed"),
+    "revision": re.compile(r"(?i)session|protocol.version"),
+}
+# With these codes, the request got past the check of its session.
+_FROM_A_HANDLER = (METHOD_NOT_FOUND, -32602, INTERNAL_ERROR, -32002)
+
+
+def hints_in(text: str) -> tuple[Hint, ...]:
+    return tuple(hint for hint, pattern in _HINTS.items() if pattern.search(text))
+
+
+def hints_of(ending: Ending) -> tuple[Hint, ...]:
+    error = error_of(ending)
+    stored = error.hints if error else ending.hints if isinstance(ending, Rejected) else None
+    return hints_in(wording_of(ending)) if stored is None else stored
 
 
 def error_of(ending: Ending) -> RpcError | None:
@@ -61,7 +69,7 @@ def is_refused_for_session(link: Link, ending: Ending) -> bool:
     status = status_of(ending)
     if not link.has_session or code_of(ending) in _FROM_A_HANDLER:
         return False
-    return status in (404, 410) or (status == 400 and bool(_NAMES_SESSION.search(wording_of(ending))))
+    return status in (404, 410) or (status == 400 and "session" in hints_of(ending))
 
 
 def is_turned_away(ending: Ending) -> bool:
@@ -75,7 +83,7 @@ def hints_at_dead_session(link: Link, ending: Ending) -> bool:
     if not link.has_session or error is None:
         return False
     is_plausible = status_of(ending) >= 400 or error.code == -32600 or -32019 <= error.code <= -32000
-    return is_plausible and bool(_DEAD_SESSION.search(error.message))
+    return is_plausible and "dead-session" in hints_of(ending)
 
 
 def is_refused_for_revision(link: Link, ending: Ending) -> bool:
@@ -85,7 +93,7 @@ def is_refused_for_revision(link: Link, ending: Ending) -> bool:
         # Before the modern era this code was free, and a tool that has run may use it for anything.
         return status_of(ending) == 400 or (bool(error.supported) and link.revision not in error.supported)
     is_plain_400 = status_of(ending) == 400 and code_of(ending) in (None, -32000, -32600)
-    return link.is_modern and is_plain_400 and bool(_ERA_CHANGE.search(wording_of(ending)))
+    return link.is_modern and is_plain_400 and "revision" in hints_of(ending)
 
 
 def is_refused_for_headers(link: Link, ending: Ending) -> bool:

@@ -4,11 +4,10 @@ from collections.abc import Collection
 
 import msgspec
 
-from mcpledger.actors.machine import requests
+from mcpledger.actors.machine import read_cache, requests
 from mcpledger.actors.machine.state import Link, Machine
-from mcpledger.events.effects import Admit, Close, Dismiss, Forget
+from mcpledger.events.effects import Admit, Close, Dismiss
 from mcpledger.events.inputs import Begin, Renewals, Waiting
-from mcpledger.events.names import is_within
 from mcpledger.events.specs import LIST_CAPABILITIES
 
 
@@ -87,15 +86,8 @@ def outdate_lists(m: Machine, link: Link, topics: Collection[str]) -> None:
             fetch.stale_at = m.now
 
 
-def forget_reads(m: Machine, link: Link, uri: str | None = None) -> None:
-    """Those of one URI and of what it is a part of, or all."""
-    for key in [key for key, (kept, _) in link.reads.items() if uri is None or is_within(uri, kept)]:
-        del link.reads[key]
-        m.effects.append(Forget(key))
-
-
 def _leave(m: Machine) -> None:
     link, m.link = m.link, None
     if link is not None:
-        forget_reads(m, link)
+        read_cache.invalidate(m, link)
         link.check_stage = 0

@@ -8,10 +8,10 @@ from mcpledger.actors.machine import (
     diagnosis,
     discovery,
     lifecycle,
-    links,
     liveness,
     negotiation,
     notifications,
+    read_cache,
     requests,
 )
 from mcpledger.actors.machine.diagnosis import Ending
@@ -95,10 +95,10 @@ def notified(m: Machine, link: Link, given: Notified) -> None:
     elif news == "list_changed":
         discovery.changed(m, link, topic)
         if topic == "resources":
-            links.forget_reads(m, link)
+            read_cache.invalidate(m, link)
     elif (topic, news) == ("resources", "updated"):
         m.events.append(ResourceUpdated(given.uri))
-        links.forget_reads(m, link, given.uri)
+        read_cache.invalidate(m, link, given.uri)
     elif request is not None and request.purpose == "listen" and news == "acknowledged":
         notifications.decline(m, link, given.declined, "the server did not agree to it")
         _stream_opened(m, link)
@@ -116,7 +116,7 @@ def lost(m: Machine, link: Link, given: Lost) -> None:
 
 def _stream_opened(m: Machine, link: Link) -> None:
     if notifications.stream_opened(m, link):
-        links.forget_reads(m, link)
+        read_cache.invalidate(m, link)
         for topic in notifications.TOPICS:
             if link.declares(f"{topic}.listChanged"):
                 discovery.changed(m, link, topic)

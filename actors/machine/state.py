@@ -48,6 +48,7 @@ class OpenCall(Struct, omit_defaults=True, gc=False):
     rounds: int = 0
     url_refusal: str = ""  # The text of error -32042, while a person is asked to visit its URLs.
     urls_visited: bool = False
+    is_outdated: bool = False  # Its resource changed while it was in flight, so its result is not cached.
 
 
 class Fetch(Struct, omit_defaults=True):

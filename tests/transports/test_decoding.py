@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mcpledger.actors.codec import decoder, facts
-from mcpledger.actors.edge import Edge
-from mcpledger.actors.server_output import RateLimiter, RateLimiters
+from mcpledger.actors.edge import Edge, Intake
+from mcpledger.actors.log_budget import LogBudget
+from mcpledger.actors.payload_filter import PayloadFilter
 from mcpledger.actors.services import Caller
 from mcpledger.events import inputs, records
 from mcpledger.events.kinds import tag_of
@@ -129,8 +130,11 @@ class Recorder:
         redactor = Redactor(digester)
         redactor.learn(["the-secret-value"])
         journal = SimpleNamespace(keep_page=lambda page: str(len(records.encode(page))))
-        services = SimpleNamespace(limits=Limits(), digester=digester, redactor=redactor, journal=journal)
-        self.edge = Edge(1, self, services, RateLimiters(RateLimiter(10**9), RateLimiter(10**9)), nursery)
+        services = SimpleNamespace(
+            limits=Limits(), digester=digester, redactor=redactor, journal=journal, captures_bodies=False
+        )
+        budget = LogBudget(Limits(chatter_bytes_per_minute=10**9))
+        self.edge = Edge(1, Intake(self, self, budget, PayloadFilter()), services, nursery)
 
     def post(self, given, _payload=None, events=()):
         stored = records.encode(records.Record(0, 0, "s", given, events))
