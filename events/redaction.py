@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 from blake3 import blake3
 
@@ -113,15 +113,15 @@ def _spellings(secret: str) -> set[str]:
     parts = {*secret.splitlines(), *re.findall(r"=([^;,\s]+)", secret)}  # Also a cookie's values.
     texts = {text for text in wholes if len(text) >= _SECRET_CHARS_MIN}
     texts |= {text for text in parts if len(text) >= _DISTINCT_CHARS_MIN}
-    return {
-        spelling
-        for text in texts
-        for spelling in (
-            text,
-            repr(text)[1:-1],
-            json.dumps(text)[1:-1],
-            json.dumps(text)[1:-1].replace("/", "\\/"),
-            json.dumps(text, ensure_ascii=False)[1:-1],
-            quote(text, safe="", errors="replace"),
-        )
-    }
+    for _ in range(2):  # An escaped text is often quoted again, inside a log message's JSON.
+        texts |= {escaped for text in texts for escaped in _escapes(text)}
+    return texts
+
+
+def _escapes(text: str) -> tuple[str, ...]:
+    in_json = json.dumps(text)[1:-1]
+    return (
+        *(in_json, in_json.replace("/", "\\/"), json.dumps(text, ensure_ascii=False)[1:-1]),
+        *(repr(text)[1:-1], repr(f'"{text}')[2:-1]),  # A repr escapes ' only if the text also holds ".
+        *(quote(text, safe="", errors="replace"), quote_plus(text, errors="replace")),
+    )

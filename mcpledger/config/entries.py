@@ -25,6 +25,7 @@ _TYPES = {re.sub("-", "", name): name for name in WIRES} | {
 }
 _ONLY_KEYS = ("allowedTools", "includeTools", "enabledTools", "enabled_tools", "tools")
 _EXCEPT_KEYS = ("disabledTools", "disallowedTools", "excludeTools", "blockedTools", "disabled_tools")
+_RESTRICTING_KEYS = (*_ONLY_KEYS[:-1], *_EXCEPT_KEYS, "disabled")
 _GRANT_KEYS = ("autoApprove", "alwaysAllow", "trust")
 _REMARK = re.compile(
     r"[_$/#].*|name|title|description|comments?|notes?|remarks?|icons?|version|gallery", re.DOTALL
@@ -260,6 +261,10 @@ class _Fields:
             if key in _GRANT_KEYS:
                 if value:
                     self.warn(f"{key} is ignored: only permission rules allow tools")
+            elif close := difflib.get_close_matches(str(key), _RESTRICTING_KEYS, 1, 0.85):
+                raise BadEntry(
+                    f"the key {key!r} is unknown, so it would restrict nothing", f"write {close[0]!r}"
+                )
             elif close := difflib.get_close_matches(str(key), self._known, 1, 0.8):
                 self.warn(f"the key {key!r} is ignored; did you mean {close[0]!r}?")
             elif "tool" in str(key).lower():

@@ -56,6 +56,7 @@ def test_a_stream_is_redacted_the_same_however_it_is_cut(parts, size):
         "second-line",
         r"p@ss \"word\"\/1",
         "cookie-value",
+        r"p@ss \\\"word\\\"/1",
     ],
 )
 def test_a_secret_is_found_in_the_forms_in_which_servers_echo_it(echo):
