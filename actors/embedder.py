@@ -11,23 +11,23 @@ Args = TypeVarTuple("Args")
 
 
 class CallersLoop:
-    """For a Trio program, the host's own loop. `mcpledger.aio` and `mcpledger.sync` put another here."""
+    """The embedder's event loop. Under Trio it is the host's own; `aio` and `sync` supply other kinds."""
 
     async def run(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-        """Await an async function there. Cancelling this cancels it."""
+        """Await an async function on the embedder's loop. Cancellation reaches it."""
         return await function(*args)
 
     async def consult(self, callback: Callable[[*Args], Awaitable[T] | T], *args: *Args) -> T:
-        """As `run`, for a callback that may also be a plain function."""
+        """Like `run`, for a callback that may also be a plain function."""
         result = callback(*args)
         return await result if inspect.isawaitable(result) else result
 
     def soon(self, function: Callable[[*Args], object], *args: *Args) -> None:
-        """Call a function there without waiting, after those given earlier. It must not block or raise."""
+        """Schedule a function on the embedder's loop, in order. It must not block or raise."""
         function(*args)
 
-    async def back(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-        """For code that runs there: await an async function on the host's loop."""
+    async def run_on_host(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
+        """From the embedder's loop, await an async function on the host's loop."""
         return await function(*args)
 
 
@@ -35,5 +35,5 @@ CALLERS_LOOP = RunVar("callers_loop", CallersLoop())
 
 
 def callers_loop() -> CallersLoop:
-    """Ask on the host's loop. The answer can then be used on either side."""
+    """Return the embedder's loop. Call this on the host's loop; the result works on either."""
     return CALLERS_LOOP.get()

@@ -9,16 +9,16 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 from mcpledger.host.host import Host as TrioHost
 from mcpledger.host.options import HostOptions, check_names
-from mcpledger.loops.asyncio_loop import AsyncioLoop, settle, soon_on
+from mcpledger.loops.asyncio_loop import AsyncioLoop, call_soon, complete
 from mcpledger.loops.thread import HostThread
 from mcpledger.loops.wrapper import (
     HostLifetime,
     HostWrapper,
-    Relay,
+    IteratorProxy,
     ToolboxWrapper,
     Wrapper,
-    faced,
     reroute_progress,
+    wrapping,
 )
 from mcpledger.toolbox.toolbox import Toolbox as TrioToolbox
 
@@ -33,26 +33,27 @@ def _awaited(
     method: Callable[Concatenate[Inner, P], Awaitable[T]],
 ) -> Callable[Concatenate[Wrapper[Inner], P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
-    async def crossing(face: Wrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if kwargs:
-            reroute_progress(kwargs, functools.partial(soon_on, asyncio.get_running_loop()))
-        return await face._thread.callers_loop.back(functools.partial(method, face._inner, *args, **kwargs))
+    async def forward(self: Wrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        reroute_progress(kwargs, functools.partial(call_soon, asyncio.get_running_loop()))
+        return await self._thread.callers_loop.run_on_host(
+            functools.partial(method, self._inner, *args, **kwargs)
+        )
 
-    return crossing
+    return forward
 
 
 def _iterated(
     method: Callable[Concatenate[TrioHost, P], AsyncIterator[T]], *, consumes: bool = False
 ) -> Callable[Concatenate[HostWrapper, P], AsyncGenerator[T, None]]:
     @functools.wraps(method)
-    async def crossing(face: HostWrapper, /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[T, None]:
-        source = method(face._inner, *args, **kwargs)
-        with closing(Relay(face._thread, source, face._unclaimed if consumes else deque())) as relay:
-            while await face._thread.callers_loop.back(relay.fetch):
-                for item in relay.claim():
+    async def forward(self: HostWrapper, /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[T, None]:
+        source = method(self._inner, *args, **kwargs)
+        with closing(IteratorProxy(self._thread, source, self._unclaimed if consumes else deque())) as proxy:
+            while await self._thread.callers_loop.run_on_host(proxy.fetch):
+                for item in proxy.claim():
                     yield item
 
-    return crossing
+    return forward
 
 
 class Toolbox(ToolboxWrapper):
@@ -84,7 +85,7 @@ class Host(HostWrapper):
     logout = _awaited(TrioHost.logout)
     events = _iterated(TrioHost.events)
     channel_messages = _iterated(TrioHost.channel_messages, consumes=True)
-    toolbox = faced(TrioHost.toolbox, Toolbox)
+    toolbox = wrapping(TrioHost.toolbox, Toolbox)
 
 
 def open_host(**options: Unpack[HostOptions]) -> AbstractAsyncContextManager[Host]:
@@ -97,19 +98,19 @@ def open_host(**options: Unpack[HostOptions]) -> AbstractAsyncContextManager[Hos
 async def _opened(options: HostOptions) -> AsyncIterator[Host]:
     loop = asyncio.get_running_loop()
     thread = HostThread()
-    side = thread.callers_loop = AsyncioLoop(loop, thread)
+    callers_loop = thread.callers_loop = AsyncioLoop(loop, thread)
     opening = loop.create_future()
-    life = HostLifetime(thread, options, functools.partial(soon_on, loop, settle, opening))
-    thread.submit(life.job)
+    lifetime = HostLifetime(thread, options, functools.partial(call_soon, loop, complete, opening))
+    thread.submit(lifetime.job)
     try:
         yield Host(await opening, thread)
     finally:
-        await _despite_cancellation(asyncio.wrap_future(life.close()))
-        await side.let_tasks_end()
+        await _despite_cancellation(asyncio.wrap_future(lifetime.close()))
+        await callers_loop.wait_for_cancelled_tasks()
 
 
 async def _despite_cancellation(future: "asyncio.Future[None]") -> None:
-    """Servers must have ended before the block is left, so a cancellation takes effect afterwards."""
+    """Wait for the future, and only then raise a cancellation: servers must end before the block is left."""
     cancellation = None
     while not future.done():
         try:

@@ -13,11 +13,11 @@ from mcpledger.loops.thread import HostThread
 from mcpledger.loops.wrapper import (
     HostLifetime,
     HostWrapper,
-    Relay,
+    IteratorProxy,
     ToolboxWrapper,
     Wrapper,
-    faced,
     reroute_progress,
+    wrapping,
 )
 from mcpledger.toolbox.toolbox import Toolbox as TrioToolbox
 
@@ -32,25 +32,25 @@ def _blocking(
     method: Callable[Concatenate[Inner, P], Awaitable[T]],
 ) -> Callable[Concatenate[Wrapper[Inner], P], T]:
     @functools.wraps(method)
-    def crossing(face: Wrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        waiter = Waiter(face._thread)
+    def forward(self: Wrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        waiter = Waiter(self._thread)
         reroute_progress(kwargs, waiter.soon)
-        return waiter.run(functools.partial(method, face._inner, *args, **kwargs))
+        return waiter.run(functools.partial(method, self._inner, *args, **kwargs))
 
-    return crossing
+    return forward
 
 
 def _iterated(
     method: Callable[Concatenate[TrioHost, P], AsyncIterator[T]], *, consumes: bool = False
 ) -> Callable[Concatenate[HostWrapper, P], Generator[T, None, None]]:
     @functools.wraps(method)
-    def crossing(face: HostWrapper, /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
-        source = method(face._inner, *args, **kwargs)
-        with closing(Relay(face._thread, source, face._unclaimed if consumes else deque())) as relay:
-            while Waiter(face._thread).run(relay.fetch):
-                yield from relay.claim()
+    def forward(self: HostWrapper, /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
+        source = method(self._inner, *args, **kwargs)
+        with closing(IteratorProxy(self._thread, source, self._unclaimed if consumes else deque())) as proxy:
+            while Waiter(self._thread).run(proxy.fetch):
+                yield from proxy.claim()
 
-    return crossing
+    return forward
 
 
 class Toolbox(ToolboxWrapper):
@@ -82,7 +82,7 @@ class Host(HostWrapper):
     logout = _blocking(TrioHost.logout)
     events = _iterated(TrioHost.events)
     channel_messages = _iterated(TrioHost.channel_messages, consumes=True)
-    toolbox = faced(TrioHost.toolbox, Toolbox)
+    toolbox = wrapping(TrioHost.toolbox, Toolbox)
 
 
 def open_host(**options: Unpack[HostOptions]) -> AbstractContextManager[Host]:
@@ -94,11 +94,11 @@ def open_host(**options: Unpack[HostOptions]) -> AbstractContextManager[Host]:
 @contextmanager
 def _opened(options: HostOptions) -> Iterator[Host]:
     thread = HostThread()
-    side = thread.callers_loop = NoLoop(thread)
+    callers_loop = thread.callers_loop = NoLoop(thread)
     waiter = Waiter(thread)
-    life = HostLifetime(thread, options, waiter.deliver)
+    lifetime = HostLifetime(thread, options, waiter.deliver)
     try:
-        yield Host(waiter.wait_for(life.job), thread)
+        yield Host(waiter.wait_for(lifetime.job), thread)
     finally:
-        with closing(side):
-            life.close_and_wait()
+        with closing(callers_loop):
+            lifetime.close_and_wait()

@@ -60,7 +60,7 @@ class ChannelTransport(Transport):
     async def _hold(self, scope: trio.CancelScope) -> None:
         async def use_channel() -> None:
             async with self._connect() as channel:
-                await self._callers.back(self._carry, channel)
+                await self._callers.run_on_host(self._carry, channel)
 
         with scope:
             try:

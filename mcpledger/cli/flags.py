@@ -40,8 +40,6 @@ Log = Annotated[
 LogFile = Annotated[
     str | None, typer.Option("--log", metavar="PATH", help="Another log's file than this project's.")
 ]
-# For commands that have no use for it, so that a script can pass the same `--log` to each.
-IgnoredLog = Annotated[str | None, typer.Option("--log", hidden=True)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Capture = Annotated[bool, typer.Option("--capture-full", help="Store arguments and results in the log too.")]
 Servers = Annotated[

@@ -4,12 +4,16 @@ import trio
 
 
 class _InheritProtection(trio.abc.Instrument):
-    """Trio protects a system task but not its children, some of which no decorator of ours can reach."""
+    """Extends a system task's protection from Ctrl-C to its descendants, including those of libraries.
+
+    Trio's public decorator protects a function everywhere, not one task, so this sets a private attribute.
+    tests/faults/test_embedding.py fails if Trio stops honouring it.
+    """
 
     def task_spawned(self, task: trio.lowlevel.Task) -> None:
         parent = task.parent_nursery and task.parent_nursery.parent_task
         # Trio's own first task is protected too, and is the parent of the main task.
-        if parent and parent.parent_nursery is not None and getattr(parent, "_ki_protected", False):
+        if parent and parent.parent_nursery is not None and parent._ki_protected:
             task._ki_protected = True
 
 

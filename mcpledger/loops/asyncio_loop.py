@@ -1,8 +1,7 @@
-"""The crossing between an asyncio loop and a host's thread, in both directions."""
+"""Calls between an asyncio loop and a host's thread, in both directions."""
 
 import asyncio
 import concurrent.futures
-from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -11,35 +10,28 @@ from typing import Any, TypeVar, TypeVarTuple
 import trio
 
 from mcpledger.actors.embedder import CallersLoop
-from mcpledger.loops.jobs import Job
-from mcpledger.loops.thread import HostThread
+from mcpledger.loops.thread import HostThread, Job
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-CLEAN_UP_S = 2  # For a cancelled callback, once its host has closed.
-
-
-Outcome = tuple["asyncio.Future[Any]", Any, BaseException | None]
+CLEAN_UP_S = 2  # How long a cancelled callback may take to finish once its host has closed.
 
 
 class AsyncioLoop(CallersLoop):
-    """Each side wakes the other once a turn of its loop, since every wake-up hands over Python's lock."""
+    """Runs the embedder's code on an asyncio loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, thread: HostThread) -> None:
         self._loop, self._thread = loop, thread
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._outcomes: deque[Outcome] = deque()
-        self._jobs = 0
-        self._waker: asyncio.AbstractEventLoop | None = None
-        thread.after_each_turn = self._hand_over
 
     async def run(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-        errand = self._tracked(function, *args)
+        coroutine = self._run_tracked(function, *args)
         try:
-            future = asyncio.run_coroutine_threadsafe(errand, self._loop)
+            # The new task gets a copy of this one's context variables.
+            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         except RuntimeError:
-            errand.close()
+            coroutine.close()
             raise
         await wait_on_trio(future)
         return result_of(future)
@@ -48,50 +40,25 @@ class AsyncioLoop(CallersLoop):
         return await self.run(super().consult, callback, *args)
 
     def soon(self, function: Callable[[*Args], object], *args: *Args) -> None:
-        soon_on(self._loop, function, *args)
+        call_soon(self._loop, function, *args)
 
-    async def back(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
+    async def run_on_host(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         loop = asyncio.get_running_loop()
         future: asyncio.Future[T] = loop.create_future()
-        job = Job(partial(function, *args), partial(self._keep, future))
-        if self._jobs:
-            self._thread.enqueue(job)
-            if self._waker is not loop:  # One wake-up takes all the jobs of this turn along.
-                self._waker = loop
-                loop.call_soon(self._wake)
-        else:
-            self._thread.submit(job)
-        self._jobs += 1
+        job = Job(partial(function, *args), partial(call_soon, loop, complete, future))
+        self._thread.submit(job)
         try:
             return await future
         except asyncio.CancelledError:
             job.cancel()
             raise
-        finally:
-            self._jobs -= 1
 
-    async def let_tasks_end(self) -> None:
-        """The host never waits for a task that it has cancelled, since this loop might be blocked or gone."""
+    async def wait_for_cancelled_tasks(self) -> None:
+        """Let cancelled callbacks finish. The host itself does not wait, since this loop may be blocked."""
         if tasks := self._tasks - {asyncio.current_task()}:
             await asyncio.wait(tasks, timeout=CLEAN_UP_S)
 
-    def _wake(self) -> None:
-        self._waker = None
-        self._thread.wake()
-
-    def _keep(self, future: "asyncio.Future[Any]", result: Any, error: BaseException | None) -> None:
-        self._outcomes.append((future, result, error))
-
-    def _hand_over(self) -> None:
-        if self._outcomes:
-            by_loop = defaultdict(list)
-            with suppress(IndexError):
-                while outcome := self._outcomes.popleft():
-                    by_loop[outcome[0].get_loop()].append(outcome)
-            for loop, outcomes in by_loop.items():
-                soon_on(loop, _settle_all, outcomes)
-
-    async def _tracked(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
+    async def _run_tracked(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         task = asyncio.current_task()
         assert task is not None
         self._tasks.add(task)
@@ -103,17 +70,12 @@ class AsyncioLoop(CallersLoop):
             self._tasks.discard(task)
 
 
-def soon_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:
+def call_soon(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:
     with suppress(RuntimeError):  # The loop is closed, so nobody is waiting.
         loop.call_soon_threadsafe(function, *args)
 
 
-def _settle_all(outcomes: list[Outcome]) -> None:
-    for outcome in outcomes:
-        settle(*outcome)
-
-
-def settle(future: "asyncio.Future[Any]", result: Any, error: BaseException | None) -> None:
+def complete(future: "asyncio.Future[Any]", result: Any, error: BaseException | None) -> None:
     if future.done():
         return
     if error is None:
@@ -123,6 +85,7 @@ def settle(future: "asyncio.Future[Any]", result: Any, error: BaseException | No
 
 
 async def wait_on_trio(future: "concurrent.futures.Future[Any]") -> None:
+    """Wait for a future in a Trio task. Cancelling the task cancels the future."""
     is_done, token = trio.Event(), trio.lowlevel.current_trio_token()
 
     def wake(_future: object) -> None:
@@ -137,7 +100,7 @@ async def wait_on_trio(future: "concurrent.futures.Future[Any]") -> None:
 
 
 def result_of(future: "concurrent.futures.Future[T]") -> T:
-    """Whatever ends the embedder's code is an ordinary failure to the host."""
+    """Return the result of the embedder's code. However it failed, the host sees an ordinary exception."""
     if future.cancelled():
         raise RuntimeError("it was cancelled")
     error = future.exception()

@@ -1,4 +1,4 @@
-"""The crossing between threads that have no event loop and a host's thread."""
+"""Calls between threads that have no event loop and a host's thread, in both directions."""
 
 import asyncio
 import contextvars
@@ -12,8 +12,7 @@ from typing import Any, TypeVar, TypeVarTuple, cast
 
 from mcpledger.actors.embedder import CallersLoop
 from mcpledger.loops.asyncio_loop import CLEAN_UP_S, AsyncioLoop, result_of, wait_on_trio
-from mcpledger.loops.jobs import Job
-from mcpledger.loops.thread import HostThread
+from mcpledger.loops.thread import HostThread, Job
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -24,47 +23,47 @@ class Waiter:
 
     def __init__(self, thread: HostThread) -> None:
         self._thread = thread
-        self._errands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._callbacks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._outcome: tuple[Any, BaseException | None] | None = None
         self._lock = threading.Lock()
         self._has_left = False
-        self._consultations: list[Future[Any]] = []
+        self._futures: list[Future[Any]] = []
 
     def deliver(self, result: Any, error: BaseException | None) -> None:
         self.soon(setattr, self, "_outcome", (result, error))
 
     def soon(self, function: Callable[[*Args], object], *args: *Args) -> None:
         if not self._has_left:
-            self._errands.put(partial(function, *args))
+            self._callbacks.put(partial(function, *args))
 
     def consult(self, callback: Callable[[], T]) -> "Future[T]":
-        """The future is cancelled if this thread stops waiting before it gets to the callback."""
+        """Run a callback in the waiting thread. The future is cancelled if the thread stops waiting first."""
         future: Future[T] = Future()
         with self._lock:
             if self._has_left:
                 future.cancel()
             else:
-                self._consultations.append(future)
-                self.soon(_fulfil, future, callback)
+                self._futures.append(future)
+                self.soon(_run_into, future, callback)
         return future
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
         return cast(T, self.wait_for(Job(work, self.deliver)))
 
     def wait_for(self, job: Job) -> Any:
-        """Ctrl-C cancels the job."""
+        """Submit a job and return its result. Ctrl-C cancels it."""
         job.context.run(_WAITER.set, self)
         try:
             self._thread.submit(job)
             while self._outcome is None:
-                self._errands.get()()
+                self._callbacks.get()()
         except BaseException:
             job.cancel()
             raise
         finally:
             with self._lock:
                 self._has_left = True
-            for future in self._consultations:
+            for future in self._futures:
                 future.cancel()
         result, error = self._outcome
         if error is not None:
@@ -76,14 +75,14 @@ _WAITER: contextvars.ContextVar[Waiter | None] = contextvars.ContextVar("waiter"
 
 
 class NoLoop(CallersLoop):
-    """Async callbacks and in-process servers get an asyncio loop, started when the first one needs it."""
+    """Runs a blocking program's callbacks. Async code gets an asyncio loop, started when first needed."""
 
     def __init__(self, thread: HostThread) -> None:
         self._thread = thread
         self._stop: Callable[[], object] | None = None
 
     async def run(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-        return await self._spare.run(function, *args)
+        return await self._asyncio_loop.run(function, *args)
 
     async def consult(self, callback: Callable[[*Args], Awaitable[T] | T], *args: *Args) -> T:
         if inspect.iscoroutinefunction(callback):
@@ -92,32 +91,32 @@ class NoLoop(CallersLoop):
         return await self.run(lambda: result) if inspect.isawaitable(result) else result
 
     def soon(self, function: Callable[[*Args], object], *args: *Args) -> None:
-        self._spare.soon(function, *args)
+        self._asyncio_loop.soon(function, *args)
 
-    async def back(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-        return await self._spare.back(function, *args)
+    async def run_on_host(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
+        return await self._asyncio_loop.run_on_host(function, *args)
 
     def close(self) -> None:
         if self._stop is not None:
             self._stop()
 
     @cached_property
-    def _spare(self) -> AsyncioLoop:
+    def _asyncio_loop(self) -> AsyncioLoop:
         loop, must_stop = asyncio.new_event_loop(), asyncio.Event()
-        spare = AsyncioLoop(loop, self._thread)
+        callers_loop = AsyncioLoop(loop, self._thread)
 
         def run() -> None:
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
                 runner.run(must_stop.wait())
 
         def stop() -> None:
-            spare.soon(must_stop.set)
+            callers_loop.soon(must_stop.set)
             runner_thread.join(CLEAN_UP_S)
 
         runner_thread = threading.Thread(target=run, name="mcpledger-asyncio", daemon=True)
         runner_thread.start()
         self._stop = stop
-        return spare
+        return callers_loop
 
 
 async def _call_plain(callback: Callable[[], T]) -> T:
@@ -128,13 +127,13 @@ async def _call_plain(callback: Callable[[], T]) -> T:
             return result_of(future)
     # Not one of Trio's workers: callbacks that hang would use up those that the log needs.
     future = Future()
-    work = partial(contextvars.copy_context().run, _fulfil, future, callback)
+    work = partial(contextvars.copy_context().run, _run_into, future, callback)
     threading.Thread(target=work, name="mcpledger-callback", daemon=True).start()
     await wait_on_trio(future)
     return result_of(future)
 
 
-def _fulfil(future: "Future[T]", callback: Callable[[], T]) -> None:
+def _run_into(future: "Future[T]", callback: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(callback())

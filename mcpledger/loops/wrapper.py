@@ -1,6 +1,7 @@
-"""A host in its thread, from opening to closing, and the members that are alike in both faces."""
+"""The lifetime of a host in its thread, and the members that the asyncio and blocking wrappers share."""
 
 import atexit
+import contextvars
 import functools
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -14,16 +15,15 @@ import trio
 from mcpledger.host.call import require_plain
 from mcpledger.host.host import Host, open_host
 from mcpledger.host.options import HostOptions
-from mcpledger.loops.jobs import Delivery, Job
 from mcpledger.loops.no_loop import Waiter
-from mcpledger.loops.thread import HostThread
+from mcpledger.loops.thread import HostThread, Job, OnDone
 from mcpledger.toolbox.toolbox import Toolbox
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Inner = TypeVar("Inner")
 Outer = TypeVar("Outer")
-Held = TypeVar("Held", covariant=True)  # A method of `Host` may come from any of its bases.
+Wrapped = TypeVar("Wrapped", covariant=True)
 
 _EXIT_WAIT_S = 30
 
@@ -31,16 +31,16 @@ _EXIT_WAIT_S = 30
 class HostLifetime:
     """The job that keeps a host open until it is cancelled.
 
-    `on_open` gets the host, or why it did not open. `close` gives a future of its servers' end.
+    `on_open` gets the host, or why it did not open. `close` returns a future for the end of closing.
     """
 
-    def __init__(self, thread: HostThread, options: HostOptions, on_open: Delivery) -> None:
-        self.job = Job(self._live, self._end)
+    def __init__(self, thread: HostThread, options: HostOptions, on_open: OnDone) -> None:
+        self.job = Job(self._keep_open, self._end)
         self._ending: futures.Future[None] = futures.Future()
         self._thread, self._options, self._on_open = thread, options, on_open
         self._was_open = False
 
-    async def _live(self) -> None:
+    async def _keep_open(self) -> None:
         atexit.register(self._close_at_exit)
         async with open_host(**self._options) as host:
             self._was_open = True
@@ -57,7 +57,7 @@ class HostLifetime:
             self._ending.set_result(None)
 
     def close(self) -> "futures.Future[None]":
-        """In a forked child there is no thread to wait for, and the servers are the parent's."""
+        """Start closing. A forked child has nothing to close, since the servers are its parent's."""
         if not self._thread.is_forked:
             self.job.cancel()
         elif not self._ending.done():
@@ -65,7 +65,7 @@ class HostLifetime:
         return self._ending
 
     def close_and_wait(self, timeout: float | None = None) -> None:
-        """Ctrl-C takes effect once the servers have ended."""
+        """Close the host. Ctrl-C takes effect only once the servers have ended."""
         interruption = None
         while True:
             try:
@@ -77,23 +77,23 @@ class HostLifetime:
             raise raised
 
     def _close_at_exit(self) -> None:
-        """The program ends inside the `with` block: in a daemon thread, or with its loop stopped."""
+        """Close a host whose `with` block was never left, as in a daemon thread or a stopped loop."""
         with suppress(KeyboardInterrupt, TimeoutError):
             self.close_and_wait(_EXIT_WAIT_S)
 
 
-class Relay(Generic[T]):
-    """One of the host's iterators, advanced a job at a time. It keeps the thread alive until `close`."""
+class IteratorProxy(Generic[T]):
+    """Advances one of the host's iterators, a job for each item. It keeps the thread alive until closed."""
 
     def __init__(self, thread: HostThread, source: AsyncIterator[T], fetched: deque[T]) -> None:
-        self._source, self._fetched, self._turn = source, fetched, trio.Lock()
+        self._source, self._fetched, self._lock = source, fetched, trio.Lock()
         holding = Job(self._hold, lambda _result, _error: None)
         self.close = holding.cancel
         thread.submit(holding)
 
     async def fetch(self) -> bool:
-        """False at the end. The item waits in `fetched`, so a reader that is cancelled now loses nothing."""
-        async with self._turn:
+        """Put the next item in `fetched`, where cancellation cannot lose it. Return False at the end."""
+        async with self._lock:
             if not self._fetched:
                 async for item in self._source:
                     self._fetched.append(item)
@@ -101,7 +101,7 @@ class Relay(Generic[T]):
         return bool(self._fetched)
 
     def claim(self) -> list[T]:
-        """The item, unless another reader was quicker."""
+        """Take the fetched item, unless another reader already has."""
         try:
             return [self._fetched.popleft()]
         except IndexError:
@@ -112,13 +112,13 @@ class Relay(Generic[T]):
             await trio.sleep_forever()
         finally:
             with trio.CancelScope(shield=True):
-                async with self._turn:
+                async with self._lock:
                     if isinstance(self._source, AsyncGenerator):
                         await self._source.aclose()
 
 
 def reroute_progress(options: dict[str, Any], soon: Callable[..., None]) -> None:
-    """Makes a call's `progress` callback run where its caller is."""
+    """Make a call's `progress` callback run in its caller's thread, with the caller's context variables."""
     if report := options.get("progress"):
         require_plain(report)
 
@@ -126,47 +126,49 @@ def reroute_progress(options: dict[str, Any], soon: Callable[..., None]) -> None
             with suppress(Exception):  # As on Trio, a broken progress bar does not cost the call.
                 report(progress)
 
-        options["progress"] = functools.partial(soon, report_quietly)
+        options["progress"] = functools.partial(soon, contextvars.copy_context().run, report_quietly)
 
 
-class Wrapper(Generic[Held]):
-    """Stands for an object that lives in the host's thread."""
+class Wrapper(Generic[Wrapped]):
+    """A proxy for an object in the host's thread. `immediate` and its like make the subclasses' methods."""
 
-    def __init__(self, inner: Held, thread: HostThread) -> None:
+    def __init__(self, inner: Wrapped, thread: HostThread) -> None:
         self._inner, self._thread = inner, thread
 
 
 def immediate(method: Callable[Concatenate[Inner, P], T]) -> Callable[Concatenate[Wrapper[Inner], P], T]:
-    """A method that never waits. It still runs on the host's loop, where no state is ever half changed."""
+    """Wrap a method that never waits. It still runs in the host's thread, so it sees consistent state."""
 
     @functools.wraps(method)
-    def crossing(face: Wrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def forward(self: Wrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> T:
         async def work() -> T:
-            return method(face._inner, *args, **kwargs)
+            return method(self._inner, *args, **kwargs)
 
-        if face._thread.is_current:
-            return method(face._inner, *args, **kwargs)
-        return Waiter(face._thread).run(work)
+        if self._thread.is_current:
+            return method(self._inner, *args, **kwargs)
+        return Waiter(self._thread).run(work)
 
-    return crossing
+    return forward
 
 
-def faced(
-    method: Callable[Concatenate[Inner, P], T], make_face: Callable[[T, HostThread], Outer]
+def wrapping(
+    method: Callable[Concatenate[Inner, P], T], wrap: Callable[[T, HostThread], Outer]
 ) -> Callable[Concatenate[Wrapper[Inner], P], Outer]:
-    """As `immediate`, for a method whose result needs a face too."""
+    """Like `immediate`, for a method whose result needs a wrapper too."""
 
     @functools.wraps(method)
-    def crossing(face: Wrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> Outer:
-        return make_face(immediate(method)(face, *args, **kwargs), face._thread)
+    def forward(self: Wrapper[Inner], /, *args: P.args, **kwargs: P.kwargs) -> Outer:
+        return wrap(immediate(method)(self, *args, **kwargs), self._thread)
 
-    return crossing
+    return forward
 
 
 class HostWrapper(Wrapper[Host]):
+    """The members of `Host` that never wait."""
+
     def __init__(self, inner: Host, thread: HostThread) -> None:
         super().__init__(inner, thread)
-        self._unclaimed: deque[Any] = deque()  # Channel messages whose reader was cancelled as they crossed.
+        self._unclaimed: deque[Any] = deque()  # Channel messages fetched for a reader that was cancelled.
 
     @property
     def run(self) -> str:
@@ -186,6 +188,8 @@ class HostWrapper(Wrapper[Host]):
 
 
 class ToolboxWrapper(Wrapper[Toolbox]):
+    """The members of `Toolbox` that never wait."""
+
     definitions = immediate(Toolbox.definitions)
     instructions = immediate(Toolbox.instructions)
     withheld = immediate(Toolbox.withheld)

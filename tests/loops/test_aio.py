@@ -36,7 +36,7 @@ async def test_many_tasks_get_their_own_answers():
 
 @on_asyncio
 async def test_each_call_has_its_own_callers_variables():
-    """One task of the host serves call after call, and must carry nothing over."""
+    """Nothing carries over from one call to the next."""
     user, seen = contextvars.ContextVar("user", default=None), []
 
     async def call_as(name):
@@ -55,8 +55,8 @@ async def test_each_call_has_its_own_callers_variables():
 
 
 @on_asyncio
-async def test_a_cancellation_never_reaches_the_next_call_of_the_same_task():
-    """Calls are cancelled at any moment, also as they end, while others take over the host's tasks."""
+async def test_a_cancellation_never_reaches_another_call():
+    """Calls are cancelled at any moment, also as they end, while others are running."""
 
     async def impatient(dice):
         for _ in range(25):

@@ -75,7 +75,6 @@ def decline(name: flags.Name, log: flags.LogFile = None) -> None:
 def trust(
     revoke: Annotated[bool, typer.Option("--revoke", help="Stop trusting it.")] = False,
     yes: Yes = False,
-    log: flags.IgnoredLog = None,
 ) -> None:
     """Trust this folder: its settings may then approve servers, allow tools, and run hooks and helpers.
 
@@ -93,7 +92,7 @@ def trust(
     output.say(f"{plan.project} is {'no longer' if revoke else 'now'} trusted.")
 
 
-def reset_project_choices(log: flags.IgnoredLog = None) -> None:
+def reset_project_choices() -> None:
     """Forget every approval and refusal of this project's servers.
 
     Example: mcpledger reset-project-choices

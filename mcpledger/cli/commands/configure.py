@@ -62,7 +62,6 @@ def add(
     client_secret: ClientSecret = False,
     callback_port: Annotated[int | None, typer.Option(min=1, max=65535, help="For OAuth's redirect.")] = None,
     allow_secrets: AllowSecrets = False,
-    log: flags.IgnoredLog = None,
 ) -> None:
     """Add a server. All after `--` is kept as it is.
 
@@ -100,7 +99,6 @@ def add_json(
     scope: Scope = "local",
     client_secret: ClientSecret = False,
     allow_secrets: AllowSecrets = False,
-    log: flags.IgnoredLog = None,
 ) -> None:
     """Add a server from its entry.
 
@@ -147,7 +145,6 @@ def remove(
     scope: Annotated[
         ScopeName | None, typer.Option("--scope", "-s", help="Needed if several have it.")
     ] = None,
-    log: flags.IgnoredLog = None,
 ) -> None:
     """Remove a server's entry.
 

@@ -46,7 +46,6 @@ def import_servers(
         bool, typer.Option("--force", help="Also import entries whose restrictions Claude Code ignores.")
     ] = False,
     allow_secrets: AllowSecrets = False,
-    log: flags.IgnoredLog = None,
 ) -> None:
     """Copy servers from another host. Exits with 1 if any had to be left out.
 
