@@ -1,6 +1,7 @@
 """Every test runs in a scratch world, and every log that it leaves there is replayed."""
 
 import os
+import re
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -20,6 +21,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _KEPT_VARIABLES = ("PATH", "SYSTEMROOT", "PYTEST_CURRENT_TEST", "PYTEST_XDIST_WORKER", "INTEROP_DIR")
+_TRACEBACK = re.compile(r"(?m)^[^\w\n]*(Exception Group )?Traceback \(most recent call last\)")
 _FOLDERS = {
     "home": "HOME",
     "claude": "CLAUDE_CONFIG_DIR",
@@ -44,7 +46,7 @@ def scratch(request, tmp_path, monkeypatch):
     if not request.node.get_closest_marker("unreplayable"):
         # A host leaves this folder beside its log, whatever the log is called.
         for marker in tmp_path.rglob("*-live"):
-            _check(marker.with_name(marker.name.removesuffix("-live")), request.node)
+            check_log(marker.with_name(marker.name.removesuffix("-live")), request.node)
 
 
 @pytest.fixture
@@ -59,15 +61,18 @@ def cli():
 
     def run(*args, status=0, stdin=""):
         done = run_program([str(arg) for arg in args], stdin)
-        assert "Traceback" not in done.stderr or "stderr: " in done.stderr, done.stderr
+        # A server's own traceback is quoted after other text, so only ours can begin a line.
+        assert not _TRACEBACK.search(done.stderr), done.stderr
         assert done.returncode == status, done.stdout + done.stderr
         return done
 
     return run
 
 
-def _check(path, test):
+def check_log(path, test):
     with closing(SqliteLog(path)) as log:
-        assert replay_rows(log.rows(), log.page).divergences == []
+        report = replay_rows(log.rows(), log.page)
+        assert report.divergences == []
+        assert report.skipped == 0, f"{report.skipped} of {report.records} records could not be replayed"
         if not test.get_closest_marker("provokes_bug"):
             assert [event.summary for event in events_of(log.rows()) if event.type == "faulted"] == []

@@ -1,8 +1,6 @@
-"""All that programs can rely on, a line each: names, parameters, commands, flags and stored fields."""
+"""What the product has today, a line each: names, parameters, commands, flags and stored fields."""
 
 import inspect
-import re
-from pathlib import Path
 
 import msgspec
 import typer
@@ -25,14 +23,8 @@ def python_names():
     # Their members are those of the Trio classes, as tests/loops/test_members.py checks.
     yield from (f"{module.__name__}.{name}" for module in (aio, sync) for name in module.__all__)
     yield from (f"option {name}" for name in HostOptions.__optional_keys__)
-    yield from (f"limit {name}" for name in _documented_limits() & set(Limits.__struct_fields__))
+    yield from (f"limit {name}" for name in Limits.__struct_fields__)
     yield from (f"state {name}" for name in STATES)
-
-
-def _documented_limits():
-    page = (Path(__file__).parents[2] / "docs" / "failures.md").read_text()
-    first_column = re.findall(r"(?m)^\| (.*?) \|", page.partition("\n## Limits\n")[2])
-    return set(re.findall(r"`(\w+)`", " ".join(first_column)))
 
 
 def commands(command=None, path="mcpledger"):

@@ -1,6 +1,6 @@
-"""A program written against a release keeps working in every later one.
+"""What the manual shows keeps working, and stored fields never change.
 
-`REGENERATE=1 pytest tests/promises` adds what is new to the pinned files. It never removes a line.
+`REGENERATE=1 pytest tests/promises` pins what the manual has newly documented. It never removes a line.
 """
 
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from mcpledger.cli.app import build
-from tests.promises import surface
+from tests.promises import manual, surface
 from tests.support import Fault, FaultyServer
 
 REGENERATES = bool(os.environ.get("REGENERATE"))
@@ -39,25 +39,26 @@ COMMANDS = [
 ]
 
 
-def hold_to(name, lines):
-    path, now = Path(__file__).with_name(name), set(lines)
+def hold_to(name, lines, is_promised):
+    path, present = Path(__file__).with_name(name), set(lines)
+    promised, pinned = set(filter(is_promised, present)), set(path.read_text().splitlines())
     if REGENERATES:
-        path.write_text("".join(f"{line}\n" for line in sorted(now.union(path.read_text().splitlines()))))
-    pinned = set(path.read_text().splitlines())
-    assert sorted(pinned - now) == [], "these were promised"
-    assert sorted(now - pinned) == [], "these would be promised for good; pin them if that is meant"
+        pinned |= promised
+        path.write_text("".join(f"{line}\n" for line in sorted(pinned)))
+    assert sorted(pinned - present) == [], "these were promised, and are gone"
+    assert sorted(promised - pinned) == [], "these are newly promised; pin them with REGENERATE=1"
 
 
 def test_python_names():
-    hold_to("python.txt", surface.python_names())
+    hold_to("python.txt", surface.python_names(), manual.shows_python_name)
 
 
 def test_commands_and_flags():
-    hold_to("commands.txt", surface.commands())
+    hold_to("commands.txt", surface.commands(), manual.shows_command)
 
 
 def test_stored_fields():
-    hold_to("stored.txt", surface.stored_fields())
+    hold_to("stored.txt", surface.stored_fields(), lambda _field: True)
 
 
 def test_json_keys(scratch):
@@ -78,4 +79,4 @@ def test_json_keys(scratch):
     with FaultyServer(*answers, capabilities={"tools": {}, "resources": {}, "prompts": {}}) as server:
         (scratch.claude / ".claude.json").write_text(json.dumps({"mcpServers": {"s": server.entry}}))
         (scratch.project / "strict.json").write_text('{"permissions": {"deny": ["mcp__s"]}}')
-        hold_to("json.txt", [key for command in COMMANDS for key in keys_of(command)])
+        hold_to("json.txt", [key for command in COMMANDS for key in keys_of(command)], manual.shows_json_key)
