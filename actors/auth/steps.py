@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from urllib.parse import quote, quote_plus
 
+import httpx
 import httpx2
 import trio
 from mcp.client import oauth
@@ -17,7 +18,7 @@ from mcpledger.actors.auth.failures import AuthFailure, Outcome
 from mcpledger.actors.auth.settings import is_safe_url
 from mcpledger.actors.auth.vault import Learn, Vault
 from mcpledger.actors.transports import network
-from mcpledger.actors.transports.http_connections import ConnectionPool
+from mcpledger.actors.transports.base import Unusable
 from mcpledger.events.redaction import Redactor
 from mcpledger.events.version import __version__
 
@@ -110,12 +111,31 @@ class RedactingTokenStore:
         return value
 
 
+class _RoutedTransport(httpx2.AsyncBaseTransport):
+    """Gives the SDK's requests the proxy and certificate authorities that the server's own requests use."""
+
+    def __init__(self, routes: network.Network) -> None:
+        self._routes = routes
+        self._used: list[httpx2.AsyncHTTPTransport] = []
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        try:
+            url, tls = self._routes.proxy_for(httpx.URL(str(request.url))), self._routes.tls_context()
+        except (Unusable, httpx.InvalidURL) as error:
+            raise httpx2.ConnectError(str(error)) from None
+        proxy = httpx2.Proxy(str(url), ssl_context=tls if url.scheme == "https" else None) if url else None
+        self._used.append(transport := httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy))
+        return await transport.handle_async_request(request)
+
+    async def aclose(self) -> None:
+        for transport in self._used:
+            await transport.aclose()
+
+
 def http_client(variables: Mapping[str, str]) -> httpx2.AsyncClient:
-    """Make a client that uses the same proxy and certificate authorities as the server's own requests."""
-    pool = ConnectionPool(network.Network(variables))
-    return httpx2.AsyncClient(
-        transport=pool, trust_env=False, headers={"User-Agent": f"mcpledger/{__version__}"}
-    )
+    transport = _RoutedTransport(network.Network(variables))
+    agent = {"User-Agent": f"mcpledger/{__version__}"}
+    return httpx2.AsyncClient(transport=transport, trust_env=False, headers=agent)
 
 
 def registered(issuer: str, client_id: str, secret: str, learn: Learn) -> oauth.RegisteredClient:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 
-import httpx2
+import httpx
 import trio
 
 from mcpledger.actors.transports import network
@@ -31,13 +31,13 @@ class HttpClient:
         self.route = routes.describe_proxy(self.url)
         self._wiring = wiring
         self._pool = ConnectionPool(routes)
-        self._cookies = httpx2.Cookies()  # A load balancer may use one to keep a session on its node.
+        self._cookies = httpx.Cookies()  # A load balancer may use one to keep a session on its node.
         self._has_cookies = False
 
     @asynccontextmanager
     async def exchange(
-        self, method: str, headers: Mapping[str, str], body: bytes = b"", url: httpx2.URL | None = None
-    ) -> AsyncIterator[httpx2.Response]:
+        self, method: str, headers: Mapping[str, str], body: bytes = b"", url: httpx.URL | None = None
+    ) -> AsyncIterator[httpx.Response]:
         """Send a request, following a 307 or 308 within the origin.
 
         Raises `HttpFailure`, also while the block reads the body.
@@ -50,28 +50,28 @@ class HttpClient:
                 await response.aclose()
         except ConnectFailed as error:
             raise HttpFailure(str(error), sent=False, permanent=error.permanent) from None
-        except httpx2.LocalProtocolError:
+        except httpx.LocalProtocolError:
             raise HttpFailure(
                 "a header holds a character that HTTP forbids", sent=False, permanent=True
             ) from None
-        except httpx2.HTTPError as error:
+        except httpx.HTTPError as error:
             raise HttpFailure(f"the connection broke: {network.describe(error)}", sent=True) from None
 
     async def aclose(self) -> None:
         await self._pool.aclose()
 
-    async def read(self, response: httpx2.Response, take: Callable[[bytes], bool]) -> None:
+    async def read(self, response: httpx.Response, take: Callable[[bytes], bool]) -> None:
         """Give `take` each chunk until it returns False. A `break` would leave httpx's generators open."""
         # httpx inflates a chunk whole. Once is bounded; twice over, a few bytes would fill the memory.
         if response.headers.get("content-encoding", "").lower() not in ("", "identity", "gzip", "deflate"):
-            raise httpx2.DecodingError("its answer is compressed in a way that was not asked for")
+            raise httpx.DecodingError("its answer is compressed in a way that was not asked for")
         with trio.CancelScope() as scope:
             async for chunk in response.aiter_bytes():
                 if not scope.cancel_called and not take(chunk):
                     scope.cancel()
                 await self._wiring.sink.room()
 
-    async def report_refusal(self, exchange: int | None, response: httpx2.Response) -> None:
+    async def report_refusal(self, exchange: int | None, response: httpx.Response) -> None:
         """Tell the sink of an answer that holds no MCP message."""
         body = bytearray()
 
@@ -80,7 +80,7 @@ class HttpClient:
             return len(body) < _ERROR_BYTES_MAX
 
         # The status alone says that the request was refused, even if the body never ends.
-        with trio.move_on_after(_ERROR_BODY_S), suppress(httpx2.HTTPError):
+        with trio.move_on_after(_ERROR_BODY_S), suppress(httpx.HTTPError):
             await self.read(response, take)
         if response.has_redirect_location:
             body[:] = self._explain_redirect(response).encode()
@@ -89,17 +89,17 @@ class HttpClient:
         challenge = response.headers.get("www-authenticate", "")
         self._wiring.sink.rejected(exchange, response.status_code, bytes(body), challenge)
 
-    def is_same_origin(self, url: httpx2.URL) -> bool:
+    def is_same_origin(self, url: httpx.URL) -> bool:
         return (url.scheme, url.host, url.port) == (self.url.scheme, self.url.host, self.url.port)
 
     async def _send(
-        self, method: str, url: httpx2.URL, headers: Mapping[str, str], body: bytes
-    ) -> httpx2.Response:
+        self, method: str, url: httpx.URL, headers: Mapping[str, str], body: bytes
+    ) -> httpx.Response:
         merged = {"accept-encoding": "identity"} | network.request_headers(self._wiring)
         merged.update((name.lower(), value) for name, value in headers.items())
         encoded = [(name.encode(), value.strip().encode()) for name, value in merged.items()]
         for redirects_left in range(self._wiring.limits.redirects_max, -1, -1):
-            request = httpx2.Request(method, url, headers=encoded, content=body)
+            request = httpx.Request(method, url, headers=encoded, content=body)
             if self._has_cookies:
                 self._cookies.set_cookie_header(request)
             response = await self._pool.handle_async_request(request)
@@ -114,7 +114,7 @@ class HttpClient:
             url = target
         return response
 
-    def _explain_redirect(self, response: httpx2.Response) -> str:
+    def _explain_redirect(self, response: httpx.Response) -> str:
         target = _redirect_target(response)
         if target is None:
             return "a redirect to something that is no URL"
@@ -127,13 +127,13 @@ class HttpClient:
         return f"a redirect that is not followed; if you trust it, configure {named}"
 
 
-def media_type(response: httpx2.Response) -> str:
+def media_type(response: httpx.Response) -> str:
     content_type: str = response.headers.get("content-type", "")
     return content_type.partition(";")[0].strip().lower()
 
 
-def _redirect_target(response: httpx2.Response) -> httpx2.URL | None:
+def _redirect_target(response: httpx.Response) -> httpx.URL | None:
     try:
         return response.request.url.join(response.headers["location"])
-    except (KeyError, ValueError, httpx2.InvalidURL):
+    except (KeyError, ValueError, httpx.InvalidURL):
         return None

@@ -4,14 +4,13 @@ httpx's own transport does not do here. Its pool scans every connection for ever
 proxy it reports a tunnel that never opened as a request that was sent.
 """
 
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
-import httpcore2
-import httpx2
+import httpcore
+import httpx
 import trio
 
 from mcpledger.actors.transports.base import Unusable
@@ -20,10 +19,10 @@ from mcpledger.actors.transports.network import Network, proxy_headers
 _IDLE_CONNECTIONS_MAX = 64
 # Under the 5 s of uvicorn and Node, because a POST that crosses their close has an unknown outcome.
 _KEEP_ALIVE_S = 4
-_STREAM_ERRORS = (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError)
+_STREAM_ERRORS = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 
-class ConnectFailed(httpx2.ConnectError):
+class ConnectFailed(httpx.ConnectError):
     """No connection could be opened, so the request was not sent."""
 
     def __init__(self, cause: Unusable) -> None:
@@ -31,73 +30,66 @@ class ConnectFailed(httpx2.ConnectError):
         self.permanent = cause.permanent
 
 
-class ConnectionPool(httpx2.AsyncBaseTransport):
-    """Sends each request on the most recently used idle connection, or on a new one."""
+class ConnectionPool(httpx.AsyncBaseTransport):
+    """Sends each request to one origin, on the most recently used idle connection or on a new one."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        self._idle: list[httpcore2.AsyncHTTP11Connection] = []
+        self._idle: list[httpcore.AsyncHTTP11Connection] = []
 
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         with _as_httpx_errors():
             outgoing = self._convert(request)
-            while True:
-                connection = await self._acquire(request.url, outgoing.url.origin)
-                try:
-                    response = await connection.handle_async_request(outgoing)
-                except httpcore2.ConnectionNotAvailable:
-                    continue  # The server closed it while it was idle, and nothing was written.
-                except BaseException:
-                    await connection.aclose()
-                    raise
-                body = _Body(response, partial(self._release, connection))
-                return httpx2.Response(response.status, headers=response.headers, stream=body)
+            connection = await self._acquire(request.url, outgoing.url.origin)
+            try:
+                response = await connection.handle_async_request(outgoing)
+            except BaseException:
+                await connection.aclose()
+                raise
+        body = _Body(response, partial(self._release, connection))
+        return httpx.Response(response.status, headers=response.headers, stream=body)
 
     async def aclose(self) -> None:
         while self._idle:
             await self._idle.pop().aclose()
 
-    def _convert(self, request: httpx2.Request) -> httpcore2.Request:
+    def _convert(self, request: httpx.Request) -> httpcore.Request:
         url, headers, target = request.url, request.headers.raw, request.url.raw_path
-        if url.scheme not in ("http", "https"):
-            raise Unusable(f"the scheme {url.scheme!r} is neither http nor https", permanent=True)
         if url.scheme == "http" and (proxy := self._network.proxy_for(url)):
             headers, target = headers + proxy_headers(proxy), b"http://" + url.netloc + target
-        return httpcore2.Request(
+        return httpcore.Request(
             request.method,
-            httpcore2.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=target),
+            httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=target),
             headers=headers,
             content=request.stream,
-            extensions=request.extensions,
         )
 
-    async def _acquire(self, url: httpx2.URL, origin: httpcore2.Origin) -> httpcore2.AsyncHTTP11Connection:
+    async def _acquire(self, url: httpx.URL, origin: httpcore.Origin) -> httpcore.AsyncHTTP11Connection:
         while self._idle:
             connection = self._idle.pop()
-            if connection.can_handle_request(origin) and not connection.has_expired():
+            if not connection.has_expired():
                 return connection
             await connection.aclose()
         stream = _Stream(await self._network.connect(url))
-        return httpcore2.AsyncHTTP11Connection(origin, stream, _KEEP_ALIVE_S)
+        return httpcore.AsyncHTTP11Connection(origin, stream, _KEEP_ALIVE_S)
 
-    async def _release(self, connection: httpcore2.AsyncHTTP11Connection) -> None:
+    async def _release(self, connection: httpcore.AsyncHTTP11Connection) -> None:
         if connection.is_idle() and len(self._idle) < _IDLE_CONNECTIONS_MAX:
             self._idle.append(connection)
         else:
             await connection.aclose()
 
 
-class _Body(httpx2.AsyncByteStream):
+class _Body(httpx.AsyncByteStream):
     """A response's body. Closing it gives the connection back to the pool."""
 
-    def __init__(self, response: httpcore2.Response, release: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, response: httpcore.Response, release: Callable[[], Awaitable[None]]) -> None:
         self._response, self._release = response, release
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         with _as_httpx_errors():
-            async with aclosing(self._response.aiter_stream()) as chunks:
-                async for chunk in chunks:
-                    yield chunk
+            async for chunk in self._response.aiter_stream():
+                yield chunk
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
@@ -105,27 +97,25 @@ class _Body(httpx2.AsyncByteStream):
             await self._release()
 
 
-class _Stream(httpcore2.AsyncNetworkStream):
-    """A Trio stream with httpcore's interface."""
+class _Stream(httpcore.AsyncNetworkStream):
+    """A Trio stream with httpcore's interface. Deadlines belong to the machine, so no timeout is set."""
 
     def __init__(self, stream: trio.abc.Stream) -> None:
         self._stream = stream
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         try:
-            with trio.fail_after(timeout or math.inf):
-                return bytes(await self._stream.receive_some(max_bytes))
+            return bytes(await self._stream.receive_some(max_bytes))
         except _STREAM_ERRORS as error:
-            raise httpcore2.ReadError from error
+            raise httpcore.ReadError from error
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
         if not buffer:
             return
         try:
-            with trio.fail_after(timeout or math.inf):
-                await self._stream.send_all(buffer)
+            await self._stream.send_all(buffer)
         except _STREAM_ERRORS as error:
-            raise httpcore2.WriteError from error
+            raise httpcore.WriteError from error
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
@@ -145,7 +135,7 @@ def _as_httpx_errors() -> Iterator[None]:
         yield
     except Unusable as error:
         raise ConnectFailed(error) from error
-    except httpcore2.LocalProtocolError as error:
-        raise httpx2.LocalProtocolError(str(error)) from error
-    except (httpcore2.RemoteProtocolError, httpcore2.NetworkError) as error:
-        raise httpx2.ReadError(str(error)) from error
+    except httpcore.LocalProtocolError as error:
+        raise httpx.LocalProtocolError(str(error)) from error
+    except (httpcore.RemoteProtocolError, httpcore.NetworkError) as error:
+        raise httpx.ReadError(str(error)) from error

@@ -1,4 +1,4 @@
-"""Opens every outgoing connection: for HTTP, WebSocket and OAuth, with one choice of proxy and trust."""
+"""Chooses the proxy and the certificate authorities for HTTP, WebSocket and OAuth, and opens connections."""
 
 import base64
 import functools
@@ -13,7 +13,7 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 
 import certifi
 import h11
-import httpx2
+import httpx
 import trio
 
 from mcpledger.actors.platforms import KEEPALIVE
@@ -31,15 +31,15 @@ class Network:
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._variables = variables
 
-    def proxy_for(self, url: httpx2.URL) -> httpx2.URL | None:
+    def proxy_for(self, url: httpx.URL) -> httpx.URL | None:
         """Return the proxy through which to reach a URL. Raises `Unusable` if its variable is malformed."""
         name = "HTTPS_PROXY" if url.scheme in _SECURE_SCHEMES else "HTTP_PROXY"
         name = name if self._proxy_variable(name) else "ALL_PROXY"
         value = self._proxy_variable(name)
         if not value or is_loopback(url.host) or _bypasses_proxy(url, self._proxy_variable("NO_PROXY")):
             return None
-        with suppress(httpx2.InvalidURL):
-            proxy = httpx2.URL(value if "://" in value else f"http://{value}")
+        with suppress(httpx.InvalidURL):
+            proxy = httpx.URL(value if "://" in value else f"http://{value}")
             has_address = proxy.host and (proxy.port is None or 0 < proxy.port < 65_536)
             if proxy.scheme in ("http", "https") and has_address and "@" not in _after_address(proxy):
                 return proxy
@@ -50,7 +50,7 @@ class Network:
             permanent=True,
         )
 
-    def describe_proxy(self, url: httpx2.URL) -> str:
+    def describe_proxy(self, url: httpx.URL) -> str:
         """Return the address of a URL's proxy without its login, or "" for a direct connection."""
         proxy = self.proxy_for(url)
         return f"{proxy.scheme}://{proxy.netloc.decode()}" if proxy else ""
@@ -60,7 +60,7 @@ class Network:
         files = tuple(filter(None, map(self._variables.get, ("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"))))
         return _tls_context(files, self._variables.get("SSL_CERT_DIR") or None)
 
-    async def connect(self, url: httpx2.URL) -> trio.abc.Stream:
+    async def connect(self, url: httpx.URL) -> trio.abc.Stream:
         """Open a stream for requests to a URL. Raises `Unusable`, before anything is sent to the server.
 
         An `http` URL's stream ends at its proxy, if it has one, because most proxies refuse a tunnel to
@@ -82,7 +82,7 @@ class Network:
         # As in curl, the lower-case spelling wins.
         return self._variables.get(name.lower(), self._variables.get(name, "")).strip()
 
-    async def _open(self, url: httpx2.URL, proxy: httpx2.URL | None) -> trio.abc.Stream:
+    async def _open(self, url: httpx.URL, proxy: httpx.URL | None) -> trio.abc.Stream:
         first_hop = proxy or url
         tcp = await trio.open_tcp_stream(first_hop.raw_host.decode(), _port(first_hop))
         try:
@@ -97,7 +97,7 @@ class Network:
             await trio.aclose_forcefully(tcp)
             raise
 
-    async def _start_tls(self, stream: trio.abc.Stream, url: httpx2.URL) -> trio.abc.Stream:
+    async def _start_tls(self, stream: trio.abc.Stream, url: httpx.URL) -> trio.abc.Stream:
         if url.scheme not in _SECURE_SCHEMES:
             return stream
         hostname = url.raw_host.decode().removesuffix(".")
@@ -106,10 +106,10 @@ class Network:
         return secured
 
 
-def parse_url(wiring: Wiring) -> httpx2.URL:
+def parse_url(wiring: Wiring) -> httpx.URL:
     try:
-        return httpx2.URL(wiring.endpoint.url)
-    except httpx2.InvalidURL as error:
+        return httpx.URL(wiring.endpoint.url)
+    except httpx.InvalidURL as error:
         raise Unusable(f"its URL cannot be used: {error}", permanent=True) from None
 
 
@@ -125,7 +125,7 @@ def request_headers(wiring: Wiring) -> dict[str, str]:
     return headers
 
 
-def proxy_headers(proxy: httpx2.URL) -> list[tuple[bytes, bytes]]:
+def proxy_headers(proxy: httpx.URL) -> list[tuple[bytes, bytes]]:
     login = _basic_login(proxy.username, proxy.password).encode()
     return [(b"proxy-authorization", login)] if proxy.userinfo else []
 
@@ -164,7 +164,7 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
             yield from _causes(cause)
 
 
-async def _open_tunnel(stream: trio.abc.Stream, url: httpx2.URL, proxy: httpx2.URL) -> None:
+async def _open_tunnel(stream: trio.abc.Stream, url: httpx.URL, proxy: httpx.URL) -> None:
     target = b"%b:%d" % (b"[%b]" % url.raw_host if b":" in url.raw_host else url.raw_host, _port(url))
     headers = [(b"host", target), *proxy_headers(proxy)]
     http = h11.Connection(h11.CLIENT)
@@ -176,7 +176,7 @@ async def _open_tunnel(stream: trio.abc.Stream, url: httpx2.URL, proxy: httpx2.U
         raise ConnectionError(f"the proxy answered HTTP {response.status_code}")
 
 
-def _bypasses_proxy(url: httpx2.URL, no_proxy: str) -> bool:
+def _bypasses_proxy(url: httpx.URL, no_proxy: str) -> bool:
     # urllib knows only names and commas. People also write `*.name`, address ranges and spaces.
     entries = no_proxy.replace(",", " ").split()
     for entry in entries:
@@ -187,7 +187,7 @@ def _bypasses_proxy(url: httpx2.URL, no_proxy: str) -> bool:
     return "*" in entries or proxy_bypass_environment(f"{url.raw_host.decode()}:{_port(url)}", {"no": names})
 
 
-def _after_address(url: httpx2.URL) -> str:
+def _after_address(url: httpx.URL) -> str:
     """Return the path, query and fragment, where the rest of an unescaped password ends up."""
     return url.raw_path.decode() + url.fragment
 
@@ -196,7 +196,7 @@ def _basic_login(user: str, password: str) -> str:
     return f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"
 
 
-def _port(url: httpx2.URL) -> int:
+def _port(url: httpx.URL) -> int:
     return url.port or (443 if url.scheme in _SECURE_SCHEMES else 80)
 
 

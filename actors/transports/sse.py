@@ -1,7 +1,7 @@
 """The HTTP+SSE transport of revision 2024-11-05: one stream for all that the server says, and a POST
 for each message to the address that the stream names. The stream is the session."""
 
-import httpx2
+import httpx
 import trio
 
 from mcpledger.actors.transports import network
@@ -20,7 +20,7 @@ class SseTransport(Transport):
     def __init__(self, wiring: Wiring) -> None:
         super().__init__(wiring)
         self._client = HttpClient(wiring)
-        self._endpoint: httpx2.URL | None = None
+        self._endpoint: httpx.URL | None = None
         self._posts: dict[int, trio.CancelScope] = {}
 
     async def run(self) -> None:
@@ -55,7 +55,7 @@ class SseTransport(Transport):
             await self._read_events(response)
         raise Unusable("the event stream ended" + ("" if self._endpoint else " before it named an endpoint"))
 
-    async def _read_events(self, response: httpx2.Response) -> None:
+    async def _read_events(self, response: httpx.Response) -> None:
         parser = EventParser(self.limits.message_bytes_max)
         failure = None
 
@@ -75,7 +75,7 @@ class SseTransport(Transport):
         if failure is not None:
             raise failure
 
-    def _take_event(self, name: bytes, data: bytes | Oversize, base: httpx2.URL) -> None:
+    def _take_event(self, name: bytes, data: bytes | Oversize, base: httpx.URL) -> None:
         if name == b"endpoint":
             self._adopt_endpoint(data, base)
         elif name != b"message" or self._endpoint is None:
@@ -85,10 +85,10 @@ class SseTransport(Transport):
         else:
             self.sink.message(data)
 
-    def _adopt_endpoint(self, data: bytes | Oversize, base: httpx2.URL) -> None:
+    def _adopt_endpoint(self, data: bytes | Oversize, base: httpx.URL) -> None:
         try:
             endpoint = base.join(data.decode().strip()) if isinstance(data, bytes) else None
-        except (ValueError, httpx2.InvalidURL):
+        except (ValueError, httpx.InvalidURL):
             endpoint = None
         if endpoint is None:
             raise Unusable("the endpoint that its event stream names is no URL", permanent=True)
@@ -124,6 +124,6 @@ class SseTransport(Transport):
             self._posts.pop(exchange or 0, None)
 
 
-def _session_in(endpoint: httpx2.URL) -> str:
+def _session_in(endpoint: httpx.URL) -> str:
     """The session's id, so that it can be kept out of the log. Servers name it as they please."""
     return max(endpoint.params.values(), key=len, default="")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-import httpx2
+import httpx
 import trio
 
 from mcpledger.actors.transports.base import Outgoing, Transport, Wiring
@@ -101,7 +101,7 @@ class StreamableHttpTransport(Transport):
             )
 
     async def _receive(
-        self, exchange: _Exchange, outgoing: Outgoing | None, response: httpx2.Response
+        self, exchange: _Exchange, outgoing: Outgoing | None, response: httpx.Response
     ) -> bool:
         """Returns whether the sink has been told how the exchange ended."""
         kind = media_type(response)
@@ -127,7 +127,7 @@ class StreamableHttpTransport(Transport):
             await self._read_json(exchange, response)
         return True
 
-    async def _read_json(self, exchange: _Exchange, response: httpx2.Response) -> None:
+    async def _read_json(self, exchange: _Exchange, response: httpx.Response) -> None:
         body = MessageBuffer(self.limits.message_bytes_max)
 
         def take(chunk: bytes) -> bool:
@@ -141,7 +141,7 @@ class StreamableHttpTransport(Transport):
         elif not self.sink.message(data, exchange.id):
             self.sink.rejected(exchange.id, response.status_code, b"the body holds no answer to the request")
 
-    async def _read_events(self, exchange: _Exchange, response: httpx2.Response) -> None:
+    async def _read_events(self, exchange: _Exchange, response: httpx.Response) -> None:
         parser = EventParser(self.limits.message_bytes_max, exchange.last_event)
 
         def take(chunk: bytes) -> bool:

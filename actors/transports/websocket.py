@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 
 import h11
-import httpx2
+import httpx
 import trio
 import wsproto.utilities
 from trio_websocket import ConnectionClosed, WebSocketConnection, wrap_client_stream
@@ -21,7 +21,7 @@ _BROKEN, _TOO_BIG = 1006, 1009
 
 class _Refused(Exception):
     def __init__(self, answer: h11.Response, body: bytes) -> None:
-        self.status, self.headers, self.body = answer.status_code, httpx2.Headers(list(answer.headers)), body
+        self.status, self.headers, self.body = answer.status_code, httpx.Headers(list(answer.headers)), body
 
 
 class _Upgrading(trio.abc.Stream):

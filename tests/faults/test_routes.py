@@ -5,7 +5,7 @@ from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
-from httpx2 import URL
+from httpx import URL
 
 import mcpledger
 from mcpledger.actors.transports import network
