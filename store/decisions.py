@@ -1,20 +1,14 @@
-"""A project's standing decisions, and commands between processes: a small log that is never pruned.
-
-It is a JSON Lines file in the state folder, apart from the runs' log, so a log or bundle from somebody
-else grants nothing. It only grows, so a host notices news by its size.
-"""
+"""The decisions in force for one account in one project: trust, approvals, switches and pins."""
 
 import getpass
-import os
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec import structs
 
-from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.gates import (
     ChoicesReset,
     Commanded,
@@ -25,150 +19,145 @@ from mcpledger.events.kinds.gates import (
     ToolsPinned,
     TrustDecided,
 )
-from mcpledger.store.files import make_private_folder
 
-FORMAT = 1
-_LOCK_SECONDS = 10
-_Known = ChoicesReset | Commanded | EntryDecided | Switched | ToolDrifted | ToolsPinned | TrustDecided
-_TAGS = {kind.__struct_config__.tag for kind in _Known.__args__}
-
-
-class _Line(msgspec.Struct):
-    format: int
-    server: str
-    event: msgspec.Raw
-
-
-class _Tagged(msgspec.Struct):
-    type: str
+Change = tuple[str, SavedDecision]  # With its server, or "" for the whole project.
 
 
 class Pin(NamedTuple):
+    """A tool's accepted definition. `definition` is empty if it was too large to keep."""
+
     hash: str
     definition: str
 
 
+# A pin under this name stands for pins that were lost: every tool without a pin then counts as changed.
+ANY_TOOL = ""
+
+# A stored row is named "<table>/<server>". These names and types are part of the stored format.
+_TABLES: dict[str, Any] = {
+    "trusts": TrustDecided,
+    "resets": ChoicesReset,
+    "entries": EntryDecided,
+    "switches": Switched,
+    "accepted": ToolsPinned,
+    "commands": Commanded,
+    "pins": dict[str, Pin],
+    "drifts": dict[str, ToolDrifted],
+}
+_LASTING = ("trusts", "resets", "entries", "switches", "accepted")
+
+
 @dataclass
 class Decisions:
-    """The log, folded up to `position`."""
+    """The latest decision of each kind, by server. Those about the whole project are under ""."""
 
-    position: int = 0
-    damaged: int = 0  # Lines that could not be read.
-    trust: TrustDecided | None = None
-    reset: ChoicesReset | None = None
+    trusts: dict[str, TrustDecided] = field(default_factory=dict)
+    resets: dict[str, ChoicesReset] = field(default_factory=dict)
     entries: dict[str, EntryDecided] = field(default_factory=dict)
     switches: dict[str, Switched] = field(default_factory=dict)
+    accepted: dict[str, ToolsPinned] = field(default_factory=dict)  # The latest approval of changed tools.
+    commands: dict[str, Commanded] = field(default_factory=dict)
     pins: dict[str, dict[str, Pin]] = field(default_factory=dict)
     drifts: dict[str, dict[str, ToolDrifted]] = field(default_factory=dict)  # Seen, and not approved.
-    accepted: dict[str, ToolsPinned] = field(default_factory=dict)  # The latest approval of changes.
+    lineage: str = ""  # This and `version` identify the snapshot of the store that was read.
+    version: int = 0
+    damage: str = ""  # Why the stored decisions cannot be relied on. No server starts while it is set.
+    fix: str = ""  # The command that clears `damage`.
 
-    def in_force(self, servers: Container[str]) -> list[tuple[str, SavedDecision]]:
-        """What people have decided about the project and these servers, oldest first."""
-        found: list[tuple[str, SavedDecision]] = [("", one) for one in (self.trust, self.reset) if one]
-        for decided in (self.entries, self.switches, self.accepted):
-            found += [(server, one) for server, one in decided.items() if server in servers]
-        return sorted(found, key=lambda pair: pair[1].at)
+    @property
+    def problem(self) -> str:
+        """The damage and its fix as one message, or empty."""
+        return self.damage and f"{self.damage}. To fix: {self.fix}"
+
+    @classmethod
+    def from_rows(cls, rows: Mapping[str, str]) -> "Decisions":
+        decisions = cls()
+        for name, value in rows.items():
+            table, _, server = name.partition("/")
+            getattr(decisions, table)[server] = msgspec.json.decode(value, type=_TABLES[table])
+        return decisions
+
+    def rows(self) -> dict[str, str]:
+        return {
+            f"{table}/{server}": msgspec.json.encode(value).decode()
+            for table in _TABLES
+            for server, value in getattr(self, table).items()
+        }
+
+    def in_force(self, servers: Container[str] | None = None) -> list[Change]:
+        """What people have decided about the project and these servers (by default all), oldest first."""
+        found: list[Change] = [
+            (server, decision)
+            for table in _LASTING
+            for server, decision in getattr(self, table).items()
+            if not server or servers is None or server in servers
+        ]
+        return sorted(found, key=lambda change: change[1].at)
+
+    def changes_since(self, earlier: "Decisions") -> list[Change]:
+        """The decisions and commands that `earlier` lacks, oldest first."""
+        found: list[Change] = [
+            (server, decision)
+            for table in (*_LASTING, "commands")
+            for server, decision in getattr(self, table).items()
+            if getattr(earlier, table).get(server) != decision
+        ]
+        return sorted(found, key=lambda change: change[1].at)
+
+    def pin(self, server: str, tool: str) -> Pin | None:
+        pins = self.pins.get(server, {})
+        return pins.get(tool) or pins.get(ANY_TOOL)
+
+    def apply_all(self, changes: Iterable[Change]) -> None:
+        for server, decision in changes:
+            self.apply(server, decision)
 
     def apply(self, server: str, decision: SavedDecision) -> None:
         match decision:
             case TrustDecided():
-                self.trust = decision
+                self.trusts[""] = decision
             case ChoicesReset():
-                self.reset, self.entries = decision, {}
+                self.resets[""], self.entries = decision, {}
             case EntryDecided(by_name=True):
-                self.entries.setdefault(server, decision)  # It never overrides a person.
+                self.entries.setdefault(server, decision)  # A settings file never overrides a person.
             case EntryDecided():
                 self.entries[server] = decision
             case Switched():
                 self.switches[server] = decision
+            case Commanded():
+                self.commands[server] = decision
             case ToolDrifted():
                 drifts = self.drifts.setdefault(server, {})
                 drifts[decision.tool] = decision
                 if decision.hash == decision.pinned:
                     del drifts[decision.tool]
             case ToolsPinned():
-                if decision.approved:
-                    self.accepted[server] = decision
                 pins = self.pins.setdefault(server, {})
+                if decision.approved:
+                    self.accepted[server] = structs.replace(decision, definitions={})
+                    pins.pop(ANY_TOOL, None)
                 for tool, digest in decision.hashes.items():
                     # Two hosts can each see a tool first; the earlier one counts.
                     if decision.approved or tool not in pins:
                         pins[tool] = Pin(digest, decision.definitions.get(tool, ""))
                         self.drifts.get(server, {}).pop(tool, None)
 
-
-class News(NamedTuple):
-    decisions: list[tuple[str, SavedDecision]]
-    position: int
-    damaged: int
-
-
-@dataclass(frozen=True)
-class DecisionLog:
-    """Every method blocks, and raises `LogUnavailable`."""
-
-    path: Path
-
-    def read(self) -> Decisions:
-        news = self.after(0)
-        folded = Decisions(news.position, news.damaged)
-        for server, decision in news.decisions:
-            folded.apply(server, decision)
-        return folded
-
-    def size(self) -> int:
-        try:
-            return self.path.stat().st_size
-        except OSError:
-            return 0
-
-    def after(self, position: int) -> News:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(position)
-                data = file.read()
-        except (FileNotFoundError, NotADirectoryError):
-            data = b""
-        except OSError as error:
-            raise LogUnavailable(f"{self.path} cannot be read: {error.strerror}") from None
-        whole = data[: data.rfind(b"\n") + 1]  # A writer may be in the middle of the rest.
-        decisions: list[tuple[str, SavedDecision]] = []
-        damaged = 0
-        for text in whole.splitlines():
-            try:
-                line = msgspec.json.decode(text, type=_Line)
-                if line.format > FORMAT:
-                    raise LogUnavailable(
-                        f"{self.path} has format {line.format}; upgrade mcpledger to read it"
-                    )
-                if msgspec.json.decode(line.event, type=_Tagged).type in _TAGS:
-                    decisions.append((line.server, msgspec.json.decode(line.event, type=_Known)))
-            except ValueError:
-                damaged += 1
-        return News(decisions, position + len(whole), damaged)
-
-    def append(self, *decisions: tuple[str, SavedDecision]) -> None:
-        """Each with its server, or "" for the project. The time and the user are filled in."""
-        from filelock import FileLock
-
-        data = b"".join(_encode(server, decision) for server, decision in decisions)
-        try:
-            make_private_folder(self.path.parent)
-            with (
-                FileLock(self.path.with_suffix(".lock"), timeout=_LOCK_SECONDS, mode=0o600),
-                open(self.path, "a+b", opener=lambda path, flags: os.open(path, flags, 0o600)) as file,
-            ):
-                file.seek(max(0, file.tell() - 1))
-                is_torn = file.read(1) not in (b"", b"\n")  # By a writer that was killed.
-                file.write(b"\n" * is_torn + data)
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise LogUnavailable(f"{self.path} cannot be written: {error.strerror or error}") from None
-
-    def post(self, command: str, server: str = "") -> None:
-        """Tell the project's running hosts something about one server, or about all."""
-        self.append((server, Commanded(command=command)))
+    def merge(self, lost: "Decisions") -> None:
+        """Add decisions that the store has lost. Where both have one, the later counts."""
+        for server, pins in lost.pins.items():
+            ours, theirs = self.accepted.get(server), lost.accepted.get(server)
+            if ours and (not theirs or ours.at > theirs.at):
+                self.pins[server] = pins | self.pins.get(server, {})
+            else:
+                self.pins[server] = self.pins.get(server, {}) | pins
+                self.drifts[server] = dict(lost.drifts.get(server, {}))
+        changes = sorted([*lost.in_force(), *self.in_force()], key=lambda change: change[1].at)
+        self.entries, self.commands = {}, self.commands | lost.commands
+        for server, decision in changes:
+            if isinstance(decision, ToolsPinned):
+                self.accepted[server] = decision  # Its pins were merged above.
+            else:
+                self.apply(server, decision)
 
 
 def current_user() -> str:
@@ -179,10 +168,18 @@ def current_user() -> str:
 
 
 def stamped(decision: SavedDecision) -> SavedDecision:
+    """The decision with the current user and time, where it names none."""
     who, at = decision.who or current_user(), decision.at or time.time_ns() // 1_000_000
-    return msgspec.structs.replace(decision, who=who, at=at)
+    return structs.replace(decision, who=who, at=at)
 
 
-def _encode(server: str, decision: SavedDecision) -> bytes:
-    event = msgspec.Raw(msgspec.json.encode(stamped(decision)))
-    return msgspec.json.encode(_Line(FORMAT, server, event)) + b"\n"
+def for_log(decision: SavedDecision) -> SavedDecision:
+    """The decision without the fields that only the state store may hold."""
+    match decision:
+        case EntryDecided():
+            return structs.replace(decision, entry="")
+        case ToolsPinned():
+            return structs.replace(decision, definitions={})
+        case ToolDrifted():
+            return structs.replace(decision, definition="")
+    return decision

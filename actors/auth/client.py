@@ -69,10 +69,10 @@ class Client:
     async def start(self, header: str, redirect_uri: str) -> AuthorizationFlow:
         with explained(self._redactor):
             if self._is_granted:
-                steps, challenge = Steps(is_provider=True), None
+                steps, challenge = Steps(self._settings, is_provider=True), None
                 auth = await self._for_provider(steps)
             else:
-                steps = Steps(self._settings.auth_server_metadata_url)
+                steps = Steps(self._settings)
                 challenge = self._challenge(header, False)
                 auth = await self._for_server(challenge, steps)
             session, wanted = secrets.token_hex(16), self._login.wanted_scopes()
@@ -136,7 +136,7 @@ class Client:
         is_bound = settings.client_id or self._is_granted
         issuer = await self._issuer(challenge) if is_bound else settings.issuer
         client = await self._registered(issuer) if settings.client_id else None
-        steps = steps or Steps(settings.auth_server_metadata_url)
+        steps = steps or Steps(settings)
         chosen = oauth.ServerSettings(
             client=client,
             issuer=settings.issuer or (None if client else issuer or None),
@@ -161,7 +161,9 @@ class Client:
             token_params={"resource": None},
         )
         store = await self._vault.store()
-        return self._auth(self._settings.idp_issuer, chosen, steps or Steps(is_provider=True), store)
+        return self._auth(
+            self._settings.idp_issuer, chosen, steps or Steps(self._settings, is_provider=True), store
+        )
 
     def _auth(
         self, url: str, chosen: oauth.ServerSettings, steps: Steps, store: oauth.OAuthStore
@@ -237,4 +239,4 @@ class Client:
         context = oauth.StepContext(
             server_url=self._url, settings=chosen, challenge=challenge, http_client_factory=self._http
         )
-        return await Steps(self._settings.auth_server_metadata_url).discover(context)
+        return await Steps(self._settings).discover(context)

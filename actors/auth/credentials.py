@@ -40,7 +40,8 @@ class OAuthContext:
     project: Path
     record: Callable[[str, Event], Awaitable[object]]
     show: Show | None  # Asks a person whenever a server needs one.
-    command: Callable[[str], str]  # What to type to sign in to a server.
+    command: Callable[[str], str]  # What to run to sign in to a server.
+    announce_accounts: Callable[[], None]  # Tells each machine whose sign-in has changed.
     logins: dict[str, Login] = field(default_factory=dict)
 
     def login(self, server: str, url: str, settings: OAuthSettings) -> Login:
@@ -68,6 +69,8 @@ class OAuthCredentials(Credentials):
             token = await (await self._load()).stored() if self._can_get_token() else None
         except AuthFailure as failure:
             raise Unusable(str(failure), permanent=failure.outcome != "unreachable") from None
+        # Before the token is used, or what it shows would be cached for whoever was signed in before.
+        self._keeper.announce_accounts()
         self._use(token.value if token else "")
         if token is None:
             # A grant in the entry says that the server needs a token, so there is no need to ask it.
@@ -130,6 +133,7 @@ class OAuthCredentials(Credentials):
         challenge = "" if request.purpose == "expired" else self._challenge
         client = await self._load()
         token = await client.replace(self._token, challenge, is_step_up=request.purpose == "step-up")
+        self._keeper.announce_accounts()
         self._use(token.value)
         return Authorized(request.round, "renewed", f"by {_GRANTS[self.settings.grant]}", token.life_ms)
 

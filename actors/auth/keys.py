@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from mcpledger.actors.auth.failures import AuthFailure
-from mcpledger.actors.auth.notes import Note, name_for
+from mcpledger.actors.auth.notes import FileNote, name_for
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.store.files import key_file, make_private_folder
 
@@ -30,7 +30,7 @@ class Key:
         # A key from the environment has a folder of its own, so a wrong one overwrites nothing.
         self.folder = state / "auth" / (f"env-{name_for(self._given)[:12]}" if self._given else "default")
         self._file = self.folder / "token.key"
-        self._choice = Note(self.folder / "key-store")  # "keyring <name>", or "file <why>".
+        self._choice = FileNote(self.folder / "key-store")  # "keyring <name>", or "file <why>".
 
     def is_in_file(self) -> bool:
         return self._choice.glance().startswith("file")

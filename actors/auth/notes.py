@@ -11,7 +11,7 @@ from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.store.files import make_private_folder
 
 
-class Note:
+class FileNote:
     """An owner-only text file that is replaced whole. A missing one reads as empty."""
 
     def __init__(self, path: Path) -> None:
@@ -44,6 +44,24 @@ class Note:
             os.replace(draft.name, self.path)
         except OSError as error:
             raise AuthFailure(f"{self.path} cannot be written: {error.strerror}", "refused") from None
+
+
+class MemoryNote:
+    """A note that only one host sees."""
+
+    def __init__(self) -> None:
+        self._text = ""
+
+    def read(self) -> str:
+        return self._text
+
+    glance = read
+
+    def write(self, text: str) -> None:
+        self._text = text
+
+
+Note = FileNote | MemoryNote
 
 
 def name_for(*parts: object) -> str:

@@ -7,15 +7,16 @@ import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote, quote_plus, urlsplit
 
 import httpx
 import httpx2
+import msgspec
 import trio
 from mcp.client import oauth
 
 from mcpledger.actors.auth.failures import AuthFailure, Outcome
-from mcpledger.actors.auth.settings import is_safe_url
+from mcpledger.actors.auth.settings import OAuthSettings, is_safe_url
 from mcpledger.actors.auth.vault import Learn, Vault
 from mcpledger.actors.transports import network
 from mcpledger.actors.transports.base import Unusable
@@ -47,27 +48,53 @@ _CAUSES = {
 }
 
 
+class _ResourceMetadata(msgspec.Struct):
+    """The parts of a server's protected resource metadata (RFC 9728) that `Steps` uses."""
+
+    authorization_servers: tuple[str, ...] = ()
+    scopes_supported: tuple[str, ...] = ()
+
+
 class Steps(oauth.OAuthSteps):
-    def __init__(self, metadata_url: str = "", *, is_provider: bool = False) -> None:
+    """The SDK's steps, with discovery and scopes as an entry's `oauth` object sets them."""
+
+    def __init__(self, settings: OAuthSettings, *, is_provider: bool = False) -> None:
         """With `is_provider`, the sign-in is at an identity provider, and for no MCP server."""
-        self._metadata_url, self._is_provider = metadata_url, is_provider
+        self._settings, self._is_provider = settings, is_provider
         self.issuer, self.scopes = "", list[str]()  # Of the last sign-in that was started.
 
     async def discover(self, ctx: oauth.StepContext, /) -> oauth.Discovery:
         assert ctx.http_client_factory is not None
         if self._is_provider:
             return await discover_provider(ctx.server_url, ctx.http_client_factory)
-        if not self._metadata_url:
+        if not self._settings.auth_server_metadata_url:
             return await super().discover(ctx)
-        server = await _fetch_metadata(self._metadata_url, ctx.http_client_factory)
+        server = await _fetch_metadata(self._settings.auth_server_metadata_url, ctx.http_client_factory)
         # A client with endpoints of its own makes the SDK check the URLs and fetch nothing.
         bare = oauth.AuthorizationServerMetadata(issuer=server.issuer, token_endpoint=server.issuer)
         client = oauth.RegisteredClient(issuer=server.issuer, client_id="", metadata=bare)
-        alone = oauth.ServerSettings(client=client, resource=ctx.settings.resource)
-        found = await super().discover(replace(ctx, settings=alone))
+        offline = oauth.ServerSettings(client=client, resource=ctx.settings.resource)
+        found = await super().discover(replace(ctx, settings=offline))
+        metadata = await _fetch_resource_metadata(ctx, ctx.http_client_factory)
+        self._check_issuer(server.issuer, metadata)
         # A query may hold a key, and the resource goes to the issuer, the browser and perhaps a model.
         resource = ctx.settings.resource or found.resource.partition("?")[0]
-        return oauth.Discovery(authorization_server=server, resource=resource, scopes=server.scopes_supported)
+        return oauth.Discovery(
+            authorization_server=server, resource=resource, scopes=metadata.scopes_supported
+        )
+
+    def _check_issuer(self, claimed: str, metadata: _ResourceMetadata) -> None:
+        """Clients and tokens are stored by issuer, so a document must not pose as another (RFC 8414)."""
+        url, configured = self._settings.auth_server_metadata_url, self._settings.issuer
+        expected = [configured] if configured else metadata.authorization_servers
+        if claimed.rstrip("/") in [issuer.rstrip("/") for issuer in expected]:
+            return
+        if configured or urlsplit(claimed)[:2] != urlsplit(url)[:2]:
+            raise oauth.OAuthError(
+                f"its oauth.authServerMetadataUrl names the issuer {claimed!r:.200}, which is not "
+                f"{configured or 'at that address or listed by the server'}. "
+                "To fix: correct the URL, or set oauth.issuer if you trust that issuer"
+            )
 
     async def select_scopes(self, ctx: oauth.StepContext, discovery: oauth.Discovery, /) -> list[str]:
         pinned, server = ctx.settings.scopes, discovery.authorization_server
@@ -75,8 +102,6 @@ class Steps(oauth.OAuthSteps):
             scopes = [*pinned, *({"offline_access"} & set(server.scopes_supported))]
         else:
             scopes = await super().select_scopes(ctx, discovery)
-            if self._metadata_url and discovery.scopes and not ctx.settings.grant:
-                scopes = [*discovery.scopes, *scopes]
         self.issuer, self.scopes = server.issuer, list(dict.fromkeys(scopes))
         return self.scopes
 
@@ -104,7 +129,7 @@ class RedactingTokenStore:
         except (OSError, sqlite3.Error) as error:
             may_pass = isinstance(error, OSError | sqlite3.OperationalError)
             kind = oauth.OAuthUnavailableError if may_pass else oauth.OAuthError
-            raise kind(f"the tokens in {self._vault.key.folder} cannot be used: {error}") from None
+            raise kind(f"the tokens in {self._vault.folder} cannot be used: {error}") from None
 
     def _teach(self, value: str | None) -> str | None:
         self._vault.learn(map(json.loads, _SECRET_MEMBER.findall(value or "")))
@@ -188,6 +213,30 @@ def _words(error: oauth.OAuthError, redactor: Redactor) -> str:
 
 
 async def _fetch_metadata(url: str, http: HttpClients) -> oauth.AuthorizationServerMetadata:
+    body = await _fetch(url, http)
+    with suppress(ValueError):
+        server = oauth.AuthorizationServerMetadata.model_validate_json(body.decode("utf-8-sig"))
+        endpoints = server.authorization_endpoint, server.registration_endpoint, server.revocation_endpoint
+        if all(map(is_safe_url, filter(None, (server.issuer, server.token_endpoint, *endpoints)))):
+            return server
+    place = network.without_secrets(url)
+    raise oauth.OAuthError(f"{place} holds no authorization server's metadata with https endpoints")
+
+
+async def _fetch_resource_metadata(ctx: oauth.StepContext, http: HttpClients) -> _ResourceMetadata:
+    """Empty if the server publishes none, which is a common reason to configure a metadata URL."""
+    parts = urlsplit(ctx.server_url)
+    origin = f"{parts.scheme}://{parts.netloc}/"
+    root = f"{origin}.well-known/oauth-protected-resource"
+    named = (ctx.challenge and ctx.challenge.resource_metadata_url) or ""
+    for url in dict.fromkeys((named, root + parts.path.rstrip("/"), root)):
+        if url.startswith(origin):
+            with suppress(oauth.OAuthError, ValueError):
+                return msgspec.json.decode(await _fetch(url, http), type=_ResourceMetadata)
+    return _ResourceMetadata()
+
+
+async def _fetch(url: str, http: HttpClients) -> bytes:
     place, body = network.without_secrets(url), b""
     try:
         with trio.fail_after(_FETCH_S) as scope:
@@ -204,9 +253,4 @@ async def _fetch_metadata(url: str, http: HttpClients) -> oauth.AuthorizationSer
         is_outage = response.is_server_error or response.status_code in (408, 429)
         kind = oauth.OAuthUnavailableError if is_outage else oauth.OAuthError
         raise kind(f"{place} answered with HTTP {response.status_code}")
-    with suppress(ValueError):
-        server = oauth.AuthorizationServerMetadata.model_validate_json(body.decode("utf-8-sig"))
-        endpoints = server.authorization_endpoint, server.registration_endpoint, server.revocation_endpoint
-        if all(map(is_safe_url, filter(None, (server.issuer, server.token_endpoint, *endpoints)))):
-            return server
-    raise oauth.OAuthError(f"{place} holds no authorization server's metadata with https endpoints")
+    return body

@@ -10,10 +10,11 @@ import trio
 
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.keys import Key
-from mcpledger.actors.auth.notes import Note, name_for
+from mcpledger.actors.auth.notes import FileNote, MemoryNote, Note, name_for
 from mcpledger.actors.auth.settings import OAuthSettings, read_settings
 from mcpledger.events.errors import ConfigError
 from mcpledger.store.clock import off_loop
+from mcpledger.store.state import DEFAULT_ACCOUNT
 
 if TYPE_CHECKING:
     from mcp.client.oauth import OAuthStore, StoreKey
@@ -22,16 +23,31 @@ Learn = Callable[[Iterable[str]], object]
 
 
 class Vault:
-    def __init__(self, state: Path, learn: Learn = list, on_open: Callable[[str], object] = str) -> None:
-        """`learn` hears of every secret that passes, and `on_open` of where the key came from."""
-        self.key, self.learn, self._on_open = Key(state), learn, on_open
-        self._notes = self.key.folder / "notes"
+    """One account's tokens, client secrets and notes. With no account, they stay in this object."""
+
+    def __init__(
+        self,
+        state: Path,
+        account: str | None = DEFAULT_ACCOUNT,
+        learn: Learn = list,
+        on_open: Callable[[str], object] = str,
+    ) -> None:
+        """`learn` is told of every secret that passes, and `on_open` of where the key came from."""
+        self.key, self.account, self.learn, self._on_open = Key(state), account, learn, on_open
+        self.folder = self.key.folder
+        if account != DEFAULT_ACCOUNT:  # By digest, since file systems fold case and forbid some names.
+            self.folder = self.folder / "accounts" / name_for(account)
+        self._notes = self.folder / "notes"
+        self._memory_notes: dict[str, MemoryNote] = {}
         self._store: OAuthStore | None = None
         self._opening = trio.Lock()
         self._failure: AuthFailure | None = None
 
     def note(self, kind: str, *identity: object) -> Note:
-        return Note(self._notes / f"{name_for(*identity)}.{kind}")
+        name = f"{name_for(*identity)}.{kind}"
+        if self.account is None:
+            return self._memory_notes.setdefault(name, MemoryNote())
+        return FileNote(self._notes / name)
 
     def notes_changed_at(self) -> float:
         """Writing or removing any note touches their folder."""
@@ -82,17 +98,19 @@ class Vault:
             while new is not None and not await store.compare_and_set(key, old, new, None):
                 old = await store.get(key)
         except (OSError, sqlite3.Error) as error:
-            raise AuthFailure(f"the store in {self.key.folder} cannot be used: {error}", "refused") from None
+            raise AuthFailure(f"the store in {self.folder} cannot be used: {error}", "refused") from None
         return old or ""
 
     async def _open(self) -> "OAuthStore":
-        key = await trio.to_thread.run_sync(self.key.load, abandon_on_cancel=True)
         await off_loop(lambda: importlib.import_module("mcp.client.oauth"))
-        from mcp.client.oauth import FileOAuthStore
+        from mcp.client.oauth import FileOAuthStore, InMemoryOAuthStore
 
+        if self.account is None:
+            return InMemoryOAuthStore()
+        key = await trio.to_thread.run_sync(self.key.load, abandon_on_cancel=True)
         self.learn([key])
         self._on_open(self.key.source())
-        return FileOAuthStore(self.key.folder, encryption_key=key.encode(errors="surrogateescape"))
+        return FileOAuthStore(self.folder, encryption_key=key.encode(errors="surrogateescape"))
 
 
 def store_client_secret(state: Path, url: str, oauth: Mapping[str, Any], secret: str) -> None:

@@ -13,6 +13,10 @@ class ConfigWarning(Event, frozen=True, tag="config-warning"):
         return f"{self.file}: {self.reason}" if self.file else self.reason
 
 
+class DecisionsDamaged(ConfigWarning, frozen=True, tag="decisions-damaged"):
+    """The saved decisions were edited, deleted or replaced from outside."""
+
+
 class Shadowed(Event, frozen=True, tag="shadowed"):
     """An entry is not used, since a stronger one has its name, command or URL."""
 
@@ -27,7 +31,7 @@ class Shadowed(Event, frozen=True, tag="shadowed"):
 
 
 class SavedDecision(Event, frozen=True):
-    """Somebody's word. It is kept in the decisions log, and copied to each run that it reaches."""
+    """A decision that is kept in the state store, and logged by each run that it reaches."""
 
     who: str = ""
     at: int = 0  # When it was given, in milliseconds since 1970.

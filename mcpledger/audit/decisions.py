@@ -1,15 +1,21 @@
 """Who decided what, and when. Each run restates what is in force, so only changes are kept."""
 
+import socket
 from collections.abc import Hashable, Iterable
+from pathlib import Path
 
 from msgspec import Struct, structs
 
 from mcpledger.audit.reader import Run, Scope, Walk
+from mcpledger.config.locations import Locations, decision_store
+from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds import Event, auth, gates, lifecycle, runs, tag_of
 from mcpledger.events.names import safe
 from mcpledger.events.records import RecordEvents
 from mcpledger.events.specs import ServerSpec
+from mcpledger.store.base import Store
 from mcpledger.store.history import iso_ms
+from mcpledger.store.views import fold_run
 
 _ALWAYS = (
     lifecycle.Removed,
@@ -20,9 +26,10 @@ _ALWAYS = (
     auth.TokensRevoked,
     runs.Pruned,
     runs.Gap,
+    gates.DecisionsDamaged,
 )
 _WHEN_CHANGED = (lifecycle.ToolsHidden, gates.Shadowed)
-_OF_EVERY_SERVER = (gates.TrustDecided, gates.ChoicesReset, runs.Gap)
+_OF_EVERY_SERVER = (gates.TrustDecided, gates.ChoicesReset, gates.DecisionsDamaged, runs.Gap)
 _NOT_CONFIGURATION = ("account", "offers", "identity", "withheld", "hint")
 
 
@@ -40,7 +47,7 @@ class DecisionRow(Struct, gc=False):
 
 
 def decisions(walk: Walk, standing: Iterable[tuple[str, gates.SavedDecision]] = ()) -> list[DecisionRow]:
-    """By time. `standing` is the project's own log of decisions, which hosts copy only as they run."""
+    """By time. `standing` holds the decisions in force, which the log may lack."""
     changes = _Changes(walk.scope)
     for seq, run, entry in walk.entries():
         for event in entry.events:
@@ -49,6 +56,28 @@ def decisions(walk: Walk, standing: Iterable[tuple[str, gates.SavedDecision]] = 
     for server, decision in standing if walk.scope.run is None else ():
         changes.add_word(None, None, server, decision)
     return sorted(changes.found, key=lambda decision: decision.time)
+
+
+def altered_decisions(log: Store, *, is_default: bool) -> str:
+    """Why the saved decisions of a log's project cannot be relied on; empty if they can.
+
+    The project is the current folder for the default log, and otherwise that of the last run, if it ran here.
+    """
+    project = Path.cwd()
+    if not is_default:
+        header = fold_run(log, run).header if (run := log.last_run()) else None
+        if header is None or header.hostname != socket.gethostname():
+            return ""
+        project = Path(header.project)
+    locations = Locations.from_environment()
+    try:
+        default = decision_store(locations, project)
+        accounts = sorted({default.group.account, *default.state.accounts(default.group.project)})
+        return "; ".join(
+            filter(None, (decision_store(locations, project, name).damage() for name in accounts))
+        )
+    except LogUnavailable as error:
+        return error.cause
 
 
 class _Changes:
@@ -82,7 +111,7 @@ class _Changes:
             self._add(seq, run, server, entry.time, event, detail)
 
     def add_word(self, seq: int | None, run: Run | None, server: str, word: gates.SavedDecision) -> None:
-        key = (server, tag_of(word), word.at, word.who, getattr(word, "tool", ""))
+        key = (server, tag_of(word), word.at, word.who, getattr(word, "tool", "") or word.describe())
         if key not in self._words:
             self._words.add(key)
             self._add(seq, run, server, word.at, word, word.describe())

@@ -8,6 +8,8 @@ from typing import Self
 
 from mcpledger.actors.platforms import MANAGED_FOLDER
 from mcpledger.events.names import safe
+from mcpledger.store.decision_store import DecisionStore
+from mcpledger.store.state import DEFAULT_ACCOUNT, Group, SqliteState
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,14 @@ class Locations:
         return self.state / "logs" / f"{_file_stem(project)}.db"
 
     def decisions(self, project: Path) -> Path:
+        """The file in which release 0.1 kept the project's decisions. It is migrated to the state store."""
         return self.state / "decisions" / f"{_file_stem(project)}.jsonl"
+
+
+def decision_store(locations: Locations, project: Path, account: str = DEFAULT_ACCOUNT) -> DecisionStore:
+    """The saved decisions of one account in one project."""
+    state, group = SqliteState(locations.state), Group(_file_stem(project), account)
+    return DecisionStore(state, group, locations.default_log(project), locations.decisions(project))
 
 
 def checkout_root(project: Path) -> Path:

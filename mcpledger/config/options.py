@@ -60,6 +60,7 @@ class ConfigOptions(TypedDict, total=False):
     channels: Sequence[str]  # Servers whose pushed messages are wanted.
     settings: StrPath | Sequence[StrPath]  # Files or JSON text, second only to managed settings.
     locations: Locations | None
+    account: str | None  # Whose tokens and saved decisions to use. The command line's is "default".
 
     # Which may start. The callback's None leaves the question open.
     trust_project: bool

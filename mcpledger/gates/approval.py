@@ -28,8 +28,10 @@ def entry_digest(source: Source) -> str:
 
 def folder_trust(decisions: Decisions, user_file: UserFile) -> tuple[bool, bool]:
     """Whether the project's settings count, and whether this very folder is trusted."""
-    if decisions.trust:
-        return decisions.trust.trusted, decisions.trust.trusted
+    if decisions.damage:
+        return False, False
+    if trust := decisions.trusts.get(""):
+        return trust.trusted, trust.trusted
     sections = (user_file.here, user_file.checkout)
     here, checkout = ((section or {}).get("hasTrustDialogAccepted") is True for section in sections)
     return here or checkout, here
@@ -71,6 +73,8 @@ class Approvals:
         return None
 
     def off(self, resolved: Resolved, decisions: Decisions) -> Verdict | None:
+        if decisions.damage:
+            return Verdict(False, "config", reason=decisions.damage, fix=decisions.fix)
         name = resolved.source.name
         switch, in_files = decisions.switches.get(name), self.off_in_files(resolved)
         if switch and not switch.on:
@@ -115,7 +119,7 @@ class Approvals:
         if blanket and blanket.get(ALL) is True:
             return Verdict(True, "approval", ALL, blanket.file, reason=f"by {ALL}")
         for layer in self._naming(BY_NAME, name):
-            is_withdrawn = decisions.reset is not None and layer.scope == "local"
+            is_withdrawn = bool(decisions.resets) and layer.scope == "local"
             if layer.trusted and not is_edited and not is_withdrawn:
                 return Verdict(True, "approval", BY_NAME, layer.file, reason=f"by {BY_NAME}")
         return None

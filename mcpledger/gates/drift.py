@@ -5,17 +5,19 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from msgspec import structs
-
 from mcpledger.config.documents import storable
-from mcpledger.events.kinds.gates import EntryDecided, SavedDecision, ToolDrifted, ToolsPinned
+from mcpledger.events.kinds.gates import SavedDecision, ToolDrifted, ToolsPinned
 from mcpledger.events.pages import Item
 from mcpledger.events.specs import Verdict
 from mcpledger.gates.approval import command_for
 from mcpledger.gates.summaries import visible
-from mcpledger.store.decisions import Decisions
+from mcpledger.store.decisions import ANY_TOOL, Decisions
 
-_DEFINITION_BYTES_MAX = 64 * 1024  # The decisions log is never pruned, so larger ones keep only their hash.
+# A pin outlives its tool, or a server could drop a tool and bring it back changed. These bound the pins of a
+# server that keeps inventing names. Past a size limit, only a definition's hash is kept.
+_DEFINITION_BYTES_MAX = 64 * 1024
+_SERVER_CHARS_MAX = 4 * 1024 * 1024
+_PINS_MAX = 20_000
 _DIFF_CHARS_MAX = 4_000
 _DIFF_LINES_MAX = 2_000
 
@@ -25,23 +27,26 @@ def compare(
 ) -> list[SavedDecision]:
     """What a listing adds to the decisions: pins for new tools, and each change that is not yet known."""
     pins, drifts = decisions.pins.get(server, {}), decisions.drifts.get(server, {})
+    stored_chars = sum(len(pin.definition) for pin in pins.values())
+    stored_chars += sum(len(drift.definition) for tool, drift in drifts.items() if tool not in tools)
+    has_room = stored_chars <= _SERVER_CHARS_MAX
     found: list[SavedDecision] = []
-    if new := [item for item in tools.values() if item.name not in pins]:
-        hashes, definitions = {one.name: one.hash for one in new}, {one.name: _kept(one) for one in new}
-        found.append(ToolsPinned(hashes=hashes, definitions=definitions))
-    for name in sorted(tools.keys() & pins.keys()):
-        item, pin = tools[name], pins[name]
-        last = drifts.get(name, pin)
-        if item.hash != last.hash:
-            is_back = item.hash == pin.hash
+    unpinned = [item for item in tools.values() if item.name not in pins and ANY_TOOL not in pins]
+    if new := unpinned[: max(0, _PINS_MAX - len(pins))]:
+        definitions = {item.name: _text(item) for item in new if has_room}
+        found.append(ToolsPinned(hashes={item.name: item.hash for item in new}, definitions=definitions))
+    for name, item in sorted(tools.items()):
+        pin = decisions.pin(server, name)
+        if pin and item.hash != (last := drifts.get(name, pin)).hash:
+            is_reverted = item.hash == pin.hash
             found.append(
                 ToolDrifted(
                     tool=name,
                     pinned=pin.hash,
                     hash=item.hash,
-                    diff=diff((last if is_back else pin).definition, _kept(item)),
-                    held=hold and not is_back,
-                    definition="" if is_back else _kept(item),
+                    diff=diff((last if is_reverted else pin).definition, _text(item)),
+                    held=hold and not is_reverted,
+                    definition=_text(item) if has_room and not is_reverted else "",
                 )
             )
     return found
@@ -57,30 +62,21 @@ def acceptance(drifts: Mapping[str, ToolDrifted]) -> ToolsPinned:
 
 
 def held(server: str, tool: str, digest: str, decisions: Decisions) -> Verdict | None:
-    pin = decisions.pins.get(server, {}).get(tool)
+    pin = decisions.pin(server, tool)
     if pin is None or pin.hash == digest:
         return None
     reason = "its definition has changed since it was pinned"
     return Verdict(False, "permission", "mcpToolDrift", reason=reason, fix=command_for("approve", server))
 
 
-def for_run_log(decision: SavedDecision) -> SavedDecision:
-    """Without what only the decisions log needs."""
-    match decision:
-        case EntryDecided():
-            return structs.replace(decision, entry="")
-        case ToolsPinned():
-            return structs.replace(decision, definitions={})
-        case ToolDrifted():
-            return structs.replace(decision, definition="")
-    return decision
-
-
 def diff(old: str, new: str) -> str:
     """A line for each value that left (-) or came (+), under its path in the definition."""
-    if not old or not new:
+    if not new:
         return "+ (the definition is too large to compare)"
-    before, after = (list(_lines(json.loads(text), ""))[:_DIFF_LINES_MAX] for text in (old, new))
+    # Where the old text was not kept, all of the new one is shown.
+    before, after = (
+        list(_lines(json.loads(text), ""))[:_DIFF_LINES_MAX] if text else [] for text in (old, new)
+    )
     changes = list(difflib.unified_diff(before, after, n=0, lineterm=""))[2:]
     text = "\n".join(f"{line[0]} {line[1:]}" for line in changes if not line.startswith("@@"))
     text = storable(text) or "+ (a change that does not show here: in a secret, in order, or far down)"
@@ -96,7 +92,7 @@ def _shortened(text: str) -> str:
     return "\n".join(cut[:shown] + [f"+ (and {len(cut) - shown} more lines)"] * (len(cut) > shown))
 
 
-def _kept(item: Item) -> str:
+def _text(item: Item) -> str:
     return (
         bytes(item.definition).decode(errors="replace")
         if len(item.definition) <= _DEFINITION_BYTES_MAX

@@ -82,7 +82,9 @@ class Explainer:
         file, again = standing.spec.file, command_for("reconnect", server)
         reason = ": ".join(filter(None, (standing.state, standing.reason)))
         if standing.state == "needs-auth":
-            return Explanation("connection", reason, standing.fix or command_for("login", server), file=file)
+            return Explanation(
+                "connection", reason, standing.fix or self.plan.sign_in_advice(server), file=file
+            )
         if standing.state in ("pending", "reconnecting"):
             return Explanation("connection", reason, f"wait, or try at once with: {again}", file=file)
         if standing.state not in _UNHINDERED:

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from mcpledger.actors.endpoint import Endpoint
 from mcpledger.config.documents import Notes, UnreadableFile, storable
-from mcpledger.config.locations import Locations
+from mcpledger.config.locations import Locations, decision_store
 from mcpledger.config.options import ConfigOptions, several
 from mcpledger.config.resolver import Resolved, Resolver
 from mcpledger.config.scopes import Scopes, reads_project
@@ -19,16 +19,18 @@ from mcpledger.config.tunables import Tunables
 from mcpledger.config.userfile import UserFile, read_user_file
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.kinds import Event
-from mcpledger.events.kinds.gates import Shadowed
+from mcpledger.events.kinds.gates import DecisionsDamaged, Shadowed
 from mcpledger.events.names import server_prefixes
 from mcpledger.events.redaction import Digester
 from mcpledger.events.specs import BlockedState, ServerSpec, Verdict
-from mcpledger.gates.approval import Approvals, folder_trust
+from mcpledger.gates.approval import Approvals, command_for, folder_trust
 from mcpledger.gates.permissions import Permissions, Subject
 from mcpledger.gates.policy import Policy
 from mcpledger.gates.rules import read_mode, read_rules
 from mcpledger.gates.urls import split_url
-from mcpledger.store.decisions import DecisionLog, Decisions
+from mcpledger.store.decision_store import DecisionStore
+from mcpledger.store.decisions import Decisions
+from mcpledger.store.state import DEFAULT_ACCOUNT
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,17 @@ class Plan:
     permissions: Permissions
     holds_drift: bool
     decisions: Decisions  # As they stood when the plan was made.
+    decision_store: DecisionStore
+    token_account: str | None  # Whose tokens are used. With None, they stay in the host's memory.
 
-    @property
-    def decision_log(self) -> DecisionLog:
-        return DecisionLog(self.locations.decisions(self.project))
+    def sign_in_advice(self, server: str) -> str:
+        """What to run so that this host is signed in to a server."""
+        if self.token_account == DEFAULT_ACCOUNT:
+            return command_for("login", server)
+        advice = f"host.login({server!r})"
+        if self.token_account is None:
+            advice += '; a host made with servers= alone uses the stored sign-ins only with account="default"'
+        return advice
 
     def under(self, decisions: Decisions) -> "Plan":
         """The same entries judged again, with no file read."""
@@ -78,9 +87,12 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
     if not project.is_dir():
         raise ConfigError(f"{project}: there is no such project folder")
     locations, notes = options.get("locations") or Locations.from_environment(), Notes()
-    decisions = DecisionLog(locations.decisions(project)).read()
-    if decisions.damaged:
-        notes.warn(locations.decisions(project), f"{decisions.damaged} damaged lines are skipped")
+    store = decision_store(locations, project, options.get("account") or DEFAULT_ACCOUNT)
+    decisions = store.read()
+    # A program that names its own servers may be serving many people, who must not share a sign-in.
+    is_private = options.get("servers") is not None and options.get("project") is None
+    if decisions.damage:
+        notes.found.append(("", DecisionsDamaged(decisions.problem)))
     discovered = project if reads_project(options) else None
     user_file = read_user_file(locations.user_file, project, notes) if discovered else UserFile()
     trust_project = bool(options.get("trust_project"))
@@ -129,6 +141,8 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
         ),
         holds_drift=_holds_drift(settings, options, notes),
         decisions=decisions,
+        decision_store=store,
+        token_account=options.get("account") or (None if is_private else DEFAULT_ACCOUNT),
     )
 
 

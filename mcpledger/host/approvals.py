@@ -1,7 +1,6 @@
 """Approving and switching servers in a running host, and following the decisions of other processes."""
 
 from copy import deepcopy
-from functools import partial
 
 import trio
 
@@ -13,15 +12,13 @@ from mcpledger.events.kinds import gates
 from mcpledger.gates import choices
 from mcpledger.gates.approval import entry_digest
 from mcpledger.gates.choices import Choices
-from mcpledger.gates.drift import for_run_log
 from mcpledger.gates.planner import Plan
 from mcpledger.gates.summaries import what_will_run
 from mcpledger.host.decisions import SavedDecisions
 from mcpledger.host.options import HostConfig
 from mcpledger.host.reconciler import Reconciler
 from mcpledger.host.runtime import Runtime
-from mcpledger.store.clock import off_loop
-from mcpledger.store.decisions import Decisions, stamped
+from mcpledger.store.decisions import Decisions, for_log, stamped
 
 
 class Approvals:
@@ -37,13 +34,12 @@ class Approvals:
             reconciler,
         )
         self._updating = trio.Lock()
-        self._made_here: Choices = []  # On the entries that this host has, so no file need be read.
         self._asked: set[tuple[str, str]] = set()  # Servers, with the entry that `approve=` was asked about.
 
     async def start(self) -> None:
         runtime = self._runtime
         for server, decision in self._decisions.current.in_force(runtime.plan.servers):
-            runtime.observe(server, for_run_log(decision))
+            runtime.observe(server, for_log(decision))
         if self._config.sources.get("trust_project"):
             runtime.observe("", stamped(gates.TrustDecided(trusted=True, for_this_run=True)))
         async with self._updating:
@@ -85,41 +81,32 @@ class Approvals:
 
     async def catch_up(self) -> None:
         """Act on the decisions that have been saved since this host last looked."""
-        runtime, decisions = self._runtime, self._decisions
+        runtime, current = self._runtime, self._decisions.current
         async with self._updating:
-            log = runtime.plan.decision_log
-            was_replaced = log.size() < decisions.current.position
-            news = await off_loop(partial(log.after, 0 if was_replaced else decisions.current.position))
-            # What has been read must also be acted on.
-            with trio.CancelScope(shield=True):
-                if was_replaced:
-                    decisions.current = Decisions()
-                decisions.current.position = news.position
-                taken = [choice for choice in news.decisions if decisions.take(*choice)]
-                others = [choice[1] for choice in taken if choice not in self._made_here]
-                plan = before = runtime.plan
-                if was_replaced or any(map(_is_about_files, others)):
+            with trio.CancelScope(shield=True):  # What has been read must also be acted on.
+                old_damage, old_plan = current.damage, runtime.plan
+                changes = await self._decisions.refresh()
+                if not runtime.is_open or (not changes and current.damage == old_damage):
+                    return
+                plan = old_plan
+                if current.damage != old_damage or any(_is_about_files(change[1]) for change in changes):
                     try:
                         plan = await self._reconciler.read_again()
                     except ConfigError as error:
                         await runtime.record("", gates.ConfigWarning(f"{error}; the host goes on as it was"))
-                if (taken or was_replaced) and runtime.is_open:
-                    await self._apply(plan.under(decisions.current))
-                self._obey_commands(taken, before)
+                if runtime.is_open:
+                    await self._apply(plan.under(current))
+                self._obey_commands(changes, old_plan)
 
     async def _decide(self, made: Choices) -> None:
-        self._runtime.require_commands()
-        made = [(server, stamped(decision)) for server, decision in made]
-        await self._decisions.save()
+        runtime = self._runtime
+        runtime.require_commands()
+        await self.catch_up()
         with trio.CancelScope(shield=True):
-            self._made_here += made
-            try:
-                if made:
-                    await off_loop(partial(self._runtime.plan.decision_log.append, *made))
-                await self.catch_up()
-            finally:
-                for choice in made:
-                    self._made_here.remove(choice)
+            async with self._updating:
+                await self._decisions.decide(made)
+                if runtime.is_open:
+                    await self._apply(runtime.plan.under(self._decisions.current))
 
     async def _apply(self, plan: Plan) -> None:
         runtime, awaiting = self._runtime, self._runtime.awaiting_approval
@@ -138,9 +125,9 @@ class Approvals:
             awaiting |= questions
             runtime.spawn(self._ask_in_turn, plan, questions)
 
-    def _obey_commands(self, taken: Choices, before: Plan) -> None:
+    def _obey_commands(self, changes: Choices, before: Plan) -> None:
         runtime = self._runtime
-        for target, decision in taken:
+        for target, decision in changes:
             if isinstance(decision, gates.Commanded) and decision.command == "reconnect" and runtime.is_open:
                 for name, server in runtime.plan.servers.items():
                     is_new = name not in before.servers or before.servers[name].spec != server.spec

@@ -1,7 +1,6 @@
 """Signing in and out on request, and keeping in step with the sign-ins of other processes."""
 
 import time
-from functools import partial
 from typing import Literal
 
 from mcpledger.actors.auth.credentials import OAuthContext, OAuthCredentials
@@ -17,7 +16,6 @@ from mcpledger.events import inputs
 from mcpledger.events.errors import ConfigError, PermissionDenied, ServerUnavailable
 from mcpledger.events.kinds.auth import TokenKeyRead, TokensRevoked
 from mcpledger.events.specs import ServerSpec
-from mcpledger.gates.approval import command_for
 from mcpledger.gates.planner import PlannedServer
 from mcpledger.host.options import SignInCallback
 from mcpledger.host.runtime import Runtime
@@ -32,9 +30,17 @@ class Auth:
     def __init__(self, runtime: Runtime, sign_in: SignInCallback | None) -> None:
         self.oauth: dict[str, OAuthCredentials] = {}  # By server.
         self._runtime, plan = runtime, runtime.plan
-        vault = Vault(plan.locations.state, runtime.redactor.learn, self._note_key)
-        show, command = _showing(sign_in) if sign_in else None, partial(command_for, "login")
-        self._context = OAuthContext(vault, runtime.redactor, plan.project, runtime.record, show, command)
+        vault = Vault(plan.locations.state, plan.token_account, runtime.redactor.learn, self._note_key)
+        show = _showing(sign_in) if sign_in else None
+        self._context = OAuthContext(
+            vault,
+            runtime.redactor,
+            plan.project,
+            runtime.record,
+            show,
+            plan.sign_in_advice,
+            self._follow_accounts,
+        )
         self._polled: tuple[float, dict[str, str]] = 0.0, {}
 
     def credentials(self, server: str, spec: ServerSpec, endpoint: Endpoint) -> Credentials:
@@ -52,7 +58,7 @@ class Auth:
         """Tells the stored sign-in that this server would use from any other. Runs off the event loop."""
         if planned.spec.auth == "oauth" and (settings := read_settings(planned.endpoint.oauth)).needs_person:
             name = login_name(server, planned.endpoint.url, settings)
-            return Login(Vault(self._runtime.plan.locations.state), name).account()
+            return Login(self._context.vault, name).account()
         return ""
 
     async def login(self, server: str, callback: SignInCallback | None, timeout: float) -> None:

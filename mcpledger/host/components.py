@@ -93,7 +93,7 @@ class Components:
         await self.maintenance.start()
         await self.approvals.start()
         if runtime.environment.shares_files:
-            runtime.spawn(watch, runtime, self.approvals, self.auth)
+            runtime.spawn(watch, runtime, self.approvals, self.decisions, self.auth)
 
     def _services(self) -> Services:
         runtime = self.runtime

@@ -1,62 +1,125 @@
-"""The saved decisions that a running host goes by, and those that it makes itself, such as pins."""
+"""The saved decisions that a running host follows, and those that it makes itself, such as pins."""
 
+import logging
+from collections.abc import Sequence
+from copy import deepcopy
 from functools import partial
 
 import trio
 
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds import gates
-from mcpledger.gates.choices import Choices
-from mcpledger.gates.drift import for_run_log
 from mcpledger.host.runtime import Runtime
 from mcpledger.store.clock import off_loop
-from mcpledger.store.decisions import stamped
+from mcpledger.store.decisions import ANY_TOOL, Change, Decisions, for_log, stamped
+
+_logger = logging.getLogger("mcpledger.config")
 
 
 class SavedDecisions:
-    """The project's decisions as this host knows them."""
+    """Keeps this host's view of the decisions and the state store in step."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.current = runtime.plan.decisions
-        self._runtime = runtime
-        self._saving = trio.Lock()
-        self._unsaved: Choices = []
-        self._own: Choices = []  # Acted on already, and still to come back from the decisions file.
+        self.current = runtime.plan.decisions  # Updated in place, since plans refer to it.
+        self._runtime, self._store = runtime, runtime.plan.decision_store
+        self._stored = deepcopy(self.current)  # The store's last intact contents, to restore it from.
+        self._lock = trio.Lock()
+        self._unsaved: list[Change] = []
+        self._private: set[str] = set()  # Servers whose pins stay in this host.
 
-    def note(self, noticed: Choices) -> None:
+    def keep_pins_private(self, server: str) -> None:
+        """Pin this server's tools afresh, and never save those pins."""
+        if server not in self._private:
+            self._private.add(server)
+            self.current.pins.pop(server, None)
+            self.current.drifts.pop(server, None)
+
+    def note(self, noticed: Sequence[Change]) -> None:
         """Act at once on what the host itself has seen, and save it in the background."""
-        noticed = [(server, stamped(decision)) for server, decision in noticed]
-        for server, decision in noticed:
-            self.current.apply(server, decision)
-            self._runtime.observe(server, for_run_log(decision))
-        self._unsaved += noticed
-        if noticed and self._runtime.is_open:
+        changes = [(server, stamped(decision)) for server, decision in noticed]
+        self._apply_and_log(changes)
+        self._unsaved += self._shared(changes)
+        if self._unsaved and self._runtime.is_open:
             self._runtime.spawn(self.save)
 
+    async def decide(self, made: Sequence[Change]) -> None:
+        """Save a person's decisions, and then act on them. Raises `LogUnavailable`, and then does neither."""
+        changes = [(server, stamped(decision)) for server, decision in made]
+        await self.save()
+        await self._runtime.journal.require_writable()
+        async with self._lock:
+            await self._synchronize(self._shared(changes))
+            self._apply_and_log(changes)
+
     async def save(self) -> None:
+        """Save what `note` has collected."""
         with trio.CancelScope(shield=True):
-            async with self._saving:
+            async with self._lock:
                 unsaved, self._unsaved = self._unsaved, []
                 if not unsaved:
                     return
-                self._own += unsaved
                 try:
-                    await off_loop(partial(self._runtime.plan.decision_log.append, *unsaved))
+                    await self._synchronize(unsaved)
                 except LogUnavailable as error:
-                    self._own = [choice for choice in self._own if choice not in unsaved]
-                    self._runtime.observe("", gates.ConfigWarning(f"{error}; pins last only for this run"))
+                    self._runtime.observe("", gates.ConfigWarning(f"pins last only for this run: {error}"))
                 await self._runtime.journal.commit()
 
-    def take(self, server: str, decision: gates.SavedDecision) -> bool:
-        """Take in a decision that was read back. Returns whether the host has to act on it."""
-        if (server, decision) in self._own:
-            self._own.remove((server, decision))
-            return False
-        if isinstance(decision, gates.ToolDrifted):
-            return False  # Each host reports what it sees for itself.
-        self.current.apply(server, decision)
-        if isinstance(decision, gates.ToolsPinned) and not decision.approved:
-            return False
-        if self._runtime.is_open and (not server or server in self._runtime.plan.servers):
-            self._runtime.observe(server, for_run_log(decision))
-        return True
+    async def refresh(self) -> list[Change]:
+        """Read the store again. Logs and returns the decisions and commands that others have made."""
+        runtime, current = self._runtime, self.current
+        async with self._lock:
+            latest = deepcopy(await self._synchronize(()))
+            latest.apply_all(self._unsaved)
+            changes = latest.changes_since(current)
+            self._carry_over_pins(latest)
+            vars(current).update(vars(latest))
+        for server, decision in changes:
+            if runtime.is_open and (not server or server in runtime.plan.servers):
+                runtime.observe(server, for_log(decision))
+        return changes
+
+    def report_damage(self, reason: str) -> None:
+        _logger.warning("%s", reason)
+        self._runtime.observe("", gates.DecisionsDamaged(reason))
+
+    async def _synchronize(self, changes: Sequence[Change]) -> Decisions:
+        stored, was_lost = await off_loop(partial(self._store.synchronize, self._stored, changes))
+        if not stored.damage:
+            self._stored = stored
+        if was_lost:
+            self.report_damage(
+                f"the saved decisions in {self._store.state.path} were deleted or replaced; "
+                "this host has written back those that it knew"
+            )
+            await self._runtime.journal.commit()
+        return stored
+
+    def _carry_over_pins(self, latest: Decisions) -> None:
+        """Keep the pins that could not or must not be saved. Each host reports the drift that it sees."""
+        for server, pins in self.current.pins.items():
+            own = {tool: pin for tool, pin in pins.items() if tool != ANY_TOOL}
+            latest.pins[server] = own if server in self._private else own | latest.pins.get(server, {})
+        for server in self._private - self.current.pins.keys():
+            latest.pins.pop(server, None)
+        latest.drifts = {
+            server: {tool: drift for tool, drift in drifts.items() if _is_pending(latest, server, drift)}
+            for server, drifts in self.current.drifts.items()
+        }
+
+    def _shared(self, changes: Sequence[Change]) -> list[Change]:
+        return [
+            (server, decision)
+            for server, decision in changes
+            if not (server in self._private and isinstance(decision, gates.ToolsPinned | gates.ToolDrifted))
+        ]
+
+    def _apply_and_log(self, changes: Sequence[Change]) -> None:
+        for server, decision in changes:
+            self.current.apply(server, decision)
+            self._runtime.observe(server, for_log(decision))
+
+
+def _is_pending(decisions: Decisions, server: str, drift: gates.ToolDrifted) -> bool:
+    """Whether the pin that a change was measured against still stands."""
+    pin = decisions.pin(server, drift.tool)
+    return pin is not None and pin.hash == drift.pinned

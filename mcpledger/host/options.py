@@ -15,6 +15,7 @@ from mcpledger.events.names import suggestion
 from mcpledger.events.version import __version__
 from mcpledger.gates.hooks import Handler, Hook, function_handlers
 from mcpledger.store.postgres import check_url
+from mcpledger.store.state import checked_account
 from mcpledger.tools.functions import Function, Functions, read_functions
 from mcpledger.tools.server_requests import ElicitAnswer, ElicitRequest, SampleAnswer, SampleRequest
 
@@ -142,6 +143,8 @@ def _checked(name: str, value: object) -> object:
         raise ConfigError(f"{name}= takes a function, not {kind_of(value)}")
     if name in _CHOICES and value not in _CHOICES[name]:
         raise ConfigError('{} must be "{}" or "{}"'.format(name, *_CHOICES[name]))
+    if name == "account":
+        return checked_account(value)
     is_positive = isinstance(value, int | float) and not isinstance(value, bool) and value > 0
     if name in ("log_max_bytes", "log_max_age") and not is_positive:
         raise ConfigError(f"{name} must be a number above 0, or math.inf for no bound")

@@ -4,6 +4,7 @@ from collections import Counter
 
 from msgspec import structs
 
+from mcpledger.events.kinds.auth import SignedIn
 from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.kinds.lifecycle import Listed
 from mcpledger.events.pages import items_of
@@ -13,9 +14,10 @@ from mcpledger.gates import drift
 from mcpledger.gates.approval import command_for
 from mcpledger.host.decisions import SavedDecisions
 from mcpledger.host.runtime import Runtime
+from mcpledger.store.decisions import for_log
 from mcpledger.tools.values import BUILT_IN, Tool
 
-# The decisions file is never pruned, so a server that changes its tools without end must not fill it.
+# A server that changes its tools without end must not fill the log.
 _PINNED_BYTES_MAX = 32 * 1024 * 1024
 
 
@@ -32,7 +34,7 @@ class Pins:
         for server, drifts in plan.decisions.drifts.items() if plan.holds_drift else ():
             # So that this run's log alone says why a tool is held.
             for earlier in drifts.values() if server in plan.servers else ():
-                runtime.observe(server, drift.for_run_log(structs.replace(earlier, held=True)))
+                runtime.observe(server, for_log(structs.replace(earlier, held=True)))
 
     def holds(self, tool: Tool) -> Verdict | None:
         """Why this tool is held back until somebody approves its change."""
@@ -56,6 +58,9 @@ class Pins:
         for event in record.events:
             if type(event) is Listed and event.kind == "tools":
                 self._pin(record.server, event)
+            elif type(event) is SignedIn and self._runtime.plan.token_account is None:
+                # What this user is shown is theirs, and other hosts would see it in a diff against the pins.
+                self._decisions.keep_pins_private(record.server)
 
     def _pin(self, server: str, listed: Listed) -> None:
         runtime = self._runtime

@@ -11,6 +11,7 @@ from mcpledger.host.authorizer import Authorizer
 from mcpledger.host.call import BuiltIn, Call
 from mcpledger.host.runtime import Runtime, within
 from mcpledger.host.tool_view import ToolView
+from mcpledger.store.state import DEFAULT_ACCOUNT
 from mcpledger.tools.values import BUILT_IN, Tool, ToolResult, text_result
 
 _NAME = "authenticate"
@@ -50,7 +51,7 @@ class SignInTool:
         if (tool := self._tool_for(server)) is None:
             return ""
         for_model = "" if self._authorizer.hides(tool) else f"call {tool.name}, or run "
-        return for_model + command_for("login", server)
+        return for_model + self._runtime.plan.sign_in_advice(server)
 
     async def wait_for_pending(self) -> None:
         """For a host that is about to close, since a URL that it gave out ends with it."""
@@ -82,11 +83,15 @@ class SignInTool:
             await sign_in.is_ready.wait()
         if not sign_in.url:
             raise ServerUnavailable(sign_in.problem or "no URL to sign in at came in time", server=server)
+        remote = ""
+        if self._runtime.plan.token_account == DEFAULT_ACCOUNT:  # The command signs in no other account.
+            remote = (
+                f" If their browser is elsewhere, they can run: {command_for('login --no-browser', server)}"
+            )
         return text_result(
             f"Ask the user to open this URL in a browser on this machine, and to sign in to {server}:\n\n"
             f"{sign_in.url}\n\nIts tools appear when they have finished. The URL works for up to "
-            f"{SIGN_IN_S / 60:g} minutes. If their browser is elsewhere, they can run: "
-            + command_for("login --no-browser", server)
+            f"{SIGN_IN_S / 60:g} minutes.{remote}"
         )
 
     async def _await_user(self, server: str, sign_in: _PendingSignIn) -> None:

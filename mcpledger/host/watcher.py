@@ -5,23 +5,25 @@ import threading
 import trio
 
 from mcpledger.events.errors import LogUnavailable
-from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.host.approvals import Approvals
 from mcpledger.host.auth import Auth
+from mcpledger.host.decisions import SavedDecisions
 from mcpledger.host.runtime import Runtime
 
 _POLL_S = 0.2
 
 
-async def watch(runtime: Runtime, approvals: Approvals, auth: Auth) -> None:
+async def watch(runtime: Runtime, approvals: Approvals, decisions: SavedDecisions, auth: Auth) -> None:
     """Polls in a thread and on real time, so that it neither wakes the loop nor spins a virtual clock."""
-    log, has_stopped = runtime.plan.decision_log, threading.Event()
-    seen: tuple[int, object] = runtime.plan.decisions.position, None
+    store, has_stopped = runtime.plan.decision_store, threading.Event()
+    seen: object = None
+    failure = ""
 
-    def next_change() -> tuple[int, object]:
-        while (now := (log.size(), auth.poll())) == seen and not has_stopped.wait(_POLL_S):
-            pass
-        return now
+    def next_change() -> object:
+        while not has_stopped.wait(_POLL_S):
+            if (now := (store.change_token(), auth.poll())) != seen or failure:
+                return now
+        return None
 
     limiter = trio.CapacityLimiter(1)
     try:
@@ -30,7 +32,11 @@ async def watch(runtime: Runtime, approvals: Approvals, auth: Auth) -> None:
             auth.follow_polled_changes()
             try:
                 await approvals.catch_up()
+                failure = ""
             except LogUnavailable as error:
-                await runtime.record("", ConfigWarning(str(error)))
+                if error.cause != failure:
+                    failure = error.cause
+                    decisions.report_damage(f"this host keeps the decisions that it knew, since {failure}")
+                    await runtime.journal.commit()
     finally:
         has_stopped.set()

@@ -13,10 +13,10 @@ from mcpledger.audit.exposure import exposure
 from mcpledger.audit.health import Durations, health
 from mcpledger.audit.reader import Scope, Walk
 from mcpledger.audit.whatif import Proposal, what_if
-from mcpledger.config.locations import Locations
+from mcpledger.config.locations import Locations, decision_store
 from mcpledger.events.kinds import auth, gates, lifecycle, model
 from mcpledger.events.specs import Verdict
-from mcpledger.store.decisions import DecisionLog
+from mcpledger.store.decisions import Decisions
 from mcpledger.store.sqlite import SqliteLog
 from tests.store.logs import TUESDAY, Scribe, connected
 from tests.support import hosting
@@ -112,10 +112,10 @@ def test_decisions_show_changes_and_not_what_each_run_restates(path):
     assert (rows[3].rule, rows[3].file) == ("deniedMcpServers", "managed.json")
 
 
-def test_decisions_include_those_that_no_host_has_seen(command):
+def test_decisions_include_those_that_the_log_lacks(command):
     locations = Locations.from_environment()
     seen, unseen = gates.Switched("bob", TUESDAY, on=False), gates.Switched("eve", TUESDAY + DAY, on=True)
-    DecisionLog(locations.decisions(Path.cwd())).append(("db", seen), ("db", unseen))
+    decision_store(locations, Path.cwd()).synchronize(Decisions(), [("db", seen), ("db", unseen)])
     Scribe(locations.default_log(Path.cwd()), "a", TUESDAY).say("db", seen).close()
     rows = [json.loads(line) for line in command("audit", "decisions", "--json").out.splitlines()]
     assert [(row["who"], row["run"]) for row in rows] == [("bob", "a"), ("eve", "")]

@@ -9,7 +9,6 @@ from mcpledger.audit.decisions import decisions
 from mcpledger.audit.exposure import exposure
 from mcpledger.audit.reader import Scope, Walk
 from mcpledger.audit.whatif import Proposal, what_if
-from mcpledger.config.locations import Locations
 from mcpledger.events.kinds import gates, lifecycle
 from mcpledger.events.specs import Verdict
 from mcpledger.store import retention
@@ -29,10 +28,7 @@ def test_an_approval_shows_before_any_host_has_run(command):
     Path(".mcp.json").write_text('{"mcpServers": {"db": {"command": "db-server"}}}')
     command("approve", "db", "--yes")
     [row] = map(json.loads, command("audit", "decisions", "--json").out.splitlines())
-    assert (row["server"], row["type"], row["seq"]) == ("db", "entry-decided", None)
-    with Locations.from_environment().decisions(Path.cwd()).open("a") as file:
-        file.write("torn\n")
-    assert "1 line of" in command("audit", "decisions").err
+    assert (row["server"], row["type"], row["seq"]) == ("db", "entry-decided", 1)
 
 
 def test_a_servers_or_tools_decisions_include_all_that_bear_on_it(path):

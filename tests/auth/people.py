@@ -37,7 +37,8 @@ async def consent(request):
 async def guarded(authority, *, signed_in=False, oauth=None, entry=None, **options):
     """A ready host on the authority's server, which is named `s`, with all its tools allowed."""
     servers = {"s": authority.entry | {"oauth": oauth or {}} | (entry or {})}
-    async with mcpledger.open_host(**{"servers": servers, "allow": ["mcp__s"]} | options) as host:
+    defaults = {"servers": servers, "allow": ["mcp__s"], "account": "default"}
+    async with mcpledger.open_host(**defaults | options) as host:
         await host.wait_ready()
         if signed_in:
             await host.login("s", sign_in=consent)

@@ -65,7 +65,9 @@ async def test_a_running_host_follows_a_sign_in_and_out_elsewhere(authority, scr
 async def test_a_sign_in_elsewhere_ends_the_wait_for_one_here(authority):
     shown = trio.Event()
     servers = {"s": authority.entry}
-    async with mcpledger.open_host(servers=servers, sign_in=lambda _request: shown.set()) as host:
+    async with mcpledger.open_host(
+        servers=servers, account="default", sign_in=lambda _request: shown.set()
+    ) as host:
         await shown.wait()
         async with guarded(authority, signed_in=True):
             await reaches(host, "connected")
@@ -215,7 +217,33 @@ async def test_pinned_scopes_never_widen(authority):
 async def test_configured_metadata_replaces_discovery(authority):
     async with guarded(authority, oauth={"authServerMetadataUrl": f"{authority.url}/about"}, signed_in=True):
         assert not authority.seen["/.well-known/oauth-authorization-server"]
-    assert authority.seen["/authorize"][0]["scope"] == "read write offline_access"
+    assert authority.seen["/authorize"][0]["scope"] == "read offline_access", "only what the challenge names"
+
+
+async def test_configured_metadata_asks_for_the_servers_scopes_and_not_the_issuers(authority):
+    oauth = {"authServerMetadataUrl": f"{authority.url}/about"}
+    authority.faults["/.well-known/oauth-protected-resource/mcp"].append(
+        (200, {"scopes_supported": ["read"]}, {})
+    )
+    for _ in range(2):
+        async with guarded(authority, oauth=oauth, connect=False, signed_in=True) as host:
+            await host.logout("s")
+    assert [asked.get("scope") for asked in authority.seen["/authorize"]] == ["read offline_access", None]
+
+
+async def test_configured_metadata_cannot_pose_as_another_issuer(authority):
+    with Authority() as other:
+        oauth = {"authServerMetadataUrl": f"{authority.url}/about"}
+        authority.faults["/about"] += [(200, other._metadata(), {})] * 2
+        async with guarded(authority, oauth=oauth) as host:
+            with pytest.raises(mcpledger.ServerUnavailable, match=r"names the issuer.*set oauth\.issuer"):
+                await host.login("s", sign_in=consent)
+        assert not other.seen
+        async with guarded(authority, oauth=oauth | {"issuer": other.url}) as host:
+            await host.login("s", sign_in=consent)
+            assert other.seen["/token"]
+            with pytest.raises(mcpledger.ServerUnavailable, match="names the issuer"):
+                await host.login("s", sign_in=consent)
 
 
 async def test_a_secret_in_the_servers_url_is_not_in_the_url_to_sign_in_at(authority):

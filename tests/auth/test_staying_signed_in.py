@@ -81,7 +81,7 @@ import multiprocessing, sys, urllib.request, trio, mcpledger, mcp.client.oauth
 
 async def main():
     servers = {"s": {"type": "http", "url": sys.argv[1] + "/mcp"}}
-    async with mcpledger.open_host(servers=servers, allow=["mcp__s"]) as host:
+    async with mcpledger.open_host(servers=servers, allow=["mcp__s"], account="default") as host:
         await host.wait_ready()
         for _ in range(2):
             await trio.to_thread.run_sync(together.wait)

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from mcpledger.config.locations import Locations
+from mcpledger.config.locations import Locations, decision_store
 from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.redaction import Digester
 from mcpledger.gates.planner import make_plan
-from mcpledger.store.decisions import DecisionLog
 
 DIGESTER = Digester(b"a key for tests")
 
@@ -34,7 +33,7 @@ class Machine:
             "project": self.project / ".claude" / "settings.json",
             "user": self.locations.user_dir / "settings.json",
         }
-        self.decisions = DecisionLog(self.locations.decisions(self.project))
+        self.decisions = decision_store(self.locations, self.project)
 
     def write(self, path, content):
         path.parent.mkdir(parents=True, exist_ok=True)

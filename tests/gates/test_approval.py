@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.gates import ChoicesReset, EntryDecided, Switched, TrustDecided
 from mcpledger.gates.approval import entry_digest
 from mcpledger.gates.summaries import what_will_run
@@ -182,16 +181,3 @@ def test_what_is_shown_for_approval_hides_nothing_that_runs(machine):
         "LD_PRELOAD=./x.so",
     ):
         assert part in shown
-
-
-def test_the_decisions_log_is_private_and_survives_a_torn_write(machine):
-    machine.decisions.append(("a", Switched()))
-    with machine.decisions.path.open("ab") as file:
-        file.write(b'{"format":1,"server":"","event":{"type":"from-a-later-release"}}\n{"format":1,"ser')
-    machine.decisions.append(("b", Switched()))
-    assert list(machine.decisions.read().switches) == ["a", "b"]
-    assert "1 damaged lines" in warnings(machine.plan())
-    assert machine.decisions.path.stat().st_mode & 0o777 == 0o600
-    machine.write(machine.decisions.path, '{"format":2,"server":"","event":{}}\n')
-    with pytest.raises(LogUnavailable, match="format 2"):
-        machine.plan()

@@ -47,8 +47,6 @@ async def test_one_hosts_decision_reaches_another_and_outlasts_both(machine):
         await reaches(second, "disabled")
     async with hosting() as (third, server):
         assert (third.status()["s"].state, server.pids) == ("disabled", [])
-        machine.decisions.path.unlink()
-        await reaches(third, "connected")
 
 
 async def test_reload_touches_only_the_servers_that_changed(machine, server):
@@ -153,7 +151,7 @@ async def test_trust_project_is_on_record_and_lasts_one_run(machine, server):
 
 
 async def test_a_host_works_on_when_its_pins_cannot_be_saved(machine):
-    machine.write(machine.decisions.path.parent, "a file in the way")
+    machine.decisions.state.path.with_name("state.db-live").write_text("a file in the way")
     async with hosting() as (host, _):
         await until(lambda: events(host, "config-warning"))
         await host.call("mcp__s__echo")

@@ -1,4 +1,4 @@
-"""Standing decisions from a terminal. They reach running hosts through the decisions log."""
+"""Commands that save a decision. Running hosts pick it up from the state store."""
 
 from typing import Annotated
 
@@ -6,10 +6,11 @@ import typer
 
 from mcpledger.cli import completion, confirm, flags, output
 from mcpledger.cli.projects import live_servers, read_plan, servers_named
-from mcpledger.events.kinds.gates import ChoicesReset, EntryDecided, TrustDecided
+from mcpledger.events.kinds.gates import Commanded, EntryDecided, TrustDecided
 from mcpledger.gates import choices
 from mcpledger.gates.planner import Plan
 from mcpledger.gates.summaries import what_trust_grants, what_will_run
+from mcpledger.store.state import DEFAULT_ACCOUNT, checked_account
 
 NameOrAll = Annotated[
     str, typer.Argument(help="The server, or `all`.", autocompletion=completion.servers_or_all)
@@ -54,9 +55,9 @@ def approve(
         elif resolved := plan.servers[server].resolved:
             output.section(f"{server}, from {resolved.spec.file}:", what_will_run(resolved, plan.notes))
     confirm.confirm("Approve?", yes)
-    plan.decision_log.append(*made)
+    plan.decision_store.append(*made)
     output.say(("Approved ", "green"), output.one_line(", ".join(names)), ".")
-    plan = plan.under(plan.decision_log.read())
+    plan = plan.under(plan.decision_store.read())
     for server in names:
         _warn_if_blocked(server, plan)
 
@@ -68,7 +69,7 @@ def decline(name: flags.Name, log: flags.LogFile = None) -> None:
     """
     plan = read_plan(flags.project_options())
     for server in servers_named(name, plan, log, takes_all=False):
-        plan.decision_log.append(*choices.declining(server, plan))
+        plan.decision_store.append(*choices.declining(server, plan))
         output.say(f"Declined {output.one_line(server)}.")
 
 
@@ -88,18 +89,24 @@ def trust(
         for file, grants in what_trust_grants(plan.settings, entries).items():
             output.section(f"{file} will take effect:", grants)
         confirm.confirm(f"Trust {plan.project}?", yes)
-    plan.decision_log.append(("", TrustDecided(trusted=not revoke)))
+    plan.decision_store.append(("", TrustDecided(trusted=not revoke)))
     output.say(f"{plan.project} is {'no longer' if revoke else 'now'} trusted.")
 
 
-def reset_project_choices() -> None:
-    """Forget every approval and refusal of this project's servers.
+def reset_project_choices(
+    account: Annotated[str, typer.Option(metavar="NAME", help="Whose decisions to reset.")] = DEFAULT_ACCOUNT,
+) -> None:
+    """Forget every approval and refusal of this project's servers, and repair damaged decisions.
 
     Example: mcpledger reset-project-choices
     """
-    read_plan(flags.project_options(), quiet=True).decision_log.append(("", ChoicesReset()))
+    options = flags.project_options()
+    options["account"] = checked_account(account)
+    damage = read_plan(options, quiet=True).decision_store.reset()
     output.say("This project's approvals and refusals are forgotten.")
-    for name, server in read_plan(flags.project_options()).servers.items():
+    if damage:
+        output.warn(f"{damage}. They can be used again; check that the right servers are disabled")
+    for name, server in read_plan(options).servers.items():
         if server.verdict.gate == "approval" and server.verdict.rule:
             output.warn(f"{name} is still decided by {server.verdict.rule} in {server.verdict.file}")
 
@@ -130,7 +137,7 @@ def reconnect(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Lo
     """
     plan = read_plan(flags.project_options(mcp_config), quiet=True)
     names = servers_named(name, plan, log)
-    plan.decision_log.post("reconnect", name if names == [name] else "")
+    plan.decision_store.append((name if names == [name] else "", Commanded(command="reconnect")))
     output.say(
         f"Asked running hosts to reconnect {output.one_line(name)}; `mcpledger status` shows how it went."
     )
@@ -141,7 +148,7 @@ def reconnect(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Lo
 def _switch(name: str, mcp_config: list[str] | None, log: str | None, *, on: bool) -> list[str]:
     plan = read_plan(flags.project_options(mcp_config), quiet=True)
     names = servers_named(name, plan, log)
-    plan.decision_log.append(*choices.switching(names, plan, on=on))
+    plan.decision_store.append(*choices.switching(names, plan, on=on))
     output.say(f"{'Enabled' if on else 'Disabled'} {output.one_line(', '.join(names)) or 'no server'}.")
     return names
 

@@ -21,10 +21,10 @@ from mcpledger.cli import completion, flags, output, reports
 from mcpledger.cli.logs import find_run, open_log
 from mcpledger.cli.output import Styled
 from mcpledger.cli.reports import AnyRow, duration, local_time
-from mcpledger.config.locations import Locations
+from mcpledger.config.locations import Locations, decision_store
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.store.base import EmptyLog
-from mcpledger.store.decisions import DecisionLog
+from mcpledger.store.decisions import Decisions
 from mcpledger.store.history import iso_ms
 from mcpledger.store.moments import whole_since
 
@@ -121,20 +121,15 @@ def _command(show: Callable[[_Question], None]) -> Callable[..., None]:
     ) -> None:
         if as_json and as_csv:
             raise typer.BadParameter("choose one of --json and --csv")
-        is_empty = show is _show_decisions and log is None and _has_only_decisions()
+        is_empty = False
+        if show is _show_decisions and log is None:
+            # Reading migrates old decisions into the log. Hosts with logs of their own leave none here.
+            store = decision_store(Locations.from_environment(), Path.cwd())
+            is_empty = store.read().version > 0 and not store.log.exists()
         with walking(log, run, servers, since, until, tools, is_empty=is_empty) as walk:
             show(_Question(walk, log is None, as_json, as_csv))
 
     return command
-
-
-def _own_decisions() -> DecisionLog:
-    return DecisionLog(Locations.from_environment().decisions(Path.cwd()))
-
-
-def _has_only_decisions() -> bool:
-    """A server is approved before any host has run, so before there is a log."""
-    return _own_decisions().size() > 0 and not Locations.from_environment().default_log(Path.cwd()).exists()
 
 
 def _show_calls(question: _Question) -> None:
@@ -164,12 +159,15 @@ def _show_decisions(question: _Question) -> None:
     def cells(one: DecisionRow) -> Sequence[Styled]:
         return local_time(one.time), one.server or "-", output.coloured(one.type), one.who or "-", one.detail
 
-    # Hosts copy decisions as they run, so the newest may be in the project's own list alone.
-    own = _own_decisions()
-    standing, _, damaged = own.after(0) if question.is_own_log else ([], 0, 0)
-    if damaged:
-        output.warn(f"{reports.counted(damaged, 'line')} of {own.path} cannot be read")
-    found = decisions(question.walk, standing)
+    # A decision stays in force after retention has removed its record, or when another log has it.
+    own = (
+        decision_store(Locations.from_environment(), Path.cwd()).read()
+        if question.is_own_log
+        else Decisions()
+    )
+    if own.damage:
+        output.warn(own.problem)
+    found = decisions(question.walk, own.in_force())
     question.answer(found, DecisionRow, "TIME,SERVER,WHAT,WHO,DETAIL", cells)
 
 

@@ -206,7 +206,7 @@ def _follow_up(name: str, entry: dict[str, Any], scope: ScopeName, plan: Plan) -
     if server.spec.scope != scope:
         output.warn(f"{name}: the {server.spec.scope} entry of that name is used in its place")
     elif server.blocked == "needs-approval" and server.resolved and server.resolved.source.raw == entry:
-        plan.decision_log.append(*choices.approving(name, plan, Decisions()))  # Who typed it has seen it.
+        plan.decision_store.append(*choices.approving(name, plan, Decisions()))  # Who typed it has seen it.
     elif server.blocked:
         output.warn(f"{name} is {server.blocked}: {server.verdict.reason}")
 

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from mcpledger.audit.decisions import altered_decisions
 from mcpledger.audit.verifier import Damage, Findings, verify
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import log_path, open_log
@@ -52,6 +53,8 @@ def verify_log(
         with open_log(log) as opened:
             assert isinstance(opened, Store)
             findings = verify(opened, () if against is None else _heads_in(against, opened))
+            if not findings.damage and (reason := altered_decisions(opened, is_default=log is None)):
+                findings.damage = Damage(reason)
     heads = (
         [] if findings.damage else [f"{run}:{seq}:{digest}" for run, (seq, digest) in findings.heads.items()]
     )

@@ -1,0 +1,78 @@
+"""One user's sign-in, and what it shows, reach no other user of the process or the log."""
+
+from functools import partial
+
+import pytest
+
+import mcpledger
+from mcpledger.config.locations import Locations, decision_store
+from tests.auth import people
+from tests.auth.people import consent, names, state, works
+from tests.support import events
+
+guarded = partial(people.guarded, account=None)
+
+
+async def test_a_host_with_servers_alone_keeps_its_tokens_to_itself(authority, scratch):
+    async with guarded(authority, signed_in=True) as first, guarded(authority) as second:
+        assert await works(first)
+        await second.reconnect("s")
+        assert (state(second), names(second)) == ("needs-auth", ["mcp__s__authenticate"])
+        await first.reload()
+        await first.reconnect("s")
+        assert await works(first)
+        assert await first.logout("s") == "revoked"
+    assert not (scratch.state / "auth").exists()
+
+
+async def test_the_error_names_the_option_that_shares_the_stored_sign_in(authority):
+    async with guarded(authority, signed_in=True, account="default"):
+        pass
+    async with guarded(authority) as host:
+        with pytest.raises(mcpledger.HostError, match=r"host\.login\('s'\).*account=\"default\""):
+            await host.call("mcp__s__read")
+        assert 'account="default"' in host.why("s").fix
+        assert "mcpledger login" not in (await host.call("mcp__s__authenticate")).text
+    for options in ({"account": "default"}, {"project": "."}):
+        async with guarded(authority, **options) as host:
+            assert await works(host)
+
+
+async def test_what_a_private_sign_in_shows_is_neither_cached_nor_pinned_for_others(authority, scratch):
+    async with guarded(authority, signed_in=True) as first:
+        assert events(first, "tools-pinned")
+    assert decision_store(Locations.from_environment(), scratch.project).read().pins == {}
+    for options in ({}, {"account": "default"}, {"account": "ada"}):
+        async with guarded(authority, connect=False, **options) as other:
+            assert names(other) == []
+
+
+async def test_a_connection_made_as_a_sign_in_ends_caches_nothing_for_others(authority):
+    """The token is there before `login` returns, and before the host has looked for it."""
+    async with guarded(authority) as first:
+        auth = first.components.auth
+        auth.follow_polled_changes = lambda: None
+        await auth.oauth["s"].sign_in(consent, 20)
+        await first.reconnect("s")
+        assert await works(first)
+    async with guarded(authority, connect=False) as second:
+        assert names(second) == []
+
+
+async def test_named_accounts_keep_their_own_tokens_and_switches(authority):
+    async with guarded(authority, signed_in=True, account="../ada"):
+        pass
+    for account in ("../Ada", "default"):
+        async with guarded(authority, account=account) as other:
+            assert await other.logout("s") == "not-signed-in"
+            assert state(other) == "needs-auth"
+            await other.disable("s")
+    async with guarded(authority, account="../ada") as host:
+        assert await works(host)
+
+
+@pytest.mark.parametrize("account", ["", " ada", "a\nb", "x" * 201, 7, "\udc80"])
+async def test_an_unusable_account_name_is_refused(account):
+    with pytest.raises(mcpledger.ConfigError, match="account's name"):
+        async with mcpledger.open_host(servers={}, account=account):
+            pass
