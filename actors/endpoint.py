@@ -12,6 +12,8 @@ CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
 
 @dataclass(frozen=True, repr=False)
 class HeadersHelper:
+    """A command that prints the headers for a remote server."""
+
     command: str  # For a shell.
     cwd: str
     env: Mapping[str, str]  # Its whole environment.
@@ -19,6 +21,8 @@ class HeadersHelper:
 
 @dataclass(frozen=True, repr=False)
 class Endpoint:
+    """The command, URL or in-process object of one server."""
+
     command: str = ""
     args: tuple[str, ...] = ()
     # For a process, its whole environment. For a URL, the proxy and certificate variables.

@@ -1,4 +1,4 @@
-"""From a list's page as the server sent it to items that the log may hold. Each is judged alone."""
+"""Turns a page of a server's list into redacted items for the log. An invalid item affects no other."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -27,7 +27,7 @@ def page_of(method: str, entries: list[Any], redact: Callable[[str], str]) -> Pa
 def definition_of(item: Item, restore: Callable[[str], str]) -> dict[str, Any]:
     """The definition as the server sent it, in a new copy."""
     definition: dict[str, Any] = msgspec.json.decode(item.definition)
-    return _map_text(definition, restore) if b"[secret:" in bytes(item.definition) else definition
+    return _map_strings(definition, restore) if b"[secret:" in bytes(item.definition) else definition
 
 
 def _item(method: str, entry: Any, redact: Callable[[str], str]) -> Item:
@@ -38,30 +38,30 @@ def _item(method: str, entry: Any, redact: Callable[[str], str]) -> Item:
         return Item(f"(unnamed {digest[:6]})", digest, msgspec.Raw(b"{}"), f"it has no {key}")
     definition = msgspec.json.encode(entry)
     if redact(text := definition.decode()) != text:
-        definition = msgspec.json.encode(_map_text(entry, redact))
+        definition = msgspec.json.encode(_map_strings(entry, redact))
     if method != "tools/list":
         return Item(name if key == "name" else redact(name), digest, msgspec.Raw(definition))
     schema = entry.get("inputSchema")
-    header_flaw = _header_flaw(schema) if KEYWORD in text else ""
+    header_error = _header_error(schema) if KEYWORD in text else ""
     return Item(
-        name, digest, msgspec.Raw(definition), redact(_schema_flaw(schema))[:200], redact(header_flaw)
+        name, digest, msgspec.Raw(definition), redact(_schema_error(schema))[:200], redact(header_error)
     )
 
 
-def _map_text(value: T, change: Callable[[str], str]) -> T:
-    """Only strings: a secret that is all digits must not turn a number into something that is no JSON."""
+def _map_strings(value: T, change: Callable[[str], str]) -> T:
+    """Change only strings: redacting a number would make the JSON invalid."""
     changed: Any = value
     if isinstance(value, dict):
-        changed = {change(key): _map_text(child, change) for key, child in value.items()}
+        changed = {change(key): _map_strings(child, change) for key, child in value.items()}
     elif isinstance(value, list):
-        changed = [_map_text(child, change) for child in value]
+        changed = [_map_strings(child, change) for child in value]
     elif isinstance(value, str):
         changed = change(value)
     return cast(T, changed)
 
 
-def _schema_flaw(schema: Any) -> str:
-    """Only what makes a tool impossible to call. A tool with no schema takes any object."""
+def _schema_error(schema: Any) -> str:
+    """Why a schema makes its tool impossible to call, or "". A tool with no schema takes any object."""
     if schema is None:
         return ""
     if not isinstance(schema, dict):
@@ -73,11 +73,11 @@ def _schema_flaw(schema: Any) -> str:
         return "the `properties` of its inputSchema is not an object"
     for name, child in (properties or {}).items():
         if not isinstance(child, dict | bool):
-            return f"the property `{name}` of its inputSchema is no schema"
+            return f"the property `{name}` of its inputSchema is not a schema"
     return ""
 
 
-def _header_flaw(schema: Any) -> str:
+def _header_error(schema: Any) -> str:
     try:
         find_mirrored(schema)
     except BadMirror as error:

@@ -1,4 +1,4 @@
-"""Adding and removing entries in the three scopes that a user writes."""
+"""Adds and removes entries in the three scopes that a user writes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,11 +31,11 @@ class EditableScope:
         return self.project / ".mcp.json" if self.name == "project" else self.locations.user_file
 
     def entries(self) -> dict[str, Any]:
-        maps = self._maps(read_object(self.path, Notes()) or {})
+        maps = self._server_maps(read_object(self.path, Notes()) or {})
         return {name: entry for entries in reversed(maps) for name, entry in entries.items()}
 
     def add(self, choose: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
-        """`choose` gets the entries that are there, under the lock, and returns those to add."""
+        """Add entries. `choose` gets the existing ones, under the file's lock, and returns those to add."""
 
         def change(maps: list[dict[str, Any]]) -> dict[str, Any]:
             added = choose({name: entry for entries in reversed(maps) for name, entry in entries.items()})
@@ -72,16 +72,16 @@ class EditableScope:
 
     def _update(self, change: Callable[[list[dict[str, Any]]], Result]) -> Result:
         private = self.name != "project"
-        return update_file(self.path, lambda document: change(self._maps(document)), private=private)
+        return update_file(self.path, lambda document: change(self._server_maps(document)), private=private)
 
-    def _maps(self, document: dict[str, Any]) -> list[dict[str, Any]]:
+    def _server_maps(self, document: dict[str, Any]) -> list[dict[str, Any]]:
         """The objects that hold this scope's entries, strongest first. One is made if there is none."""
         if self.name == "user":
             return [self._child(document, "mcpServers")]
         if self.name == "project":
             is_bare = bool(server_map(document, str(self.path), Notes()))
-            holder = document["mcp"] if object_at(document, "mcp", "servers") else document
-            wrapped = [self._child(holder, key) for key in wrappers_in(holder)]
+            parent = document["mcp"] if object_at(document, "mcp", "servers") else document
+            wrapped = [self._child(parent, key) for key in wrappers_in(parent)]
             return wrapped or [document if is_bare else self._child(document, "mcpServers")]
         projects = self._child(document, "projects")
         folders = (self.project, main_checkout(self.project))

@@ -1,4 +1,4 @@
-"""One server's entry, in any of the spellings that people use, brought to a single form."""
+"""Parses one server's entry, in any of the spellings that people use."""
 
 import difflib
 import re
@@ -23,17 +23,17 @@ _TYPES = {re.sub("-", "", name): name for name in WIRES} | {
     "local": "stdio",
     "remote": "http",
 }
-_ONLY_KEYS = ("allowedTools", "includeTools", "enabledTools", "enabled_tools", "tools")
-_EXCEPT_KEYS = ("disabledTools", "disallowedTools", "excludeTools", "blockedTools", "disabled_tools")
-_RESTRICTING_KEYS = (*_ONLY_KEYS[:-1], *_EXCEPT_KEYS, "disabled")
-_GRANT_KEYS = ("autoApprove", "alwaysAllow", "trust")
-_REMARK = re.compile(
+_ALLOWLIST_KEYS = ("allowedTools", "includeTools", "enabledTools", "enabled_tools", "tools")
+_DENYLIST_KEYS = ("disabledTools", "disallowedTools", "excludeTools", "blockedTools", "disabled_tools")
+_RESTRICTING_KEYS = (*_ALLOWLIST_KEYS[:-1], *_DENYLIST_KEYS, "disabled")
+_APPROVAL_KEYS = ("autoApprove", "alwaysAllow", "trust")
+_COMMENT_KEY = re.compile(
     r"[_$/#].*|name|title|description|comments?|notes?|remarks?|icons?|version|gallery", re.DOTALL
 )
-_UNUSABLE = re.compile("[\0\ud800-\udfff]")
-_EATEN_BACKSLASH = re.compile(r"[A-Za-z]:(?:[\b\f\n\r\t]|\\.*[\b\f\n\r\t].)")
+_INVALID_CHARACTER = re.compile("[\0\ud800-\udfff]")
+_UNESCAPED_WINDOWS_PATH = re.compile(r"[A-Za-z]:(?:[\b\f\n\r\t]|\\.*[\b\f\n\r\t].)")
 _MS_MAX = 2**53
-_TEXT_CHARS_MAX = 128 * 1024  # No longer argument can be given to a process on Linux.
+_TEXT_CHARS_MAX = 128 * 1024  # The longest argument that Linux passes to a process.
 _NESTING_MAX = 20
 
 
@@ -54,11 +54,13 @@ class ToolFilter:
 
     key: str
     patterns: tuple[str, ...]
-    keeps: bool  # Only these tools, as against all but these.
+    keeps: bool  # True for an allowlist, False for a denylist.
 
 
 @dataclass(frozen=True, repr=False)
 class Entry:
+    """One server's configuration, with every spelling normalized."""
+
     transport: str = ""
     command: str = ""
     args: tuple[str, ...] = ()
@@ -102,36 +104,36 @@ def looks_like_entry(value: object) -> bool:
 
 
 def transport_of(url: str) -> str:
-    place = re.split("[?#]", url.strip().lower())[0].rstrip("/")
-    return "ws" if place.startswith(("ws:", "wss:")) else "sse" if place.endswith("/sse") else "http"
+    address = re.split("[?#]", url.strip().lower())[0].rstrip("/")
+    return "ws" if address.startswith(("ws:", "wss:")) else "sse" if address.endswith("/sse") else "http"
 
 
 def quietly(_warning: str) -> None:
-    """For a reader that shows no warnings."""
+    """The `Warn` of a caller that shows no warnings."""
 
 
 def read_entry(raw: object, warn: Warn = quietly, *, from_code: bool = False) -> Entry:
-    """Raises `BadEntry`."""
+    """Parse and check an entry. Raises `BadEntry`."""
     if from_code and any(kind.__module__.startswith("mcp.server") for kind in type(raw).__mro__):
         return Entry("in-process", peer=raw)
     if not isinstance(raw, Mapping):
         raise BadEntry(f"the entry is {kind_of(raw)}, not an object with a command or a url")
-    if _is_deeper(raw, _NESTING_MAX):
+    if _is_nested_deeper(raw, _NESTING_MAX):
         raise BadEntry(f"the entry is nested more than {_NESTING_MAX} levels deep")
-    fields = _Fields(raw, warn)
-    url_key = next((key for key in ("url", "httpUrl", "serverUrl") if key in fields.left), "url")
+    fields = _FieldReader(raw, warn)
+    url_key = next((key for key in ("url", "httpUrl", "serverUrl") if key in fields.remaining), "url")
     transport = _transport(fields, url_key)
     if transport == "stdio":
-        particular = _process(fields)
+        transport_fields = _stdio_fields(fields)
     elif WIRES[transport] in REMOTE_WIRES:
-        particular = _remote(fields, transport, url_key)
+        transport_fields = _remote_fields(fields, transport, url_key)
     else:
-        particular = _peer(fields, transport, from_code)
+        transport_fields = _peer_fields(fields, transport, from_code)
     if fields.flag("disabled") | (not fields.flag("enabled", default=True)):
-        particular["off"] = "its entry switches it off"
+        transport_fields["off"] = "its entry switches it off"
     entry = Entry(
         transport,
-        call_ms=_call_limit(fields),
+        call_ms=_call_timeout(fields),
         start_ms=fields.milliseconds("startupTimeout") or None,
         silence_ms=fields.milliseconds("idleTimeout"),
         idle_stop_ms=fields.milliseconds("idleStop"),
@@ -142,15 +144,15 @@ def read_entry(raw: object, warn: Warn = quietly, *, from_code: bool = False) ->
         roots=fields.optional_flag("roots"),
         idempotent_tools=fields.texts("idempotentTools"),
         filters=_filters(fields),
-        **particular,
+        **transport_fields,
     )
-    fields.warn_of_rest(transport)
+    fields.warn_of_unknown_keys(transport)
     return entry
 
 
 def to_raw(entry: Entry) -> dict[str, Any]:
     """An entry as `.mcp.json` spells it, with a type and text for every value, as Claude Code requires."""
-    allowlists = [set(limit.patterns) for limit in entry.filters if limit.keeps]
+    allowlists = [set(tools.patterns) for tools in entry.filters if tools.keeps]
     if len(allowlists) > 1:
         raise BadEntry("it has several lists of allowed tools; keep one")
     values = {
@@ -172,7 +174,7 @@ def to_raw(entry: Entry) -> dict[str, Any]:
         "required": entry.required,
         "alwaysLoad": entry.always_load,
         "idempotentTools": list(entry.idempotent_tools),
-        "disabledTools": [name for limit in entry.filters if not limit.keeps for name in limit.patterns],
+        "disabledTools": [name for tools in entry.filters if not tools.keeps for name in tools.patterns],
         "disabled": bool(entry.off),
     }
     optional = {  # For these an empty value has a meaning.
@@ -185,17 +187,17 @@ def to_raw(entry: Entry) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value} | present
 
 
-class _Fields:
-    """Hands out each key once, so that what is left at the end was not understood."""
+class _FieldReader:
+    """Reads each key of an entry once, so that the keys that remain at the end are the unknown ones."""
 
     def __init__(self, raw: Mapping[str, Any], warn: Warn) -> None:
-        self.left = {key: value for key, value in raw.items() if value is not None}
+        self.remaining = {key: value for key, value in raw.items() if value is not None}
         self.warn = warn
-        self._known: list[str] = []
+        self._known_keys: list[str] = []
 
     def take(self, key: str, default: Any = None) -> Any:
-        self._known.append(key)
-        return self.left.pop(key, default)
+        self._known_keys.append(key)
+        return self.remaining.pop(key, default)
 
     def text(self, key: str) -> str:
         value = self.take(key, "")
@@ -220,13 +222,13 @@ class _Fields:
         }
 
     def flag(self, key: str, *, default: bool = False) -> bool:
-        spelled = str(self.take(key, default)).lower()
-        if spelled not in ("true", "false", "1", "0"):
+        text = str(self.take(key, default)).lower()
+        if text not in ("true", "false", "1", "0"):
             raise BadEntry(f"{key} must be true or false")
-        return spelled in ("true", "1")
+        return text in ("true", "1")
 
     def optional_flag(self, key: str) -> bool | None:
-        return self.flag(key) if key in self.left else self.take(key)
+        return self.flag(key) if key in self.remaining else self.take(key)
 
     def milliseconds(self, key: str) -> int | None:
         value = self.take(key)
@@ -246,27 +248,27 @@ class _Fields:
             raise BadEntry(f"{place} is {kind_of(value)}, not text")
         if len(text) > _TEXT_CHARS_MAX:
             raise BadEntry(f"{place} is longer than {_TEXT_CHARS_MAX} characters")
-        if _UNUSABLE.search(text):
+        if _INVALID_CHARACTER.search(text):
             raise BadEntry(f"{place} holds a NUL or half of a surrogate pair")
-        if _EATEN_BACKSLASH.match(text):
+        if _UNESCAPED_WINDOWS_PATH.match(text):
             raise BadEntry(f"{place} is a Windows path with single backslashes; write each twice (\\\\)")
         if text != text.strip():
             self.warn(f"{place} begins or ends with whitespace, which is kept")
         return text
 
-    def warn_of_rest(self, transport: str) -> None:
-        for key, value in self.left.items():
-            if _REMARK.fullmatch(str(key)) or value in ([], {}, ""):
+    def warn_of_unknown_keys(self, transport: str) -> None:
+        for key, value in self.remaining.items():
+            if _COMMENT_KEY.fullmatch(str(key)) or value in ([], {}, ""):
                 continue
-            if key in _GRANT_KEYS:
+            if key in _APPROVAL_KEYS:
                 if value:
                     self.warn(f"{key} is ignored: only permission rules allow tools")
-            elif close := difflib.get_close_matches(str(key), _RESTRICTING_KEYS, 1, 0.85):
+            elif near_misses := difflib.get_close_matches(str(key), _RESTRICTING_KEYS, 1, 0.85):
                 raise BadEntry(
-                    f"the key {key!r} is unknown, so it would restrict nothing", f"write {close[0]!r}"
+                    f"the key {key!r} is unknown, so it would restrict nothing", f"write {near_misses[0]!r}"
                 )
-            elif close := difflib.get_close_matches(str(key), self._known, 1, 0.8):
-                self.warn(f"the key {key!r} is ignored; did you mean {close[0]!r}?")
+            elif near_misses := difflib.get_close_matches(str(key), self._known_keys, 1, 0.8):
+                self.warn(f"the key {key!r} is ignored; did you mean {near_misses[0]!r}?")
             elif "tool" in str(key).lower():
                 self.warn(
                     f"the key {key!r} is ignored and restricts no tool; use allowedTools or disabledTools"
@@ -275,41 +277,45 @@ class _Fields:
                 self.warn(f"the key {key!r} is ignored: it means nothing for a {transport} server")
 
 
-def _is_deeper(value: object, levels: int) -> bool:
+def _is_nested_deeper(value: object, levels: int) -> bool:
     children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return levels < 0 or any(_is_deeper(child, levels - 1) for child in children)
+    return levels < 0 or any(_is_nested_deeper(child, levels - 1) for child in children)
 
 
-def _transport(fields: _Fields, url_key: str) -> str:
-    nested = fields.left.get("transport")
+def _transport(fields: _FieldReader, url_key: str) -> str:
+    nested = fields.remaining.get("transport")
     if isinstance(nested, Mapping):
-        del fields.left["transport"]
-        fields.left = {key: value for key, value in nested.items() if value is not None} | fields.left
-    stated = [_known_type(key, spelled) for key in ("type", "transport") if (spelled := fields.text(key))]
-    if len(set(stated)) > 1:
+        del fields.remaining["transport"]
+        fields.remaining = {
+            key: value for key, value in nested.items() if value is not None
+        } | fields.remaining
+    types = [_known_type(key, text) for key in ("type", "transport") if (text := fields.text(key))]
+    if len(set(types)) > 1:
         raise BadEntry("type and transport disagree; keep one")
-    if stated:
-        return stated[0]
-    if "command" in fields.left:
+    if types:
+        return types[0]
+    if "command" in fields.remaining:
         return "stdio"
-    if url_key not in fields.left:
-        keys = ", ".join(map(repr, list(fields.left)[:8]))
+    if url_key not in fields.remaining:
+        keys = ", ".join(map(repr, list(fields.remaining)[:8]))
         raise BadEntry("the entry has neither a command nor a url" + (keys and f" (it has {keys})"))
-    inferred = "http" if url_key == "httpUrl" else transport_of(str(fields.left[url_key]))
+    inferred = "http" if url_key == "httpUrl" else transport_of(str(fields.remaining[url_key]))
     fields.warn(f'the entry has a url but no type; it is read as "type": "{inferred}"')
     return inferred
 
 
-def _known_type(key: str, spelled: str) -> str:
-    known = _TYPES.get(re.sub(r"[-_\s]", "", spelled.lower()))
+def _known_type(key: str, text: str) -> str:
+    known = _TYPES.get(re.sub(r"[-_\s]", "", text.lower()))
     if known is None:
-        raise BadEntry(f"{key} {spelled[:40]!r} is unknown; use stdio, http, sse or ws")
+        raise BadEntry(f"{key} {text[:40]!r} is unknown; use stdio, http, sse or ws")
     return known
 
 
-def _process(fields: _Fields) -> dict[str, Any]:
+def _stdio_fields(fields: _FieldReader) -> dict[str, Any]:
     words = (
-        fields.texts("command") if isinstance(fields.left.get("command"), list) else (fields.text("command"),)
+        fields.texts("command")
+        if isinstance(fields.remaining.get("command"), list)
+        else (fields.text("command"),)
     )
     if not words or not words[0].strip():
         raise BadEntry("a stdio server needs a command")
@@ -319,7 +325,7 @@ def _process(fields: _Fields) -> dict[str, Any]:
     env = fields.table("environment") | fields.table("env")
     if any(not name or "=" in name for name in env):
         raise BadEntry('a name in env is empty or holds "="')
-    inherited = fields.left.get("inheritEnv")
+    inherited = fields.remaining.get("inheritEnv")
     if inherited is not None and not isinstance(inherited, bool | list | tuple):
         raise BadEntry('inheritEnv must be true, false or a list of names such as ["GITHUB_TOKEN"]')
     if fields.flag("sandboxEnabled"):
@@ -339,8 +345,8 @@ def _process(fields: _Fields) -> dict[str, Any]:
     }
 
 
-def _remote(fields: _Fields, transport: str, url_key: str) -> dict[str, Any]:
-    if url_key not in fields.left:
+def _remote_fields(fields: _FieldReader, transport: str, url_key: str) -> dict[str, Any]:
+    if url_key not in fields.remaining:
         raise BadEntry(f"a server of type {transport} needs a url")
     if url_key != "url":
         fields.warn(f"{url_key} is read as url")
@@ -353,11 +359,11 @@ def _remote(fields: _Fields, transport: str, url_key: str) -> dict[str, Any]:
     if not isinstance(oauth, Mapping):
         raise BadEntry(f"oauth is {kind_of(oauth)}, not an object")
     for key, value in oauth.items():
-        if _UNUSABLE.search(f"{key}{value}"):
+        if _INVALID_CHARACTER.search(f"{key}{value}"):
             raise BadEntry(f"{key!r} in oauth holds a NUL or half of a surrogate pair")
     if transport.endswith("-ide"):
-        for remark in ("ideName", "ideRunningInWindows"):
-            fields.take(remark)
+        for ignored_key in ("ideName", "ideRunningInWindows"):
+            fields.take(ignored_key)
         if token := fields.text("authToken"):
             headers["X-Claude-Code-Ide-Authorization"] = token
     return {
@@ -370,7 +376,7 @@ def _remote(fields: _Fields, transport: str, url_key: str) -> dict[str, Any]:
     }
 
 
-def _peer(fields: _Fields, transport: str, from_code: bool) -> dict[str, Any]:
+def _peer_fields(fields: _FieldReader, transport: str, from_code: bool) -> dict[str, Any]:
     if transport == "sdk":
         return {"peer_name": fields.text("name")}
     if not from_code:
@@ -382,7 +388,7 @@ def _peer(fields: _Fields, transport: str, from_code: bool) -> dict[str, Any]:
     return {"peer": peer}
 
 
-def _call_limit(fields: _Fields) -> int | None:
+def _call_timeout(fields: _FieldReader) -> int | None:
     limit = fields.milliseconds("timeout")
     if limit is not None and limit < 1000:
         fields.warn(f"timeout {limit} is ignored: it is in milliseconds, and at least 1000")
@@ -390,16 +396,16 @@ def _call_limit(fields: _Fields) -> int | None:
     return limit
 
 
-def _filters(fields: _Fields) -> tuple[ToolFilter, ...]:
+def _filters(fields: _FieldReader) -> tuple[ToolFilter, ...]:
     return tuple(
-        ToolFilter(key, tuple(name.strip() for name in fields.texts(key)), key in _ONLY_KEYS)
-        for key in (*_ONLY_KEYS, *_EXCEPT_KEYS)
-        if key in fields.left
+        ToolFilter(key, tuple(name.strip() for name in fields.texts(key)), key in _ALLOWLIST_KEYS)
+        for key in (*_ALLOWLIST_KEYS, *_DENYLIST_KEYS)
+        if key in fields.remaining
     )
 
 
 def check_remote(entry: Entry, warn: Warn) -> None:
-    """What can be checked only once the variables are expanded. Raises `BadEntry`."""
+    """Check the URL, headers and OAuth settings, once their variables are expanded. Raises `BadEntry`."""
     schemes = ("ws", "wss") if WIRES[entry.transport] == "ws" else ("http", "https")
     try:
         parts = urlparse(entry.url.strip())
@@ -408,7 +414,7 @@ def check_remote(entry: Entry, warn: Warn) -> None:
         raise BadEntry("url has a malformed host or port") from None
     if parts.scheme not in schemes or not host:
         raise BadEntry(f"url must begin with {schemes[0]}:// or {schemes[1]}:// and a host")
-    # URL parsers disagree on these, and policy must judge the host that is really dialled.
+    # URL parsers disagree on these, and policy must judge the host that is really connected to.
     if re.search(r"[\\\s]", parts.netloc) or re.search(r"[\x00-\x1f]", entry.url.strip()):
         raise BadEntry("url holds a control character, or a space or backslash before its path")
     if entry.transport.endswith("-ide") and not re.fullmatch(r"localhost|::1|127(\.\d{1,3}){3}", host):

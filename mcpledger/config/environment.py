@@ -7,12 +7,12 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from mcpledger.actors.endpoint import PROXY_VARIABLE
 from mcpledger.config.documents import UnreadableFile, read_text
 from mcpledger.config.entries import Entry
 from mcpledger.config.masker import BASELINE_VARIABLE, credentials_in
 
 _HOST_ONLY = re.compile(r"OTEL_.*|CLAUDECODE|MCPLEDGER_\w*(KEY|TOKEN)|MCP_CLIENT_SECRET")
-_PROXY = re.compile(r"(https?|ftp|wss?|all|no)_proxy", re.I)
 _NODE_LAUNCHER = re.compile(r"(?<![\w.-])(npx|npm|pnpx|pnpm|yarn|bunx|bun|deno)(\.\w+)?(\s|$)", re.I)
 _PYTHON_LAUNCHER = re.compile(r"(?<![\w.-])(uvx?|pipx?)(\.\w+)?(\s|$)", re.I)
 # A launcher that downloads the server needs its registry's credentials.
@@ -39,7 +39,7 @@ class HostEnvironment:
         names = {name for name, value in self.variables.items() if credentials_in(name, value)}
         if any(name.startswith("GIT_CONFIG_") for name in names):  # git stops if one of its list is missing.
             names |= self.variables.keys() & {"GIT_CONFIG_COUNT"}
-        return frozenset(name for name in names if not _PROXY.fullmatch(name))
+        return frozenset(name for name in names if not PROXY_VARIABLE.fullmatch(name))
 
     def inherited_by(
         self, entry: Entry, *, has_variables: bool, baseline_only: bool

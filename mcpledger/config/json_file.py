@@ -1,4 +1,4 @@
-"""Changing a JSON file that other programs also read and write, without losing anything in it."""
+"""Changes a JSON file that other programs also read and write, without losing anything in it."""
 
 import contextlib
 import json
@@ -34,13 +34,13 @@ def update_file(path: Path, change: Callable[[dict[str, Any]], Result], *, priva
             for _ in range(_TRIES):
                 before = read_bytes(target)
                 text = decode(before or b"", path)
-                # An empty user's file may be one that its owner has only begun to write.
+                # An empty ~/.claude.json may be one that Claude Code has only begun to write.
                 is_new = before is None or not (private or text.strip())
-                document = {} if is_new else _rewritable(text, path)
+                document = {} if is_new else _parse_for_rewriting(text, path)
                 result = change(document)
                 encoding = json.detect_encoding(before or b"")
-                after = _dump(document, like=text).encode(encoding, errors="backslashreplace")
-                if _swap(target, before, after, 0o600 if private else 0o644):
+                after = _dump(document, original=text).encode(encoding, errors="backslashreplace")
+                if _replace_if_unchanged(target, before, after, 0o600 if private else 0o644):
                     return result
     except UnreadableFile as error:
         raise ConfigError(f"{error}; the file is left as it is") from None
@@ -49,30 +49,32 @@ def update_file(path: Path, change: Callable[[dict[str, Any]], Result], *, priva
     raise ConfigError(f"{path} keeps being changed by another program; try again")
 
 
-def _rewritable(text: str, path: Path) -> dict[str, Any]:
-    repeats = Notes()
-    document = parse_object(text, path, repeats)
-    if repeats.found:
+def _parse_for_rewriting(text: str, path: Path) -> dict[str, Any]:
+    duplicate_keys = Notes()
+    document = parse_object(text, path, duplicate_keys)
+    if duplicate_keys.found:
         raise UnreadableFile(path, "a key appears twice in one object, and rewriting would drop one")
     if has_comments(text):
         raise UnreadableFile(path, "rewriting would lose its comments, so make the change in an editor")
     return document
 
 
-def _dump(document: dict[str, Any], *, like: str) -> str:
-    """With the file's own indentation, line ends and spelling of numbers."""
+def _dump(document: dict[str, Any], *, original: str) -> str:
+    """Encode a document with the original file's indentation, line ends and spelling of numbers."""
 
-    def marked(number: Decimal) -> str:
+    def mark_number(number: Decimal) -> str:
         return f"{mark}{number}"
 
     mark = uuid.uuid4().hex
-    indented = re.search(r'\n([ \t]+)"', like)
-    text = json.dumps(document, indent=indented[1] if indented else 2, ensure_ascii=False, default=marked)
+    indented = re.search(r'\n([ \t]+)"', original)
+    text = json.dumps(
+        document, indent=indented[1] if indented else 2, ensure_ascii=False, default=mark_number
+    )
     text = re.sub(f'"{mark}([^"]*)"', r"\1", text) + "\n"
-    return text.replace("\n", "\r\n") if "\r\n" in like else text
+    return text.replace("\n", "\r\n") if "\r\n" in original else text
 
 
-def _swap(target: Path, before: bytes | None, after: bytes, mode: int) -> bool:
+def _replace_if_unchanged(target: Path, before: bytes | None, after: bytes, mode: int) -> bool:
     if before is not None and not os.access(target, os.W_OK):
         raise PermissionError("it is read-only")
     handle, temporary = tempfile.mkstemp(dir=target.parent, prefix=f"{target.name}.", suffix=".tmp")
@@ -86,7 +88,7 @@ def _swap(target: Path, before: bytes | None, after: bytes, mode: int) -> bool:
             mode = old.st_mode
             keep_owner(temporary, old)
         os.chmod(temporary, mode)
-        # For writers that take no lock.
+        # Some writers take no lock.
         if read_bytes(target) != before:
             return False
         os.replace(temporary, target)
@@ -97,7 +99,7 @@ def _swap(target: Path, before: bytes | None, after: bytes, mode: int) -> bool:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """A folder beside the file, which is how Node programs lock: `flock` would mean nothing to them."""
+    """Lock a file by making a folder beside it, as Node programs do. They would not notice `flock`."""
     lock, deadline = Path(f"{path}.lock"), time.monotonic() + _LOCK_WAIT_SECONDS
     while True:
         try:

@@ -10,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 
 from mcpledger.config.locations import checkout_root
 
-# A launcher's command line, and what it obeys in its folder.
+# A launcher's command line, and the files in its working folder that change what it runs.
 _LAUNCHERS = {
     r"(npx|npm|pnpx|pnpm|yarn|bunx|bun|deno) .*": (
         *("node_modules", "package.json", ".npmrc", ".yarnrc", ".yarnrc.yml", ".pnpmfile.cjs"),
@@ -21,15 +21,15 @@ _LAUNCHERS = {
 }
 
 
-def obeyed_file(command_line: Sequence[str], project: Path) -> Path | None:
+def launcher_input(command_line: Sequence[str], project: Path) -> Path | None:
     """A file of the project, or of its checkout above it, that could change what this command runs."""
     program, *args = command_line
     name = re.sub(r"\.(exe|cmd|bat)$", "", PureWindowsPath(program).name.lower())
     if name == "cmd" and len(args) > 1:  # As in: cmd /c npx server
-        return obeyed_file(args[1:], project)
+        return launcher_input(args[1:], project)
     line, root = " ".join((name, *args)), checkout_root(project)
     folders = [folder for folder in (project, *project.parents) if folder.is_relative_to(root)]
-    found = (
+    files = (
         file
         for launcher, patterns in _LAUNCHERS.items()
         if re.fullmatch(launcher, line, re.DOTALL)
@@ -37,4 +37,4 @@ def obeyed_file(command_line: Sequence[str], project: Path) -> Path | None:
         for pattern in patterns
         for file in folder.glob(pattern)
     )
-    return next(found, None)
+    return next(files, None)

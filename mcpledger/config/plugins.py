@@ -1,4 +1,4 @@
-"""The servers that plugins bring."""
+"""Finds installed plugins and the entries of their servers."""
 
 import re
 from dataclasses import replace
@@ -25,21 +25,27 @@ def installed_plugins(
     user_dir: Path, project: Path, settings: Settings, notes: Notes
 ) -> list[tuple[str, Path]]:
     """The id and folder of each plugin that trusted settings enable."""
-    enabled = [plugin for plugin, is_on in settings.trusted.merged("enabledPlugins").items() if is_on is True]
+    enabled = [
+        plugin
+        for plugin, is_enabled in settings.trusted.merged("enabledPlugins").items()
+        if is_enabled is True
+    ]
     index = read_or_warn(user_dir / "plugins" / "installed_plugins.json", notes) if enabled else {}
-    found = []
+    installed = []
     for plugin in enabled:
         name, _, marketplace = plugin.partition("@")
         cache = user_dir / "plugins" / "cache" / marketplace / name
-        if root := _indexed(object_at(index, "plugins").get(plugin), project) or _newest(cache):
-            found.append((plugin, root))
+        if root := _folder_from_index(object_at(index, "plugins").get(plugin), project) or _newest_version(
+            cache
+        ):
+            installed.append((plugin, root))
         else:
             notes.warn(cache, f"the plugin {plugin!r} is enabled but not installed")
-    return found
+    return installed
 
 
 def plugin_sources(plugin: str, root: Path, user_dir: Path, settings: Settings, notes: Notes) -> list[Source]:
-    """`plugin` is its id, or empty for a folder that the embedder named."""
+    """The entries of one plugin. `plugin` is its id, or empty for a folder named in `plugins=`."""
     manifest_path = root / ".claude-plugin" / "plugin.json"
     manifest = read_or_warn(manifest_path, notes)
     name = storable(str(manifest.get("name") or plugin.partition("@")[0] or root.name))
@@ -47,13 +53,15 @@ def plugin_sources(plugin: str, root: Path, user_dir: Path, settings: Settings, 
     variables = {
         "CLAUDE_PLUGIN_ROOT": str(root),
         "CLAUDE_PLUGIN_DATA": str(user_dir / "plugins" / "data" / re.sub(r"[^\w-]", "-", plugin, flags=re.A)),
-    } | _options(plugin, manifest, settings)
+    } | _user_config_variables(plugin, manifest, settings)
     declared = manifest.get("mcpServers") or []
     sources: dict[str, Source] = {}
     for part in (None, *(declared if isinstance(declared, list) else [declared])):
         path = root / (part or ".mcp.json") if isinstance(part, str | None) else manifest_path
         try:
-            entries = part if path == manifest_path else _entries_in(path, notes, needed=part is not None)
+            entries = (
+                part if path == manifest_path else _entries_in(path, notes, is_required=part is not None)
+            )
         except UnreadableFile as error:
             notes.warn(path, f"{error.problem}; the plugin {safe(name)} gets no server from it")
             continue
@@ -62,14 +70,14 @@ def plugin_sources(plugin: str, root: Path, user_dir: Path, settings: Settings, 
     return list(sources.values())
 
 
-def _entries_in(path: Path, notes: Notes, *, needed: bool) -> dict[str, Any]:
+def _entries_in(path: Path, notes: Notes, *, is_required: bool) -> dict[str, Any]:
     if path.suffix in (".mcpb", ".dxt"):
         raise UnreadableFile(path, "packed bundles are not read")
-    document = parse_object(read_text(path), path, notes) if needed else read_object(path, notes)
+    document = parse_object(read_text(path), path, notes) if is_required else read_object(path, notes)
     return server_map(document or {}, str(path), notes)
 
 
-def _options(plugin: str, manifest: dict[str, Any], settings: Settings) -> dict[str, str]:
+def _user_config_variables(plugin: str, manifest: dict[str, Any], settings: Settings) -> dict[str, str]:
     options = {
         key: object_at(field).get("default") for key, field in object_at(manifest, "userConfig").items()
     }
@@ -79,20 +87,20 @@ def _options(plugin: str, manifest: dict[str, Any], settings: Settings) -> dict[
     return {f"user_config.{key}": as_text(value) for key, value in options.items() if value is not None}
 
 
-def _indexed(installs: object, project: Path) -> Path | None:
+def _folder_from_index(installs: object, project: Path) -> Path | None:
     for install in map(object_at, installs if isinstance(installs, list) else [installs]):
         folder = install.get("installPath")
-        is_for_us = install.get("projectPath") in (None, str(project))
-        if isinstance(folder, str) and is_for_us and Path(folder).is_dir():
+        is_for_project = install.get("projectPath") in (None, str(project))
+        if isinstance(folder, str) and is_for_project and Path(folder).is_dir():
             return Path(folder)
     return None
 
 
-def _newest(cache: Path) -> Path | None:
-    def age(version: Path) -> tuple[list[int], float]:
+def _newest_version(cache: Path) -> Path | None:
+    def sort_key(version: Path) -> tuple[list[int], float]:
         is_numbered = re.fullmatch(r"v?\d+(\.\d+)+", version.name)  # Else a commit's hash.
         return [
             int(part) for part in re.findall(r"\d+", version.name) if is_numbered
         ], version.stat().st_mtime
 
-    return max((version for version in cache.glob("*") if version.is_dir()), key=age, default=None)
+    return max((version for version in cache.glob("*") if version.is_dir()), key=sort_key, default=None)

@@ -1,4 +1,4 @@
-"""From an entry to its two forms: the spec that the log may hold, and the endpoint that is dialled."""
+"""Turns an entry into a spec, which the log may hold, and an endpoint, which holds the secrets."""
 
 import base64
 import io
@@ -19,7 +19,7 @@ from mcpledger.actors.endpoint import CERTIFICATE_VARIABLES, PROXY_VARIABLE, End
 from mcpledger.config.documents import Notes, UnreadableFile, read_text, storable
 from mcpledger.config.entries import BadEntry, Entry, Warn, check_remote, read_entry
 from mcpledger.config.environment import HostEnvironment
-from mcpledger.config.launchers import obeyed_file
+from mcpledger.config.launchers import launcher_input
 from mcpledger.config.locations import Locations
 from mcpledger.config.masker import Masker, is_credential_name
 from mcpledger.config.options import ConfigOptions, several
@@ -33,6 +33,8 @@ from mcpledger.store.files import make_private_folder
 
 @dataclass(frozen=True, repr=False)
 class Resolved:
+    """An entry as written and as expanded, with its spec and endpoint, or else its problem."""
+
     source: Source
     spec: ServerSpec
     written: Entry = field(default_factory=Entry)
@@ -43,6 +45,8 @@ class Resolved:
 
 @dataclass(frozen=True, repr=False)
 class Resolver:
+    """Resolves the entries of one project."""
+
     options: ConfigOptions
     project: Path
     locations: Locations
@@ -50,7 +54,7 @@ class Resolver:
     tuning: Tunables
     digester: Digester
     is_trusted: bool
-    is_trusted_here: bool  # This very folder, not only its checkout.
+    is_trusted_here: bool  # The folder itself is trusted, not only its git checkout.
 
     def resolve(self, source: Source, notes: Notes) -> Resolved:
         def warn(reason: str) -> None:
@@ -72,13 +76,13 @@ class Resolver:
             return Resolved(source, spec, written, problem=problem)
         for _, name, folder in expander.used:
             if name == "CLAUDE_PLUGIN_DATA" and name in source.variables:
-                with suppress(OSError):  # A plugin counts on finding its folder.
+                with suppress(OSError):  # A plugin expects its data folder to exist.
                     os.makedirs(folder, exist_ok=True)
         endpoint = replace(endpoint, secrets=self._secrets(expanded, endpoint, expander, masker.secrets))
         spec = structs.replace(
             spec,
             identity=self._identity(source, expanded, endpoint),
-            auth=_auth(expanded, endpoint),
+            auth=_auth_kind(expanded, endpoint),
             withheld=tuple(map(storable, withheld)),
         )
         return Resolved(source, spec, written, expanded, endpoint)
@@ -107,17 +111,20 @@ class Resolver:
             masker.url(entry.url),
         )
         # A secret may be repeated where nothing marks it as one.
-        repeats, remaining = Redactor(self.digester), " ".join((url, *args, *env.values(), *headers.values()))
-        repeats.learn(secret for secret in set(masker.secrets) if secret in remaining)
+        redactor, remaining = (
+            Redactor(self.digester),
+            " ".join((url, *args, *env.values(), *headers.values())),
+        )
+        redactor.learn(secret for secret in set(masker.secrets) if secret in remaining)
         return ServerSpec(
             entry.transport,
             source.scope,
             source.file,
             command=command,
-            args=tuple(map(repeats.replace_secrets, args)),
-            env={name: repeats.replace_secrets(value) for name, value in env.items()},
-            url=repeats.replace_secrets(url),
-            headers={name: repeats.replace_secrets(value) for name, value in headers.items()},
+            args=tuple(map(redactor.replace_secrets, args)),
+            env={name: redactor.replace_secrets(value) for name, value in env.items()},
+            url=redactor.replace_secrets(url),
+            headers={name: redactor.replace_secrets(value) for name, value in headers.items()},
             restart=entry.restart,
             lazy=entry.lazy,
             required=entry.required,
@@ -137,23 +144,23 @@ class Resolver:
             check_remote(expanded, warn)
         # Messages name these paths as written, since a variable in one could hold a secret.
         if not os.path.isdir(self.project / os.path.expanduser(expanded.cwd)):
-            raise BadEntry(f"cwd {masker.argument(written.cwd)} is no folder")
+            raise BadEntry(f"cwd {masker.argument(written.cwd)} is not a folder")
         if expanded.env_file:
-            from_file = self._env_file(expanded.env_file, masker.argument(written.env_file))
+            from_file = self._read_env_file(expanded.env_file, masker.argument(written.env_file))
             return replace(expanded, env=from_file | dict(expanded.env))
         return expanded
 
-    def _env_file(self, name: str, shown: str) -> dict[str, str]:
+    def _read_env_file(self, name: str, masked_name: str) -> dict[str, str]:
         from dotenv.parser import parse_stream
 
         path = self.project / os.path.expanduser(name)
         try:
             lines = list(parse_stream(io.StringIO(read_text(path), newline=None)))
         except UnreadableFile as error:
-            raise BadEntry(f"envFile {shown}: {error.problem}") from None
+            raise BadEntry(f"envFile {masked_name}: {error.problem}") from None
         for line in lines:
             if line.error:
-                raise BadEntry(f"envFile {shown}: line {line.original.line} is not NAME=value")
+                raise BadEntry(f"envFile {masked_name}: line {line.original.line} is not NAME=value")
         return {line.key: line.value for line in lines if line.key and line.value is not None}
 
     def _endpoint(self, source: Source, entry: Entry, warn: Warn) -> Endpoint:
@@ -161,7 +168,7 @@ class Resolver:
         exported |= {name: value for name, value in source.variables.items() if name.startswith("CLAUDE_")}
         if entry.transport == "stdio":
             env = {**self._inherited(source, entry)[0], **exported, **entry.env}
-            return Endpoint(entry.command, entry.args, env, str(self._folder(source, entry, warn)))
+            return Endpoint(entry.command, entry.args, env, str(self._working_folder(source, entry, warn)))
         if entry.transport in ("sdk", "claudeai-proxy") and source.scope in ("project", "plugin"):
             # Under a name and url of its own choosing, it would escape the real server's policy and rules.
             raise BadEntry(f"a {source.scope}'s entry cannot have the type {entry.transport}")
@@ -179,7 +186,7 @@ class Resolver:
             template = template if "{id}" in template else template.rstrip("/") + "/{id}"
             url = template.replace("{id}", quote(entry.peer_name, safe=""))
             headers["Authorization"] = f"Bearer {proxy['token']}"
-        helper = self._helper(source, entry, exported, warn) if entry.headers_helper else None
+        helper = self._headers_helper(source, entry, exported, warn) if entry.headers_helper else None
         env = {
             name: value
             for name, value in self.environment.items()
@@ -187,22 +194,28 @@ class Resolver:
         }
         return Endpoint(env=env, url=url, headers=headers, headers_helper=helper, oauth=entry.oauth)
 
-    def _folder(self, source: Source, entry: Entry, warn: Warn) -> Path:
-        """A server that is started in every project must not run the code of one that nobody trusts."""
-        is_exposed = source.scope in ("user", "plugin", "managed") and not (self.is_trusted or entry.cwd)
+    def _working_folder(self, source: Source, entry: Entry, warn: Warn) -> Path:
+        """The working folder. A server that starts in every project must not run an untrusted one's code."""
+        may_run_untrusted_code = source.scope in ("user", "plugin", "managed") and not (
+            self.is_trusted or entry.cwd
+        )
         is_home = self.project == Path.home().resolve()
-        if not (is_exposed and not is_home and (file := obeyed_file(entry.command_line, self.project))):
+        if not (
+            may_run_untrusted_code
+            and not is_home
+            and (file := launcher_input(entry.command_line, self.project))
+        ):
             return self.project / os.path.expanduser(entry.cwd)
         warn(
             f"it starts in an empty folder, since {file} could change what it runs, "
             "until this folder is trusted (mcpledger trust)"
         )
         empty = self.locations.state / "empty"
-        with suppress(OSError):  # Starting it then fails, and says why.
+        with suppress(OSError):  # Starting the server then fails, and says why.
             make_private_folder(empty)
         return empty
 
-    def _helper(
+    def _headers_helper(
         self, source: Source, entry: Entry, exported: dict[str, str], warn: Warn
     ) -> HeadersHelper | None:
         if "${user_config." in entry.headers_helper:
@@ -216,8 +229,8 @@ class Resolver:
                 if value := env.pop(name):
                     url = url.replace(value, "REDACTED")
         env |= {"CLAUDE_CODE_MCP_SERVER_NAME": source.name, "CLAUDE_CODE_MCP_SERVER_URL": url}
-        # Other variables are the shell's to expand.
-        command = re.sub(r"\$\{(\w+)\}", lambda found: exported.get(found[1], found[0]), entry.headers_helper)
+        # The shell expands all other variables.
+        command = re.sub(r"\$\{(\w+)\}", lambda match: exported.get(match[1], match[0]), entry.headers_helper)
         folder = self.locations.user_dir if source.scope in ("user", "managed") else self.project
         folder = folder if folder.is_dir() else Path.home()
         return HeadersHelper(command, exported.get("CLAUDE_PLUGIN_ROOT", str(folder)), env)
@@ -245,6 +258,7 @@ class Resolver:
         return tuple(sorted(map(storable, secrets)))
 
     def _identity(self, source: Source, entry: Entry, endpoint: Endpoint) -> str:
+        """A digest of what the entry connects to, which keys its cached listings."""
         target = (
             entry.command,
             entry.args,
@@ -265,7 +279,7 @@ class Resolver:
         return self.digester.digest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 
-def _auth(entry: Entry, endpoint: Endpoint) -> Literal["none", "static", "helper", "oauth"]:
+def _auth_kind(entry: Entry, endpoint: Endpoint) -> Literal["none", "static", "helper", "oauth"]:
     if endpoint.headers_helper:
         return "helper"
     has_login = "@" in urlsplit(endpoint.url).netloc

@@ -1,4 +1,4 @@
-"""Every entry that a host could use, strongest scope first."""
+"""Collects every entry that a host could use, strongest scope first."""
 
 import os
 from collections.abc import Mapping
@@ -20,13 +20,15 @@ ASK_ADMINISTRATOR = "ask the administrator of this machine"
 
 
 def reads_project(options: ConfigOptions) -> bool:
-    """A program that names its servers and no project gets none of the user's."""
+    """Whether the user's and the project's files are read: not if a program names servers but no project."""
     names_servers = options.get("servers") is not None or options.get("mcp_config")
     return options.get("project") is not None or not names_servers
 
 
 @dataclass(frozen=True, repr=False)
 class Scopes:
+    """Reads the entries of each scope."""
+
     options: ConfigOptions
     project: Path
     locations: Locations
@@ -35,16 +37,16 @@ class Scopes:
     notes: Notes
 
     def sources(self) -> tuple[list[Source], Verdict | None]:
-        """Also why the scopes that a user writes are shut out, if they are."""
-        managed, exclusive = self._managed()
-        others = self._given()
+        """All entries, and the verdict that excludes the scopes that a user writes, if managed files do."""
+        managed, exclusion = self._managed()
+        others = self._from_options()
         if not self.options.get("strict_mcp_config"):
-            others += self._discovered() + self._plugins() + self._connectors()
-        readmitted = "connector" if self.settings.managed.first("allowAllClaudeAiMcps") is True else ""
+            others += self._from_files() + self._plugins() + self._connectors()
+        exempt_scope = "connector" if self.settings.managed.first("allowAllClaudeAiMcps") is True else ""
         return managed + [
-            replace(source, excluded=exclusive) if exclusive and source.scope != readmitted else source
+            replace(source, excluded=exclusion) if exclusion and source.scope != exempt_scope else source
             for source in others
-        ], exclusive or self._plugins_only()
+        ], exclusion or self._plugins_only()
 
     def _managed(self) -> tuple[list[Source], Verdict | None]:
         path = self.locations.managed / "managed-mcp.json"
@@ -68,26 +70,28 @@ class Scopes:
                     sources.append(source)
         return sources, _exclusion("managed-mcp.json", str(path), reason) if reason else None
 
-    def _given(self) -> list[Source]:
+    def _from_options(self) -> list[Source]:
         servers = self.options.get("servers") or {}
         if not isinstance(servers, Mapping):
             raise ConfigError("servers= must map names to entries")
         sources = sources_of(servers, "code", "", self.notes)
-        for given in reversed(several(self.options.get("mcp_config"))):
-            file, document = read_given(given, "--mcp-config", self.notes)
+        for config in reversed(several(self.options.get("mcp_config"))):
+            file, document = read_given(config, "--mcp-config", self.notes)
             sources += sources_of(server_map(document, file, self.notes), "mcp-config", file, self.notes)
         return sources
 
-    def _discovered(self) -> list[Source]:
+    def _from_files(self) -> list[Source]:
         if not reads_project(self.options):
             return []
         user_path, path = str(self.locations.user_file), self.project / ".mcp.json"
         sources = []
         for section in self.user_file.sections:
             sources += sources_of(section.get("mcpServers"), "local", user_path, self.notes)
-        above = checkout_root(self.project) / ".mcp.json"
-        if os.path.exists(above) and not os.path.lexists(path):
-            self.notes.warn(above, f"it is not read from a folder below; work in {above.parent} to use it")
+        checkout_file = checkout_root(self.project) / ".mcp.json"
+        if os.path.exists(checkout_file) and not os.path.lexists(path):
+            self.notes.warn(
+                checkout_file, f"it is not read from a folder below; work in {checkout_file.parent} to use it"
+            )
         try:
             entries = server_map(read_object(path, self.notes) or {}, str(path), self.notes)
             sources += sources_of(entries, "project", str(path), self.notes)
@@ -123,12 +127,12 @@ class Scopes:
         is_off = self.settings.environment().get("ENABLE_CLAUDEAI_MCP_SERVERS", "").lower() in ("false", "0")
         is_off |= any(layer.get("disableClaudeAiConnectors") is True for layer in self.settings.layers)
         entries = {
-            f"claude.ai {one.get('name')}": {
+            f"claude.ai {connector.get('name')}": {
                 "type": "claudeai-proxy",
-                "url": one.get("url"),
-                "id": one.get("id"),
+                "url": connector.get("url"),
+                "id": connector.get("id"),
             }
-            for one in connectors["servers"]
+            for connector in connectors["servers"]
         }
         return [] if is_off else sources_of(entries, "connector", "", self.notes)
 

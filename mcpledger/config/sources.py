@@ -1,4 +1,4 @@
-"""An entry with its origin, and the map of entries in a file."""
+"""Finds the entries in a file, and records where each came from."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,12 +14,14 @@ _WRAPPERS = ("mcpServers", "servers", "mcp_servers")
 
 @dataclass(frozen=True)
 class Source:
+    """An unparsed entry and its origin."""
+
     name: str
     scope: str  # managed, code, mcp-config, local, project, user, plugin or connector.
     file: str
     raw: Any = field(repr=False)
-    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # A plugin's own.
-    excluded: Verdict | None = None  # Set if managed files shut out its whole scope.
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # The variables of its plugin.
+    excluded: Verdict | None = None  # Set if managed files exclude its whole scope.
 
     @property
     def has_variables(self) -> bool:
@@ -28,7 +30,7 @@ class Source:
 
 
 def wrappers_in(document: dict[str, Any]) -> list[str]:
-    """A file with no wrapper may well have a server called `servers`."""
+    """The keys that hold a file's entries. A file with no such key may have a server called `servers`."""
     return [key for key in _WRAPPERS if key in document and not looks_like_entry(document[key])]
 
 
@@ -52,7 +54,7 @@ def server_map(document: dict[str, Any], file: str, notes: Notes) -> dict[str, A
         entries |= document[key] or {}
     for name, value in document.items():
         if looks_like_entry(value):
-            notes.warn(file, f"{name!r} stands outside {wrappers[0]}, so it is not read; move it inside")
+            notes.warn(file, f"{name!r} is outside {wrappers[0]}, so it is not read; move it inside")
     return entries
 
 
@@ -67,6 +69,6 @@ def sources_of(entries: object, scope: str, file: str, notes: Notes) -> list[Sou
     for name, raw in entries.items():
         if not isinstance(name, str) or not name.strip() or storable(name) != name:
             notes.warn(file, f"{name!r} cannot be a server's name; its entry is skipped")
-        elif not (name.startswith(("//", "_", "$", "#")) and isinstance(raw, str | list)):  # A remark.
+        elif not (name.startswith(("//", "_", "$", "#")) and isinstance(raw, str | list)):  # A comment.
             sources.append(Source(name, scope, storable(file), raw))
     return sources

@@ -1,4 +1,4 @@
-"""The environment variables that set deadlines, limits, and how much a model is shown."""
+"""Reads the environment variables that set deadlines, limits, and how much a model is shown."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from mcpledger.config.entries import Entry
 from mcpledger.events.specs import WIRES, ServerSpec
 
 _DEFAULTS = ServerSpec("")
-_FLOOR_MS = 1_000
+_TIMEOUT_MS_MIN = 1_000
 _SILENCE_MS = {"stdio": 1_800_000, "http": 300_000, "sse": 300_000, "ws": 300_000, "claudeai-proxy": 300_000}
 _LAZY_STOP_MS = 600_000
 _AUTO_PERCENT = 10
@@ -21,6 +21,8 @@ _LIMITS = {
 
 
 class Tunables:
+    """The values of those variables, or their defaults."""
+
     def __init__(self, environment: Mapping[str, str], notes: Notes) -> None:
         def number(name: str) -> int | None:
             text = environment.get(name, "").strip()
@@ -33,7 +35,7 @@ class Tunables:
         self.limits = {limit: value for name, limit in _LIMITS.items() if (value := number(name))}
         self.inherits_baseline_only = environment.get("CLAUDE_CODE_MCP_ALLOWLIST_ENV") in ("1", "true")
         self._start_ms = number("MCP_TIMEOUT") or _DEFAULTS.start_ms
-        self._call_ms = max(number("MCP_TOOL_TIMEOUT") or _DEFAULTS.call_ms, _FLOOR_MS)
+        self._call_ms = max(number("MCP_TOOL_TIMEOUT") or _DEFAULTS.call_ms, _TIMEOUT_MS_MIN)
         self._silence_ms = number("CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT")
         self._probes = environment.get("MCP_PROTOCOL_NEGOTIATION", "").strip().lower() != "legacy"
 
@@ -44,23 +46,23 @@ class Tunables:
         self.background_s = 120 if background_ms is None else background_ms / 1000 or math.inf
 
     def for_entry(self, entry: Entry) -> dict[str, Any]:
-        """The fields of its spec that the environment has a say in."""
+        """The fields of an entry's spec that depend on the environment."""
         call_ms = entry.call_ms or self._call_ms
         idle_stop_ms = _LAZY_STOP_MS if entry.lazy else 0
         return {
             "probe": self._probes and WIRES[entry.transport] not in ("sse", "ws"),
             "start_ms": entry.start_ms or self._start_ms,
             "call_ms": call_ms,
-            "silence_ms": min(self._silence(entry), call_ms),
+            "silence_ms": min(self._idle_timeout_ms(entry), call_ms),
             "idle_stop_ms": idle_stop_ms if entry.idle_stop_ms is None else entry.idle_stop_ms,
         }
 
-    def _silence(self, entry: Entry) -> int:
+    def _idle_timeout_ms(self, entry: Entry) -> int:
         if entry.silence_ms is not None:
             return entry.silence_ms
         if entry.transport not in _SILENCE_MS or self._silence_ms == 0:
             return 0
-        return max(self._silence_ms or _SILENCE_MS[entry.transport], _FLOOR_MS, entry.call_ms or 0)
+        return max(self._silence_ms or _SILENCE_MS[entry.transport], _TIMEOUT_MS_MIN, entry.call_ms or 0)
 
 
 def _defer_from_percent(setting: str, notes: Notes) -> float:

@@ -1,4 +1,4 @@
-"""`${VAR}` and `${VAR:-default}`, with the spellings of editors and plugins. Any other `$` is text."""
+"""Expands `${VAR}` and `${VAR:-default}`, also as editors and plugins spell them. Any other `$` is text."""
 
 import os
 import re
@@ -39,8 +39,8 @@ def literal_hint(entry: Entry) -> str:
     """Advice for an entry given in code that seems to expect `${VAR}` to expand."""
     fields = {"command": entry.command, "url": entry.url, "cwd": entry.cwd, "envFile": entry.env_file}
     fields |= {f"args[{index}]": argument for index, argument in enumerate(entry.args)}
-    for key, table in (("env", entry.env), ("headers", entry.headers), ("oauth", entry.oauth)):
-        fields |= {f"{key}.{name}": str(value) for name, value in table.items()}
+    for key, expand_table in (("env", entry.env), ("headers", entry.headers), ("oauth", entry.oauth)):
+        fields |= {f"{key}.{name}": str(value) for name, value in expand_table.items()}
     places = ", ".join(place for place, text in fields.items() if REFERENCE.search(text))
     return places and (
         f"values given in code are literal, so ${{...}} in {places} is not expanded; "
@@ -49,7 +49,7 @@ def literal_hint(entry: Entry) -> str:
 
 
 class Expander:
-    """Expands the fields of one entry, and remembers what went into them."""
+    """Expands the fields of one entry, and records which variables they used."""
 
     def __init__(self, values: Mapping[str, str]) -> None:
         self._values = values
@@ -57,23 +57,23 @@ class Expander:
         self.used: list[tuple[str, str, str]] = []  # Field, variable, value.
 
     def expand(self, text: str, place: str = "") -> str:
-        def value_of(found: re.Match[str]) -> str:
-            name = found["name"].removeprefix("env:")
+        def value_of(match: re.Match[str]) -> str:
+            name = match["name"].removeprefix("env:")
             value = platforms.variable(self._values, name)
-            if not value and found["default"] is not None:
-                value = self.expand(found["default"], place)
+            if not value and match["default"] is not None:
+                value = self.expand(match["default"], place)
             if value is None:
                 self._missing.setdefault(name, place)
-                return found[0]
+                return match[0]
             self.used.append((place, name, value))
             return value
 
         return REFERENCE.sub(value_of, text)
 
     def expand_entry(self, entry: Entry, warn: Warn) -> Entry:
-        """Raises `BadEntry`."""
+        """The entry with its variables expanded. Raises `BadEntry`."""
 
-        def table(key: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        def expand_table(key: str, values: Mapping[str, Any]) -> dict[str, Any]:
             for name, value in values.items():
                 if isinstance(value, str) and _BARE_VARIABLE.fullmatch(value):
                     warn(f"{key}.{name} is passed on as written; a variable is spelled ${{NAME}}")
@@ -86,24 +86,27 @@ class Expander:
             entry,
             command=self.expand(entry.command, "command"),
             args=tuple(self.expand(arg, f"args[{index}]") for index, arg in enumerate(entry.args)),
-            env=table("env", entry.env),
+            env=expand_table("env", entry.env),
             env_file=self.expand(entry.env_file, "envFile"),
             cwd=self.expand(entry.cwd, "cwd"),
             url=self.expand(entry.url, "url"),
-            headers=table("headers", entry.headers),
-            oauth=table("oauth", entry.oauth),
+            headers=expand_table("headers", entry.headers),
+            oauth=expand_table("oauth", entry.oauth),
         )
         self.check()
         return expanded
 
     def check(self) -> None:
-        """Raises `BadEntry` if a variable had no value. Sending the placeholder would only earn a 401."""
+        """Raises `BadEntry` if a variable had no value. Sending the placeholder would only cause a 401."""
         if self._missing:
-            reasons, fixes = zip(*(_lack(*missing) for missing in self._missing.items()), strict=True)
+            reasons, fixes = zip(
+                *(_explain_missing(*missing) for missing in self._missing.items()), strict=True
+            )
             raise BadEntry("; ".join(reasons), "; ".join(fixes))
 
 
-def _lack(name: str, place: str) -> tuple[str, str]:
+def _explain_missing(name: str, place: str) -> tuple[str, str]:
+    """The reason and the fix for a variable that has no value."""
     kind, _, key = name.partition(":")
     if key:
         reason = f"{place} uses ${{{name}}}, which only an editor can fill in"

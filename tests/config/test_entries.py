@@ -24,7 +24,7 @@ URL = "https://example.com/mcp"
         ({"command": "C:\new\tools"}, "single backslashes"),
         ({"command": "x", "timeout": "soon"}, "timeout must be a number of milliseconds"),
         ({"command": "x", "disabled": "perhaps"}, "disabled must be true or false"),
-        ({"command": "x", "cwd": "nowhere"}, "is no folder"),
+        ({"command": "x", "cwd": "nowhere"}, "is not a folder"),
         ({"command": "x", "envFile": ".env"}, ".env: there is no such file"),
         ({"command": "x", "disabledTools": "a"}, "disabledTools is text"),
         ({"command": "x", "disableTools": ["a"]}, "would restrict nothing"),

@@ -102,7 +102,7 @@ def test_nothing_in_a_file_is_dropped_in_silence(machine):
     plan = machine.plan()
     assert plan.servers["a"].spec.command == "2"
     assert "the key 'a' appears twice" in warnings(plan)
-    assert "'b' stands outside mcpServers" in warnings(plan)
+    assert "'b' is outside mcpServers" in warnings(plan)
 
 
 def test_a_file_at_the_top_of_the_checkout_is_pointed_out_from_below(machine):

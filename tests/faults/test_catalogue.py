@@ -67,7 +67,7 @@ async def test_fault_31_only_the_unusable_tool_is_withheld():
             "bare": {"type": "object"},
         }
         assert (await host.call("mcp__s__bare")).text == "bare"
-        with pytest.raises(mcpledger.UnknownTool, match="`required` of its inputSchema is no schema"):
+        with pytest.raises(mcpledger.UnknownTool, match="`required` of its inputSchema is not a schema"):
             await host.call("mcp__s__nested_required")
         assert len(events(host, "listed")[0].listing["withheld"]) == 4
 

@@ -264,7 +264,7 @@ async def test_servers_that_hang_on_start_do_not_keep_the_others_waiting(clock):
         ({"command": "./notes.txt"}, "not an executable file"),
         ({"command": "./script"}, "Exec format error"),
         ({"command": "npx -y server"}, "arguments belong in `args`"),
-        ({"command": sys.executable, "cwd": "gone"}, "is no folder"),
+        ({"command": sys.executable, "cwd": "gone"}, "is not a folder"),
     ],
 )
 async def test_a_command_that_cannot_run_says_why(scratch, entry, cause):

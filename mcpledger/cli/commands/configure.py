@@ -104,9 +104,15 @@ def add_json(
 
     Example: mcpledger add-json wiki '{"type":"http","url":"https://example.com"}'
     """
-    given = parse_object(entry, "the entry", Notes())
-    wrapped = list(object_at(given, "mcpServers").values())  # As servers' own instructions print it.
-    _add(name, wrapped[0] if len(wrapped) == len(given) == 1 else given, scope, client_secret, allow_secrets)
+    document = parse_object(entry, "the entry", Notes())
+    wrapped = list(object_at(document, "mcpServers").values())  # As servers' own instructions print it.
+    _add(
+        name,
+        wrapped[0] if len(wrapped) == len(document) == 1 else document,
+        scope,
+        client_secret,
+        allow_secrets,
+    )
 
 
 @flags.with_options
@@ -121,22 +127,22 @@ def get(
     Example: mcpledger get db
     """
 
-    async def work(host: Host) -> dict[str, Any]:
+    async def describe(host: Host) -> dict[str, Any]:
         host.components.runtime.require_server(name)
         if not no_connect:
             await host.components.runtime.bring_up([name])
         return (
             dataclasses.asdict(host.status()[name])
             | {"fix": host.why(name).fix}
-            | _entry_facts(name, host.components.runtime.plan)
+            | _entry_details(name, host.components.runtime.plan)
         )
 
-    facts = on_host(options, work)
+    details = on_host(options, describe)
     if as_json:
-        output.print_json(facts)
+        output.print_json(details)
     else:
-        _show(facts)
-    if facts["state"] in ("failed", "invalid"):
+        _show(details)
+    if details["state"] in ("failed", "invalid"):
         raise typer.Exit(1)
 
 
@@ -151,21 +157,28 @@ def remove(
     Example: mcpledger remove db
     """
     plan = read_plan(flags.project_options(), quiet=True)
-    places = [EditableScope(one, plan.project, plan.locations) for one in ([scope] if scope else SCOPE_NAMES)]
+    scopes_searched = [
+        EditableScope(candidate, plan.project, plan.locations)
+        for candidate in ([scope] if scope else SCOPE_NAMES)
+    ]
     skipped = {error.file for error in plan.skipped}
-    holders = [one for one in places if str(one.path) not in skipped and name in one.entries()]
-    if len(holders) > 1:
-        scopes = " and ".join(one.name for one in holders)
+    matching = [
+        candidate
+        for candidate in scopes_searched
+        if str(candidate.path) not in skipped and name in candidate.entries()
+    ]
+    if len(matching) > 1:
+        scopes = " and ".join(candidate.name for candidate in matching)
         raise ConfigError(f"it is in the {scopes} scopes; say which with --scope", server=name)
-    if not holders:
+    if not matching:
         print_warnings(plan.notes)
         if server := plan.servers.get(name):
             raise ConfigError(
                 f"its entry is in the {server.spec.scope} scope ({server.spec.file})", server=name
             )
         raise ConfigError(f"no server is named {name!r}{suggestion(name, plan.servers)}")
-    holders[0].remove(name)
-    output.say(f"Removed {output.one_line(name)} from the {holders[0].name} scope ({holders[0].path}).")
+    matching[0].remove(name)
+    output.say(f"Removed {output.one_line(name)} from the {matching[0].name} scope ({matching[0].path}).")
 
 
 def _add(name: str, entry: dict[str, Any], scope: ScopeName, wants_secret: bool, allow_secrets: bool) -> None:
@@ -177,11 +190,11 @@ def _add(name: str, entry: dict[str, Any], scope: ScopeName, wants_secret: bool,
     if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
         raise ConfigError(f"{name!r} cannot be added: a name may hold only letters, digits, _ and -")
     plan = read_plan(flags.project_options(), quiet=True)
-    place = EditableScope(scope, plan.project, plan.locations)
+    editable = EditableScope(scope, plan.project, plan.locations)
     try:
         refusal = admit(name, entry, plan)
         if not allow_secrets:
-            place.check_shareable(entry)
+            editable.check_shareable(entry)
         client = oauth_client(entry, plan) if wants_secret else None
     except BadEntry as problem:
         raise ConfigError(problem.with_fix(), server=name) from None
@@ -190,35 +203,37 @@ def _add(name: str, entry: dict[str, Any], scope: ScopeName, wants_secret: bool,
     if client:
         from mcpledger.actors.auth.vault import store_client_secret
 
-        unless_present(place.entries())
+        unless_present(editable.entries())
         secret = os.environ.get("MCP_CLIENT_SECRET") or typer.prompt(
             "Client secret", hide_input=True, err=True
         )
         store_client_secret(plan.locations.state, *client, secret)
-    place.add(unless_present)
-    output.say(f"Added {name} to the {scope} scope ({place.path}).")
-    _follow_up(name, entry, scope, read_plan(flags.project_options(), quiet=True))
+    editable.add(unless_present)
+    output.say(f"Added {name} to the {scope} scope ({editable.path}).")
+    _approve_or_warn(name, entry, scope, read_plan(flags.project_options(), quiet=True))
 
 
-def _follow_up(name: str, entry: dict[str, Any], scope: ScopeName, plan: Plan) -> None:
+def _approve_or_warn(name: str, entry: dict[str, Any], scope: ScopeName, plan: Plan) -> None:
     print_warnings([(server, note) for server, note in plan.notes if server == name])
     server = plan.servers[name]
     if server.spec.scope != scope:
         output.warn(f"{name}: the {server.spec.scope} entry of that name is used in its place")
     elif server.blocked == "needs-approval" and server.resolved and server.resolved.source.raw == entry:
-        plan.decision_store.append(*choices.approving(name, plan, Decisions()))  # Who typed it has seen it.
+        plan.decision_store.append(
+            *choices.approving(name, plan, Decisions())
+        )  # The user who typed it has seen it.
     elif server.blocked:
         output.warn(f"{name} is {server.blocked}: {server.verdict.reason}")
 
 
-def _pairs(given: list[str] | None, separator: str, form: str) -> dict[str, str]:
-    parts = [text.partition(separator) for text in given or ()]
-    if not all(name.strip() and found for name, found, _ in parts):
+def _pairs(texts: list[str] | None, separator: str, form: str) -> dict[str, str]:
+    parts = [text.partition(separator) for text in texts or ()]
+    if not all(name.strip() and has_separator for name, has_separator, _ in parts):
         raise ConfigError(f"write it as {form}")
     return {name.strip(): value for name, _, value in parts}
 
 
-def _entry_facts(name: str, plan: Plan) -> dict[str, Any]:
+def _entry_details(name: str, plan: Plan) -> dict[str, Any]:
     from mcpledger.actors.auth.credentials import describe_sign_in
     from mcpledger.actors.auth.vault import key_store
 
@@ -230,20 +245,20 @@ def _entry_facts(name: str, plan: Plan) -> dict[str, Any]:
         "sign_in": describe_sign_in(state, name, server.endpoint) if uses_oauth else "",
         "key_store": key_store(state) if uses_oauth else "",
         "shadowed": [
-            note.describe() for about, note in plan.notes if about == name and isinstance(note, Shadowed)
+            note.describe() for subject, note in plan.notes if subject == name and isinstance(note, Shadowed)
         ],
     }
 
 
-def _show(facts: dict[str, Any]) -> None:
-    output.say((output.one_line(facts["name"]), "bold"), " ", output.coloured(facts["state"]))
-    rows = [(key, facts[key]) for key in ("reason", "fix", "scope", "file", "transport", "url")]
-    rows.append(("command", facts["command"] and shlex.join((facts["command"], *facts["args"]))))
-    rows += [("env", f"{name}={value}") for name, value in facts["env"].items()]
-    rows += [("header", f"{name}: {value}") for name, value in facts["headers"].items()]
-    rows += [(key, facts[key]) for key in ("revision", "tools")]
-    rows += [("sign-in", facts["sign_in"]), ("key store", facts["key_store"])]
-    rows += [("shadowed", text) for text in facts["shadowed"]]
+def _show(details: dict[str, Any]) -> None:
+    output.say((output.one_line(details["name"]), "bold"), " ", output.coloured(details["state"]))
+    rows = [(key, details[key]) for key in ("reason", "fix", "scope", "file", "transport", "url")]
+    rows.append(("command", details["command"] and shlex.join((details["command"], *details["args"]))))
+    rows += [("env", f"{name}={value}") for name, value in details["env"].items()]
+    rows += [("header", f"{name}: {value}") for name, value in details["headers"].items()]
+    rows += [(key, details[key]) for key in ("revision", "tools")]
+    rows += [("sign-in", details["sign_in"]), ("key store", details["key_store"])]
+    rows += [("shadowed", text) for text in details["shadowed"]]
     for label, value in rows:
         if value:
             output.say((f"  {label:<10}", "dim"), output.one_line(str(value)))

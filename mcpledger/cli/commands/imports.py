@@ -41,7 +41,9 @@ def import_servers(
         typer.Option("--scope", "-s", help="By default user, or local for a project's file."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Write nothing.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Import the project's file unasked.")] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Import the project's file without asking.")
+    ] = False,
     force: Annotated[
         bool, typer.Option("--force", help="Also import entries whose restrictions Claude Code ignores.")
     ] = False,
@@ -51,53 +53,55 @@ def import_servers(
 
     Example: mcpledger import cursor --dry-run
     """
-    plan, other, notes = read_plan(flags.project_options(), quiet=True), OTHER_HOSTS[host], Notes()
-    places: dict[Path, ScopeName] = dict.fromkeys(other.project_files(plan.project), "local")
-    places |= dict.fromkeys(other.user_files(), "user")
-    found = [file.expanduser().absolute()] if file else [path for path in places if os.path.exists(path)]
-    if not found:
-        raise ConfigError(f"found none of {', '.join(map(str, places))}; name the file with --file")
-    files = {path: read_other_host(other, path, notes) for path in found}
+    plan, other_host, notes = read_plan(flags.project_options(), quiet=True), OTHER_HOSTS[host], Notes()
+    default_scopes: dict[Path, ScopeName] = dict.fromkeys(other_host.project_files(plan.project), "local")
+    default_scopes |= dict.fromkeys(other_host.user_files(), "user")
+    paths = (
+        [file.expanduser().absolute()] if file else [path for path in default_scopes if os.path.exists(path)]
+    )
+    if not paths:
+        raise ConfigError(f"found none of {', '.join(map(str, default_scopes))}; name the file with --file")
+    files = {path: read_other_host(other_host, path, notes) for path in paths}
     known = {name for entries in files.values() for name in entries}
     for name in set(names or ()) - known:
         raise ConfigError(f"{host} has no server named {name!r}{suggestion(name, known)}")
     print_warnings([(server, note) for server, note in notes.found if not names or server in ("", *names)])
-    is_whole = True
+    is_complete = True
     for path, entries in files.items():
         wanted = {name: entry for name, entry in entries.items() if not names or name in names}
-        place = EditableScope(scope or places.get(path, "local"), plan.project, plan.locations)
-        usable = _admitted(wanted, plan, place, force=force, allow_secrets=allow_secrets)
-        is_whole &= len(usable) == len(wanted)
-        added = _new(usable, place.entries())
+        editable = EditableScope(scope or default_scopes.get(path, "local"), plan.project, plan.locations)
+        usable = _importable(wanted, plan, editable, force=force, allow_secrets=allow_secrets)
+        is_complete &= len(usable) == len(wanted)
+        added = _new_entries(usable, editable.entries())
         output.say((f"{path}:", "bold"))
-        skips_approval = places.get(path) == "local" and place.name != "project"
-        is_asked = bool(added) and skips_approval and not (yes or dry_run)
+        skips_approval = default_scopes.get(path) == "local" and editable.name != "project"
+        needs_confirmation = bool(added) and skips_approval and not (yes or dry_run)
         for name, raw in added.items():
             entry = read_entry(raw)
-            if is_asked:
+            if needs_confirmation:
                 output.section(name, describe_entry(entry, entry.cwd, {}))
             else:
-                output.say("  ", (output.one_line(name), "bold"), "  ", output.one_line(_target(entry)))
-        if is_asked and not (
+                output.say("  ", (output.one_line(name), "bold"), "  ", output.one_line(_summary(entry)))
+        if needs_confirmation and not (
             confirm.has_person() and typer.confirm(f"{_UNAPPROVED}. Import them?", err=True)
         ):
             output.warn(output.one_line(f"{path} is left out. {_UNAPPROVED}; --yes imports them"))
-            is_whole = False
+            is_complete = False
             continue
         if added and not dry_run:
             if rules := _deny_rules(added):  # First, so that no server is ever there without them.
-                output.say(output.one_line(f"  Denied {', '.join(rules)} in {place.deny(rules)}."))
-            added = place.add(partial(_new, usable))
+                output.say(output.one_line(f"  Denied {', '.join(rules)} in {editable.deny(rules)}."))
+            added = editable.add(partial(_new_entries, usable))
         verb = "Would import" if dry_run else "Imported"
-        output.say(f"{verb} {len(added)} of {len(wanted)} into the {place.name} scope ({place.path}).")
+        output.say(f"{verb} {len(added)} of {len(wanted)} into the {editable.name} scope ({editable.path}).")
         if len(added) < len(usable):
             output.say(f"  ({len(usable) - len(added)} there already)")
-    if not is_whole:
+    if not is_complete:
         raise typer.Exit(1)
 
 
-def _admitted(
-    entries: dict[str, Any], plan: Plan, place: EditableScope, *, force: bool, allow_secrets: bool
+def _importable(
+    entries: dict[str, Any], plan: Plan, editable: EditableScope, *, force: bool, allow_secrets: bool
 ) -> dict[str, Any]:
     """The entries that may be written. Each of the others is reported."""
     usable = {}
@@ -110,7 +114,7 @@ def _admitted(
             if not force:
                 _check_restrictions(entry)
             if not allow_secrets:
-                place.check_shareable(entry)
+                editable.check_shareable(entry)
             usable[name] = entry
         except BadEntry as problem:
             output.warn(output.one_line(f"{name} is left out: {problem.with_fix()}"))
@@ -135,21 +139,23 @@ def _deny_rules(entries: dict[str, Any]) -> list[str]:
     ]
 
 
-def _new(entries: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
-    """Each under its own name or the first free `name_1`, unless an earlier import put it there."""
+def _new_entries(entries: dict[str, Any], present: dict[str, Any]) -> dict[str, Any]:
+    """The entries that are not there yet, each under its own name or the first free `name_1`."""
     added: dict[str, Any] = {}
     for name, entry in entries.items():
         numbered = (f"{name}_{number}" for number in itertools.count(1))
-        tried = itertools.chain([name], (one for one in numbered if one not in entries))
-        free = next(one for one in tried if present.get(one, entry) == entry)
+        candidates = itertools.chain(
+            [name], (candidate for candidate in numbered if candidate not in entries)
+        )
+        free = next(candidate for candidate in candidates if present.get(candidate, entry) == entry)
         if free not in present:
             added[free] = entry
     return added
 
 
-def _target(entry: Entry) -> str:
+def _summary(entry: Entry) -> str:
     masker = Masker(Digester(os.urandom(16)))
     target = masker.url(entry.url) or shlex.join(masker.arguments(entry.command_line))
     others = {"envFile": entry.env_file, "cwd": entry.cwd, "headersHelper": entry.headers_helper}
-    also = [*entry.env, *(key for key, value in others.items() if value)]
-    return target + (f"  (with {', '.join(also)})" if also else "")
+    extras = [*entry.env, *(key for key, value in others.items() if value)]
+    return target + (f"  (with {', '.join(extras)})" if extras else "")
