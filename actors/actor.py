@@ -24,6 +24,12 @@ _STARTS_SOMETHING = (effects.Admit, effects.Open, effects.Send, effects.Listen, 
 
 
 class Actor:
+    """The task that owns one server's machine.
+
+    Each turn takes every input in the mailbox, steps the machine, commits the records in one transaction, and
+    only then performs their effects. An input may carry a payload, which effects use and the log never sees.
+    """
+
     def __init__(self, name: str, services: Services, slots: StartSlots, runner: type[EffectRunner]) -> None:
         self.name = name
         self.machine = machine.Machine(limits=services.limits, pages=services.journal.page)

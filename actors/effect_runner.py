@@ -1,7 +1,7 @@
-"""Carries out a machine's effects. Whatever takes time is a child task that posts an input when done."""
+"""The I/O side of an actor: it carries out the effects that the machine has decided on."""
 
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import trio
@@ -37,6 +37,11 @@ class StartSlots:
 
 
 class EffectRunner:
+    """Performs one server's effects, and owns what they need: connections, credentials and cached results.
+
+    `perform` never waits. Whatever takes time runs as a child task, which posts an input when it is done.
+    """
+
     nursery: trio.Nursery
 
     def __init__(
@@ -55,6 +60,19 @@ class EffectRunner:
         self._kept: dict[str, bytes] = {}
         self._tasks: dict[Hashable, trio.CancelScope] = {}
         self._challenge = ""
+        self._actions: dict[type, Callable[[Any, Any], None]] = {
+            effects.Admit: self._admit,
+            effects.Open: self._open,
+            effects.Close: self._close,
+            **dict.fromkeys(get_args(WireEffect), self._write),
+            effects.RunCallback: self._run_callback,
+            effects.Dismiss: self._dismiss,
+            effects.Answer: self._answer,
+            effects.Forget: self._forget,
+            effects.Deliver: self._deliver,
+            effects.Authorize: self._authorize,
+            effects.Wake: self._wake,
+        }
 
     def configure(self, spec: ServerSpec, endpoint: Endpoint) -> None:
         if spec != self._machine.spec:
@@ -66,7 +84,7 @@ class EffectRunner:
         for _given, decided, payload in work:
             for effect in decided:
                 try:
-                    _ACTIONS[type(effect)](self, effect, payload)
+                    self._actions[type(effect)](effect, payload)
                 except Exception as bug:
                     self.report(bug)
         for connection in self.connections.values():
@@ -151,7 +169,7 @@ class EffectRunner:
     def _deliver(self, _effect: effects.Deliver, payload: Received) -> None:
         self._services.deliver(self._name, payload.message["method"], object_at(payload.message, "params"))
 
-    def _consult(self, effect: effects.RunCallback, payload: Received) -> None:
+    def _run_callback(self, effect: effects.RunCallback, payload: Received) -> None:
         key = effect.call if effect.question is None else (effect.attempt, effect.question)
         caller = self._callers.get(effect.call or 0)
         if caller is not None and "error" in payload.message:
@@ -258,21 +276,3 @@ async def _continuation(reply: dict[str, Any], ask: _Ask) -> dict[str, Any]:
     if result.get("requestState") is not None:
         members["requestState"] = result["requestState"]
     return members
-
-
-_ACTIONS: dict[type, Callable[[EffectRunner, Any, Any], None]] = {
-    effects.Admit: EffectRunner._admit,
-    effects.Open: EffectRunner._open,
-    effects.Close: EffectRunner._close,
-    effects.Send: EffectRunner._write,
-    effects.Listen: EffectRunner._write,
-    effects.Abandon: EffectRunner._write,
-    effects.RunCallback: EffectRunner._consult,
-    effects.Respond: EffectRunner._write,
-    effects.Dismiss: EffectRunner._dismiss,
-    effects.Answer: EffectRunner._answer,
-    effects.Forget: EffectRunner._forget,
-    effects.Deliver: EffectRunner._deliver,
-    effects.Authorize: EffectRunner._authorize,
-    effects.Wake: EffectRunner._wake,
-}

@@ -19,6 +19,8 @@ _RETRY_LOG_S = 1
 
 
 class Supervisor:
+    """Starts and stops one actor for each server, and wakes them when the clock jumps or the log recovers."""
+
     def __init__(self, services: Services, nursery: trio.Nursery, runner: type[EffectRunner]) -> None:
         self.actors: dict[str, Actor] = {}
         self._services, self._journal, self._nursery = services, services.journal, nursery

@@ -2,7 +2,7 @@
 
 from mcpledger.actors.machine import auth, diagnosis, discovery, lifecycle, liveness, read_cache, requests
 from mcpledger.actors.machine.diagnosis import Ending
-from mcpledger.actors.machine.state import Link, Machine, OpenCall, PendingRequest
+from mcpledger.actors.machine.state import Link, Machine, OpenCall, PendingRequest, Timer
 from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.events.effects import Answer, Listen, RunCallback, Send
 from mcpledger.events.inputs import Broken, Call, Cancel, Rejected, Reply, RpcError, Unreadable
@@ -165,7 +165,7 @@ def resume_later(m: Machine, link: Link, number: int, request: PendingRequest, b
         delay = max(broken.retry_ms, delay if request.barren_resumes else 0)
     request.barren_resumes += 1
     link.requests[number] = request
-    m.set_timer(link, f"resume:{number}", delay)
+    m.set_timer(link, Timer("resume", number), delay)
     return True
 
 

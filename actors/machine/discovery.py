@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from mcpledger.actors.machine import diagnosis, lifecycle, notifications, requests
 from mcpledger.actors.machine.diagnosis import Ending
-from mcpledger.actors.machine.state import Fetch, Link, Machine, PendingRequest
+from mcpledger.actors.machine.state import Fetch, Link, Machine, PendingRequest, Timer
 from mcpledger.events.inputs import Reply
 from mcpledger.events.kinds.lifecycle import Listed, ListFailed
 from mcpledger.events.names import renamed_tools
@@ -39,7 +39,7 @@ def changed(m: Machine, link: Link, capability: str) -> None:
             continue
         if fetch.request:
             fetch.again = True
-        elif f"list:{kind}" not in link.timers:
+        elif Timer("list", kind) not in link.timers:
             if m.now > fetch.not_before + _QUIET_MS:
                 fetch.unchanged = fetch.in_a_row = 0
             _schedule(m, link, kind, fetch.not_before - m.now)
@@ -60,7 +60,7 @@ def refresh_stale(m: Machine, link: Link) -> None:
 
 
 def is_fetching(link: Link, kind: ListKind) -> bool:
-    return f"list:{kind}" in link.timers
+    return Timer("list", kind) in link.timers
 
 
 def stale_kinds(link: Link, now: int) -> list[ListKind]:
@@ -76,7 +76,7 @@ def timer_fired(m: Machine, link: Link, subject: str) -> None:
         requests.abandon(m, link, fetch.request)
         _give_up(m, link, kind, f"no answer within {m.limits.list_ms / 1000:g} s")
     elif m.credentials.awaited:
-        m.set_timer(link, f"list:{kind}", m.limits.backoff_ms)
+        m.set_timer(link, Timer("list", kind), m.limits.backoff_ms)
     else:
         _first_page(m, link, kind)
 
@@ -102,7 +102,7 @@ def retry(m: Machine, link: Link, request: PendingRequest, reason: str) -> None:
         _give_up(m, link, kind, reason)
         return
     fetch.request, fetch.retries = 0, fetch.retries + 1
-    m.set_timer(link, f"list:{kind}", m.backoff(m.limits.first_backoff_ms, fetch.retries))
+    m.set_timer(link, Timer("list", kind), m.backoff(m.limits.first_backoff_ms, fetch.retries))
 
 
 def _is_worth_retrying(ending: Ending) -> bool:
@@ -111,7 +111,7 @@ def _is_worth_retrying(ending: Ending) -> bool:
 
 def _schedule(m: Machine, link: Link, kind: ListKind, delay_ms: int) -> None:
     if delay_ms > 0:
-        m.set_timer(link, f"list:{kind}", delay_ms)
+        m.set_timer(link, Timer("list", kind), delay_ms)
     else:
         _first_page(m, link, kind)
 
@@ -120,7 +120,7 @@ def _first_page(m: Machine, link: Link, kind: ListKind) -> None:
     fetch = link.lists[kind]
     fetch.pages, fetch.cursors, fetch.again, fetch.ttl_ms, fetch.stale_at = [], [], False, None, None
     fetch.request = requests.send(m, link, "list", LIST_METHODS[kind], subject=kind)
-    m.set_timer(link, f"list:{kind}", max(m.limits.list_ms, m.spec.start_ms))
+    m.set_timer(link, Timer("list", kind), max(m.limits.list_ms, m.spec.start_ms))
 
 
 def _take_page(m: Machine, link: Link, kind: ListKind, reply: Reply) -> None:
@@ -181,7 +181,7 @@ def _give_up(m: Machine, link: Link, kind: ListKind, reason: str) -> None:
 
 def _rest(m: Machine, link: Link, kind: ListKind) -> None:
     fetch = link.lists[kind]
-    link.timers.pop(f"list:{kind}", None)
+    link.timers.pop(Timer("list", kind), None)
     fetch.request, fetch.retries, fetch.settled, fetch.pages, fetch.cursors = 0, 0, True, [], []
     fetch.in_a_row += 1
     if kind == "tools":
@@ -211,8 +211,8 @@ def finish_if_settled(m: Machine, link: Link) -> None:
 
 
 def _be_ready_within(m: Machine, link: Link, delay_ms: int) -> None:
-    latest = link.timers.get("grace", link.timers["start"] - 1)
-    m.set_timer(link, "grace", min(delay_ms, latest - m.now))
+    latest = link.timers.get(Timer("grace"), link.timers[Timer("start")] - 1)
+    m.set_timer(link, Timer("grace"), min(delay_ms, latest - m.now))
 
 
 def _differences(

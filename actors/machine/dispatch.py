@@ -47,7 +47,7 @@ def step(m: Machine, given: inputs.Input, time: int, mono: int) -> tuple[list[Ev
 def _decide(m: Machine, given: Any) -> None:
     on_link = _ON_LINK.get(type(given))
     if on_link is None:
-        _ON_COMMAND[type(given)](m, given)
+        ON_COMMAND[type(given)](m, given)
     elif (link := m.link_of(given.attempt)) is not None:
         on_link(m, link, given)
     elif isinstance(given, inputs.Reply):
@@ -81,7 +81,7 @@ def _fault(m: Machine, given: inputs.HostFault) -> None:
         m.state, m.reason, m.since = "failed", reason, m.now
 
 
-_ON_COMMAND: dict[type, Callable[[Machine, Any], None]] = {
+ON_COMMAND: dict[type, Callable[[Machine, Any], None]] = {
     inputs.Configure: lifecycle.configure,
     inputs.Start: lifecycle.demand,
     inputs.Reconnect: lifecycle.reconnect,

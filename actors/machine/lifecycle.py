@@ -3,8 +3,8 @@
 from msgspec.structs import asdict, replace
 
 from mcpledger.actors.machine import links, requests
-from mcpledger.actors.machine.state import CredentialState, Link, Machine, OpenCall
-from mcpledger.actors.machine.transitions import BLOCKED, CONNECTING, enter
+from mcpledger.actors.machine.state import CredentialState, Link, Machine, OpenCall, Timer
+from mcpledger.actors.machine.transitions import BLOCKED, CONNECTING, advance, enter
 from mcpledger.events import inputs
 from mcpledger.events.effects import Open
 from mcpledger.events.kinds import lifecycle as events
@@ -83,16 +83,17 @@ def begin(m: Machine, given: inputs.Begin) -> None:
         _adopt(m, given)
     link = m.link
     if link is not None and link.attempt == given.attempt and link.phase == "queued":
-        link.phase = "opening"
-        m.set_timer(link, "start", m.spec.start_ms)
+        advance(link, "opening")
+        m.set_timer(link, Timer("start"), m.spec.start_ms)
         m.effects.append(Open(link.attempt, link.wire))
 
 
 def become_ready(m: Machine, link: Link) -> None:
     hello = link.hello
-    link.phase, link.ready_at, link.used_at = "ready", m.now, m.now
-    link.timers.pop("start", None)
-    link.timers.pop("grace", None)
+    advance(link, "ready")
+    link.ready_at = link.used_at = m.now
+    link.timers.pop(Timer("start"), None)
+    link.timers.pop(Timer("grace"), None)
     m.credentials.renewals = m.credentials.step_ups = 0
     m.fallback = ""
     listings = {kind: listing for kind, listing in m.known.listings.items() if kind in link.lists}
@@ -100,14 +101,14 @@ def become_ready(m: Machine, link: Link) -> None:
     about = (hello.capabilities, hello.name, hello.version, hello.instructions)
     enter(m, events.Connected(link.attempt, link.revision, *about, link.list_failure))
     if m.spec.idle_stop_ms:
-        m.set_timer(link, "unused", m.spec.idle_stop_ms)
+        m.set_timer(link, Timer("unused"), m.spec.idle_stop_ms)
 
 
 def stop_if_unused(m: Machine, link: Link) -> None:
     is_busy = m.calls or m.subscriptions or link.questions or m.spec.channel
     remaining = m.spec.idle_stop_ms - (0 if is_busy else m.now - link.used_at)
     if remaining > 0:
-        m.set_timer(link, "unused", remaining)
+        m.set_timer(link, Timer("unused"), remaining)
         return
     links.cut_all(m, "")
     m.credentials.awaited = ""

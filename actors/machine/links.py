@@ -49,7 +49,7 @@ def drain(m: Machine, reason: str) -> None:
     for number, request in list(link.requests.items()):
         if request.purpose != "call":
             requests.abandon(m, link, number, notify=False)
-    link.timers = {name: at for name, at in link.timers.items() if name.startswith("resume:")}
+    link.timers = {timer: at for timer, at in link.timers.items() if timer.kind == "resume"}
     m.draining[link.attempt] = link
 
 

@@ -2,7 +2,7 @@
 
 from mcpledger.actors.machine import diagnosis, lifecycle, requests
 from mcpledger.actors.machine.diagnosis import Ending
-from mcpledger.actors.machine.state import Link, Machine, PendingRequest
+from mcpledger.actors.machine.state import Link, Machine, PendingRequest, Timer
 from mcpledger.events.inputs import Lost
 from mcpledger.events.kinds.lifecycle import Probed
 from mcpledger.events.specs import LIST_METHODS
@@ -19,12 +19,12 @@ def check(m: Machine, reason: str) -> None:
 
 def clock_jumped(m: Machine) -> None:
     if m.link is not None and m.link.phase == "ready":
-        m.set_timer(m.link, "woke", m.jitter(_WAKING_SPREAD_MS))
+        m.set_timer(m.link, Timer("woke"), m.jitter(_WAKING_SPREAD_MS))
 
 
 def heard(m: Machine, link: Link) -> None:
     link.check_stage = 0
-    link.timers.pop("check", None)
+    link.timers.pop(Timer("check"), None)
     _drop_checks(m, link)
 
 
@@ -44,7 +44,7 @@ def unanswered(m: Machine, link: Link, reason: str = "no answer") -> None:
     elif not m.is_remote and link.check_stage < _LAST_STAGE:
         # A process with one thread is deaf while it works, even on a call that has timed out.
         link.check_stage = _LAST_STAGE
-        m.set_timer(link, "check", m.limits.busy_ms)
+        m.set_timer(link, Timer("check"), m.limits.busy_ms)
     elif not m.is_remote and any(request.purpose == "call" for request in link.requests.values()):
         heard(m, link)  # Those calls have deadlines of their own.
     else:
@@ -57,7 +57,7 @@ def _ask(m: Machine, link: Link, method: str, reason: str) -> None:
     link.check_stage += 1
     m.events.append(Probed(method, reason))
     requests.send(m, link, "check", method)
-    m.set_timer(link, "check", m.limits.liveness_ms)
+    m.set_timer(link, Timer("check"), m.limits.liveness_ms)
 
 
 def _drop_checks(m: Machine, link: Link) -> None:

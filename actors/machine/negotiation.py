@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from mcpledger.actors.machine import auth, diagnosis, discovery, lifecycle, links, requests
 from mcpledger.actors.machine.diagnosis import Ending
-from mcpledger.actors.machine.state import LEGACY, MODERN, Link, Machine, PendingRequest
+from mcpledger.actors.machine.state import LEGACY, MODERN, Link, Machine, PendingRequest, Timer
+from mcpledger.actors.machine.transitions import advance
 from mcpledger.events.inputs import Handshake, Lost, Opened, Reply
 from mcpledger.events.kinds.lifecycle import FellBack, ProcessStarted, RevisionLearned, Routed
 
@@ -24,7 +25,7 @@ def opened(m: Machine, link: Link, given: Opened) -> None:
         m.events.append(Routed(given.route))
     if auth.renews_first(m, link, given):
         return
-    link.phase = "negotiating"
+    advance(link, "negotiating")
     remembered = m.known.revision if m.wall - m.known.learned_at < _MEMORY_MS else ""
     wants_handshake = remembered in LEGACY or m.spec.channel  # The modern era has no channels.
     if m.fallback == "probe" or (_may_probe(m, link) and not m.fallback and not wants_handshake):
@@ -36,7 +37,7 @@ def opened(m: Machine, link: Link, given: Opened) -> None:
 
 
 def probe_ended(m: Machine, link: Link, _request: PendingRequest, ending: Ending) -> None:
-    link.timers.pop("probe", None)
+    link.timers.pop(Timer("probe"), None)
     hello = ending.hello if isinstance(ending, Reply) else None
     if link.phase != "negotiating" or link.hello.revisions:
         return
@@ -44,7 +45,7 @@ def probe_ended(m: Machine, link: Link, _request: PendingRequest, ending: Ending
         if _awaits(link, "initialize"):
             # The handshake is already on its way, and a server of both eras may yet take it.
             link.hello = hello
-            m.set_timer(link, "handshake", m.limits.probe_ms)
+            m.set_timer(link, Timer("handshake"), m.limits.probe_ms)
         else:
             _settle(m, link, revision, hello)
     elif _awaits(link, "initialize"):
@@ -118,7 +119,7 @@ def _probe(m: Machine, link: Link, patience_ms: int) -> None:
     link.revision, link.probed = MODERN[0], True
     link.tried.append(link.revision)
     requests.send(m, link, "probe", "server/discover")
-    m.set_timer(link, "probe", patience_ms)
+    m.set_timer(link, Timer("probe"), patience_ms)
 
 
 def _initialize(m: Machine, link: Link, revision: str) -> None:
@@ -151,7 +152,7 @@ def _handshake_refused(m: Machine, link: Link, ending: Ending) -> None:
         # Perhaps a slow, modern server, whose answer to the probe is still to come.
         link.conclusive, link.refusal = True, reason
         if not is_modern_only:
-            m.set_timer(link, "probe", m.limits.probe_ms)
+            m.set_timer(link, Timer("probe"), m.limits.probe_ms)
     elif _may_probe(m, link) and (not link.probed or (m.fallback == "legacy" and is_modern_only)):
         forget_revision(m)
         _start_over(m, link, "probe", FellBack(MODERN[0], f"the handshake failed: {reason}"))
@@ -176,8 +177,9 @@ def _start_over(m: Machine, link: Link, fallback: Literal["probe", "legacy", "ss
 def _settle(m: Machine, link: Link, revision: str, hello: Handshake) -> None:
     for number in list(link.requests):
         requests.abandon(m, link, number, notify=False)
-    link.timers = {"start": link.timers["start"]}
-    link.revision, link.hello, link.phase = revision, hello, "discovering"
+    link.timers = {Timer("start"): link.timers[Timer("start")]}
+    link.revision, link.hello = revision, hello
+    advance(link, "discovering")
     is_news = revision != m.known.revision or m.wall - m.known.learned_at >= _MEMORY_MS
     if link.probed and (link.conclusive or link.is_modern) and is_news:
         _learn(m, revision)
@@ -225,5 +227,5 @@ def _fail_for_revisions(m: Machine, theirs: tuple[str, ...]) -> None:
 
 def _as_lost(link: Link, ending: Ending) -> Lost:
     if diagnosis.is_unreachable(ending):
-        link.phase = "opening"  # Nothing was negotiated: the fault lies with the connection.
+        advance(link, "opening")  # Nothing was negotiated: the fault lies with the connection.
     return Lost(link.attempt, diagnosis.explain(ending), permanent=not diagnosis.is_transient(ending))

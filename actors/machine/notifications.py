@@ -2,7 +2,7 @@
 
 from mcpledger.actors.machine import diagnosis, lifecycle, links, requests
 from mcpledger.actors.machine.diagnosis import Ending
-from mcpledger.actors.machine.state import Link, Machine, PendingRequest
+from mcpledger.actors.machine.state import Link, Machine, PendingRequest, Timer
 from mcpledger.events.effects import Listen
 from mcpledger.events.inputs import Broken, Reply, Subscribe
 from mcpledger.events.kinds.lifecycle import StreamEnded
@@ -25,7 +25,7 @@ def tells_of(link: Link, topic: str) -> bool:
 
 def open_stream(m: Machine, link: Link) -> None:
     stream = link.stream
-    link.timers.pop("listen", None)
+    link.timers.pop(Timer("listen"), None)
     stream.opened_at = None
     if link.is_modern:
         (topics, uris), stream.request = _wanted(m, link), 0
@@ -87,7 +87,7 @@ def reopen_later(m: Machine, link: Link, ending: Ending, reason: str) -> None:
     delay = max(delay, broken.retry_ms or 0)
     stream.resumable = broken.resumable and not link.is_modern
     m.events.append(StreamEnded(reason, delay))
-    m.set_timer(link, "listen", delay)
+    m.set_timer(link, Timer("listen"), delay)
 
 
 def subscribe(m: Machine, given: Subscribe) -> None:
@@ -131,6 +131,6 @@ def _subscribe(m: Machine, link: Link, uri: str, wanted: bool) -> None:
     if link.declares("resources.subscribe"):
         method = "resources/subscribe" if wanted else "resources/unsubscribe"
         number = requests.send(m, link, "subscribe", method, subject=uri, uris=(uri,))
-        m.set_timer(link, f"subscribe:{number}", m.limits.list_ms)
+        m.set_timer(link, Timer("subscribe", number), m.limits.list_ms)
     elif wanted:
         m.events.append(SubscriptionFailed(uri, "the server offers no subscriptions"))

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from mcpledger.actors.machine.state import Link, Machine, OpenCall, PendingRequest, Purpose
+from mcpledger.actors.machine.state import Link, Machine, OpenCall, PendingRequest, Purpose, Timer
 from mcpledger.events.effects import Abandon, Answer, Failure, Send
 from mcpledger.events.kinds.traffic import CallDeferred, CallEnded, Outcome
 
@@ -32,7 +32,7 @@ def send(
 
 def abandon(m: Machine, link: Link, request: int, *, notify: bool = True) -> None:
     if link.requests.pop(request, None) is not None:
-        link.timers.pop(f"resume:{request}", None)
+        link.timers.pop(Timer("resume", request), None)
         # In the modern era, closing a request's HTTP stream is the cancellation.
         notify = notify and not (link.wire == "http" and link.is_modern)
         m.effects.append(Abandon(link.attempt, request, link.revision, notify))

@@ -23,6 +23,37 @@ LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 
 Purpose = Literal["probe", "initialize", "initialized", "list", "call", "listen", "subscribe", "check"]
 Phase = Literal["queued", "opening", "negotiating", "discovering", "ready"]
+TimerKind = Literal[
+    "start",  # The start-up limit.
+    "probe",  # The answer to `server/discover`.
+    "handshake",  # The answer to an `initialize` that crossed the probe's answer.
+    "grace",  # How long the stream and the other lists may delay a server whose tools are listed.
+    "unused",  # The idle time after which the server is stopped.
+    "listen",  # The delay before the stream of notifications is opened again.
+    "check",  # The answer to a liveness check.
+    "woke",  # The delay between a jump of the clock and a liveness check.
+    "list",  # By kind of list: its answer, or the delay before it is fetched.
+    "resume",  # By request: the delay before its stream is resumed.
+    "subscribe",  # By request: the answer to a subscription.
+]
+
+
+class Timer:
+    """The key of one of a link's deadlines. Checkpoints hold it as text, such as "list:tools"."""
+
+    __slots__ = ("kind", "subject")
+
+    def __init__(self, kind: TimerKind, subject: ListKind | int | Literal[""] = "") -> None:
+        self.kind, self.subject = kind, str(subject)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.subject}" if self.subject else self.kind
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.subject))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Timer) and (self.kind, self.subject) == (other.kind, other.subject)
 
 
 class PendingRequest(Struct, omit_defaults=True, gc=False):
@@ -99,7 +130,7 @@ class Link(Struct, omit_defaults=True):
     last_id: int = 0
     requests: dict[int, PendingRequest] = {}
     questions: dict[int, tuple[int, ...]] = {}  # Open ones, and the calls whose deadlines they pause.
-    timers: dict[str, int] = {}
+    timers: dict[Timer, int] = {}
     lists: dict[ListKind, Fetch] = {}
     list_failure: str = ""
     awaits_tools: bool = False  # Calls wait for a new list of tools.
@@ -188,8 +219,8 @@ class Machine(State, kw_only=True):
         if self.wake_at is None or at < self.wake_at:
             self.wake_at = at
 
-    def set_timer(self, link: Link, name: str, delay_ms: int) -> None:
-        link.timers[name] = self.now + delay_ms
+    def set_timer(self, link: Link, timer: Timer, delay_ms: int) -> None:
+        link.timers[timer] = self.now + delay_ms
         self.wake_by(self.now + delay_ms)
 
     def jitter(self, bound_ms: int, salt: int = 0) -> int:
@@ -204,9 +235,11 @@ class Machine(State, kw_only=True):
 
 
 def checkpoint(machine: Machine) -> bytes:
-    return msgspec.json.encode(State(*(getattr(machine, name) for name in State.__struct_fields__)))
+    return msgspec.json.encode(
+        State(*(getattr(machine, name) for name in State.__struct_fields__)), enc_hook=str
+    )
 
 
 def restore(saved: bytes | msgspec.Raw, limits: Limits, pages: PageSource, rules: int = RULES) -> Machine:
-    state = msgspec.json.decode(saved, type=State)
+    state = msgspec.json.decode(saved, type=State, dec_hook=lambda _type, text: Timer(*text.split(":")))
     return Machine(*msgspec.structs.astuple(state), limits=limits, pages=pages, rules=rules)

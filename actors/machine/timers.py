@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from mcpledger.actors.machine import calls, discovery, lifecycle, links, liveness, negotiation, notifications
-from mcpledger.actors.machine.state import Link, Machine
+from mcpledger.actors.machine.state import Link, Machine, Timer, TimerKind
 from mcpledger.events.inputs import Tick
 
-_ON_DUE: dict[str, Callable[[Machine, Link], None]] = {
+_ON_DUE: dict[TimerKind, Callable[[Machine, Link], None]] = {
     "start": lifecycle.start_timed_out,
     "probe": negotiation.probe_timed_out,
     "handshake": negotiation.handshake_ignored,
@@ -24,19 +24,19 @@ def tick(m: Machine, _given: Tick) -> None:
     if m.retry_at is not None and m.retry_at <= m.now:
         links.queue_attempt(m)
     for link in [*m.draining.values(), *([m.link] if m.link else [])]:
-        for name, _at in sorted(link.timers.items(), key=lambda timer: (timer[1], timer[0])):
+        for timer, _at in sorted(link.timers.items(), key=lambda due: (due[1], str(due[0]))):
             # An earlier timer may have moved this one, or closed the link.
-            if link.timers.get(name, m.now + 1) <= m.now and m.link_of(link.attempt) is link:
-                del link.timers[name]
-                _fire(m, link, name)
+            if link.timers.get(timer, m.now + 1) <= m.now and m.link_of(link.attempt) is link:
+                del link.timers[timer]
+                _fire(m, link, timer)
         if link.timers and m.link_of(link.attempt) is link:
             m.wake_by(min(link.timers.values()))
     if m.retry_at is not None:
         m.wake_by(m.retry_at)
 
 
-def _fire(m: Machine, link: Link, name: str) -> None:
-    kind, _, subject = name.partition(":")
+def _fire(m: Machine, link: Link, timer: Timer) -> None:
+    kind, subject = timer.kind, timer.subject
     if kind == "list":
         discovery.timer_fired(m, link, subject)
     elif kind == "resume":

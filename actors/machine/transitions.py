@@ -1,6 +1,6 @@
-"""The states of a server and the ways between them. The diagram in the docs is drawn from this."""
+"""The states of a server and the phases of a connection, as tables that the machine checks."""
 
-from mcpledger.actors.machine.state import Machine
+from mcpledger.actors.machine.state import Link, Machine, Phase
 from mcpledger.events.kinds import Event, tag_of
 
 BLOCKED = ("invalid", "policy-rejected", "needs-approval", "declined", "disabled")
@@ -31,6 +31,22 @@ FROM_ANYWHERE = {
     "closed": "removed, host closed",
 }
 
+PHASES: dict[tuple[Phase, Phase], str] = {
+    ("queued", "opening"): "a slot to start in is free",
+    ("opening", "negotiating"): "the transport is open",
+    ("negotiating", "discovering"): "a revision is agreed",
+    ("discovering", "ready"): "the lists are in",
+    # Opening an HTTP transport touches no server, so only a request shows that there is none.
+    ("negotiating", "opening"): "the server is unreachable",
+    ("discovering", "opening"): "the server is unreachable",
+}
+
+
+def advance(link: Link, phase: Phase) -> None:
+    """Move a link to its next phase. It can be closed in any of them."""
+    assert (link.phase, phase) in PHASES, f"no way from phase {link.phase} to {phase}"
+    link.phase = phase
+
 
 def enter(m: Machine, event: Event) -> None:
     """Record an event whose tag is a state, and move there."""
@@ -42,7 +58,7 @@ def enter(m: Machine, event: Event) -> None:
 
 
 def diagram() -> str:
-    """The table as a Mermaid state diagram."""
+    """Draw the table of states as the Mermaid diagram in docs/architecture.md."""
     edges = TRANSITIONS | {("any", target): why for target, why in FROM_ANYWHERE.items()}
     lines = ["stateDiagram-v2", '    state "needs-auth" as needs_auth', "    [*] --> idle"]
     for (source, target), why in edges.items():

@@ -10,7 +10,7 @@ from mcpledger.actors.auth.login import SignInRequest
 from mcpledger.config.documents import kind_of
 from mcpledger.config.options import ConfigOptions, StrPath, anchored, several
 from mcpledger.events.errors import ConfigError
-from mcpledger.events.limits import Limits
+from mcpledger.events.limits import SETTABLE, Constants, Limits
 from mcpledger.events.names import suggestion
 from mcpledger.events.version import __version__
 from mcpledger.gates.hooks import Handler, Hook, function_handlers
@@ -119,8 +119,10 @@ def check_names(options: Mapping[str, object]) -> None:
 
 def limits_from(overrides: Mapping[str, int]) -> Limits:
     for name, value in overrides.items():
-        if name not in Limits.__struct_fields__:
-            raise ConfigError(f"there is no limit named {name!r}{suggestion(name, Limits.__struct_fields__)}")
+        if name in Constants.__struct_fields__:
+            raise ConfigError(f"{name} is now a constant. To fix: remove it from `limits`")
+        if name not in SETTABLE:
+            raise ConfigError(f"there is no limit named {name!r}{suggestion(name, SETTABLE)}")
         if type(value) is not int or value < 0:
             raise ConfigError(f"the limit {name} must be a whole number, not {value!r}")
         if not value and name in ("local_starts_max", "remote_starts_max", "posts_max"):

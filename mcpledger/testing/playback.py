@@ -25,7 +25,7 @@ from mcpledger.events import effects, inputs
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds import Event, runs
 from mcpledger.events.kinds.lifecycle import ProcessStarted
-from mcpledger.events.limits import Limits
+from mcpledger.events.limits import Constants, Limits
 from mcpledger.events.records import Record, UnknownEvent
 from mcpledger.host.environment import Environment
 from mcpledger.host.host import Host
@@ -145,7 +145,8 @@ class Playback(Environment):
 
     def _actor(self, server: str) -> Actor:
         actor = self._runtime.supervisor.actor(server)
-        actor.machine.rules = self.rules
+        constants = {name: getattr(self.limits, name) for name in Constants.__struct_fields__}
+        actor.machine.rules, actor.machine.limits = self.rules, replace(self._runtime.limits, **constants)
         return actor
 
     def _post(self, actor: Actor, command: inputs.Input, recorded: str | None) -> None:

@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from mcpledger.actors.transports.base import Credentials, Transport, Wiring
 from mcpledger.config.locations import Locations
 from mcpledger.events import inputs
-from mcpledger.events.limits import Limits
+from mcpledger.events.limits import SETTABLE, Limits
 from mcpledger.events.names import server_prefixes
 from mcpledger.events.specs import Wire
 from mcpledger.host.environment import Environment
@@ -72,7 +72,8 @@ class PlayedEnvironment(Environment):
 
 
 def with_limits(options: HostOptions, recorded: Limits) -> HostOptions:
-    return {**options, "limits": asdict(recorded) | dict(options.get("limits", {}))}
+    settable = {name: getattr(recorded, name) for name in SETTABLE}
+    return {**options, "limits": settable | dict(options.get("limits", {}))}
 
 
 @asynccontextmanager

@@ -108,7 +108,7 @@ BUGS = {
     "backoff-never-reset": Bug(lifecycle, "_forgive_if_it_worked", _no_reset),
     "endless-retries": Bug(lifecycle, "retry_or_fail", _no_budget),
     "retry-without-timer": Bug(lifecycle, "_retry_in", _no_timer),
-    "reconnect-skips-gates": Bug(dispatch._ON_COMMAND, inputs.Reconnect, _ungated_reconnect),
+    "reconnect-skips-gates": Bug(dispatch.ON_COMMAND, inputs.Reconnect, _ungated_reconnect),
     "definition-unchecked": Bug(calls, "_send", _unchecked_definition),
     "calls-forgotten": Bug(links, "cut", _forgotten_calls),
     "dead-tools-kept": Bug(discovery, "_give_up", _dead_tools),

@@ -44,7 +44,7 @@ def checkpoint_before(world, row, kind=runs.Checkpointed, rules=machine.RULES):
     for step in world.history[: row.seq - 2]:
         view.apply(step.time, SERVER, machine.step(m, step.input, step.time, step.mono)[0])
     saved = machine.checkpoint(m) if rules == machine.RULES else b'"of another shape"'
-    opened = kind(runs.RunHeader("0", rules, {}), view.servers)
+    opened = kind(runs.RunHeader("0", rules, msgspec.structs.asdict(world.limits)), view.servers)
     record = Record(m.wall, m.now, "", inputs.Checkpoint({SERVER: msgspec.Raw(saved)}), (opened,))
     return Row(row.seq - 1, row.run, encode(record), b"")
 
