@@ -95,7 +95,8 @@ class Connection:
         if expects_reply:
             self.edge.awaited[send.request] = (send.method, caller)
         opens_session = send.method == "initialize"
-        return Outgoing(body, headers, send.request, expects_reply, opens_session)
+        context = caller.context if caller else None
+        return Outgoing(body, headers, send.request, expects_reply, opens_session, context)
 
     def _mirrored_by(self, send: effects.Send, caller: Caller) -> Mirrored:
         tool = self._machine.tools.get(caller.name) if send.method == "tools/call" else None

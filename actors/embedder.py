@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 from typing import TypeVar, TypeVarTuple
 
+import trio
 from trio.lowlevel import RunVar
 
 T = TypeVar("T")
@@ -29,6 +31,12 @@ class CallersLoop:
     async def run_on_host(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         """From the embedder's loop, await an async function on the host's loop."""
         return await function(*args)
+
+
+async def enter_context(context: Context | None) -> None:
+    """Give the current task a copy of a caller's context variables, or none at all."""
+    trio.lowlevel.current_task().context = context.copy() if context else Context()
+    await trio.lowlevel.cancel_shielded_checkpoint()  # Trio switches context between a task's steps.
 
 
 CALLERS_LOOP = RunVar("callers_loop", CallersLoop())

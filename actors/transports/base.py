@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -18,6 +19,7 @@ class Outgoing(NamedTuple):
     exchange: int | None = None  # What to report its fate under. Without one, nobody asks.
     expects_reply: bool = False
     opens_session: bool = False
+    context: Context | None = None  # The caller's context variables, if this message is a call.
 
 
 class Unusable(Exception):

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
 import trio
 
+from mcpledger.actors.codec.decoder import decode_exactly
 from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiring
 from mcpledger.actors.transports.channel import deliver, name_failure
@@ -58,7 +58,7 @@ class BridgedTransport(Transport):
                 self._cancel(request_id)
 
     def send(self, outgoing: Outgoing) -> None:
-        request_id, message = next(self._switchboard.request_ids), msgspec.json.decode(outgoing.body)
+        request_id, message = next(self._switchboard.request_ids), decode_exactly(outgoing.body)
         if outgoing.expects_reply and outgoing.exchange is not None:
             self._exchanges[request_id] = outgoing.exchange
         request = {"subtype": "mcp_message", "server_name": self.name, "message": message}

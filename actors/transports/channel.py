@@ -1,15 +1,16 @@
 """A server reached through an object that carries whole messages: the embedder's own, or one in memory."""
 
-import json
+import contextvars
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
-import msgspec
 import trio
 
-from mcpledger.actors.embedder import callers_loop
+from mcpledger.actors.codec.decoder import decode_exactly
+from mcpledger.actors.codec.encoder import dump_json
+from mcpledger.actors.embedder import callers_loop, enter_context
 from mcpledger.actors.transports.base import Outgoing, Sink, Transport, Wiring
 
 _CLOSED = "the server closed its channel"
@@ -36,7 +37,7 @@ class ChannelTransport(Transport):
     def __init__(self, wiring: Wiring, connect: Connect) -> None:
         super().__init__(wiring)
         self._connect, self._callers = connect, callers_loop()
-        self._queue, self._unsent = trio.open_memory_channel[bytes](math.inf)
+        self._queue, self._unsent = trio.open_memory_channel[Outgoing](math.inf)
         self._carrying = trio.CancelScope()
         self._is_open = False
 
@@ -55,7 +56,7 @@ class ChannelTransport(Transport):
                 holding.relative_deadline = grace_s if self._is_open else 0
 
     def send(self, outgoing: Outgoing) -> None:
-        self._queue.send_nowait(outgoing.body)
+        self._queue.send_nowait(outgoing)
 
     async def _hold(self, scope: trio.CancelScope) -> None:
         async def use_channel() -> None:
@@ -76,15 +77,17 @@ class ChannelTransport(Transport):
         with self._carrying:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._read, channel)
-                await self._write(channel)
-                self._carrying.cancel()
+                nursery.start_soon(self._write, channel)
 
     async def _write(self, channel: MessageChannel) -> None:
+        own_context = contextvars.copy_context()
         try:
-            async for body in self._unsent:
-                await self._callers.run(channel.send, msgspec.json.decode(body))
+            async for outgoing in self._unsent:
+                await enter_context(own_context if outgoing.context is None else outgoing.context)
+                await self._callers.run(channel.send, decode_exactly(outgoing.body))
         except BaseException as error:
             self._report(error, "a message could not be sent")
+        self._carrying.cancel()
 
     async def _read(self, channel: MessageChannel) -> None:
         try:
@@ -108,7 +111,7 @@ class ChannelTransport(Transport):
 def deliver(sink: Sink, message: object, bytes_max: int, exchange: int | None = None) -> bool:
     """Report a message that arrived whole. Returns whether it ended the exchange."""
     if isinstance(message, str):
-        data = message.encode(errors="replace")
+        data = message.encode(errors="backslashreplace")  # A lone surrogate becomes its JSON escape.
     else:
         data = message if isinstance(message, bytes) else _encode(message)
     if len(data) <= bytes_max:
@@ -124,8 +127,7 @@ def name_failure(error: BaseException) -> str:
 
 
 def _encode(message: object) -> bytes:
-    """Unlike msgspec, `json` takes a lone surrogate, and the edge then deals with it as on any wire."""
-    return json.dumps(message, separators=(",", ":"), default=_as_dict).encode()
+    return dump_json(message, separators=(",", ":"), default=_as_dict).encode()
 
 
 def _as_dict(value: object) -> dict[str, Any]:

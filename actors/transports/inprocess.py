@@ -3,9 +3,11 @@
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from contextvars import Context, copy_context
 from typing import Any
 
 import anyio
+from anyio.abc import ObjectReceiveStream
 from mcp.server import Server
 from mcp.server.mcpserver import MCPServer
 from mcp.shared.message import SessionMessage
@@ -14,18 +16,35 @@ from mcp.types import jsonrpc_message_adapter
 _STOP_S = 1  # For the end of the server's lifespan.
 
 
+class _Input(ObjectReceiveStream[SessionMessage | Exception]):
+    """A server's input. The SDK runs each request's handler in the stream's `last_context`."""
+
+    def __init__(self) -> None:
+        self.last_context: Context | None = None
+        self.writer, self.reader = anyio.create_memory_object_stream[tuple[Context, SessionMessage]](math.inf)
+
+    async def receive(self) -> SessionMessage:
+        self.last_context, message = await self.reader.receive()
+        return message
+
+    async def aclose(self) -> None:
+        self.reader.close()
+
+
 class ServerChannel:
+    """A message channel whose other end is an SDK server in this process."""
+
     def __init__(self, server: Server[Any]) -> None:
         self.has_stopped = anyio.Event()
         self._server = server
         self._failure: BaseException | None = None
-        self._to_server, self._input = anyio.create_memory_object_stream[SessionMessage | Exception](math.inf)
+        self._input = _Input()
         self._output, self._from_server = anyio.create_memory_object_stream[SessionMessage](64)
 
     async def send(self, message: dict[str, Any], /) -> None:
         parsed = jsonrpc_message_adapter.validate_python(message, by_name=False)
         with suppress(anyio.BrokenResourceError):  # `receive` tells why the server has stopped.
-            self._to_server.send_nowait(SessionMessage(parsed))
+            self._input.writer.send_nowait((copy_context(), SessionMessage(parsed)))
 
     async def receive(self) -> str | None:
         try:
@@ -39,7 +58,7 @@ class ServerChannel:
 
     async def serve(self) -> None:
         try:
-            with self._input, self._output:
+            with self._input.reader, self._output:
                 options = self._server.create_initialization_options()
                 await self._server.run(self._input, self._output, options)
         except BaseException as error:
@@ -51,14 +70,15 @@ class ServerChannel:
             self.has_stopped.set()
 
     def close(self) -> None:
-        self._to_server.close()
+        self._input.writer.close()
         self._from_server.close()
 
 
 @asynccontextmanager
 async def serve_in_memory(server: object) -> AsyncIterator[ServerChannel]:
     """One connection to an `MCPServer` or a low-level `Server`, with a lifespan of its own."""
-    # The SDK has no public way to run an `MCPServer` over streams; its own client reaches in likewise.
+    # The SDK has no public way to run an `MCPServer` over streams, and its own client does the same.
+    # The tests of in-process servers fail if this attribute goes.
     inner = server._lowlevel_server if isinstance(server, MCPServer) else server
     if not isinstance(inner, Server):
         raise TypeError(f"a {type(server).__name__} is neither an MCPServer nor a Server of the mcp package")

@@ -144,7 +144,7 @@ class Calls:
         )
         context = contextvars.copy_context()
         context.run(CURRENT_CALL.set, call)
-        on_progress = partial(_report_progress, call.progress) if call.progress else None
+        on_progress = partial(_report_progress, call.progress, context.copy()) if call.progress else None
         caller = Caller(call.own_name, encoded, call.meta, on_progress, context)
         with self.telemetry.request(call, command.name) as note_result:
             await self._await_answer(call, command, caller)
@@ -207,7 +207,9 @@ def _encoded(value: dict[str, Any], call: Call) -> bytes:
         raise errors.ConfigError(f"{call.failure}: {error}", server=call.server) from None
 
 
-def _report_progress(progress: ProgressCallback, params: dict[str, Any]) -> None:
+def _report_progress(
+    progress: ProgressCallback, context: contextvars.Context, params: dict[str, Any]
+) -> None:
     # This runs in the server's reader, and a broken progress bar is no reason to lose the call.
     with suppress(Exception, SystemExit):
-        progress(progress_of(params))
+        context.run(progress, progress_of(params))

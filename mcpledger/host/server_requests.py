@@ -1,6 +1,5 @@
 """Answers what servers ask of the host: roots, forms and completions."""
 
-import contextvars
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -9,9 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import trio
-
-from mcpledger.actors.embedder import callers_loop
+from mcpledger.actors.embedder import callers_loop, enter_context
 from mcpledger.actors.services import Refusal, ServerRequest
 from mcpledger.gates.planner import PlannedServer
 from mcpledger.host.call import CURRENT_CALL, Call
@@ -40,9 +37,7 @@ class ServerRequests:
 
     async def answer(self, request: ServerRequest) -> dict[str, Any]:
         """Runs in a task of its own, which takes on the context variables of the call's caller."""
-        context = request.context.copy() if request.context else contextvars.Context()
-        trio.lowlevel.current_task().context = context
-        await trio.lowlevel.checkpoint()
+        await enter_context(request.context)
         server, capability = self.runtime.plan.servers.get(request.server), request.method.partition("/")[0]
         if capability not in self._own_offers(server):
             return await self.runtime.environment.answer(request)
@@ -51,7 +46,7 @@ class ServerRequests:
             return {"roots": [{"uri": root.as_uri(), "name": root.name} for root in present]}
         if capability == "sampling":
             return await self._sample(SampleRequest(request.server, request.params))
-        return await self._elicit(request, context.get(CURRENT_CALL))
+        return await self._elicit(request, CURRENT_CALL.get(None))
 
     def _own_offers(self, server: PlannedServer | None) -> list[str]:
         can_elicit = self.config.elicit or self.hooks.matching("Elicitation")

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from contextvars import Context
 from typing import Any
 
-import msgspec
 import trio
 
+from mcpledger.actors.codec.decoder import decode_exactly
+from mcpledger.actors.embedder import enter_context
 from mcpledger.actors.transports.base import Outgoing, Transport, Wiring
 from mcpledger.actors.transports.channel import deliver, name_failure
 from mcpledger.events.version import __version__
@@ -20,22 +22,22 @@ class FunctionTransport(Transport):
     def __init__(self, wiring: Wiring, functions: Mapping[str, Function]) -> None:
         super().__init__(wiring)
         self._functions = functions
-        self._queue, self._unread = trio.open_memory_channel[bytes](math.inf)
+        self._queue, self._unread = trio.open_memory_channel[Outgoing](math.inf)
         self._running: dict[int, trio.CancelScope] = {}
         self._threads = trio.CapacityLimiter(_THREADS_MAX)
 
     def send(self, outgoing: Outgoing) -> None:
-        self._queue.send_nowait(outgoing.body)
+        self._queue.send_nowait(outgoing)
 
     async def run(self) -> None:
         self.sink.opened()
         async with trio.open_nursery() as nursery:
-            async for body in self._unread:
-                message = msgspec.json.decode(body)
+            async for outgoing in self._unread:
+                message = decode_exactly(outgoing.body)
                 method, params = message["method"], message.get("params", {})
                 if method == "tools/call":
                     self._running[message["id"]] = trio.CancelScope()
-                    nursery.start_soon(self._call, message["id"], params)
+                    nursery.start_soon(self._call, message["id"], params, outgoing.context)
                 elif method == "notifications/cancelled" and params["requestId"] in self._running:
                     self._running[params["requestId"]].cancel()
                 elif "id" in message:
@@ -54,7 +56,8 @@ class FunctionTransport(Transport):
             {"result": {}} if method == "ping" else {"error": {"code": -32601, "message": "Method not found"}}
         )
 
-    async def _call(self, request: int, params: dict[str, Any]) -> None:
+    async def _call(self, request: int, params: dict[str, Any], context: Context | None) -> None:
+        await enter_context(context)
         with self._running[request]:
             try:
                 result = await self._functions[params["name"]].run(params["arguments"], self._threads)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Annotated, Any
 
-import msgspec
 import trio
 
+from mcpledger.actors.codec.encoder import encode_received
 from mcpledger.actors.embedder import callers_loop
 from mcpledger.actors.transports.channel import name_failure
 from mcpledger.events.errors import ConfigError
@@ -114,6 +114,7 @@ def _as_result(value: Any) -> ToolResult:
         return value
     if value is None or isinstance(value, str):
         return ToolResult({"content": [] if value is None else [text_block(value)]})
-    plain = pydantic.TypeAdapter(Any).dump_python(value, mode="json", fallback=str)
-    result = {"content": [text_block(msgspec.json.encode(plain).decode())]}
+    keep_nan = pydantic.ConfigDict(ser_json_inf_nan="constants")  # The default turns NaN into null.
+    plain = pydantic.TypeAdapter(Any, config=keep_nan).dump_python(value, mode="json", fallback=str)
+    result = {"content": [text_block(encode_received(plain).decode())]}
     return ToolResult(result | {"structuredContent": plain} if isinstance(plain, dict) else result)
