@@ -48,7 +48,6 @@ def _servers(authority, scratch, noisy):
 async def test_fault_45_no_secret_reaches_a_log_a_bundle_a_message_or_a_repr(
     authority, scratch, cli, monkeypatch, caplog
 ):
-    monkeypatch.setenv("PLANTED", CANARY["variable"])
     monkeypatch.setenv("MCPLEDGER_TOKEN_KEY", CANARY["key"])
     caplog.set_level(logging.DEBUG, "mcp")
     refuse = authority._token

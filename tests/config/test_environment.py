@@ -167,3 +167,13 @@ def test_settings_in_an_entry_are_no_secrets(machine):
     server = machine.one({"command": "x", "env": SETTINGS | {"KEYBOARD": "1", "GITHUB_SHA": "1"}})
     assert (server.spec.env["NODE_ENV"], server.spec.env["AUTH_MODE"]) == ("production", "oauth")
     assert server.endpoint.secrets == ()
+
+
+def test_the_commands_print_the_line_to_add(machine, command, environment):
+    refusal = {"isError": True, "content": [{"type": "text", "text": "401: set GH"}]}
+    faults = Fault("start", times=0, stderr="no roots\n"), Fault("tools/call", result=refusal)
+    with FaultyServer(*faults) as server:
+        machine.user_file(user={"s": server.entry, "down": {"command": "sh", "args": ["-c", "exit 1"]}})
+        assert '"inheritEnv": ["AWS_SECRET_ACCESS_KEY", ' in command("list", status=1).err
+        advice = command("call", "mcp__s__echo", status=1).err
+    assert '"roots": true' in advice and '"inheritEnv": ["GH"]' in advice

@@ -155,8 +155,8 @@ async def test_a_list_is_fetched_again_when_read_after_its_time_to_live(clock):
 
 
 async def test_a_schema_that_holds_a_variables_value_passes_through_unchanged():
-    schema = {"type": "object", "properties": {"stage": {"enum": ["production", "test"]}}}
+    schema = {"type": "object", "properties": {"stage": {"enum": ["swordfish", "test"]}}}
     listed = [{"name": "deploy", "inputSchema": schema}]
-    async with hosting(tools=listed, entry={"env": {"STAGE": "production"}}) as (host, _):
+    async with hosting(tools=listed, entry={"env": {"DB_PASS": "swordfish"}}) as (host, _):
         assert host.tools()[0].input_schema == schema
-    assert b"production" not in host.log_path.read_bytes()
+    assert b"swordfish" not in host.log_path.read_bytes()
