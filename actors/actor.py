@@ -1,4 +1,4 @@
-"""The loop of one server: take inputs, let the machine decide, commit, then act."""
+"""The loop of one server: take inputs, let the machine decide, commit, then perform the effects."""
 
 from collections import deque
 from typing import Any
@@ -33,7 +33,7 @@ class Actor:
     def __init__(self, name: str, services: Services, slots: StartSlots, runner: type[EffectRunner]) -> None:
         self.name = name
         self.machine = machine.Machine(limits=services.limits, pages=services.journal.page)
-        self.performer = runner(name, self, self.machine, services, slots)
+        self.runner = runner(name, self, self.machine, services, slots)
         self._services, self._journal = services, services.journal
         self._mailbox: deque[tuple[inputs.Input, Any]] = deque()
         self._has_mail = ParkingLot()
@@ -43,10 +43,10 @@ class Actor:
         self._is_working = False
         self._turns = 0
 
-    def post(self, given: inputs.Input, payload: Any = None) -> None:
-        if type(given) in _NEEDS_THE_SERVER:
-            self.performer.throttle.release()
-        self._mailbox.append((given, payload))
+    def post(self, incoming: inputs.Input, payload: Any = None) -> None:
+        if type(incoming) in _NEEDS_THE_SERVER:
+            self.runner.throttle.release()
+        self._mailbox.append((incoming, payload))
         if self._has_mail:
             self._has_mail.unpark_all()
             self._is_awaited = True
@@ -55,18 +55,18 @@ class Actor:
     def observe(self, *events: Event) -> None:
         self.post(inputs.Observed(), events)
 
-    def call(self, asked: inputs.Call, caller: Caller) -> None:
-        self._services.callers[asked.call] = caller
-        self.post(asked, caller)
+    def call(self, command: inputs.Call, caller: Caller) -> None:
+        self._services.callers[command.call] = caller
+        self.post(command, caller)
 
     def restore(self, saved: machine.Machine) -> None:
         """Go on from a checkpoint. Only a playback can, since no connection comes with it."""
         self.machine = saved
 
     def refresh(self) -> None:
-        """Somebody is reading the lists. Only a stale one is worth a record."""
-        if self.performer.budget.allows(Priority.HIGH):
-            self.performer.throttle.release()
+        """Fetch stale lists again, because somebody is reading them. Fresh lists cost no record."""
+        if self.runner.budget.allows(Priority.HIGH):
+            self.runner.throttle.release()
         link = self.machine.link
         if link is not None and discovery.stale_kinds(link, self._journal.clock.mono_ms()):
             self.post(inputs.Refresh())
@@ -82,18 +82,18 @@ class Actor:
                 await self._drained.park()
 
     async def settle(self) -> None:
-        """Until all that has been posted so far is decided, committed and acted on."""
+        """Wait until every input posted so far has been decided, committed and acted on."""
         last = self._turns + bool(self._mailbox) + self._is_working
         while self._turns < last:
             await self._drained.park()
 
     def resume(self) -> None:
-        """The log can be written again."""
+        """Perform the effects that were held while the log could not be written."""
         held, self._held = self._held, []
-        self.performer.perform([(inputs.Observed(), held, None)])
+        self.runner.perform([(inputs.Observed(), held, None)])
 
     async def run(self) -> None:
-        async with trio.open_nursery() as self.performer.nursery:
+        async with trio.open_nursery() as self.runner.nursery:
             while True:
                 if not self._mailbox:
                     await self._has_mail.park()
@@ -103,7 +103,7 @@ class Actor:
                 self._is_working = True
                 work = self._decide()
                 is_committed = await self._journal.commit()
-                self.performer.perform(work if is_committed else self._only_endings(work))
+                self.runner.perform(work if is_committed else self._without_new_work(work))
                 self._is_working = False
                 self._turns += 1
                 if self._drained:
@@ -116,21 +116,21 @@ class Actor:
         journal, mailbox, m = self._journal, self._mailbox, self.machine
         time, mono = journal.clock.wall_ms(), journal.clock.mono_ms()
         while mailbox:
-            given, payload = mailbox.popleft()
-            if type(given) is inputs.Observed:
+            incoming, payload = mailbox.popleft()
+            if type(incoming) is inputs.Observed:
                 self._append(Record(time, mono, self.name, inputs.Observed(), payload))
                 continue
-            if type(given) is inputs.Begin:
-                given = machine.opening(m, given.attempt)
-            elif type(given) is inputs.Configure:
-                self.performer.configure(given.spec, payload)
-            events, decided = machine.step(m, given, time, mono)
+            if type(incoming) is inputs.Begin:
+                incoming = machine.opening(m, incoming.attempt)
+            elif type(incoming) is inputs.Configure:
+                self.runner.configure(incoming.spec, payload)
+            events, decided = machine.step(m, incoming, time, mono)
             stored = msgspec.Raw(encode(decided)) if decided else NO_EFFECTS
             body = self._captured(payload) if self._services.captures_bodies else None
-            work.append((given, decided, payload))
-            record = Record(time, mono, self.name, given, tuple(events), stored, body)  # type: ignore[arg-type]
+            work.append((incoming, decided, payload))
+            record = Record(time, mono, self.name, incoming, tuple(events), stored, body)  # type: ignore[arg-type]
             self._append(
-                record, is_unasked=isinstance(given, _UNASKED) and effects.Answer not in map(type, decided)
+                record, is_unasked=isinstance(incoming, _UNASKED) and effects.Answer not in map(type, decided)
             )
         return work
 
@@ -138,25 +138,25 @@ class Actor:
         try:
             self._journal.append(record)
             if is_unasked:
-                self.performer.budget.charge(len(encode(record)))
+                self.runner.budget.charge(len(encode(record)))
         except Exception as bug:
             if not isinstance(record.input, inputs.HostFault):
-                self.performer.report(bug)
+                self.runner.report(bug)
 
-    def _only_endings(self, work: Work) -> Work:
-        """Nothing begins off the record. A call fails; the rest waits for the log."""
+    def _without_new_work(self, work: Work) -> Work:
+        """Drop the effects that start work, since their records were lost. Calls fail; other work waits."""
         unlogged: dict[int, None] = {}
         endings: Work = []
-        for given, decided, payload in work:
-            if isinstance(given, inputs.Call):
-                unlogged[given.call] = None
+        for incoming, decided, payload in work:
+            if isinstance(incoming, inputs.Call):
+                unlogged[incoming.call] = None
             for effect in decided:
                 if isinstance(effect, effects.Send) and effect.call is not None:
                     unlogged[effect.call] = None
                 elif isinstance(effect, _STARTS_SOMETHING):
                     self._held.append(effect)
-            endings.append((given, [e for e in decided if not isinstance(e, _STARTS_SOMETHING)], payload))
-        # Ahead of all else, which could have them sent.
+            endings.append((incoming, [e for e in decided if not isinstance(e, _STARTS_SOMETHING)], payload))
+        # These go first, since any other input could cause the calls to be sent.
         self._mailbox.extendleft((inputs.Cancel(call, unlogged=True), None) for call in reversed(unlogged))
         return endings
 

@@ -1,4 +1,4 @@
-"""One attempt's transport and edge, and the effects that go through them."""
+"""One attempt to connect: its transport, and the encoding of what is written to it."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ class Connection:
     def close(self, effect: effects.Close) -> None:
         if self.transport is not None:
             self.transport.flush()
-            self.transport.says_farewell = effect.farewell
+            self.transport.says_farewell = effect.ends_session
         self.scope.cancel()
 
     def write(self, effect: WireEffect, payload: Any) -> None:

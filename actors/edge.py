@@ -1,4 +1,4 @@
-"""Where one attempt meets its transport: bytes become facts and handles, and effects become bytes."""
+"""Turns what a transport receives into inputs: facts for the machine, and handles in place of payloads."""
 
 import re
 from collections import deque
@@ -28,13 +28,14 @@ from mcpledger.events.specs import Handle
 
 _HANDSHAKE = ("initialize", "server/discover")
 _OVER_BUDGET = "the server has used up its budget in the log"
+_LISTS_OVER_BUDGET = "its lists have used up their budget in the log. To fix: raise `unasked_bytes_per_day`"
 _ANSWER = re.compile(rb'\A\{[^{]{0,80}"(result|error)"')
 _ENVELOPE = {"jsonrpc", "id", "error"}
 _CHANGES = {f"notifications/{topic}/list_changed" for topic in ("tools", "prompts", "resources")}
 
 
 class Received(NamedTuple):
-    """What travels beside an input and stays out of its record."""
+    """A message that accompanies an input for its effects to use. It stays out of the record."""
 
     message: dict[str, Any]
     data: bytes
@@ -44,7 +45,7 @@ class Received(NamedTuple):
 class Mailbox(Protocol):
     """Where a server's inputs and observed events go: its actor."""
 
-    def post(self, given: inputs.Input, payload: Any = None) -> None: ...
+    def post(self, incoming: inputs.Input, payload: Any = None) -> None: ...
 
     def observe(self, *events: Event) -> None: ...
 
@@ -95,7 +96,7 @@ class Edge:
         self._free_questions = self._limits.input_rounds_max
 
     def scrub(self, text: str) -> str:
-        """Secrets go before the text is cut, or the cut could leave half of one."""
+        """Remove secrets from a server's text and then cut it. The other order could leave half a secret."""
         clean = self._services.redactor.redact(text[: 16 * self._limits.text_chars_max])
         if len(self._session) >= 8:
             clean = clean.replace(self._session, "[session]")
@@ -209,8 +210,10 @@ class Edge:
                 self._questions += 1
                 self._their_ids.append(request_number(message["id"]))
                 self.question_ids[self._questions] = message["id"]
-                asked = inputs.Asked(self.attempt, self._questions, self.scrub(method)[:128], exchange)
-                self._post(asked, Received(message, data))
+                requested = inputs.ServerRequested(
+                    self.attempt, self._questions, self.scrub(method)[:128], exchange
+                )
+                self._post(requested, Received(message, data))
         elif ("result" in message and "id" in message) or len(_ENVELOPE & message.keys()) > 1:
             return self._replied(message, data, exchange)
         else:
@@ -250,7 +253,9 @@ class Edge:
         elif not method:
             reply = inputs.Reply(self.attempt, request, body)
         elif invalid := facts.shape_error(method, result):
-            reply = inputs.Reply(self.attempt, request, body, flaw=invalid[0], invalid_member=invalid[1])
+            reply = inputs.Reply(
+                self.attempt, request, body, shape_error=invalid[0], invalid_member=invalid[1]
+            )
         else:
             assert isinstance(result, dict)
             reply = self._result(request, body, method, result, caller)
@@ -268,12 +273,14 @@ class Edge:
         if method in _HANDSHAKE:
             session = self._services.digester.handle(self._session.encode()) if self._session else None
             instructions = self._services.redactor.redact(text_at(result, "instructions"))
-            hello = facts.hello(
+            handshake = facts.handshake(
                 result, session, self.scrub, instructions[: self._limits.instructions_chars_max]
             )
-            if hello is None:
-                return reply(flaw="its answer names no protocol revision", invalid_member="protocolVersion")
-            return reply(hello=hello)
+            if handshake is None:
+                return reply(
+                    shape_error="its answer names no protocol revision", invalid_member="protocolVersion"
+                )
+            return reply(handshake=handshake)
         reply = partial(reply, ttl_ms=facts.ttl_ms(result), public=result.get("cacheScope") == "public")
         return self._page(reply, method, result) if method in listings.SHAPES else reply()
 
@@ -281,18 +288,16 @@ class Edge:
         key = listings.SHAPES[method][0]
         entries, cursor, handle = result.get(key) or [], result.get("nextCursor"), None
         if not isinstance(entries, list):
-            return reply(flaw=f"the `{key}` of its result is not a list", invalid_member=key)
+            return reply(shape_error=f"the `{key}` of its result is not a list", invalid_member=key)
         if len(entries) > self._limits.items_max:
-            return reply(flaw=f"more than the limit of {self._limits.items_max} {key}")
+            return reply(shape_error=f"more than the limit of {self._limits.items_max} {key}")
         if cursor is not None:
             handle = self._services.digester.handle(msgspec.json.encode(cursor))
             self.cursors[method] = cursor
         page = listings.page_of(method, entries, self._services.redactor.redact)
         content = encode_page(page)
         if not self._budget.take_page(content_digest(content), len(content)):
-            return reply(
-                flaw="its lists have used up their budget in the log. To fix: raise `unasked_bytes_per_day`"
-            )
+            return reply(shape_error=_LISTS_OVER_BUDGET)
         return reply(page=self._services.journal.keep_page(page), cursor=handle)
 
     def _notified(self, method: str, received: Received) -> None:
@@ -315,8 +320,8 @@ class Edge:
         elif method == "notifications/cancelled":
             self._cancelled(params.get("requestId"))
         elif method == "notifications/message":
-            said = params.get("data")
-            text = said if isinstance(said, str) else msgspec.json.encode(said).decode()
+            content = params.get("data")
+            text = content if isinstance(content, str) else msgspec.json.encode(content).decode()
             self._output.logged(self.scrub(text_at(params, "level"))[:16] or "info", self.scrub(text))
         elif method == "notifications/claude/channel":
             if self._budget.allows(Priority.NORMAL):
@@ -327,14 +332,16 @@ class Edge:
             self._output.noise(f"unknown notification {self.scrub(method)[:128]}")
 
     def _cancelled(self, their_id: Any) -> None:
-        question = next((number for number, asked in self.question_ids.items() if asked == their_id), None)
+        question = next(
+            (number for number, requested in self.question_ids.items() if requested == their_id), None
+        )
         if question is not None:
             self._post(inputs.Withdrawn(self.attempt, question))
         else:
             self._post(inputs.Notified(self.attempt, "notifications/cancelled", request_number(their_id)))
 
     def _salvage(self, data: bytes, exchange: int | None) -> bool:
-        """Text printed without a newline lands in front of the next answer."""
+        """Find an answer behind text that the server printed without a newline."""
         start = max(data.find(b'{"'), 0)
         text = data[start:]
         request = decoder.request_of(text, text) if b'"jsonrpc"' in text else None

@@ -22,7 +22,7 @@ from mcpledger.events import effects, inputs
 from mcpledger.events.limits import Limits
 from mcpledger.events.specs import ServerSpec
 
-_TURN_MAX_S = 2  # A server that hangs on start must not keep the others waiting.
+_SLOT_MAX_S = 2  # A server that hangs on start must not keep the others waiting.
 
 _Ask = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 Work = list[tuple[inputs.Input, list[effects.Effect], Any]]  # Each step's input, effects and payload.
@@ -100,14 +100,14 @@ class EffectRunner:
             await connection.closed.wait()
 
     def _admit(self, effect: effects.Admit, _payload: Any) -> None:
-        self._spawn("turn", self._take_turn, effect.attempt)
+        self._spawn("turn", self._wait_for_slot, effect.attempt)
 
-    async def _take_turn(self, attempt: int) -> None:
+    async def _wait_for_slot(self, attempt: int) -> None:
         if not self._machine.is_remote:
             await self.wait_closed()  # Its last process may still hold a port or a lock.
         async with self._slots.remote if self._machine.is_remote else self._slots.local:
             self.throttle.post(inputs.Begin(attempt, self._machine.spec))
-            await trio.sleep(_TURN_MAX_S)
+            await trio.sleep(_SLOT_MAX_S)
 
     def _open(self, effect: effects.Open, _payload: Any) -> None:
         # A later input of the same batch may have ended the attempt, or changed the entry.
@@ -174,9 +174,9 @@ class EffectRunner:
         caller = self._callers.get(effect.call or 0)
         if caller is not None and "error" in payload.message:
             caller.reply = payload.message  # The call ends with this error if the person declines.
-        self._spawn(key, self._ask_embedder, effect, payload.message, caller)
+        self._spawn(key, self._collect_answer, effect, payload.message, caller)
 
-    async def _ask_embedder(
+    async def _collect_answer(
         self, effect: effects.RunCallback, message: dict[str, Any], caller: Caller | None
     ) -> None:
         actions = []
@@ -201,8 +201,8 @@ class EffectRunner:
             encoded = msgspec.json.encode(answer)
         except (Exception, SystemExit) as error:
             code = error.code if isinstance(error, Refusal) else 0
-            said = str(error) if code else f"the host's callback failed: {name_failure(error)}"
-            failure = self._services.redactor.redact(said)
+            reason = str(error) if code else f"the host's callback failed: {name_failure(error)}"
+            failure = self._services.redactor.redact(reason)
             self._mailbox.post(
                 inputs.CallbackReturned(
                     effect.attempt, effect.question, effect.call, failure=failure, code=code
@@ -212,10 +212,10 @@ class EffectRunner:
         if effect.question is None and caller is not None and "result" in message:
             caller.continuation = encoded
         handle = self._services.digester.handle(encoded)
-        consulted = inputs.CallbackReturned(
+        returned = inputs.CallbackReturned(
             effect.attempt, effect.question, effect.call, handle, tuple(actions)
         )
-        self._mailbox.post(consulted, msgspec.Raw(encoded))
+        self._mailbox.post(returned, msgspec.Raw(encoded))
 
     def _authorize(self, effect: effects.Authorize, _payload: Any) -> None:
         self._spawn("authorize", self._renew_credentials, effect)
@@ -267,11 +267,11 @@ async def _visit_urls(visits: list[dict[str, Any]], ask: _Ask) -> dict[str, Any]
 
 
 async def _continuation(reply: dict[str, Any], ask: _Ask) -> dict[str, Any]:
-    """The members with which an `input_required` result's request is sent again."""
+    """Collect the members with which a request is sent again after an `input_required` result."""
     result = object_at(reply, "result")
-    asked = object_at(result, "inputRequests")
+    requests = object_at(result, "inputRequests")
     members: dict[str, Any] = (
-        {"inputResponses": {key: await ask(asked[key]) for key in asked}} if asked else {}
+        {"inputResponses": {key: await ask(requests[key]) for key in requests}} if requests else {}
     )
     if result.get("requestState") is not None:
         members["requestState"] = result["requestState"]

@@ -1,4 +1,4 @@
-"""Owns the actors of one host, and watches the two things that concern them all: the clock and the log."""
+"""The owner of a host's actors."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -29,7 +29,7 @@ class Supervisor:
         nursery.start_soon(self._watch_log)
 
     def actor(self, name: str) -> Actor:
-        """A server that is removed keeps its actor, so that its attempts are never numbered twice."""
+        """Return a server's actor. A removed server keeps it, so that no attempt number is used twice."""
         if name not in self.actors:
             self.actors[name] = Actor(name, self._services, self._slots, self._runner)
             self._nursery.start_soon(self.actors[name].run)
@@ -40,20 +40,20 @@ class Supervisor:
             await self.actors[name].settle()
 
     async def stop(self) -> None:
-        """End every call, connection and process, all side by side."""
+        """End every call, connection and process, concurrently."""
         for actor in self.actors.values():
             if actor.machine.state != "closed":
                 actor.post(inputs.Stop())
         await self.settle()
         for actor in self.actors.values():
-            await actor.performer.wait_closed()
+            await actor.runner.wait_closed()
         await self.settle()
 
     def _checkpoints(self) -> dict[str, Raw]:
         return {name: Raw(machine.checkpoint(actor.machine)) for name, actor in self.actors.items()}
 
     async def watch_clock(self) -> None:
-        """Monotonic time stands still while the machine sleeps. The wall clock does not."""
+        """Wake the actors after a sleep of the computer, which the wall clock counts and timers do not."""
         clock = self._journal.clock
         while not is_time_virtual():  # There, these looks would be most of the work.
             offset = clock.wall_ms() - clock.mono_ms()

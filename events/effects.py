@@ -1,34 +1,38 @@
-"""What the machine asks the actor to do. Their stored form is private to a run's rules."""
+"""Effects: the work that the machine asks its actor to do. Their stored form may change with the rules."""
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from mcpledger.events.specs import Wire
 
 
 class Effect(Struct, frozen=True, omit_defaults=True, tag_field="do", gc=False):
-    pass
+    """The base class of effects."""
 
 
 class Admit(Effect, frozen=True, tag="admit"):
-    """Wait for a turn to connect, then post `Begin`."""
+    """Wait for a free slot to connect in, then post `Begin`."""
 
     attempt: int
 
 
 class Open(Effect, frozen=True, tag="open"):
+    """Open an attempt's transport."""
+
     attempt: int
     wire: Wire
 
 
 class Close(Effect, frozen=True, tag="close"):
+    """Close an attempt's transport."""
+
     attempt: int
-    farewell: bool = False  # DELETE the session.
+    ends_session: bool = field(default=False, name="farewell")  # DELETE the session.
 
 
 class Send(Effect, frozen=True, tag="send"):
-    """A request. One for a `notifications/` method goes without its id, which names only the exchange."""
+    """Send a request. A notification is sent without its id, which then only names the HTTP exchange."""
 
     attempt: int
     request: int
@@ -59,7 +63,7 @@ class Abandon(Effect, frozen=True, tag="abandon"):
 
 
 class RunCallback(Effect, frozen=True, tag="consult"):
-    """Put a server's question, or the current `input_required` result, to the embedder."""
+    """Pass a server's request, an `input_required` result or error -32042 to the host's callbacks."""
 
     attempt: int
     question: int | None = None
@@ -67,7 +71,7 @@ class RunCallback(Effect, frozen=True, tag="consult"):
 
 
 class Respond(Effect, frozen=True, tag="respond"):
-    """Answer a server's question with the current input's payload, or with an error."""
+    """Answer a server's request with the current input's payload, or with an error."""
 
     attempt: int
     question: int
@@ -77,7 +81,7 @@ class Respond(Effect, frozen=True, tag="respond"):
 
 
 class Dismiss(Effect, frozen=True, tag="dismiss"):
-    """A question needs no answer any more."""
+    """Cancel the callback for a server's request that needs no answer any more."""
 
     attempt: int
     question: int
@@ -98,11 +102,13 @@ class Answer(Effect, frozen=True, tag="answer"):
 
 
 class Forget(Effect, frozen=True, tag="forget"):
+    """Drop a cached result."""
+
     key: str
 
 
 class Deliver(Effect, frozen=True, tag="deliver"):
-    """Hand the current notification to the embedder."""
+    """Hand the current notification to the host."""
 
 
 class Authorize(Effect, frozen=True, tag="authorize"):

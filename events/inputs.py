@@ -1,14 +1,14 @@
-"""All that can reach a connection. Inputs hold facts to decide on, and handles in place of payloads."""
+"""Inputs: all that can reach a server's machine. They hold facts to decide on, and handles for payloads."""
 
 from typing import Literal
 
-from msgspec import Raw
+from msgspec import Raw, field
 
 from mcpledger.events.specs import CALL_TOOL, BlockedState, Handle, ServerCache, ServerSpec, Value, Verdict
 
 
 class Input(Value, frozen=True, tag_field="type"):
-    pass
+    """The base class of inputs."""
 
 
 # Commands.
@@ -30,14 +30,20 @@ class Start(Input, frozen=True, tag="start"):
 
 
 class Reconnect(Input, frozen=True, tag="reconnect"):
+    """Somebody asked to drop the connection and connect again."""
+
     who: str = ""
 
 
 class Stop(Input, frozen=True, tag="stop"):
+    """End all calls and connections."""
+
     removed: bool = False  # It left the configuration; otherwise the host is closing.
 
 
 class Call(Input, frozen=True, tag="call"):
+    """A call to a tool, prompt or resource, with the gates' verdict on it."""
+
     call: int
     name: str  # The server's own name for the tool or prompt, or the resource's URI.
     params: Handle
@@ -50,6 +56,8 @@ class Call(Input, frozen=True, tag="call"):
 
 
 class Cancel(Input, frozen=True, tag="cancel"):
+    """A caller no longer waits for its call."""
+
     call: int
     unlogged: bool = False  # Its record could not be written, so it was never sent.
 
@@ -59,6 +67,8 @@ class Refresh(Input, frozen=True, tag="refresh"):
 
 
 class Subscribe(Input, frozen=True, tag="subscribe"):
+    """Start or stop a subscription to a resource."""
+
     uri: str
     wanted: bool = True
 
@@ -81,6 +91,8 @@ class Authorized(Input, frozen=True, tag="authorized"):
 
 
 class AccountChanged(Input, frozen=True, tag="account-changed"):
+    """Somebody signed in or out."""
+
     account: str  # Empty after a sign-out.
     who: str = ""
 
@@ -89,11 +101,15 @@ class AccountChanged(Input, frozen=True, tag="account-changed"):
 
 
 class AttemptInput(Input, frozen=True):
+    """An input from one numbered attempt to connect."""
+
     attempt: int
 
 
 class Waiting(Value, frozen=True):
-    asked: Call
+    """A call that is waiting when an attempt begins."""
+
+    command: Call = field(name="asked")
     began: int
     deadline: int
     outcome: Literal["not-sent", "refused", "unknown"] = "not-sent"
@@ -101,7 +117,7 @@ class Waiting(Value, frozen=True):
 
 
 class Renewals(Value, frozen=True):
-    """Where the machine stands with the server's credentials."""
+    """The progress of renewing the server's credentials when an attempt begins."""
 
     round: int = 0
     awaited: Literal["", "rejected", "expired", "step-up"] = ""
@@ -112,7 +128,7 @@ class Renewals(Value, frozen=True):
 
 
 class Begin(AttemptInput, frozen=True, tag="begin"):
-    """The attempt has its turn. This restates all that it builds on, so that replay can start here."""
+    """An attempt starts. It restates the state that it builds on, so that a replay can start here."""
 
     spec: ServerSpec
     known: ServerCache = ServerCache()
@@ -128,6 +144,8 @@ class Begin(AttemptInput, frozen=True, tag="begin"):
 
 
 class Opened(AttemptInput, frozen=True, tag="opened"):
+    """The transport is open."""
+
     pid: int = 0
     started: float = 0.0  # The process's start time, which tells it from a later one with its pid.
     route: str = ""  # The proxy, if one is used.
@@ -148,6 +166,8 @@ Hint = Literal["dead-session", "session", "revision"]
 
 
 class RpcError(Value, frozen=True):
+    """The facts of a JSON-RPC error."""
+
     code: int
     message: str = ""
     supported: tuple[str, ...] = ()  # Protocol revisions, if it names any.
@@ -167,18 +187,20 @@ class Handshake(Value, frozen=True):
 
 
 class Reply(AttemptInput, frozen=True, tag="reply"):
+    """A JSON-RPC response."""
+
     request: int | None  # None if its id is not one of ours.
     body: Handle
     error: RpcError | None = None
     is_error: bool = False
-    flaw: str = ""  # Why the result has the wrong shape.
+    shape_error: str = field(default="", name="flaw")  # Why the result has the wrong shape.
     needs: tuple[str, ...] | None = None  # The methods of an `input_required` result.
-    hello: Handshake | None = None
+    handshake: Handshake | None = field(default=None, name="hello")
     page: str = ""
     cursor: Handle | None = None
     ttl_ms: int = 0
     public: bool = False  # `cacheScope`.
-    invalid_member: str = ""  # The member of the result that `flaw` is about, if it is about one.
+    invalid_member: str = ""  # The member of the result that `shape_error` is about, if it is about one.
 
 
 class Challenge(Value, frozen=True):
@@ -230,6 +252,8 @@ class Unreadable(AttemptInput, frozen=True, tag="unreadable"):
 
 
 class Notified(AttemptInput, frozen=True, tag="notified"):
+    """A notification from the server."""
+
     method: str
     request: int | None = None  # The request that progress or a subscription's message belongs to.
     uri: str = ""
@@ -237,22 +261,22 @@ class Notified(AttemptInput, frozen=True, tag="notified"):
     declined: tuple[str, ...] = ()  # The topics and URIs that an acknowledgement leaves out.
 
 
-class Asked(AttemptInput, frozen=True, tag="asked"):
+class ServerRequested(AttemptInput, frozen=True, tag="asked"):
     """A request from the server, numbered by the edge."""
 
     question: int
     method: str
-    request: int | None = None  # Ours, on whose stream it came.
+    request: int | None = None  # Our request, if it came on that request's stream.
 
 
 class Withdrawn(AttemptInput, frozen=True, tag="withdrawn"):
-    """The server cancelled its question."""
+    """The server cancelled one of its requests."""
 
     question: int
 
 
 class CallbackReturned(AttemptInput, frozen=True, tag="consulted"):
-    """The embedder has answered a question, or all that an `input_required` result asked of a call."""
+    """The host's callbacks have answered a server's request, or all that a call was asked for."""
 
     question: int | None = None
     call: int | None = None
@@ -262,7 +286,7 @@ class CallbackReturned(AttemptInput, frozen=True, tag="consulted"):
     code: int = 0  # The JSON-RPC error for that failure, if the protocol names one.
 
 
-# Past the machine.
+# From the actor and the journal.
 
 
 class HostFault(Input, frozen=True, tag="fault"):
@@ -272,7 +296,7 @@ class HostFault(Input, frozen=True, tag="fault"):
 
 
 class Observed(Input, frozen=True, tag="observed"):
-    """The record's events were seen at the edge or decided by a gate. The machine has no part in them."""
+    """Marks a record whose events come from the edge or a gate. The machine never sees it."""
 
 
 class Checkpoint(Input, frozen=True, tag="checkpoint"):
@@ -302,7 +326,7 @@ AnyInput = (
     | Broken
     | Unreadable
     | Notified
-    | Asked
+    | ServerRequested
     | Withdrawn
     | CallbackReturned
     | HostFault

@@ -43,7 +43,7 @@ class Value(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Handle(Struct, frozen=True, array_like=True, gc=False):
-    """Stands for bytes that stay out of the log."""
+    """The size and keyed digest of bytes that stay out of the log."""
 
     size: int
     digest: str
@@ -64,7 +64,7 @@ class ServerSpec(Value, frozen=True):
     url: str = ""
     headers: dict[str, str] = {}
     auth: Literal["none", "static", "helper", "oauth"] = "none"
-    probe: bool = True  # Ask for the newest protocol era first.
+    probe: bool = True  # Try `server/discover` before the handshake.
     start_ms: int = 30_000
     call_ms: int = 100_000_000
     silence_ms: int = 0  # A call's limit without progress; 0 is none.
@@ -88,7 +88,7 @@ class ServerSpec(Value, frozen=True):
 
 
 class Verdict(Value, frozen=True):
-    """What a gate decided, and on whose authority."""
+    """What a gate decided, and which rule or person decided it."""
 
     allowed: bool = True
     gate: str = ""
@@ -118,7 +118,7 @@ class ServerCache(Value, frozen=True):
 
 
 class ServerState(Value, frozen=True):
-    """Where a server stands: the row of the status view, restated by every checkpoint."""
+    """A server's state: the row of the status view, restated by every checkpoint."""
 
     spec: ServerSpec
     state: str = "idle"

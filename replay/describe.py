@@ -135,7 +135,7 @@ def _news(given: inputs.Input, request: str) -> str:
             return _with(f"the answer to {request} cannot be read", cause)
         case inputs.Notified(method=method, uri=uri):
             return f"the server sends {method} {uri}".rstrip()
-        case inputs.Asked(method=method):
+        case inputs.ServerRequested(method=method):
             return f"the server asks for {method}"
     return tag_of(given)
 
@@ -145,10 +145,10 @@ def _reply(reply: inputs.Reply, request: str) -> str:
         return _with(f"{request} gets error {reply.error.code}", reply.error.message)
     if reply.needs is not None:
         return _with(f"{request} needs input", ", ".join(reply.needs))
-    if reply.hello is not None:
-        return f"{request} is answered: revision {', '.join(reply.hello.revisions)}"
+    if reply.handshake is not None:
+        return f"{request} is answered: revision {', '.join(reply.handshake.revisions)}"
     more = "more pages follow" if reply.cursor else "the tool reports an error" if reply.is_error else ""
-    return _with(f"{request} is answered", reply.flaw or more)
+    return _with(f"{request} is answered", reply.shape_error or more)
 
 
 def _request(given: inputs.Input, about: str) -> str:

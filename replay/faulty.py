@@ -1,4 +1,4 @@
-"""A real server process that misbehaves to order, and keeps a record of what it was sent."""
+"""A real server process that misbehaves as scripted, and records what it was sent."""
 
 import json
 import subprocess
@@ -42,7 +42,7 @@ class Fault:
 
 
 class FaultyServer:
-    """Use it in a `with` block, and give `entry` to a host.
+    """A scripted server. Use it in a `with` block, and give `entry` to a host.
 
     Unless `tools` replaces them, it has `echo(text)`, `count()`, `sleep(seconds, step)`, `add_tool(name)` and
     `environment()`.
@@ -112,7 +112,7 @@ class FaultyServer:
 
     @property
     def pids(self) -> list[int]:
-        """Of every time that it has started."""
+        """The process id of each of its starts."""
         return [entry["started"] for entry in self._journal() if "started" in entry]
 
     def _journal(self) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""An MCP server that misbehaves to order, over stdio or HTTP and in either era. See `faulty.py`.
+"""An MCP server that misbehaves as scripted, over stdio or HTTP, legacy or stateless. See `faulty.py`.
 
 It runs as a script and imports only the standard library, so that it starts at once.
 Usage: faulty_server.py FOLDER [PORT]
@@ -48,6 +48,8 @@ class Channel:
 
 
 class Server:
+    """The protocol and the tools, whatever the transport."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.settings = json.loads((folder / "settings.json").read_text())
@@ -77,13 +79,13 @@ class Server:
         return {}
 
     def receive(self, request: Message, headers: dict[str, str]) -> Message:
-        """Put a message on record, and find the fault that it meets."""
+        """Record a message, and return the fault that applies to it."""
         self.note(received=request, headers=headers, time=time.time())
         method = request.get("method", "response")
         return self.fault_for(method, f"{method}:{request.get('params', {}).get('name')}")
 
     def misbehave(self, fault: Message, request: Message, channel: Channel) -> bool:
-        """Returns whether that was the end of the request."""
+        """Carry out a fault, and return whether it ended the request."""
         if not fault:
             return False
         if fault["run"]:
@@ -204,6 +206,8 @@ def serve_http(server: Server, port: int) -> None:
     from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
     class Handler(BaseHTTPRequestHandler, Channel):
+        """One HTTP request, and the channel for its answer."""
+
         protocol_version, disable_nagle_algorithm, wbufsize = "HTTP/1.1", True, -1
 
         def handle_method(self) -> None:
@@ -289,6 +293,8 @@ def serve_http(server: Server, port: int) -> None:
             pass
 
     class Listener(ThreadingHTTPServer):
+        """An HTTP server with room for many connections at once."""
+
         request_queue_size = 1024
 
     with Listener(("127.0.0.1", port), Handler) as listener:

@@ -148,7 +148,7 @@ class RunReplayer:
             assert isinstance(given, inputs.Begin)
             if given.state not in CONNECTING:
                 return None
-            self._joined[server] = _Joined(given.attempt, {call.asked.call for call in given.waiting})
+            self._joined[server] = _Joined(given.attempt, {call.command.call for call in given.waiting})
         m = self.machines[server] = machine.Machine(
             limits=self.limits, pages=self._pages, rules=self.header.rules
         )

@@ -46,7 +46,9 @@ class Step:
     @cached_property
     def data(self) -> dict[str, Any]:
         """The fields of the input."""
-        fields: dict[str, Any] = msgspec.json.decode(encode(msgspec.structs.asdict(self._record.input)))
+        stored = self._record.input
+        members = zip(stored.__struct_encode_fields__, msgspec.structs.astuple(stored), strict=True)
+        fields: dict[str, Any] = msgspec.json.decode(encode(dict(members)))
         return fields
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Picks from a server's message the facts that the machine decides on. It trusts no shape."""
+"""Extracts the facts that the machine decides on from a server's message, whatever its shape."""
 
 import re
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def text_at(value: dict[str, Any], key: str) -> str:
 
 
 def request_number(value: Any) -> int | None:
-    """Our ids are small integers, which some servers give back as text or as `3.0`."""
+    """Read one of our request ids, which some servers return as text or as `3.0`."""
     if type(value) is int:
         return value if 0 <= value < 2**53 else None
     if isinstance(value, str) and re.fullmatch(r"[0-9]{1,15}", value):
@@ -55,7 +55,7 @@ def url_elicitations(error: dict[str, Any]) -> list[dict[str, Any]]:
     return [params | {"mode": "url"} for params in listed if isinstance(params, dict)]
 
 
-def hello(
+def handshake(
     result: dict[str, Any], session: Handle | None, scrub: Scrub, instructions: str
 ) -> Handshake | None:
     revisions = _names(result.get("supportedVersions") or [result.get("protocolVersion")], scrub)
@@ -74,19 +74,21 @@ def hello(
 
 
 def needs(result: dict[str, Any], scrub: Scrub) -> tuple[str, ...]:
-    asked = object_at(result, "inputRequests")
-    return _names([text_at(object_at(asked, key), "method") or "an unnamed method" for key in asked], scrub)
+    requested = object_at(result, "inputRequests")
+    return _names(
+        [text_at(object_at(requested, key), "method") or "an unnamed method" for key in requested], scrub
+    )
 
 
-def declined(asked: Send, acknowledgement: dict[str, Any], redact: Scrub) -> tuple[str, ...]:
+def declined(requested: Send, acknowledgement: dict[str, Any], redact: Scrub) -> tuple[str, ...]:
     """The topics and URIs of a `subscriptions/listen` that the server has not agreed to."""
     agreed = acknowledgement.get("notifications")
     if not isinstance(agreed, dict):
         return ()
     named = agreed.get("resourceSubscriptions")
     uris = {redact(uri) for uri in named if isinstance(uri, str)} if isinstance(named, list) else set()
-    topics = (topic for topic in asked.topics if not agreed.get(f"{topic}ListChanged"))
-    return (*topics, *(uri for uri in asked.uris if uri not in uris))
+    topics = (topic for topic in requested.topics if not agreed.get(f"{topic}ListChanged"))
+    return (*topics, *(uri for uri in requested.uris if uri not in uris))
 
 
 def shape_error(method: str, result: Any) -> tuple[str, str] | None:

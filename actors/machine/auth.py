@@ -1,4 +1,4 @@
-"""When to refresh, when to ask for a person, and when to stop trying."""
+"""Decides when to renew credentials, when a person has to sign in, and when to stop trying."""
 
 import re
 from typing import Literal
@@ -26,14 +26,14 @@ _KEY_HEADER = re.compile(r"(?i)key|token|secret|auth")
 
 
 def is_challenge(m: Machine, rejected: Rejected) -> bool:
-    """A bare 403 is a firewall or a rule, and no sign-in mends that."""
+    """Whether new credentials could help. A bare 403 is a firewall or a rule, which no sign-in fixes."""
     if rejected.status == 403:
         return m.spec.auth == "helper" or (m.spec.auth == "oauth" and _wants_scope(rejected))
     return rejected.status == 401
 
 
 def challenged(m: Machine, link: Link, request: PendingRequest | None, rejected: Rejected) -> bool:
-    """Returns whether better credentials are here or on their way, so that the work may be tried again."""
+    """Handle a refusal of the credentials, and return whether the request may be tried with new ones."""
     credentials, reason = m.credentials, diagnosis.explain(rejected)
     if link is not m.link:
         return m.state in ("connected", *CONNECTING)
@@ -42,16 +42,18 @@ def challenged(m: Machine, link: Link, request: PendingRequest | None, rejected:
         return True
     if m.now - credentials.renewed_at >= m.limits.stable_ms:
         credentials.renewals = 0
-        if link.phase == "ready":  # While connecting, slowness must not earn a person more sign-ins.
+        if link.phase == "ready":  # While connecting, a slow person must not be asked more often.
             credentials.step_ups = 0
     if m.spec.auth == "oauth" and _wants_scope(rejected):
         return _step_up(m, link, request, rejected)
-    # Credentials that got further than those before them were good, so they are renewed in their turn.
+    # Credentials that got further than the previous ones were valid, so they may be renewed once too.
     reached = 2 if link.phase == "discovering" else 1
     if request is not None and request.purpose == "listen":
         can_renew = (m.spec.auth == "helper" or _has_token(m)) and not credentials.renewals
         if not (can_renew and link.stream.has_opened):
-            return False  # Some servers guard their stream differently from their calls. That costs only it.
+            return (
+                False  # Some servers guard their stream differently from their calls. Only the stream fails.
+            )
     if m.spec.auth == "none":
         _fail(m, f"it wants credentials ({reason}); add them to the entry's headers")
     elif m.spec.auth == "static" or _refuses_key_header(m, rejected):
@@ -68,10 +70,10 @@ def challenged(m: Machine, link: Link, request: PendingRequest | None, rejected:
 
 
 def renews_first(m: Machine, link: Link, opened: Opened) -> bool:
-    """Whether this attempt is put off, because its token is over before it has been used."""
+    """Postpone an attempt whose token has already expired, and return whether it was postponed."""
     credentials = m.credentials
     credentials.expires_at = None if opened.token_ms is None else m.now + opened.token_ms
-    # Once only, or tokens that are born expired would be fetched for ever.
+    # Once only, or tokens that arrive expired would be fetched for ever.
     if opened.token_ms != 0 or credentials.renewals or credentials.awaited:
         return False
     credentials.renewals += 1
@@ -80,7 +82,7 @@ def renews_first(m: Machine, link: Link, opened: Opened) -> bool:
 
 
 def renew_if_expired(m: Machine, link: Link) -> None:
-    """Tokens are renewed when next needed, so an unused host asks nothing of the authorization server."""
+    """Renew a token only when it is needed, so that an idle host sends no requests for tokens."""
     expires_at = m.credentials.expires_at
     if expires_at is not None and expires_at <= m.now and not m.credentials.awaited:
         if _has_token(m):
@@ -88,58 +90,58 @@ def renew_if_expired(m: Machine, link: Link) -> None:
         _authorize(m, link, "expired", "")
 
 
-def authorized(m: Machine, given: Authorized) -> None:
+def authorized(m: Machine, result: Authorized) -> None:
     credentials = m.credentials
     purpose = credentials.awaited
-    if not purpose or given.round != credentials.round:
+    if not purpose or result.round != credentials.round:
         return
     credentials.awaited, credentials.renewed_at = "", m.now
-    # The calls that waited get their turn, however short the new token's life is.
-    credentials.expires_at = None if given.token_ms is None else m.now + max(given.token_ms, 1)
-    if given.outcome == "renewed":
-        _renewed(m, given)
-    elif m.state == "connected" and (purpose == "step-up" or given.outcome == "unreachable"):
-        # The token still serves other calls, or may be renewed next time: only these calls pay.
-        m.events.append(RenewalFailed(given.detail))
+    # The waiting calls are sent, however short the new token's lifetime is.
+    credentials.expires_at = None if result.token_ms is None else m.now + max(result.token_ms, 1)
+    if result.outcome == "renewed":
+        _renewed(m, result)
+    elif m.state == "connected" and (purpose == "step-up" or result.outcome == "unreachable"):
+        # The token still serves other calls, or may be renewed next time: only these calls fail.
+        m.events.append(RenewalFailed(result.detail))
         credentials.renewals = 0
         for call in [m.calls[number] for number in m.waiting]:
             if call.outcome == "refused":
-                requests.give_up(m, call, given.detail)
-    elif given.outcome == "needs-login":
-        _give_up(m, given.detail)
-    elif given.outcome == "refused":
-        _fail(m, given.detail)
+                requests.give_up(m, call, result.detail)
+    elif result.outcome == "needs-login":
+        _give_up(m, result.detail)
+    elif result.outcome == "refused":
+        _fail(m, result.detail)
     elif m.link is None and m.retry_at is None:
         credentials.renewals = 0
-        lifecycle.retry_or_fail(m, Lost(m.attempt, given.detail))
+        lifecycle.retry_or_fail(m, Lost(m.attempt, result.detail))
 
 
-def account_changed(m: Machine, given: AccountChanged) -> None:
-    if given.account == m.spec.account:
+def account_changed(m: Machine, change: AccountChanged) -> None:
+    if change.account == m.spec.account:
         return
     was_offering = m.state == "idle" and bool(m.spec.lazy or m.spec.idle_stop_ms) and bool(m.known.listings)
-    _change_account(m, given.account, given.who)
+    _change_account(m, change.account, change.who)
     if was_offering:
         lifecycle.connect(m, "its account changed")
     elif m.state in (*BLOCKED, "new", "idle", "closed"):
         return
-    elif given.account:
+    elif change.account:
         links.drain(m, "signed in again")
         lifecycle.connect(m, "signed in")
     elif m.state in ("connected", *CONNECTING):
         _give_up(m, "signed out")
 
 
-def _renewed(m: Machine, given: Authorized) -> None:
+def _renewed(m: Machine, result: Authorized) -> None:
     m.credentials.generation += 1
-    if given.account and given.account != m.spec.account:
-        _change_account(m, given.account, given.detail)
+    if result.account and result.account != m.spec.account:
+        _change_account(m, result.account, result.detail)
         # A session, and the tools that it shows, belong to whoever opened it.
         links.drain(m, "signed in again")
         if m.state == "connected":
             lifecycle.connect(m, "signed in")
     else:
-        m.events.append(CredentialsRenewed(given.detail))
+        m.events.append(CredentialsRenewed(result.detail))
         if m.link is not None and m.link.is_modern:  # What one token was shown is not kept for the next.
             read_cache.invalidate(m, m.link)
             links.outdate_lists(m, m.link, LIST_CAPABILITIES.values())
@@ -171,7 +173,7 @@ def _step_up(m: Machine, link: Link, request: PendingRequest | None, rejected: R
 
 
 def _is_dispensable(link: Link, request: PendingRequest) -> bool:
-    """Nobody is asked for a wider scope, and no tool is lost, over work that nobody is waiting for."""
+    """Whether a request is background work, which is not worth asking a person for a wider scope."""
     if request.purpose == "list":
         return request.subject != "tools" and link.declares("tools")
     return request.purpose in ("listen", "subscribe", "check")
@@ -210,7 +212,7 @@ def _has_token(m: Machine) -> bool:
 
 
 def _refuses_key_header(m: Machine, rejected: Rejected) -> bool:
-    """A 401 that names no way to sign in, from a server that was sent an API key, is about that key."""
+    """Whether a 401 is about a configured API key: the entry has one, and no sign-in is offered."""
     is_unexplained = m.spec.auth == "oauth" and rejected.challenge is None and not _has_token(m)
     return is_unexplained and any(map(_KEY_HEADER.search, m.spec.headers))
 

@@ -1,4 +1,4 @@
-"""A call, from its caller to exactly one end."""
+"""Starts, sends and ends calls. Each leaves the machine exactly once."""
 
 from mcpledger.actors.machine import auth, diagnosis, discovery, lifecycle, liveness, read_cache, requests
 from mcpledger.actors.machine.diagnosis import Ending
@@ -26,20 +26,22 @@ _UNREACHABLE_RESUMES_MAX = 3  # A server that is gone has most likely taken its 
 _LASTING_STREAM_MS = 5_000
 
 
-def start(m: Machine, asked: Call) -> None:
-    if asked.again:
-        m.events.append(CallRechecked(asked.call, asked.params, asked.verdict))
+def start(m: Machine, command: Call) -> None:
+    if command.again:
+        m.events.append(CallRechecked(command.call, command.params, command.verdict))
     else:
-        m.events.append(CallStarted(asked.call, asked.name, asked.params, asked.verdict, asked.method))
-    timeout_ms = m.spec.call_ms if asked.timeout_ms is None else asked.timeout_ms
-    call = m.calls[asked.call] = OpenCall(asked, m.now, m.now + timeout_ms)
-    if not asked.verdict.allowed:
-        requests.fail_call(m, call, "denied", "denied", asked.verdict.reason)
+        m.events.append(
+            CallStarted(command.call, command.name, command.params, command.verdict, command.method)
+        )
+    timeout_ms = m.spec.call_ms if command.timeout_ms is None else command.timeout_ms
+    call = m.calls[command.call] = OpenCall(command, m.now, m.now + timeout_ms)
+    if not command.verdict.allowed:
+        requests.fail_call(m, call, "denied", "denied", command.verdict.reason)
     elif len(m.calls) > m.limits.calls_max:
         requests.give_up(m, call, f"more than the limit of {m.limits.calls_max} calls at once")
     else:
         m.wake_by(call.deadline)
-        m.waiting.append(asked.call)
+        m.waiting.append(command.call)
         if m.state != "connected":
             lifecycle.demand(m)
 
@@ -75,11 +77,11 @@ def _room_on(m: Machine, link: Link) -> int:
     return m.limits.posts_max - sum(request.purpose == "call" for request in link.requests.values())
 
 
-def cancel(m: Machine, given: Cancel) -> None:
-    call = m.calls.get(given.call)
+def cancel(m: Machine, command: Cancel) -> None:
+    call = m.calls.get(command.call)
     if call is None:
         return
-    if not given.unlogged:
+    if not command.unlogged:
         requests.give_up(m, call, "the caller cancelled it")
         return
     link = m.link_of(call.attempt)
@@ -94,7 +96,7 @@ def end_overdue(m: Machine) -> None:
         if call.paused_at is not None:
             continue
         if call.deadline <= m.now:
-            limit_ms = m.spec.call_ms if call.asked.timeout_ms is None else call.asked.timeout_ms
+            limit_ms = m.spec.call_ms if call.command.timeout_ms is None else call.command.timeout_ms
             missing = "answer" if call.request else "turn to be sent" if is_full else "connection"
             reason = f"no {missing} within {limit_ms / 1000:g} s"
         elif call.silent_at is not None and call.silent_at <= m.now:
@@ -110,19 +112,19 @@ def end_overdue(m: Machine) -> None:
 
 
 def replied(m: Machine, link: Link, call: OpenCall, reply: Reply) -> None:
-    """A result without an error."""
+    """Handle a call's result."""
     link.proven, link.used_at = True, m.now
     m.credentials.renewals = m.credentials.step_ups = 0
-    if reply.flaw:
-        requests.fail_call(m, call, "answered", "error", reply.flaw)
+    if reply.shape_error:
+        requests.fail_call(m, call, "answered", "error", reply.shape_error)
     elif reply.needs is not None:
         _continue_with_input(m, link, call, reply.needs)
     else:
         _answer(m, call, reply.is_error, keep=read_cache.add(m, link, call, reply) if reply.ttl_ms else "")
 
 
-def ended_badly(m: Machine, link: Link, request: PendingRequest, ending: Ending) -> None:
-    """Everything else, once `routing` has dealt with what it means for the connection."""
+def failed(m: Machine, link: Link, request: PendingRequest, ending: Ending) -> None:
+    """Handle any response to a call but a result, after `router` has dealt with the connection."""
     call, reason, error = m.calls[request.call], diagnosis.explain(ending), diagnosis.error_of(ending)
     if isinstance(ending, Unreadable):
         requests.fail_call(m, call, "answered", "error", reason)
@@ -141,20 +143,20 @@ def ended_badly(m: Machine, link: Link, request: PendingRequest, ending: Ending)
             _ask_for_input(m, link, call, ("elicitation/create",) * error.elicitations)
         else:
             requests.fail_call(m, call, "answered", "error", reason, error.code)
-    elif diagnosis.is_turned_away(ending) and not request.resumed:
-        turned_away(m, call, reason)
+    elif diagnosis.is_refusal(ending) and not request.resumed:
+        refused(m, call, reason)
     else:
         requests.defer(m, call, "unknown", reason)
 
 
-def turned_away(m: Machine, call: OpenCall, reason: str) -> None:
-    """It was refused, and there is nothing that the host could mend."""
+def refused(m: Machine, call: OpenCall, reason: str) -> None:
+    """End a call that was refused for a reason that the host cannot fix."""
     call.resent = True
     requests.defer(m, call, "refused", reason)
 
 
 def resume_later(m: Machine, link: Link, number: int, request: PendingRequest, broken: Broken) -> bool:
-    """A stream with an event id can be asked for its rest. That does not run the call again."""
+    """Plan to resume a broken stream from its last event id, which does not run the call again."""
     if broken.messages or m.now - request.sent_at >= _LASTING_STREAM_MS:
         request.barren_resumes = 0
     tries_max = m.limits.resumes_max if broken.sent else _UNREACHABLE_RESUMES_MAX
@@ -179,37 +181,37 @@ def resume(m: Machine, link: Link, number: int) -> None:
 
 
 def _send(m: Machine, link: Link, call: OpenCall) -> None:
-    asked = call.asked
+    command = call.command
     if call.deadline <= m.now:
         requests.give_up(m, call, "its time was up before it could be sent", "timeout")
         return
-    if asked.method == "tools/call":
-        tool = m.tools.get(asked.name)
-        if tool is None or tool.hash != asked.definition:
+    if command.method == "tools/call":
+        tool = m.tools.get(command.name)
+        if tool is None or tool.hash != command.definition:
             _definition_changed(
                 m, call, "it is no longer offered" if tool is None else "its definition changed"
             )
             return
-    elif read_cache.has(m, link, asked):
-        _answer(m, call, kept=asked.params.digest)
+    elif read_cache.has(m, link, command):
+        _answer(m, call, kept=command.params.digest)
         return
     call.attempt, link.used_at = link.attempt, m.now
-    call.request = requests.register(m, link, "call", "", asked.call)
+    call.request = requests.register(m, link, "call", "", command.call)
     requests.restart_silence(m, call)
-    m.effects.append(Send(link.attempt, call.request, asked.method, link.revision, asked.call))
+    m.effects.append(Send(link.attempt, call.request, command.method, link.revision, command.call))
 
 
 def _answer(m: Machine, call: OpenCall, is_error: bool = False, *, keep: str = "", kept: str = "") -> None:
-    asked = call.asked
-    del m.calls[asked.call]
-    if asked.checked:
-        m.events.append(CallAnswered(asked.call, is_error))
+    command = call.command
+    del m.calls[command.call]
+    if command.checked:
+        m.events.append(CallAnswered(command.call, is_error))
     else:
         duration_ms = m.now - call.began
         m.events.append(
-            CallEnded(asked.call, asked.name, "answered", duration_ms, is_error, cached=bool(kept))
+            CallEnded(command.call, command.name, "answered", duration_ms, is_error, cached=bool(kept))
         )
-    m.effects.append(Answer(asked.call, keep=keep, kept=kept, is_open=asked.checked))
+    m.effects.append(Answer(command.call, keep=keep, kept=kept, is_open=command.checked))
 
 
 def _definition_changed(m: Machine, call: OpenCall, reason: str) -> None:
@@ -221,9 +223,9 @@ def _definition_changed(m: Machine, call: OpenCall, reason: str) -> None:
     if m.rules == 1:
         requests.fail_call(m, call, "denied", "changed", reason)
     else:
-        del m.calls[call.asked.call]
-        m.events.append(CallDeferred(call.asked.call, "not-sent", reason))
-        m.effects.append(Answer(call.asked.call, "changed", reason, is_open=True))
+        del m.calls[call.command.call]
+        m.events.append(CallDeferred(call.command.call, "not-sent", reason))
+        m.effects.append(Answer(call.command.call, "changed", reason, is_open=True))
 
 
 def _continue_with_input(m: Machine, link: Link, call: OpenCall, needs: tuple[str, ...]) -> None:
@@ -241,7 +243,7 @@ def _continue_with_input(m: Machine, link: Link, call: OpenCall, needs: tuple[st
 
 
 def _may_ask_for_visits(m: Machine, call: OpenCall, error: RpcError) -> bool:
-    """Error -32042 refuses a call, unrun, until a person has visited some URLs. It gets one more try."""
+    """Whether to ask a person to visit the URLs of error -32042. The call then gets one more try."""
     is_answerable = "elicitation" in m.spec.offers and 0 < error.elicitations <= m.limits.input_rounds_max
     return is_answerable and not call.urls_visited
 
@@ -249,5 +251,5 @@ def _may_ask_for_visits(m: Machine, call: OpenCall, error: RpcError) -> bool:
 def _ask_for_input(m: Machine, link: Link, call: OpenCall, methods: tuple[str, ...]) -> None:
     call.request, call.silent_at = 0, None
     requests.pause(m, call)
-    m.events.append(InputRequested(methods, call.asked.call))
-    m.effects.append(RunCallback(link.attempt, call=call.asked.call))
+    m.events.append(InputRequested(methods, call.command.call))
+    m.effects.append(RunCallback(link.attempt, call=call.command.call))

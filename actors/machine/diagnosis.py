@@ -1,4 +1,4 @@
-"""What a status or an error means. Servers disagree, so status, code and wording are read together."""
+"""Interprets statuses and errors. Servers disagree, so status, code and text are read together."""
 
 import re
 
@@ -60,25 +60,25 @@ def explain(ending: Ending) -> str:
     error = ending.error
     detail = f"{error.message} (error {error.code})" if error else wording_of(ending)
     if isinstance(ending, Reply):
-        return detail or ending.flaw
+        return detail or ending.shape_error
     return f"HTTP {ending.status}: {detail}" if detail else f"HTTP {ending.status}"
 
 
 def is_refused_for_session(link: Link, ending: Ending) -> bool:
-    """The request was turned away, unrun, because its session is gone."""
+    """Whether the request was refused without running, because its session is gone."""
     status = status_of(ending)
     if not link.has_session or code_of(ending) in _FROM_A_HANDLER:
         return False
     return status in (404, 410) or (status == 400 and "session" in hints_of(ending))
 
 
-def is_turned_away(ending: Ending) -> bool:
-    """The status says that the request was not acted on. A timeout or a "see other" says no such thing."""
+def is_refusal(ending: Ending) -> bool:
+    """Whether the status shows that the request did not run. A timeout or a "see other" does not."""
     return 300 <= status_of(ending) < 500 and status_of(ending) not in (302, 303, 408, 409, 424, 499)
 
 
 def hints_at_dead_session(link: Link, ending: Ending) -> bool:
-    """The session seems gone, but the words may come from the tool's own backend."""
+    """Whether the session seems gone. The error may also come from a service behind the tool."""
     error = error_of(ending)
     if not link.has_session or error is None:
         return False
@@ -87,10 +87,10 @@ def hints_at_dead_session(link: Link, ending: Ending) -> bool:
 
 
 def is_refused_for_revision(link: Link, ending: Ending) -> bool:
-    """The server behind the URL no longer speaks what was negotiated."""
+    """Whether the server at this URL no longer speaks the negotiated revision."""
     error = error_of(ending)
     if error is not None and error.code == UNSUPPORTED_REVISION:
-        # Before the modern era this code was free, and a tool that has run may use it for anything.
+        # Legacy revisions do not reserve this code, so a tool that has run may use it for anything.
         return status_of(ending) == 400 or (bool(error.supported) and link.revision not in error.supported)
     is_plain_400 = status_of(ending) == 400 and code_of(ending) in (None, -32000, -32600)
     return link.is_modern and is_plain_400 and "revision" in hints_of(ending)

@@ -1,4 +1,4 @@
-"""Fetching lists page by page, and keeping them fresh without being driven by the server."""
+"""Fetches lists page by page and keeps them fresh, at a pace that the server cannot force."""
 
 from typing import cast
 
@@ -17,11 +17,11 @@ _NAMES_MAX = 50
 _GRACE_MS = 3_000  # How long the other lists may hold up a server whose tools are in.
 _STREAM_GRACE_MS = 300  # Some servers send a stream's headers only with its first event.
 _QUIET_MS = 5_000
-_EAGER_FETCHES = 20  # In a row; then even a list that really changes is fetched at a walking pace.
+_EAGER_FETCHES = 20  # After this many in a row, even a list that really changes waits `_PACE_MS`.
 _PACE_MS = 2_000
 _UNCHANGED_MAX_MS = 60_000
 _FRESH_MIN_MS = 1_000
-_UNANNOUNCED_MS = 60_000  # The life of a list that has no time to live and no notifications.
+_UNANNOUNCED_MS = 60_000  # The lifetime of a list that has no time to live and no notifications.
 
 
 def start(m: Machine, link: Link) -> None:
@@ -33,7 +33,7 @@ def start(m: Machine, link: Link) -> None:
 
 
 def changed(m: Machine, link: Link, capability: str) -> None:
-    """One fetch in flight and one after it, however many notifications come."""
+    """Fetch a list again. However many notifications come, one fetch is in flight and one follows it."""
     for kind, fetch in link.lists.items():
         if LIST_CAPABILITIES[kind] != capability:
             continue
@@ -147,8 +147,10 @@ def _complete(m: Machine, link: Link, kind: ListKind, reason: str = "") -> None:
     fetch = link.lists[kind]
     items = items_of(fetch.pages, m.pages)
     mirrors_headers = link.wire == "http" and link.is_modern
-    flaws = {name: item.flaw or (item.header_flaw if mirrors_headers else "") for name, item in items.items()}
-    withheld = {name: flaw for name, flaw in flaws.items() if flaw}
+    problems = {
+        name: item.flaw or (item.header_flaw if mirrors_headers else "") for name, item in items.items()
+    }
+    withheld = {name: problem for name, problem in problems.items() if problem}
     usable = [name for name in items if name not in withheld]
     renamed = renamed_tools(m.spec.prefix, usable) if kind == "tools" else {}
     listing = Listing(tuple(fetch.pages), len(usable), withheld, renamed)
@@ -162,9 +164,9 @@ def _complete(m: Machine, link: Link, kind: ListKind, reason: str = "") -> None:
     fetch.unchanged = fetch.unchanged + 1 if is_unchanged else 0
     if fetch.ttl_ms:
         fetch.stale_at = m.now + max(fetch.ttl_ms, _FRESH_MIN_MS)
-    elif link.is_modern and not notifications.tells_of(link, LIST_CAPABILITIES[kind]):
+    elif link.is_modern and not notifications.announces(link, LIST_CAPABILITIES[kind]):
         fetch.stale_at = m.now + _UNANNOUNCED_MS
-    _rest(m, link, kind)
+    _finish_fetch(m, link, kind)
 
 
 def _give_up(m: Machine, link: Link, kind: ListKind, reason: str) -> None:
@@ -176,10 +178,10 @@ def _give_up(m: Machine, link: Link, kind: ListKind, reason: str) -> None:
             link.list_failure = f"its tools could not be listed: {reason}"
     fetch.unchanged += 1
     fetch.stale_at = m.now + _UNANNOUNCED_MS
-    _rest(m, link, kind)
+    _finish_fetch(m, link, kind)
 
 
-def _rest(m: Machine, link: Link, kind: ListKind) -> None:
+def _finish_fetch(m: Machine, link: Link, kind: ListKind) -> None:
     fetch = link.lists[kind]
     link.timers.pop(Timer("list", kind), None)
     fetch.request, fetch.retries, fetch.settled, fetch.pages, fetch.cursors = 0, 0, True, [], []

@@ -1,4 +1,4 @@
-"""The one way into the machine."""
+"""The machine's entry point, and the table of handlers for its inputs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,7 @@ from mcpledger.events.kinds.lifecycle import Failed, Faulted
 from mcpledger.events.kinds.traffic import CallEnded, Ignored
 
 
-def step(m: Machine, given: inputs.Input, time: int, mono: int) -> tuple[list[Event], list[Effect]]:
+def step(m: Machine, incoming: inputs.Input, time: int, mono: int) -> tuple[list[Event], list[Effect]]:
     """Decide on one input, at a wall time and a monotonic time in milliseconds. This never raises."""
     m.now, m.wall, m.events, m.effects = mono, time, [], []
     wake_at = m.wake_at
@@ -32,45 +32,45 @@ def step(m: Machine, given: inputs.Input, time: int, mono: int) -> tuple[list[Ev
         offset, m.clock_offset = m.clock_offset, time - mono
         if offset is not None and time - mono - offset >= m.limits.clock_jump_ms:
             liveness.clock_jumped(m)
-        _decide(m, given)
+        _decide(m, incoming)
         if m.waiting:
             calls.dispatch(m)
         if m.draining:
             links.close_drained(m)
     except Exception as bug:
         _fault(m, inputs.HostFault(f"{type(bug).__name__}: {bug}"))
-    if m.wake_at is not None and (m.wake_at != wake_at or type(given) is inputs.Tick):
+    if m.wake_at is not None and (m.wake_at != wake_at or type(incoming) is inputs.Tick):
         m.effects.append(Wake(m.wake_at))
     return m.events, m.effects
 
 
-def _decide(m: Machine, given: Any) -> None:
-    on_link = _ON_LINK.get(type(given))
+def _decide(m: Machine, incoming: Any) -> None:
+    on_link = _ON_LINK.get(type(incoming))
     if on_link is None:
-        ON_COMMAND[type(given)](m, given)
-    elif (link := m.link_of(given.attempt)) is not None:
-        on_link(m, link, given)
-    elif isinstance(given, inputs.Reply):
-        m.events.append(Ignored(f"a late reply from attempt {given.attempt}"))
+        ON_COMMAND[type(incoming)](m, incoming)
+    elif (link := m.link_of(incoming.attempt)) is not None:
+        on_link(m, link, incoming)
+    elif isinstance(incoming, inputs.Reply):
+        m.events.append(Ignored(f"a late reply from attempt {incoming.attempt}"))
 
 
-def _opened(m: Machine, link: Link, given: inputs.Opened) -> None:
+def _opened(m: Machine, link: Link, incoming: inputs.Opened) -> None:
     if link.phase == "opening":
-        negotiation.opened(m, link, given)
+        negotiation.opened(m, link, incoming)
 
 
-def _refresh(m: Machine, _given: inputs.Refresh) -> None:
+def _refresh(m: Machine, _command: inputs.Refresh) -> None:
     if m.link is not None:
         discovery.refresh_stale(m, m.link)
 
 
-def _fault(m: Machine, given: inputs.HostFault) -> None:
-    """Trusts nothing of the state, which the bug may have left half changed."""
-    reason = f"a fault in the host: {given.error}"
+def _fault(m: Machine, fault: inputs.HostFault) -> None:
+    """Fail the server after a bug of ours, without relying on state that the bug may have half changed."""
+    reason = f"a fault in the host: {fault.error}"
     m.effects[:] = [effect for effect in m.effects if isinstance(effect, Answer | Close)]
-    m.events.append(Faulted(given.error))
+    m.events.append(Faulted(fault.error))
     for number, call in m.calls.items():
-        m.events.append(CallEnded(number, call.asked.name, "unknown", m.now - call.began, reason=reason))
+        m.events.append(CallEnded(number, call.command.name, "unknown", m.now - call.began, reason=reason))
         m.effects.append(Answer(number, "unknown", reason))
     m.effects.extend(Close(attempt) for attempt in [*m.draining, m.attempt])
     m.calls, m.waiting, m.draining, m.link, m.retry_at = {}, [], {}, None, None
@@ -94,7 +94,7 @@ ON_COMMAND: dict[type, Callable[[Machine, Any], None]] = {
     inputs.Tick: timers.tick,
     inputs.Authorized: auth.authorized,
     inputs.AccountChanged: auth.account_changed,
-    inputs.CallbackReturned: server_requests.consulted,
+    inputs.CallbackReturned: server_requests.callback_returned,
     inputs.HostFault: _fault,
 }
 _ON_LINK: dict[type, Callable[[Machine, Link, Any], None]] = {
@@ -106,6 +106,6 @@ _ON_LINK: dict[type, Callable[[Machine, Link, Any], None]] = {
     inputs.Unreadable: router.ended,
     inputs.Accepted: router.accepted,
     inputs.Notified: router.notified,
-    inputs.Asked: server_requests.asked,
+    inputs.ServerRequested: server_requests.request_received,
     inputs.Withdrawn: server_requests.withdrawn,
 }

@@ -1,4 +1,4 @@
-"""When to connect, when to try again and when to give up."""
+"""Decides when to connect, when to try again and when to give up."""
 
 from msgspec.structs import asdict, replace
 
@@ -19,24 +19,24 @@ _BLOCKING: dict[str, type[events.Judged]] = {
 _GATES = {"negotiating": "negotiation", "discovering": "discovery"}
 
 
-def configure(m: Machine, given: inputs.Configure) -> None:
-    is_new = given.spec != m.spec or m.state in ("new", "closed")
-    if not is_new and given.blocked is None and m.state not in BLOCKED:
+def configure(m: Machine, command: inputs.Configure) -> None:
+    is_new = command.spec != m.spec or m.state in ("new", "closed")
+    if not is_new and command.blocked is None and m.state not in BLOCKED:
         return
-    _end_everything(m, given.verdict.reason if given.blocked else "its entry changed")
-    m.seed = given.seed
+    _end_everything(m, command.verdict.reason if command.blocked else "its entry changed")
+    m.seed = command.seed
     if is_new:
-        if given.spec.identity != m.spec.identity:
+        if command.spec.identity != m.spec.identity:
             m.subscriptions = []
-        m.spec, m.state = given.spec, "idle"
-        m.remember(given.memory)
-        m.events.append(events.Configured(given.spec, given.memory))
-    if given.blocked is not None:
-        enter(m, _BLOCKING[given.blocked].of(given.verdict))
+        m.spec, m.state = command.spec, "idle"
+        m.remember(command.memory)
+        m.events.append(events.Configured(command.spec, command.memory))
+    if command.blocked is not None:
+        enter(m, _BLOCKING[command.blocked].of(command.verdict))
         return
-    if given.verdict.gate:
-        m.events.append(events.Approved.of(given.verdict))
-    if not given.start:
+    if command.verdict.gate:
+        m.events.append(events.Approved.of(command.verdict))
+    if not command.start:
         enter(m, events.Idle("not started"))
     elif m.spec.lazy and "tools" in m.known.listings:
         enter(m, events.Idle("starts on the first call"))
@@ -45,7 +45,7 @@ def configure(m: Machine, given: inputs.Configure) -> None:
 
 
 def connect(m: Machine, reason: str = "") -> None:
-    """Start afresh, with a full budget."""
+    """Start connecting, with the counts of failures and exits reset."""
     m.failures, m.exits, m.fallback = 0, [], ""
     m.credentials = CredentialState(m.credentials.round, generation=m.credentials.generation)
     is_live = m.state in ("connected", "reconnecting")
@@ -53,43 +53,43 @@ def connect(m: Machine, reason: str = "") -> None:
     links.queue_attempt(m)
 
 
-def demand(m: Machine, _given: inputs.Start | None = None) -> None:
+def demand(m: Machine, _command: inputs.Start | None = None) -> None:
     if m.state == "idle":
         connect(m)
     elif m.state == "failed" and m.is_remote and m.now - m.since >= m.limits.cooldown_ms:
         connect(m, "needed again after the cool-down")
 
 
-def reconnect(m: Machine, given: inputs.Reconnect) -> None:
+def reconnect(m: Machine, command: inputs.Reconnect) -> None:
     if m.state not in (*BLOCKED, "new", "closed"):
-        reason = f"reconnect asked by {given.who}" if given.who else "reconnect asked"
+        reason = f"reconnect asked by {command.who}" if command.who else "reconnect asked"
         links.cut_all(m, reason)
         connect(m, reason)
 
 
-def stop(m: Machine, given: inputs.Stop) -> None:
-    reason = "it was removed from the configuration" if given.removed else "the host closed"
+def stop(m: Machine, command: inputs.Stop) -> None:
+    reason = "it was removed from the configuration" if command.removed else "the host closed"
     _end_everything(m, reason)
     # A state that explains why the server never ran says more than `closed` would.
-    if m.state in ("idle", "connected", *CONNECTING) or given.removed:
+    if m.state in ("idle", "connected", *CONNECTING) or command.removed:
         enter(m, events.Closed(reason))
     m.state, m.reason = "closed", reason
-    if given.removed:
+    if command.removed:
         m.events.append(events.Removed())
 
 
-def begin(m: Machine, given: inputs.Begin) -> None:
+def begin(m: Machine, opening: inputs.Begin) -> None:
     if m.state == "new":
-        _adopt(m, given)
+        _adopt(m, opening)
     link = m.link
-    if link is not None and link.attempt == given.attempt and link.phase == "queued":
+    if link is not None and link.attempt == opening.attempt and link.phase == "queued":
         advance(link, "opening")
         m.set_timer(link, Timer("start"), m.spec.start_ms)
         m.effects.append(Open(link.attempt, link.wire))
 
 
 def become_ready(m: Machine, link: Link) -> None:
-    hello = link.hello
+    handshake = link.handshake
     advance(link, "ready")
     link.ready_at = link.used_at = m.now
     link.timers.pop(Timer("start"), None)
@@ -97,8 +97,8 @@ def become_ready(m: Machine, link: Link) -> None:
     m.credentials.renewals = m.credentials.step_ups = 0
     m.fallback = ""
     listings = {kind: listing for kind, listing in m.known.listings.items() if kind in link.lists}
-    m.remember(replace(m.known, instructions=hello.instructions, listings=listings))
-    about = (hello.capabilities, hello.name, hello.version, hello.instructions)
+    m.remember(replace(m.known, instructions=handshake.instructions, listings=listings))
+    about = (handshake.capabilities, handshake.name, handshake.version, handshake.instructions)
     enter(m, events.Connected(link.attempt, link.revision, *about, link.list_failure))
     if m.spec.idle_stop_ms:
         m.set_timer(link, Timer("unused"), m.spec.idle_stop_ms)
@@ -116,14 +116,14 @@ def stop_if_unused(m: Machine, link: Link) -> None:
 
 
 def lose(m: Machine, link: Link, lost: inputs.Lost, *, drain: bool = False) -> None:
-    """The link is of no more use. With `drain`, its calls may still end by themselves."""
-    reason = _with_last_words(lost)
+    """Give up a link that is unusable. With `drain`, its calls may still get their responses."""
+    reason = _with_stderr(lost)
     if link is not m.link:
         if not drain:
             links.cut(m, link, reason)
         return
     gate = _GATES.get(link.phase, "connection")
-    _forgive_if_it_worked(m, link)
+    _reset_failures_if_stable(m, link)
     if drain:
         links.drain(m, reason)
     else:
@@ -132,7 +132,7 @@ def lose(m: Machine, link: Link, lost: inputs.Lost, *, drain: bool = False) -> N
 
 
 def retry_or_fail(m: Machine, lost: inputs.Lost, gate: str = "connection") -> None:
-    reason, limits = _with_last_words(lost), m.limits
+    reason, limits = _with_stderr(lost), m.limits
     m.failures += 1
     m.fallback = ""
     if not m.is_remote:
@@ -156,8 +156,8 @@ def retry_or_fail(m: Machine, lost: inputs.Lost, gate: str = "connection") -> No
 
 
 def renew(m: Machine, link: Link, reason: str) -> None:
-    """The server is there but has forgotten us: one new handshake, at once unless it keeps happening."""
-    _forgive_if_it_worked(m, link)
+    """Replace a session that the server has forgotten: at once, unless that keeps happening."""
+    _reset_failures_if_stable(m, link)
     if m.failures or link.phase != "ready":
         lose(m, link, inputs.Lost(link.attempt, reason), drain=True)
         return
@@ -175,7 +175,7 @@ def expire(m: Machine, link: Link, reason: str) -> None:
 
 def fail(m: Machine, reason: str, gate: str, lost: inputs.Lost | None = None) -> None:
     if m.link is not None:
-        links.cut(m, m.link, reason, farewell=True)
+        links.cut(m, m.link, reason, ends_session=True)
     m.retry_at = None
     m.credentials.awaited = ""
     enter(m, events.Failed(reason, gate, lost.exit_code if lost else None, lost.stderr if lost else ""))
@@ -193,8 +193,8 @@ def _retry_in(m: Machine, delay_ms: int) -> None:
     m.wake_by(m.retry_at)
 
 
-def _forgive_if_it_worked(m: Machine, link: Link) -> None:
-    """Only real work or real uptime resets the backoff, or a flapping server would be tried for ever."""
+def _reset_failures_if_stable(m: Machine, link: Link) -> None:
+    """Reset the backoff only after an answered call or real uptime, or flapping never ends."""
     if link.phase == "ready" and (link.proven or m.now - link.ready_at >= m.limits.stable_ms):
         m.failures = 0
 
@@ -206,21 +206,23 @@ def _end_everything(m: Machine, reason: str) -> None:
     m.credentials.awaited = ""
 
 
-def _with_last_words(lost: inputs.Lost) -> str:
+def _with_stderr(lost: inputs.Lost) -> str:
     last_lines = [line.strip() for line in lost.stderr.splitlines() if line.strip()][-3:]
     return f"{lost.cause}; stderr: {' | '.join(last_lines)}" if last_lines else lost.cause
 
 
-def _adopt(m: Machine, given: inputs.Begin) -> None:
-    """Replay is starting here, with a new machine."""
-    m.spec, m.seed, m.state, m.since = given.spec, given.seed, given.state, m.now
-    m.attempt, m.failures, m.exits = given.attempt, given.failures, list(given.exits)
-    m.subscriptions, m.fallback = list(given.subscriptions), given.fallback
-    m.reason, m.credentials = given.reason, CredentialState(**asdict(given.credentials))
-    m.remember(given.known)
+def _adopt(m: Machine, opening: inputs.Begin) -> None:
+    """Restore the state that `Begin` restates, when a replay starts at this attempt."""
+    m.spec, m.seed, m.state, m.since = opening.spec, opening.seed, opening.state, m.now
+    m.attempt, m.failures, m.exits = opening.attempt, opening.failures, list(opening.exits)
+    m.subscriptions, m.fallback = list(opening.subscriptions), opening.fallback
+    m.reason, m.credentials = opening.reason, CredentialState(**asdict(opening.credentials))
+    m.remember(opening.known)
     m.link = Link(m.attempt, "sse" if m.fallback == "sse" else m.wire)
-    for call in given.waiting:
-        m.calls[call.asked.call] = OpenCall(call.asked, call.began, call.deadline, call.outcome, call.resent)
-        m.waiting.append(call.asked.call)
+    for call in opening.waiting:
+        m.calls[call.command.call] = OpenCall(
+            call.command, call.began, call.deadline, call.outcome, call.resent
+        )
+        m.waiting.append(call.command.call)
         m.wake_by(call.deadline)
     m.calls = dict(sorted(m.calls.items()))

@@ -1,4 +1,4 @@
-"""The birth and the end of one attempt's link."""
+"""Creates, drains and closes the link of each attempt."""
 
 from collections.abc import Collection
 
@@ -19,7 +19,7 @@ def queue_attempt(m: Machine) -> None:
 
 
 def opening(m: Machine, attempt: int) -> Begin:
-    """The input that starts an attempt once it has its turn."""
+    """Build the input that starts an attempt once it has a slot."""
     calls = [m.calls[number] for number in m.waiting]
     return Begin(
         attempt,
@@ -31,14 +31,14 @@ def opening(m: Machine, attempt: int) -> Begin:
         m.failures,
         tuple(m.exits),
         msgspec.convert(m.credentials, Renewals, from_attributes=True),
-        tuple(Waiting(call.asked, call.began, call.deadline, call.outcome, call.resent) for call in calls),
+        tuple(Waiting(call.command, call.began, call.deadline, call.outcome, call.resent) for call in calls),
         tuple(m.subscriptions),
         m.fallback,
     )
 
 
 def drain(m: Machine, reason: str) -> None:
-    """Leave the current link. Its POSTs may still be answered or refused, and that is worth knowing."""
+    """Stop using the current link, but keep it open until its POSTs have been answered or refused."""
     link = m.link
     if link is None:
         return
@@ -53,8 +53,8 @@ def drain(m: Machine, reason: str) -> None:
     m.draining[link.attempt] = link
 
 
-def cut(m: Machine, link: Link, reason: str, *, farewell: bool = False) -> None:
-    """Close a link now. Nobody will learn what became of the calls on it."""
+def cut(m: Machine, link: Link, reason: str, *, ends_session: bool = False) -> None:
+    """Close a link now. The outcome of each call in flight on it is unknown."""
     if link is m.link:
         _leave(m)
     m.draining.pop(link.attempt, None)
@@ -64,12 +64,12 @@ def cut(m: Machine, link: Link, reason: str, *, farewell: bool = False) -> None:
             requests.unpause(m, call)
             requests.defer(m, call, "unknown", reason)
     m.effects.extend(Dismiss(link.attempt, question) for question in link.questions)
-    m.effects.append(Close(link.attempt, farewell and link.has_session and link.wire == "http"))
+    m.effects.append(Close(link.attempt, ends_session and link.has_session and link.wire == "http"))
 
 
 def cut_all(m: Machine, reason: str) -> None:
     for link in [*m.draining.values(), *([m.link] if m.link else [])]:
-        cut(m, link, reason, farewell=link is m.link)
+        cut(m, link, reason, ends_session=link is m.link)
     m.retry_at = None
 
 
@@ -80,7 +80,7 @@ def close_drained(m: Machine) -> None:
 
 
 def outdate_lists(m: Machine, link: Link, topics: Collection[str]) -> None:
-    """They are fetched again when they are next read."""
+    """Mark lists as stale, so that they are fetched again when they are next read."""
     for kind, fetch in link.lists.items():
         if LIST_CAPABILITIES[kind] in topics and not fetch.request:
             fetch.stale_at = m.now

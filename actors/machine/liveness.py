@@ -1,4 +1,4 @@
-"""Telling a dead connection from a quiet one. Any message proves life, an error included."""
+"""Tells a dead connection from a quiet one. Any message, even an error, shows that the server is alive."""
 
 from mcpledger.actors.machine import diagnosis, lifecycle, requests
 from mcpledger.actors.machine.diagnosis import Ending
@@ -29,7 +29,7 @@ def heard(m: Machine, link: Link) -> None:
 
 
 def check_ended(m: Machine, link: Link, _request: PendingRequest, ending: Ending) -> None:
-    # A proxy's 5xx or a dropped stream says nothing good about the server behind it.
+    # A proxy's 5xx or a dropped stream does not show that the server behind it is alive.
     if diagnosis.is_transient(ending):
         unanswered(m, link, diagnosis.explain(ending))
     else:
@@ -42,7 +42,7 @@ def unanswered(m: Machine, link: Link, reason: str = "no answer") -> None:
     if link.check_stage == 1 and known_to_work:
         _ask(m, link, known_to_work, f"the first check got {reason}")
     elif not m.is_remote and link.check_stage < _LAST_STAGE:
-        # A process with one thread is deaf while it works, even on a call that has timed out.
+        # A process with one thread cannot answer while it works, even on a call that has timed out.
         link.check_stage = _LAST_STAGE
         m.set_timer(link, Timer("check"), m.limits.busy_ms)
     elif not m.is_remote and any(request.purpose == "call" for request in link.requests.values()):

@@ -1,4 +1,4 @@
-"""Which revision to speak: probe for the modern era, and fall back to the handshake."""
+"""Negotiates the revision: probe with `server/discover`, and fall back to the `initialize` handshake."""
 
 import re
 from typing import Literal
@@ -14,20 +14,20 @@ from mcpledger.events.kinds.lifecycle import FellBack, ProcessStarted, RevisionL
 
 _MEMORY_MS = 7 * 24 * 3_600_000  # Servers get upgraded, so a remembered answer is asked for again.
 _MODERN_ERRORS = (diagnosis.HEADER_MISMATCH, diagnosis.MISSING_CAPABILITY)
-_KILLED = (-9, -15)  # By somebody else, so the probe is not to blame.
+_KILLED = (-9, -15)  # Signals from outside, which the probe did not cause.
 _REVISION = re.compile(r"20\d\d-\d\d-\d\d")
 
 
-def opened(m: Machine, link: Link, given: Opened) -> None:
-    if given.pid:
-        m.events.append(ProcessStarted(given.pid, given.started))
-    if given.route:
-        m.events.append(Routed(given.route))
-    if auth.renews_first(m, link, given):
+def opened(m: Machine, link: Link, incoming: Opened) -> None:
+    if incoming.pid:
+        m.events.append(ProcessStarted(incoming.pid, incoming.started))
+    if incoming.route:
+        m.events.append(Routed(incoming.route))
+    if auth.renews_first(m, link, incoming):
         return
     advance(link, "negotiating")
     remembered = m.known.revision if m.wall - m.known.learned_at < _MEMORY_MS else ""
-    wants_handshake = remembered in LEGACY or m.spec.channel  # The modern era has no channels.
+    wants_handshake = remembered in LEGACY or m.spec.channel  # Only the handshake has channels.
     if m.fallback == "probe" or (_may_probe(m, link) and not m.fallback and not wants_handshake):
         # A server known to be modern is only slow, so its probe may take longer.
         _probe(m, link, max(m.limits.probe_ms, m.spec.start_ms // 2 if remembered in MODERN else 0))
@@ -38,25 +38,25 @@ def opened(m: Machine, link: Link, given: Opened) -> None:
 
 def probe_ended(m: Machine, link: Link, _request: PendingRequest, ending: Ending) -> None:
     link.timers.pop(Timer("probe"), None)
-    hello = ending.hello if isinstance(ending, Reply) else None
-    if link.phase != "negotiating" or link.hello.revisions:
+    handshake = ending.handshake if isinstance(ending, Reply) else None
+    if link.phase != "negotiating" or link.handshake.revisions:
         return
-    if hello is not None and (revision := _first_of(MODERN, hello.revisions)):
+    if handshake is not None and (revision := _first_of(MODERN, handshake.revisions)):
         if _awaits(link, "initialize"):
-            # The handshake is already on its way, and a server of both eras may yet take it.
-            link.hello = hello
+            # The handshake is already on its way, and a server that speaks both may still accept it.
+            link.handshake = handshake
             m.set_timer(link, Timer("handshake"), m.limits.probe_ms)
         else:
-            _settle(m, link, revision, hello)
+            _agree_on_revision(m, link, revision, handshake)
     elif _awaits(link, "initialize"):
         return
     elif diagnosis.is_unreachable(ending):
         lifecycle.lose(m, link, _as_lost(link, ending))
     else:
         if diagnosis.code_of(ending) in _MODERN_ERRORS:
-            link.objection = diagnosis.explain(ending)  # A server of both eras may still take the handshake.
+            link.objection = diagnosis.explain(ending)  # The handshake may still be accepted.
         link.conclusive = not diagnosis.is_transient(ending)
-        offered = hello.revisions if hello else _offered(ending)
+        offered = handshake.revisions if handshake else _offered(ending)
         revision = _first_of(LEGACY, offered)
         if revision or not offered or diagnosis.code_of(ending) != diagnosis.UNSUPPORTED_REVISION:
             _initialize(m, link, revision or LEGACY[0])
@@ -77,14 +77,14 @@ def probe_timed_out(m: Machine, link: Link) -> None:
 
 def handshake_ignored(m: Machine, link: Link) -> None:
     link.conclusive = True
-    _settle(m, link, _first_of(MODERN, link.hello.revisions), link.hello)
+    _agree_on_revision(m, link, _first_of(MODERN, link.handshake.revisions), link.handshake)
 
 
 def initialize_ended(m: Machine, link: Link, _request: PendingRequest, ending: Ending) -> None:
-    hello = ending.hello if isinstance(ending, Reply) else None
-    if hello is not None:
-        _shake_hands(m, link, hello)
-    elif link.hello.revisions:
+    handshake = ending.handshake if isinstance(ending, Reply) else None
+    if handshake is not None:
+        _complete_handshake(m, link, handshake)
+    elif link.handshake.revisions:
         handshake_ignored(m, link)
     elif diagnosis.is_transient(ending) or diagnosis.is_unreachable(ending):
         lifecycle.lose(m, link, _as_lost(link, ending))
@@ -93,7 +93,7 @@ def initialize_ended(m: Machine, link: Link, _request: PendingRequest, ending: E
 
 
 def initialized_ended(m: Machine, link: Link, _request: PendingRequest, ending: Ending | None) -> None:
-    # A server that turns the notification away may serve all the same; the lists will show.
+    # A server that refuses the notification may still work, and fetching the lists will show it.
     if ending is not None and diagnosis.is_unreachable(ending):
         lifecycle.lose(m, link, _as_lost(link, ending))
     else:
@@ -101,7 +101,7 @@ def initialized_ended(m: Machine, link: Link, _request: PendingRequest, ending: 
 
 
 def died_of_probe(m: Machine, link: Link, lost: Lost) -> bool:
-    """Some servers exit at any first message but the handshake. They get one more start, for free."""
+    """Start a server once more, without the probe, if it exited at that unknown first message."""
     if link.wire != "stdio" or link.phase != "negotiating" or MODERN[0] not in link.tried or m.fallback:
         return False
     if lost.exit_code in _KILLED:
@@ -115,11 +115,11 @@ def forget_revision(m: Machine) -> None:
         _learn(m, "")
 
 
-def _probe(m: Machine, link: Link, patience_ms: int) -> None:
+def _probe(m: Machine, link: Link, timeout_ms: int) -> None:
     link.revision, link.probed = MODERN[0], True
     link.tried.append(link.revision)
     requests.send(m, link, "probe", "server/discover")
-    m.set_timer(link, Timer("probe"), patience_ms)
+    m.set_timer(link, Timer("probe"), timeout_ms)
 
 
 def _initialize(m: Machine, link: Link, revision: str) -> None:
@@ -128,18 +128,18 @@ def _initialize(m: Machine, link: Link, revision: str) -> None:
     requests.send(m, link, "initialize", "initialize")
 
 
-def _shake_hands(m: Machine, link: Link, hello: Handshake) -> None:
-    revision = _first_of(LEGACY, hello.revisions)
-    link.has_session = hello.session is not None or link.wire == "sse"
+def _complete_handshake(m: Machine, link: Link, handshake: Handshake) -> None:
+    revision = _first_of(LEGACY, handshake.revisions)
+    link.has_session = handshake.session is not None or link.wire == "sse"
     if not revision:
-        _fail_for_revisions(m, hello.revisions)
-    elif link.hello.revisions:
-        # It speaks both eras and has taken the handshake. Next time, wait for the probe.
-        _learn(m, _first_of(MODERN, link.hello.revisions))
+        _fail_for_revisions(m, handshake.revisions)
+    elif link.handshake.revisions:
+        # The server is also stateless, but has accepted the handshake. Next time, wait for the probe.
+        _learn(m, _first_of(MODERN, link.handshake.revisions))
         link.conclusive = False
-        _settle(m, link, revision, hello)
+        _agree_on_revision(m, link, revision, handshake)
     else:
-        _settle(m, link, revision, hello)
+        _agree_on_revision(m, link, revision, handshake)
 
 
 def _handshake_refused(m: Machine, link: Link, ending: Ending) -> None:
@@ -167,21 +167,21 @@ def _handshake_refused(m: Machine, link: Link, ending: Ending) -> None:
 
 
 def _start_over(m: Machine, link: Link, fallback: Literal["probe", "legacy", "sse"], why: FellBack) -> None:
-    """A new attempt that opens another way. It costs nothing of the budget."""
+    """Begin an attempt that opens in another way. It does not count as a failure."""
     links.cut(m, link, why.reason)
     m.events.append(why)
     m.fallback = fallback
     links.queue_attempt(m)
 
 
-def _settle(m: Machine, link: Link, revision: str, hello: Handshake) -> None:
+def _agree_on_revision(m: Machine, link: Link, revision: str, handshake: Handshake) -> None:
     for number in list(link.requests):
         requests.abandon(m, link, number, notify=False)
     link.timers = {Timer("start"): link.timers[Timer("start")]}
-    link.revision, link.hello = revision, hello
+    link.revision, link.handshake = revision, handshake
     advance(link, "discovering")
-    is_news = revision != m.known.revision or m.wall - m.known.learned_at >= _MEMORY_MS
-    if link.probed and (link.conclusive or link.is_modern) and is_news:
+    is_new = revision != m.known.revision or m.wall - m.known.learned_at >= _MEMORY_MS
+    if link.probed and (link.conclusive or link.is_modern) and is_new:
         _learn(m, revision)
     if link.is_modern:
         discovery.start(m, link)

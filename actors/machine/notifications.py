@@ -1,4 +1,4 @@
-"""The stream on which a server tells of changes: a GET, or `subscriptions/listen`."""
+"""The stream on which a server announces changes (a GET, or `subscriptions/listen`), and subscriptions."""
 
 from mcpledger.actors.machine import diagnosis, lifecycle, links, requests
 from mcpledger.actors.machine.diagnosis import Ending
@@ -19,7 +19,7 @@ def start(m: Machine, link: Link) -> None:
             _subscribe(m, link, uri, wanted=True)
 
 
-def tells_of(link: Link, topic: str) -> bool:
+def announces(link: Link, topic: str) -> bool:
     return link.declares(f"{topic}.listChanged") and topic not in link.stream.declined
 
 
@@ -50,11 +50,11 @@ def stream_opened(m: Machine, link: Link) -> bool:
 
 
 def decline(m: Machine, link: Link, declined: tuple[str, ...], reason: str) -> None:
-    """The stream will not tell of these topics and URIs, so their lists go by their age."""
-    news = [subject for subject in declined if subject not in link.stream.declined]
+    """Note topics and URIs that the stream will not announce, so that their lists expire by age."""
+    newly_declined = [subject for subject in declined if subject not in link.stream.declined]
     link.stream.declined = declined
-    links.outdate_lists(m, link, news)
-    m.events.extend(SubscriptionFailed(uri, reason) for uri in news if uri in m.subscriptions)
+    links.outdate_lists(m, link, newly_declined)
+    m.events.extend(SubscriptionFailed(uri, reason) for uri in newly_declined if uri in m.subscriptions)
 
 
 def stream_ended(m: Machine, link: Link, _request: PendingRequest, ending: Ending) -> None:
@@ -90,24 +90,24 @@ def reopen_later(m: Machine, link: Link, ending: Ending, reason: str) -> None:
     m.set_timer(link, Timer("listen"), delay)
 
 
-def subscribe(m: Machine, given: Subscribe) -> None:
-    if given.wanted == (given.uri in m.subscriptions):
+def subscribe(m: Machine, command: Subscribe) -> None:
+    if command.wanted == (command.uri in m.subscriptions):
         return
     m.subscriptions = (
-        [*m.subscriptions, given.uri]
-        if given.wanted
-        else [uri for uri in m.subscriptions if uri != given.uri]
+        [*m.subscriptions, command.uri]
+        if command.wanted
+        else [uri for uri in m.subscriptions if uri != command.uri]
     )
     link = m.link
     if link is None or link.phase not in ("discovering", "ready"):
-        if given.wanted:
+        if command.wanted:
             lifecycle.demand(m)
     elif link.is_modern and link.declares("resources.subscribe"):
-        link.stream.declined = tuple(subject for subject in link.stream.declined if subject != given.uri)
+        link.stream.declined = tuple(subject for subject in link.stream.declined if subject != command.uri)
         requests.abandon(m, link, link.stream.request)
         open_stream(m, link)
     else:
-        _subscribe(m, link, given.uri, given.wanted)
+        _subscribe(m, link, command.uri, command.wanted)
 
 
 def subscription_ended(m: Machine, _link: Link, request: PendingRequest, ending: Ending) -> None:

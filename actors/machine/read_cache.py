@@ -14,7 +14,7 @@ def has(m: Machine, link: Link, command: Call) -> bool:
 
 def add(m: Machine, link: Link, call: OpenCall, reply: Reply) -> str:
     """Returns the key under which to keep the result, or nothing if it must not be kept."""
-    command = call.asked
+    command = call.command
     is_cacheable = command.method == _READ and not call.rounds and link is m.link
     if not is_cacheable or reply.body.size > m.limits.cached_read_bytes_max:
         return ""
@@ -33,7 +33,7 @@ def invalidate(m: Machine, link: Link, uri: str | None = None) -> None:
     _drop(m, link, uri)
     for call in _reads_in_flight(m, link):
         # The server may have read the resource before the change, and only its answer is still to come.
-        call.is_outdated |= uri is None or is_within(uri, call.asked.name)
+        call.is_outdated |= uri is None or is_within(uri, call.command.name)
 
 
 def watched_uris(m: Machine, uri: str) -> list[str]:
@@ -41,7 +41,7 @@ def watched_uris(m: Machine, uri: str) -> list[str]:
     watched = list(m.subscriptions)
     if m.link is not None:
         watched += [cached for cached, _ in m.link.reads.values()]
-        watched += [call.asked.name for call in _reads_in_flight(m, m.link)]
+        watched += [call.command.name for call in _reads_in_flight(m, m.link)]
     return [whole for whole in dict.fromkeys(watched) if is_within(uri, whole)]
 
 
@@ -53,4 +53,4 @@ def _drop(m: Machine, link: Link, uri: str | None) -> None:
 
 def _reads_in_flight(m: Machine, link: Link) -> list[OpenCall]:
     calls = (m.calls.get(request.call) for request in link.requests.values())
-    return [call for call in calls if call is not None and call.asked.method == _READ]
+    return [call for call in calls if call is not None and call.command.method == _READ]

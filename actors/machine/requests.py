@@ -1,4 +1,4 @@
-"""Requests on the wire, and the ends of calls: the pieces that every other decision is made of."""
+"""Helpers that register, send and abandon requests, and that defer or fail calls."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from mcpledger.events.kinds.traffic import CallDeferred, CallEnded, Outcome
 
 
 def register(m: Machine, link: Link, purpose: Purpose, subject: str = "", call: int = 0) -> int:
-    """Ids are small, rise by one and are never used twice on a connection."""
+    """Give a request its id. Ids rise by one and are never reused on a connection."""
     link.last_id += 1
     link.requests[link.last_id] = PendingRequest(purpose, m.now, m.credentials.generation, call, subject)
     return link.last_id
@@ -33,7 +33,7 @@ def send(
 def abandon(m: Machine, link: Link, request: int, *, notify: bool = True) -> None:
     if link.requests.pop(request, None) is not None:
         link.timers.pop(Timer("resume", request), None)
-        # In the modern era, closing a request's HTTP stream is the cancellation.
+        # In stateless revisions, closing a request's HTTP stream is the cancellation.
         notify = notify and not (link.wire == "http" and link.is_modern)
         m.effects.append(Abandon(link.attempt, request, link.revision, notify))
 
@@ -41,12 +41,14 @@ def abandon(m: Machine, link: Link, request: int, *, notify: bool = True) -> Non
 def fail_call(
     m: Machine, call: OpenCall, outcome: Outcome, failure: Failure, reason: str, code: int | None = None
 ) -> None:
-    asked = call.asked
-    del m.calls[asked.call]
-    if not call.request and asked.call in m.waiting:
-        m.waiting.remove(asked.call)
-    m.events.append(CallEnded(asked.call, asked.name, outcome, m.now - call.began, code=code, reason=reason))
-    m.effects.append(Answer(asked.call, failure, reason))
+    command = call.command
+    del m.calls[command.call]
+    if not call.request and command.call in m.waiting:
+        m.waiting.remove(command.call)
+    m.events.append(
+        CallEnded(command.call, command.name, outcome, m.now - call.began, code=code, reason=reason)
+    )
+    m.effects.append(Answer(command.call, failure, reason))
 
 
 def give_up(m: Machine, call: OpenCall, reason: str, unknown: Failure = "unknown") -> None:
@@ -61,7 +63,7 @@ def give_up(m: Machine, call: OpenCall, reason: str, unknown: Failure = "unknown
 def defer(
     m: Machine, call: OpenCall, outcome: Literal["not-sent", "refused", "unknown"], reason: str
 ) -> None:
-    """One try has ended. The call waits for another, if it may have one."""
+    """End one try of a call, and queue another if the call may be sent again."""
     call.request, call.silent_at = 0, None
     if call.outcome != "unknown":
         call.outcome = outcome
@@ -70,12 +72,12 @@ def defer(
             give_up(m, call, reason)
             return
         call.resent = True
-    m.events.append(CallDeferred(call.asked.call, outcome, reason))
-    m.waiting.append(call.asked.call)
+    m.events.append(CallDeferred(call.command.call, outcome, reason))
+    m.waiting.append(call.command.call)
 
 
 def is_repeatable(m: Machine, call: OpenCall) -> bool:
-    return call.asked.method != "tools/call" or call.asked.name in m.spec.idempotent_tools
+    return call.command.method != "tools/call" or call.command.name in m.spec.idempotent_tools
 
 
 def pause(m: Machine, call: OpenCall) -> None:
@@ -84,7 +86,7 @@ def pause(m: Machine, call: OpenCall) -> None:
 
 
 def unpause(m: Machine, call: OpenCall) -> None:
-    """The time that a person took does not count against the call."""
+    """Restart a call's deadline, without counting the time that a person took."""
     if call.paused_at is not None:
         paused_for, call.paused_at = m.now - call.paused_at, None
         call.deadline += paused_for

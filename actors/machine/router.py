@@ -1,4 +1,4 @@
-"""Matches what comes back to the request that it ends, and reads it for what it says of the connection."""
+"""Matches each response to its request, and checks what it says about the connection."""
 
 from collections.abc import Callable
 
@@ -25,7 +25,7 @@ _HANDLERS: dict[Purpose, Callable[[Machine, Link, PendingRequest, Ending], None]
     "initialize": negotiation.initialize_ended,
     "initialized": negotiation.initialized_ended,
     "list": discovery.page_ended,
-    "call": calls.ended_badly,
+    "call": calls.failed,
     "listen": notifications.stream_ended,
     "subscribe": notifications.subscription_ended,
     "check": liveness.check_ended,
@@ -67,24 +67,24 @@ def ended(m: Machine, link: Link, ending: Ending) -> None:
         discovery.finish_if_settled(m, link)
 
 
-def accepted(m: Machine, link: Link, given: Accepted) -> None:
-    request = link.requests.get(given.request)
+def accepted(m: Machine, link: Link, acceptance: Accepted) -> None:
+    request = link.requests.get(acceptance.request)
     if request is None or request.resumed:
         return
     if request.purpose == "initialized":
-        negotiation.initialized_ended(m, link, link.requests.pop(given.request), None)
+        negotiation.initialized_ended(m, link, link.requests.pop(acceptance.request), None)
     elif request.purpose == "listen" and not link.is_modern:
         _stream_opened(m, link)
     elif link.stream.opened_at is None or link.is_modern:
         # With a stream open, a loose server may answer there. Without one, no answer can come.
-        ended(m, link, Rejected(link.attempt, given.request, 202, "accepted, but with no answer"))
+        ended(m, link, Rejected(link.attempt, acceptance.request, 202, "accepted, but with no answer"))
 
 
-def notified(m: Machine, link: Link, given: Notified) -> None:
+def notified(m: Machine, link: Link, notification: Notified) -> None:
     if link.check_stage:
         liveness.heard(m, link)
-    topic, _, news = given.method.removeprefix("notifications/").partition("/")
-    request = link.requests.get(given.request or 0)
+    topic, _, action = notification.method.removeprefix("notifications/").partition("/")
+    request = link.requests.get(notification.request or 0)
     if topic == "progress":
         if request is None or request.purpose != "call":
             m.events.append(Ignored("progress for a call that has ended"))
@@ -92,26 +92,26 @@ def notified(m: Machine, link: Link, given: Notified) -> None:
             requests.restart_silence(m, m.calls[request.call])
     elif link is not m.link:
         return
-    elif news == "list_changed":
+    elif action == "list_changed":
         discovery.changed(m, link, topic)
         if topic == "resources":
             read_cache.invalidate(m, link)
-    elif (topic, news) == ("resources", "updated"):
-        m.events.append(ResourceUpdated(given.uri))
-        read_cache.invalidate(m, link, given.uri)
-    elif request is not None and request.purpose == "listen" and news == "acknowledged":
-        notifications.decline(m, link, given.declined, "the server did not agree to it")
+    elif (topic, action) == ("resources", "updated"):
+        m.events.append(ResourceUpdated(notification.uri))
+        read_cache.invalidate(m, link, notification.uri)
+    elif request is not None and request.purpose == "listen" and action == "acknowledged":
+        notifications.decline(m, link, notification.declined, "the server did not agree to it")
         _stream_opened(m, link)
     elif request is not None and request.purpose == "listen" and topic == "cancelled":
         ended(m, link, Broken(link.attempt, link.stream.request, "the server cancelled it"))
     elif topic == "claude" and m.spec.channel and link.declares("experimental.claude/channel"):
-        m.events.append(ChannelMessage(given.body))
+        m.events.append(ChannelMessage(notification.body))
         m.effects.append(Deliver())
 
 
-def lost(m: Machine, link: Link, given: Lost) -> None:
-    if not (link is m.link and negotiation.died_of_probe(m, link, given)):
-        lifecycle.lose(m, link, given)
+def lost(m: Machine, link: Link, loss: Lost) -> None:
+    if not (link is m.link and negotiation.died_of_probe(m, link, loss)):
+        lifecycle.lose(m, link, loss)
 
 
 def _stream_opened(m: Machine, link: Link) -> None:
@@ -160,7 +160,7 @@ def _challenged(m: Machine, link: Link, request: PendingRequest, rejected: Rejec
         elif may_retry or m.state != "connected":
             requests.defer(m, call, "refused", reason)
         else:
-            calls.turned_away(m, call, reason)
+            calls.refused(m, call, reason)
     elif link is not m.link:
         return
     elif may_retry and request.purpose == "list" and link.phase == "ready":
@@ -172,7 +172,7 @@ def _challenged(m: Machine, link: Link, request: PendingRequest, rejected: Rejec
 
 
 def _concerns_connection(m: Machine, link: Link, request: PendingRequest, ending: Ending) -> bool:
-    """Deal with an ending which shows that the whole link is of no more use."""
+    """Handle a response that shows the whole link to be unusable, and return whether it did."""
     reason = diagnosis.explain(ending)
     call = m.calls[request.call] if request.purpose == "call" else None
     if diagnosis.is_unreachable(ending):

@@ -1,94 +1,96 @@
-"""What a server asks of the host. Deadlines stand still while a person answers."""
+"""A server's requests for roots, forms and completions. Deadlines are paused while a person answers."""
 
 from mcpledger.actors.machine import calls, requests
 from mcpledger.actors.machine.diagnosis import INTERNAL_ERROR, METHOD_NOT_FOUND, URL_ELICITATION_REQUIRED
 from mcpledger.actors.machine.state import Link, Machine, OpenCall
 from mcpledger.events.effects import Dismiss, Respond, RunCallback
-from mcpledger.events.inputs import Asked, CallbackReturned, Cancel, Withdrawn
+from mcpledger.events.inputs import CallbackReturned, Cancel, ServerRequested, Withdrawn
 from mcpledger.events.kinds.traffic import Ignored, InputGiven, InputRequested
 
 _CANCELLED = "the call was cancelled"
 
 
-def asked(m: Machine, link: Link, given: Asked) -> None:
+def request_received(m: Machine, link: Link, incoming: ServerRequested) -> None:
     def respond(code: int = 0, error: str = "") -> None:
-        m.effects.append(Respond(link.attempt, given.question, link.revision, code, error))
+        m.effects.append(Respond(link.attempt, incoming.question, link.revision, code, error))
 
-    if given.method == "ping":
+    if incoming.method == "ping":
         respond()
-    elif calls.INPUT_CAPABILITIES.get(given.method) not in m.spec.offers:
-        m.events.append(Ignored(f"it asked for {given.method}, which this host was not set up to answer"))
+    elif calls.INPUT_CAPABILITIES.get(incoming.method) not in m.spec.offers:
+        m.events.append(Ignored(f"it asked for {incoming.method}, which this host was not set up to answer"))
         respond(METHOD_NOT_FOUND, "Method not found")
     elif len(link.questions) >= m.limits.questions_max:
         respond(INTERNAL_ERROR, f"More than the limit of {m.limits.questions_max} open requests")
     else:
         in_flight = _calls_on(m, link)
-        carrier = link.requests.get(given.request or 0)
+        carrier = link.requests.get(incoming.request or 0)
         # On a shared stream, nothing says which call a question belongs to unless there is only one.
-        only = in_flight[0].asked.call if len(in_flight) == 1 else None
+        only = in_flight[0].command.call if len(in_flight) == 1 else None
         owner = carrier.call if carrier and carrier.call else only
         held = [
-            call for call in in_flight if owner in (None, call.asked.call) and given.method != "roots/list"
+            call
+            for call in in_flight
+            if owner in (None, call.command.call) and incoming.method != "roots/list"
         ]
-        link.questions[given.question] = tuple(call.asked.call for call in held)
+        link.questions[incoming.question] = tuple(call.command.call for call in held)
         for call in held:
             requests.pause(m, call)
-        m.events.append(InputRequested((given.method,), owner))
-        m.effects.append(RunCallback(link.attempt, given.question, owner))
+        m.events.append(InputRequested((incoming.method,), owner))
+        m.effects.append(RunCallback(link.attempt, incoming.question, owner))
 
 
-def withdrawn(m: Machine, link: Link, given: Withdrawn) -> None:
-    if given.question in link.questions:
+def withdrawn(m: Machine, link: Link, withdrawal: Withdrawn) -> None:
+    if withdrawal.question in link.questions:
         m.events.append(InputGiven(reason="the server withdrew its request"))
-        m.effects.append(Dismiss(link.attempt, given.question))
-        _close(m, link, given.question)
+        m.effects.append(Dismiss(link.attempt, withdrawal.question))
+        _close(m, link, withdrawal.question)
 
 
-def cancel(m: Machine, given: Cancel) -> None:
-    """A cancelled call takes its questions with it, or a form would stay open for nothing."""
-    call = m.calls.get(given.call)
+def cancel(m: Machine, command: Cancel) -> None:
+    """Cancel a call and the server's requests that belong to it, so that no form stays open."""
+    call = m.calls.get(command.call)
     link = m.link_of(call.attempt) if call else None
-    calls.cancel(m, given)
+    calls.cancel(m, command)
     if link is not None:
-        for question in [question for question, held in link.questions.items() if held == (given.call,)]:
-            m.events.append(InputGiven(given.call, reason=_CANCELLED))
+        for question in [question for question, held in link.questions.items() if held == (command.call,)]:
+            m.events.append(InputGiven(command.call, reason=_CANCELLED))
             m.effects.append(Respond(link.attempt, question, link.revision, INTERNAL_ERROR, _CANCELLED))
             m.effects.append(Dismiss(link.attempt, question))
             _close(m, link, question)
 
 
-def consulted(m: Machine, given: CallbackReturned) -> None:
-    if given.question is None:
-        _continue_call(m, given)
+def callback_returned(m: Machine, result: CallbackReturned) -> None:
+    if result.question is None:
+        _continue_call(m, result)
         return
-    link = m.link_of(given.attempt)
-    if link is not None and given.question in link.questions:
-        m.events.append(InputGiven(given.call, given.actions, given.failure))
-        code = (given.code or INTERNAL_ERROR) if given.failure else 0
-        m.effects.append(Respond(link.attempt, given.question, link.revision, code, given.failure))
-        _close(m, link, given.question)
+    link = m.link_of(result.attempt)
+    if link is not None and result.question in link.questions:
+        m.events.append(InputGiven(result.call, result.actions, result.failure))
+        code = (result.code or INTERNAL_ERROR) if result.failure else 0
+        m.effects.append(Respond(link.attempt, result.question, link.revision, code, result.failure))
+        _close(m, link, result.question)
 
 
-def _continue_call(m: Machine, given: CallbackReturned) -> None:
-    call = m.calls.get(given.call or 0)
+def _continue_call(m: Machine, result: CallbackReturned) -> None:
+    call = m.calls.get(result.call or 0)
     if call is None or call.request or call.paused_at is None:
         return
-    m.events.append(InputGiven(given.call, given.actions, given.failure))
+    m.events.append(InputGiven(result.call, result.actions, result.failure))
     refusal, call.url_refusal = call.url_refusal, ""
     call.urls_visited |= bool(refusal)
-    if refusal and (given.failure or set(given.actions) != {"accept"}):
+    if refusal and (result.failure or set(result.actions) != {"accept"}):
         requests.fail_call(m, call, "answered", "error", refusal, URL_ELICITATION_REQUIRED)
-    elif given.failure:
-        requests.fail_call(m, call, "answered", "error", f"it asked for input, and {given.failure}")
+    elif result.failure:
+        requests.fail_call(m, call, "answered", "error", f"it asked for input, and {result.failure}")
     else:
         requests.unpause(m, call)
-        m.waiting.append(call.asked.call)
+        m.waiting.append(call.command.call)
 
 
 def _close(m: Machine, link: Link, question: int) -> None:
     released = set(link.questions.pop(question)).difference(*link.questions.values())
     for call in _calls_on(m, link):
-        if call.asked.call in released:
+        if call.command.call in released:
             requests.unpause(m, call)
 
 

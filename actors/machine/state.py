@@ -1,4 +1,4 @@
-"""What a machine remembers between inputs, and the tools with which a step records its decisions."""
+"""The machine's state. Checkpoints store it, so its stored field names change only with the rules."""
 
 import hashlib
 from typing import Literal
@@ -57,20 +57,24 @@ class Timer:
 
 
 class PendingRequest(Struct, omit_defaults=True, gc=False):
+    """A request that has been sent and has no response yet."""
+
     purpose: Purpose
     sent_at: int
-    credentials: int  # Which renewal of them it carried.
+    credentials: int  # The generation of the credentials that it was sent with.
     call: int = 0
     subject: str = ""  # The kind of list, or the URI subscribed to.
     resumed: bool = False
-    barren_resumes: int = 0
+    barren_resumes: int = 0  # Resumptions in a row that brought no message.
 
 
 class OpenCall(Struct, omit_defaults=True, gc=False):
-    asked: Call
+    """A call that is waiting, in flight, or paused for a person."""
+
+    command: Call = msgspec.field(name="asked")
     began: int
     deadline: int
-    outcome: Literal["not-sent", "refused", "unknown"] = "not-sent"  # Were it to end now, unanswered.
+    outcome: Literal["not-sent", "refused", "unknown"] = "not-sent"  # If it ended now, with no answer.
     resent: bool = False
     attempt: int = 0
     request: int = 0  # 0 while it is not on the wire.
@@ -92,7 +96,7 @@ class Fetch(Struct, omit_defaults=True):
     retries: int = 0
     settled: bool = False  # It has been fetched, or given up on, at least once.
     fetched: bool = False
-    again: bool = False
+    again: bool = False  # A change was announced during this fetch.
     unchanged: int = 0  # Fetches in a row that found nothing new.
     in_a_row: int = 0  # Fetches with no quiet time between them.
     not_before: int = 0
@@ -107,7 +111,7 @@ class Stream(Struct, omit_defaults=True):
     has_opened: bool = False
     resumable: bool = False
     failures: int = 0
-    declined: tuple[str, ...] = ()  # Topics and URIs of which it will not tell.
+    declined: tuple[str, ...] = ()  # Topics and URIs that the server will not announce.
 
 
 class Link(Struct, omit_defaults=True):
@@ -119,45 +123,47 @@ class Link(Struct, omit_defaults=True):
     revision: str = ""
     tried: list[str] = []  # Revisions.
     probed: bool = False
-    conclusive: bool = True  # The server's answer to the probe is worth remembering.
-    refusal: str = ""  # Of the handshake, while the probe may still be answered.
-    objection: str = ""  # To the probe, in an error that only a modern server gives.
-    hello: Handshake = Handshake(())
+    conclusive: bool = True  # The outcome of the probe may be cached.
+    refusal: str = ""  # Why the handshake was refused, while the probe may still be answered.
+    objection: str = ""  # Why the probe was refused, if only a stateless server gives that error.
+    handshake: Handshake = msgspec.field(default=Handshake(()), name="hello")
     has_session: bool = False
     ready_at: int = 0
     used_at: int = 0
     proven: bool = False  # It has answered a call.
     last_id: int = 0
     requests: dict[int, PendingRequest] = {}
-    questions: dict[int, tuple[int, ...]] = {}  # Open ones, and the calls whose deadlines they pause.
+    questions: dict[int, tuple[int, ...]] = {}  # The server's open requests, and the calls they pause.
     timers: dict[Timer, int] = {}
     lists: dict[ListKind, Fetch] = {}
     list_failure: str = ""
     awaits_tools: bool = False  # Calls wait for a new list of tools.
     stream: Stream = msgspec.field(default_factory=Stream)
     check_stage: int = 0
-    reads: dict[str, tuple[str, int]] = {}  # Kept results: key to URI and end of life.
+    reads: dict[str, tuple[str, int]] = {}  # Cached results: key to URI and expiry time.
 
     @property
     def is_modern(self) -> bool:
         return self.revision in MODERN
 
     def declares(self, capability: str) -> bool:
-        return capability in self.hello.capabilities
+        return capability in self.handshake.capabilities
 
 
 class CredentialState(Struct, omit_defaults=True):
+    """The progress of renewing a server's credentials."""
+
     round: int = 0
     awaited: Literal["", "rejected", "expired", "step-up"] = ""
     generation: int = 0
-    renewals: int = 0  # Since the server last accepted them.
+    renewals: int = 0  # Since the server last accepted the credentials.
     step_ups: int = 0
     renewed_at: int = 0
     expires_at: int | None = None
 
 
 class State(Struct, omit_defaults=True):
-    """All that a checkpoint holds."""
+    """The part of a machine that a checkpoint holds."""
 
     spec: ServerSpec = ServerSpec("")
     state: str = "new"  # Until the first input; never seen from outside.
@@ -224,12 +230,12 @@ class Machine(State, kw_only=True):
         self.wake_by(self.now + delay_ms)
 
     def jitter(self, bound_ms: int, salt: int = 0) -> int:
-        """From 0 to `bound_ms`, the same on every replay."""
+        """Return a number from 0 to `bound_ms` that is the same on every replay."""
         drawn = hashlib.sha256(f"{self.seed}/{self.attempt}/{salt}".encode()).digest()
         return bound_ms * drawn[0] // 255
 
     def backoff(self, first_ms: int, number: int) -> int:
-        """Doubles from `first_ms`; jitter removes up to a quarter."""
+        """Return a delay that doubles from `first_ms`. Jitter removes up to a quarter of it."""
         delay = min(self.limits.backoff_max_ms, first_ms << min(number - 1, 20))
         return delay - self.jitter(delay // 4, number)
 

@@ -1,4 +1,4 @@
-"""One timer serves every deadline: the machine asks to be woken at the earliest, then looks at all."""
+"""One timer serves every deadline: the machine is woken at the earliest, and then checks them all."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ _ON_DUE: dict[TimerKind, Callable[[Machine, Link], None]] = {
 }
 
 
-def tick(m: Machine, _given: Tick) -> None:
+def tick(m: Machine, _tick: Tick) -> None:
     m.wake_at = None
     calls.end_overdue(m)
     if m.retry_at is not None and m.retry_at <= m.now:

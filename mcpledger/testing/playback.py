@@ -156,7 +156,7 @@ class Playback(Environment):
             actor.post(command, Endpoint())
         elif isinstance(command, inputs.Opened):
             actor.post(replace(command, pid=0, started=0))  # By now that id is some other process's.
-        elif isinstance(command, inputs.Reply | inputs.Notified | inputs.Asked):
+        elif isinstance(command, inputs.Reply | inputs.Notified | inputs.ServerRequested):
             translator = MessageTranslator(self._journal.page)
             if isinstance(command, inputs.Reply) and command.needs is not None:
                 translator.hear(command.request or 0, {})

@@ -32,9 +32,9 @@ from mcpledger.replay.simulation.world import (
     CALM_MS,
     EPOCH_MS,
     PAUSES_MS,
-    TROUBLES,
+    TURNS,
     random_spec,
-    server_troubles,
+    server_faults,
 )
 from mcpledger.store.base import Log
 from mcpledger.store.sqlite import SqliteLog
@@ -92,17 +92,13 @@ class _Simulation(PlayedEnvironment):
         self.host, dice = host, self._dice
         async with trio.open_nursery() as users:
             troubles: list[Callable[[], object]] = [
-                *(
-                    one
-                    for model in self._models.values()
-                    for one in server_troubles(model, self.agenda, dice)
-                ),
+                *(one for model in self._models.values() for one in server_faults(model, self.agenda, dice)),
                 *[self._fail_log] * 3,
                 *[lambda: users.start_soon(self._use, self._call_one)] * 12,
                 *[lambda: users.start_soon(self._use, self._command)] * 4,
             ]
             for turn in turns:
-                dice.seed(self._seed * TROUBLES + turn)
+                dice.seed(self._seed * TURNS + turn)
                 pause_ms, trouble = dice.choice(PAUSES_MS), dice.choice(troubles)
                 await trio.sleep(pause_ms / 1000)
                 trouble()

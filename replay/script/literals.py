@@ -27,7 +27,7 @@ def script_from(
     listings: Mapping[str, Sequence[Fields]],
     limits: Mapping[str, int],
 ) -> Script:
-    """Raises `ValueError`, which names the input that is wrong."""
+    """Build a script from written inputs. Raises `ValueError`, which names the input that is wrong."""
     moves: list[Move] = []
     at = clock = 0
     pages = {name: tuple(map(_item_from, items)) for name, items in listings.items()}
@@ -39,23 +39,23 @@ def script_from(
             implied["request"] = None if fields.get("type") not in ("accepted", "broken") else 0
         try:
             stated = msgspec.json.decode(encode(implied | dict(fields)), type=inputs.AnyInput)
-            given = _with_digests(stated, digests)
+            incoming = _with_digests(stated, digests)
         except KeyError as error:
             raise ValueError(f"input {number}: there is no listing named {error}") from None
         except msgspec.ValidationError as error:
             raise ValueError(f"input {number}: {error}") from None
-        if unknown := fields.keys() - {"type", "at", "clock", "to", *given.__struct_encode_fields__}:
-            raise ValueError(f"input {number}: {tag_of(given)} has no field `{min(unknown)}`")
-        moves.append(Move(clock + at, at, given, fields.get("to", "")))
+        if unknown := fields.keys() - {"type", "at", "clock", "to", *incoming.__struct_encode_fields__}:
+            raise ValueError(f"input {number}: {tag_of(incoming)} has no field `{min(unknown)}`")
+        moves.append(Move(clock + at, at, incoming, fields.get("to", "")))
     stored = {digests[name]: page for name, page in pages.items()}
     return Script(server, Limits(**limits), stored.__getitem__, moves)
 
 
 def fields_of(move: Move) -> dict[str, Any]:
-    given = move.input
-    if isinstance(given, inputs.Begin):
-        given = inputs.Begin(given.attempt, ServerSpec(""))
-    fields: dict[str, Any] = msgspec.json.decode(encode(given))
+    incoming = move.input
+    if isinstance(incoming, inputs.Begin):
+        incoming = inputs.Begin(incoming.attempt, ServerSpec(""))
+    fields: dict[str, Any] = msgspec.json.decode(encode(incoming))
     for unread in ("pid", "started"):
         fields.pop(unread, None)
     if "body" in fields and not fields.get("ttl_ms"):
@@ -66,17 +66,17 @@ def fields_of(move: Move) -> dict[str, Any]:
     return {"at": move.mono, "type": fields["type"]} | ({"to": move.about} if move.about else {}) | stated
 
 
-def _with_digests(given: inputs.Input, digests: Mapping[str, str]) -> inputs.Input:
-    """A listing may be written under any name, but a log keeps it under the digest of its content."""
-    if isinstance(given, inputs.Reply) and given.page:
-        return replace(given, page=digests[given.page])
-    if isinstance(given, inputs.Configure):
+def _with_digests(incoming: inputs.Input, digests: Mapping[str, str]) -> inputs.Input:
+    """Replace the names of written listings with the digests under which a log keeps them."""
+    if isinstance(incoming, inputs.Reply) and incoming.page:
+        return replace(incoming, page=digests[incoming.page])
+    if isinstance(incoming, inputs.Configure):
         listings = {
             kind: replace(listing, pages=tuple(digests[page] for page in listing.pages))
-            for kind, listing in given.memory.listings.items()
+            for kind, listing in incoming.memory.listings.items()
         }
-        return replace(given, memory=replace(given.memory, listings=listings))
-    return given
+        return replace(incoming, memory=replace(incoming.memory, listings=listings))
+    return incoming
 
 
 def _item_from(fields: Fields) -> Item:

@@ -24,6 +24,8 @@ from mcpledger.store.base import Row
 
 
 class Decided(NamedTuple):
+    """One step of a machine: its input, events and effects."""
+
     time: int
     mono: int
     input: inputs.Input
@@ -34,6 +36,8 @@ class Decided(NamedTuple):
 
 
 class Move(NamedTuple):
+    """An input that names its attempt and request independently of the inputs before it."""
+
     time: int
     mono: int
     input: inputs.Input  # Its attempt or round counts back from the newest: 0, -1, and so on.
@@ -44,6 +48,8 @@ class Move(NamedTuple):
 
 @dataclass(frozen=True)
 class Script:
+    """One server's moves, with the limits and pages that they need."""
+
     server: str
     limits: Limits
     pages: PageSource
@@ -54,35 +60,35 @@ class Script:
         return machine.Machine(limits=self.limits, pages=self.pages)
 
     def play(self, m: machine.Machine | None = None) -> Iterator[tuple[Move, Decided]]:
-        """A move that answers what was never asked is left out."""
+        """Step a machine through the moves, skipping those that answer a request which was never sent."""
         m = m or self.new_machine()
         for move in self.moves:
-            given = _bound(m, move)
-            if given is not None:
+            incoming = _bound(m, move)
+            if incoming is not None:
                 events, effects = list(move.observed), list[Effect]()
-                if type(given) is not inputs.Observed:
-                    events, effects = machine.step(m, given, move.time, move.mono)
-                yield move, Decided(move.time, move.mono, given, events, effects, m.state, move.payload)
+                if type(incoming) is not inputs.Observed:
+                    events, effects = machine.step(m, incoming, move.time, move.mono)
+                yield move, Decided(move.time, move.mono, incoming, events, effects, m.state, move.payload)
 
     def rows(self, run: str) -> Iterator[Row]:
         return rows_of((step for _, step in self.play()), run, self.server, self.limits)
 
 
 def rows_of(history: Iterable[Decided], run: str, server: str, limits: Limits) -> Iterator[Row]:
-    """A run of its own, as a log would hold it."""
+    """Return steps as the rows of a run of their own."""
     header = runs.RunHeader(__version__, machine.RULES, msgspec.structs.asdict(limits))
     for seq, step in enumerate(history, 2):
         if seq == 2:
             opening = Record(step.time, step.mono, "", inputs.Checkpoint(), (runs.RunStarted(header),))
             yield Row(1, run, encode(opening), b"")
         effects = Raw(encode(step.effects)) if step.effects else NO_EFFECTS
-        given: Any = step.input
-        record = Record(step.time, step.mono, server, given, tuple(step.events), effects, step.payload)
+        incoming: Any = step.input
+        record = Record(step.time, step.mono, server, incoming, tuple(step.events), effects, step.payload)
         yield Row(seq, run, encode(record), b"")
 
 
 def moves_of(history: Iterable[Decided], m: machine.Machine) -> Iterator[Move]:
-    """`m` is in the state before the first of them."""
+    """Turn steps into moves. `m` must be in the state before the first step."""
     for step in history:
         if type(step.input) is inputs.Observed:
             yield Move(step.time, step.mono, step.input, observed=tuple(step.events))
@@ -92,45 +98,49 @@ def moves_of(history: Iterable[Decided], m: machine.Machine) -> Iterator[Move]:
 
 
 def purpose_of(m: machine.Machine, attempt: int, number: int | None) -> str:
-    """What a request that still awaits its answer is for."""
+    """Return what a request that still awaits its response is for."""
     link = m.link_of(attempt)
     request = link.requests.get(number or 0) if link else None
     return f"{request.purpose} {request.call or request.subject}".strip() if request else ""
 
 
-def _unbound(m: machine.Machine, given: Any) -> tuple[inputs.Input, str]:
-    if isinstance(given, inputs.Authorized):
-        return replace(given, round=given.round - m.credentials.round), ""
-    if not isinstance(given, inputs.AttemptInput):
-        return given, ""
-    if isinstance(given, inputs.Begin):
-        return inputs.Begin(given.attempt - m.attempt, given.spec), ""
-    about = purpose_of(m, given.attempt, getattr(given, "request", None))
+def _unbound(m: machine.Machine, incoming: Any) -> tuple[inputs.Input, str]:
+    if isinstance(incoming, inputs.Authorized):
+        return replace(incoming, round=incoming.round - m.credentials.round), ""
+    if not isinstance(incoming, inputs.AttemptInput):
+        return incoming, ""
+    if isinstance(incoming, inputs.Begin):
+        return inputs.Begin(incoming.attempt - m.attempt, incoming.spec), ""
+    about = purpose_of(m, incoming.attempt, getattr(incoming, "request", None))
     changes = {"request": 0} if about else {}
-    return replace(given, attempt=given.attempt - m.attempt, **changes), about
+    return replace(incoming, attempt=incoming.attempt - m.attempt, **changes), about
 
 
 def _bound(m: machine.Machine, move: Move) -> inputs.Input | None:
-    given = move.input
-    if m.state == "new" and type(given) is not inputs.Configure:
+    incoming = move.input
+    if m.state == "new" and type(incoming) is not inputs.Configure:
         return None
-    if isinstance(given, inputs.Authorized):
-        return replace(given, round=given.round + m.credentials.round)
-    if not isinstance(given, inputs.AttemptInput):
-        return given
-    attempt = given.attempt + m.attempt
-    if isinstance(given, inputs.Begin):
+    if isinstance(incoming, inputs.Authorized):
+        return replace(incoming, round=incoming.round + m.credentials.round)
+    if not isinstance(incoming, inputs.AttemptInput):
+        return incoming
+    attempt = incoming.attempt + m.attempt
+    if isinstance(incoming, inputs.Begin):
         return machine.opening(m, attempt)
     link = m.link_of(attempt)
     # No transport speaks before it has been told to open, and none has messages before it has opened.
     if attempt < 1 or (link is not None and link.phase == "queued"):
         return None
-    if link is not None and link.phase == "opening" and isinstance(given, inputs.Asked | inputs.Notified):
+    if (
+        link is not None
+        and link.phase == "opening"
+        and isinstance(incoming, inputs.ServerRequested | inputs.Notified)
+    ):
         return None
     if not move.about:
-        is_taken = link is not None and getattr(given, "request", None) in link.requests
-        return None if is_taken else replace(given, attempt=attempt)
+        is_taken = link is not None and getattr(incoming, "request", None) in link.requests
+        return None if is_taken else replace(incoming, attempt=attempt)
     for number in link.requests if link else ():
         if purpose_of(m, attempt, number) == move.about:
-            return replace(given, attempt=attempt, request=number)
+            return replace(incoming, attempt=attempt, request=number)
     return None

@@ -1,4 +1,4 @@
-"""A script as the source of a test."""
+"""Writes a script as the source of a regression test."""
 
 import re
 from dataclasses import replace
@@ -25,7 +25,7 @@ _WIDTH = 100
 
 
 def regression_test(script: Script, goal: Goal, check: str = "") -> tuple[str, bool]:
-    """Its source, and whether it fails until the host is mended. All recorded text goes through `ascii`."""
+    """Return the source, and whether it fails until the host is fixed. All recorded text is escaped."""
     script = _plainer(script, goal)
     played = list(script.play())
     last = played[-1][1]
@@ -73,41 +73,44 @@ def regression_test(script: Script, goal: Goal, check: str = "") -> tuple[str, b
 
 
 def _plainer(script: Script, goal: Goal) -> Script:
-    """Without the details that the failure can do without."""
-    for simplify in (_bare_greeting, _no_memory, _bare_entry, _bare_verdict):
+    """Remove the details that the failure does not depend on."""
+    for simplify in (_bare_handshake, _no_memory, _bare_entry, _bare_verdict):
         moves = [move._replace(input=simplify(move.input)) for move in script.moves]
         script = replace(script, moves=goal(replace(script, moves=moves)) or script.moves)
     return script
 
 
-def _bare_greeting(given: inputs.Input) -> inputs.Input:
-    if not isinstance(given, inputs.Reply) or given.hello is None:
-        return given
-    tools = tuple(name for name in given.hello.capabilities if name.startswith("tools"))
-    return changed(given, hello=inputs.Handshake(given.hello.revisions, tools, session=given.hello.session))
+def _bare_handshake(incoming: inputs.Input) -> inputs.Input:
+    if not isinstance(incoming, inputs.Reply) or incoming.handshake is None:
+        return incoming
+    tools = tuple(name for name in incoming.handshake.capabilities if name.startswith("tools"))
+    return changed(
+        incoming,
+        handshake=inputs.Handshake(incoming.handshake.revisions, tools, session=incoming.handshake.session),
+    )
 
 
-def _no_memory(given: inputs.Input) -> inputs.Input:
-    if not isinstance(given, inputs.Configure):
-        return given
-    return changed(given, memory=changed(given.memory, instructions="", listings={}))
+def _no_memory(incoming: inputs.Input) -> inputs.Input:
+    if not isinstance(incoming, inputs.Configure):
+        return incoming
+    return changed(incoming, memory=changed(incoming.memory, instructions="", listings={}))
 
 
-def _bare_entry(given: inputs.Input) -> inputs.Input:
-    """Nor does the test then show its author's paths."""
-    if not isinstance(given, inputs.Configure):
-        return given
-    spec = changed(given.spec, scope="", file="", command="", args=(), env={}, url="", headers={})
-    return changed(given, spec=spec, seed=0)
+def _bare_entry(incoming: inputs.Input) -> inputs.Input:
+    """Reduce the server's entry, so that the test does not show its author's paths."""
+    if not isinstance(incoming, inputs.Configure):
+        return incoming
+    spec = changed(incoming.spec, scope="", file="", command="", args=(), env={}, url="", headers={})
+    return changed(incoming, spec=spec, seed=0)
 
 
-def _bare_verdict(given: inputs.Input) -> inputs.Input:
-    is_allowed = isinstance(given, inputs.Call | inputs.Configure) and given.verdict.allowed
-    return changed(given, verdict=Verdict()) if is_allowed else given
+def _bare_verdict(incoming: inputs.Input) -> inputs.Input:
+    is_allowed = isinstance(incoming, inputs.Call | inputs.Configure) and incoming.verdict.allowed
+    return changed(incoming, verdict=Verdict()) if is_allowed else incoming
 
 
 def _listings(script: Script, goal: Goal) -> dict[str, list[dict[str, str]]]:
-    """Only the tools that are called, if that is enough."""
+    """Return the listings, with only the tools that are called if the failure needs no others."""
     called = {move.input.name for move in script.moves if isinstance(move.input, inputs.Call)}
     named = pages_named(encode([move.input for move in script.moves]))
     whole = {digest: script.pages(digest) for digest in named}
@@ -121,7 +124,7 @@ def _listings(script: Script, goal: Goal) -> dict[str, list[dict[str, str]]]:
 
 
 def _literal(value: object, indent: str) -> str:
-    """On one line if it fits. Otherwise its members fill as few lines as they can."""
+    """Format a value on one line if it fits, and otherwise on as few lines as possible."""
     if len(indent) + len(ascii(value)) <= _WIDTH or not isinstance(value, dict):
         return ascii(value)
     inner, lines = indent + "    ", [""]

@@ -17,6 +17,8 @@ Real = Callable[..., Any]
 
 
 class Bug(NamedTuple):
+    """A function of the machine, and the faulty one that replaces it."""
+
     place: Any  # A module, a class or a table of handlers.
     key: Any
     instead: Callable[..., Any]  # Gets the real function first.
@@ -31,10 +33,10 @@ def _resend(_real: Real, _m: Machine, _call: OpenCall) -> bool:
     return True
 
 
-def _stale_reply(real: Real, m: Machine, given: Any) -> None:
+def _stale_reply(real: Real, m: Machine, incoming: Any) -> None:
     """A reply from an earlier attempt passes for a current one."""
-    is_late = isinstance(given, inputs.Reply) and m.link_of(given.attempt) is None
-    real(m, replace(given, attempt=m.attempt) if is_late else given)
+    is_late = isinstance(incoming, inputs.Reply) and m.link_of(incoming.attempt) is None
+    real(m, replace(incoming, attempt=m.attempt) if is_late else incoming)
 
 
 def _no_reset(_real: Real, _m: Machine, _link: Link) -> None:
@@ -54,17 +56,17 @@ def _no_timer(real: Real, m: Machine, delay_ms: int) -> None:
     m.wake_at = wake_at
 
 
-def _ungated_reconnect(real: Real, m: Machine, given: inputs.Reconnect) -> None:
+def _ungated_reconnect(real: Real, m: Machine, command: inputs.Reconnect) -> None:
     """`reconnect` starts a server that a gate has stopped."""
     if m.state in BLOCKED:
         m.state = "failed"
-    real(m, given)
+    real(m, command)
 
 
 def _unchecked_definition(real: Real, m: Machine, link: Link, call: OpenCall) -> None:
     """A call goes out although its tool has changed since it was allowed."""
-    if tool := m.tools.get(call.asked.name):
-        call.asked = replace(call.asked, definition=tool.hash)
+    if tool := m.tools.get(call.command.name):
+        call.command = replace(call.command, definition=tool.hash)
     real(m, link, call)
 
 
@@ -105,7 +107,7 @@ def _thin_checkpoint(real: Real, *saved: Any) -> Any:
 BUGS = {
     "resend-after-drop": Bug(requests, "is_repeatable", _resend),
     "stale-reply": Bug(dispatch, "_decide", _stale_reply),
-    "backoff-never-reset": Bug(lifecycle, "_forgive_if_it_worked", _no_reset),
+    "backoff-never-reset": Bug(lifecycle, "_reset_failures_if_stable", _no_reset),
     "endless-retries": Bug(lifecycle, "retry_or_fail", _no_budget),
     "retry-without-timer": Bug(lifecycle, "_retry_in", _no_timer),
     "reconnect-skips-gates": Bug(dispatch.ON_COMMAND, inputs.Reconnect, _ungated_reconnect),
@@ -120,7 +122,7 @@ BUGS = {
 
 @contextmanager
 def planted(name: str) -> Iterator[None]:
-    """Changes the machine for the whole process, so no host may be running in it."""
+    """Plant a bug. This changes the machine for the whole process, so no host may be running."""
     place, key, instead = BUGS[name]
     table = place if isinstance(place, dict) else vars(place)
     real = table[key]

@@ -1,4 +1,4 @@
-"""What must hold after every step. It reads inputs, events and effects, and keeps its own books."""
+"""The invariants that must hold after every step, checked against a separate model of the machine."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -28,12 +28,14 @@ CHECKS = {
     "recovers": "once faults stop, the connection recovers",
 }
 _STARTS = (effects.Admit, effects.Open, effects.Send, effects.Listen, effects.Authorize, effects.Respond)
-_NEWS = (lifecycle.Listed, lifecycle.Connected, lifecycle.Reconnecting, lifecycle.Failed)
+_STATE_EVENTS = (lifecycle.Listed, lifecycle.Connected, lifecycle.Reconnecting, lifecycle.Failed)
 _FRESH_STARTS = (inputs.Configure, inputs.Reconnect, inputs.AccountChanged)
 _OPENINGS_A_TRY = 6  # One, and one more for each fallback and each renewal of credentials.
 
 
 class Violation(Exception):
+    """An invariant does not hold."""
+
     def __init__(self, check: str, detail: str) -> None:
         super().__init__(f"{CHECKS[check]}: but {detail}")
         self.check = check
@@ -41,7 +43,9 @@ class Violation(Exception):
 
 @dataclass
 class _Call:
-    asked: inputs.Call
+    """What the checker knows of an open call."""
+
+    command: inputs.Call
     deadline: int
     sent_as: tuple[int, int] | None = None  # Attempt and request.
     may_have_run: bool = False
@@ -51,7 +55,7 @@ class _Call:
 
 
 class InvariantChecker:
-    """Follows one machine from its first input."""
+    """Checks every step of one machine, from its first input."""
 
     def __init__(self, limits: Limits, pages: PageSource) -> None:
         self.calls: dict[int, _Call] = {}
@@ -69,17 +73,17 @@ class InvariantChecker:
         self._now = self._renewed_at = 0
 
     @property
-    def standing(self) -> ServerState | None:
+    def server_state(self) -> ServerState | None:
         return self._view.servers.get("")
 
     def watch(
-        self, m: machine.Machine, given: inputs.Input, events: list[Event], decided: list[effects.Effect]
+        self, m: machine.Machine, incoming: inputs.Input, events: list[Event], decided: list[effects.Effect]
     ) -> None:
         """Raises `Violation` if the step that `m` has just taken breaks a promise."""
         self._now = m.now
-        self._note_input(given)
+        self._note_input(incoming)
         self._view.apply(m.wall, "", events)
-        self._check_events(given, events, decided)
+        self._check_events(incoming, events, decided)
         for effect in decided:
             self._check_effect(effect)
         self._check_registry(m)
@@ -87,65 +91,67 @@ class InvariantChecker:
             posts = sum(request.purpose == "call" for request in m.link.requests.values())
             if posts > self._limits.posts_max:
                 raise Violation("posts", f"{posts} are")
-        self._check_progress(given)
-        self._check_checkpoint(m, given, events, decided)
+        self._check_progress(incoming)
+        self._check_checkpoint(m, incoming, events, decided)
 
-    def _note_input(self, given: inputs.Input) -> None:
-        if isinstance(given, _FRESH_STARTS):
+    def _note_input(self, incoming: inputs.Input) -> None:
+        if isinstance(incoming, _FRESH_STARTS):
             self._openings = self._renewals = 0
-        if isinstance(given, inputs.Configure):
-            self._stopped_by = given.blocked or ""
-        elif isinstance(given, inputs.Stop):
+        if isinstance(incoming, inputs.Configure):
+            self._stopped_by = incoming.blocked or ""
+        elif isinstance(incoming, inputs.Stop):
             self._stopped_by = "closed"
-        elif isinstance(given, inputs.Call):
-            limit_ms = self.standing.spec.call_ms if self.standing else 0
-            limit_ms = limit_ms if given.timeout_ms is None else given.timeout_ms
-            self.calls[given.call] = _Call(given, self._now + limit_ms)
-        elif isinstance(given, inputs.Cancel) and given.unlogged and given.call in self.calls:
-            self.calls[given.call].may_have_run = False
-        elif isinstance(given, inputs.Tick):
+        elif isinstance(incoming, inputs.Call):
+            limit_ms = self.server_state.spec.call_ms if self.server_state else 0
+            limit_ms = limit_ms if incoming.timeout_ms is None else incoming.timeout_ms
+            self.calls[incoming.call] = _Call(incoming, self._now + limit_ms)
+        elif isinstance(incoming, inputs.Cancel) and incoming.unlogged and incoming.call in self.calls:
+            self.calls[incoming.call].may_have_run = False
+        elif isinstance(incoming, inputs.Tick):
             self._wake_at = None
-        elif isinstance(given, inputs.Begin) and given.attempt == self._admitted:
+        elif isinstance(incoming, inputs.Begin) and incoming.attempt == self._admitted:
             self._admitted = 0
-        elif isinstance(given, inputs.Authorized) and given.round == self._authorizing:
+        elif isinstance(incoming, inputs.Authorized) and incoming.round == self._authorizing:
             self._authorizing, self._renewed_at = 0, self._now
-            self._renewals *= given.outcome == "renewed"
-        elif isinstance(given, inputs.Opened) and given.attempt in self._open:
-            self._open[given.attempt] = True
-        elif isinstance(given, inputs.Asked):
-            self._questions.add((given.attempt, given.question))
-        elif isinstance(given, inputs.Reply | inputs.Rejected | inputs.Broken):
-            if isinstance(given, inputs.Reply) and given.page:
-                self._pages_seen.get(given.attempt, set()).add(given.page)
+            self._renewals *= incoming.outcome == "renewed"
+        elif isinstance(incoming, inputs.Opened) and incoming.attempt in self._open:
+            self._open[incoming.attempt] = True
+        elif isinstance(incoming, inputs.ServerRequested):
+            self._questions.add((incoming.attempt, incoming.question))
+        elif isinstance(incoming, inputs.Reply | inputs.Rejected | inputs.Broken):
+            if isinstance(incoming, inputs.Reply) and incoming.page:
+                self._pages_seen.get(incoming.attempt, set()).add(incoming.page)
             for call in self.calls.values():
-                if call.sent_as == (given.attempt, given.request) and not call.is_resumed:
-                    call.may_have_run &= not _proves_unrun(given)
-                    if isinstance(given, inputs.Reply) and _proves_unrun(given):
+                if call.sent_as == (incoming.attempt, incoming.request) and not call.is_resumed:
+                    call.may_have_run &= not _proves_unrun(incoming)
+                    if isinstance(incoming, inputs.Reply) and _proves_unrun(incoming):
                         self._openings = self._renewals = 0
 
-    def _check_events(self, given: inputs.Input, events: list[Event], decided: list[effects.Effect]) -> None:
-        is_stale = isinstance(given, inputs.AttemptInput) and given.attempt not in self._open
+    def _check_events(
+        self, incoming: inputs.Input, events: list[Event], decided: list[effects.Effect]
+    ) -> None:
+        is_stale = isinstance(incoming, inputs.AttemptInput) and incoming.attempt not in self._open
         answers = [effect for effect in decided if isinstance(effect, effects.Answer)]
         changed = {answer.call for answer in answers if answer.failure == "changed"}
         ended = []  # Each call that left the machine, and whether the host still has to end it.
         for event in events:
             if isinstance(event, traffic.CallStarted | traffic.CallRechecked):
-                if isinstance(event, traffic.CallRechecked) != self.calls[event.call].asked.again:
+                if isinstance(event, traffic.CallRechecked) != self.calls[event.call].command.again:
                     raise Violation("ends-once", f"call {event.call} does not start exactly once")
             elif isinstance(event, traffic.CallEnded):
                 ended.append((event.call, False))
                 if event.outcome == "answered" and not event.reason and self._is_checked(event.call):
                     raise Violation("ends-once", f"call {event.call} ended before its result was checked")
-                self._call_ended(given, event.call, event.outcome, event.cached)
+                self._call_ended(incoming, event.call, event.outcome, event.cached)
             elif isinstance(event, traffic.CallAnswered):
                 ended.append((event.call, True))
                 if not self._is_checked(event.call):
                     raise Violation("ends-once", f"call {event.call} is left to a host that will not end it")
                 is_cached = any(answer.kept for answer in answers if answer.call == event.call)
-                self._call_ended(given, event.call, "answered", is_cached)
+                self._call_ended(incoming, event.call, "answered", is_cached)
             elif isinstance(event, traffic.CallDeferred) and event.call in changed:
                 ended.append((event.call, True))
-                self._call_ended(given, event.call, event.outcome)
+                self._call_ended(incoming, event.call, event.outcome)
             elif isinstance(event, traffic.CallResumed):
                 self.calls[event.call].is_resumed = True
             elif isinstance(event, traffic.CallDeferred):
@@ -153,10 +159,10 @@ class InvariantChecker:
             elif isinstance(event, traffic.InputRequested):
                 for call in self.calls.values():
                     call.was_paused = True
-            elif isinstance(event, lifecycle.Faulted) and not isinstance(given, inputs.HostFault):
+            elif isinstance(event, lifecycle.Faulted) and not isinstance(incoming, inputs.HostFault):
                 raise Violation("no-fault", f"it raised {event.reason}")
-            elif is_stale and isinstance(event, _NEWS):
-                raise Violation("stale", f"a closed attempt's {tag_of(given)} led to `{tag_of(event)}`")
+            elif is_stale and isinstance(event, _STATE_EVENTS):
+                raise Violation("stale", f"a closed attempt's {tag_of(incoming)} led to `{tag_of(event)}`")
             elif isinstance(event, lifecycle.Connected):
                 self._connected, self._renewals = (event.attempt, self._now), 0
             elif isinstance(event, lifecycle.Reconnecting):
@@ -168,18 +174,20 @@ class InvariantChecker:
             raise Violation("ends-once", f"calls {ended} ended, and the callers of {answered} were told")
 
     def _is_checked(self, number: int) -> bool:
-        return number in self.calls and self.calls[number].asked.checked
+        return number in self.calls and self.calls[number].command.checked
 
-    def _call_ended(self, given: Any, number: int, outcome: str, is_cached: bool = False) -> None:
+    def _call_ended(self, incoming: Any, number: int, outcome: str, is_cached: bool = False) -> None:
         call = self.calls.pop(number, None)
         if call is None:
             raise Violation("ends-once", f"call {number} ended again")
         is_repeatable = self._is_repeatable(call)
         if outcome in ("denied", "not-sent", "refused") and call.may_have_run and not is_repeatable:
             raise Violation("runs-once", f"call {number} may have run, and ended as {outcome}")
-        if outcome == "answered" and not is_cached and not isinstance(given, inputs.CallbackReturned):
-            if call.sent_as != (getattr(given, "attempt", 0), getattr(given, "request", 0)):
-                raise Violation("stale", f"call {number} was answered by another request's {tag_of(given)}")
+        if outcome == "answered" and not is_cached and not isinstance(incoming, inputs.CallbackReturned):
+            if call.sent_as != (getattr(incoming, "attempt", 0), getattr(incoming, "request", 0)):
+                raise Violation(
+                    "stale", f"call {number} was answered by another request's {tag_of(incoming)}"
+                )
             self._openings = self._renewals = 0
 
     def _call_deferred(self, event: traffic.CallDeferred) -> None:
@@ -245,58 +253,62 @@ class InvariantChecker:
             raise Violation("retries", f"{self._renewals} renewals in a row were refused")
 
     def _check_send(self, send: effects.Send, number: int) -> None:
-        call, standing = self.calls.get(number), self.standing
-        if call is None or standing is None:
+        call, server_state = self.calls.get(number), self.server_state
+        if call is None or server_state is None:
             raise Violation("ends-once", f"call {number} is sent after its end")
         if call.may_have_run and not self._is_repeatable(call):
             raise Violation("runs-once", f"call {number} is sent again, and may have run")
-        if not call.asked.verdict.allowed:
+        if not call.command.verdict.allowed:
             raise Violation("gates", f"call {number} was denied, and is sent")
         if send.method == "tools/call":
-            tool = known_items(standing, "tools", self._pages).get(standing.spec.prefix + call.asked.name)
-            if tool is None or tool.hash != call.asked.definition:
+            tool = known_items(server_state, "tools", self._pages).get(
+                server_state.spec.prefix + call.command.name
+            )
+            if tool is None or tool.hash != call.command.definition:
                 raise Violation("gates", f"call {number} was allowed for another definition of its tool")
         call.sent_as, call.may_have_run, call.is_resumed = (send.attempt, send.request), True, False
 
     def _check_registry(self, m: machine.Machine) -> None:
-        standing = self.standing
+        server_state = self.server_state
         if self._stopped_by and self._open:
             raise Violation("gates", f"a server that is {self._stopped_by} keeps a connection")
-        if standing is None or m.state == "closed":
+        if server_state is None or m.state == "closed":
             return
-        if (standing.state, standing.known.listings) != (m.state, m.known.listings):
-            raise Violation("registry", f"the view ({standing.state}) and the machine ({m.state}) differ")
-        if standing.state == "connected":
+        if (server_state.state, server_state.known.listings) != (m.state, m.known.listings):
+            raise Violation("registry", f"the view ({server_state.state}) and the machine ({m.state}) differ")
+        if server_state.state == "connected":
             seen = self._pages_seen.get(self._connected[0]) if self._connected else None
             if seen is None:
                 raise Violation("registry", "the server counts as connected, and its connection is closed")
-            if not seen.issuperset(standing.known.listings.get("tools", Listing()).pages):
+            if not seen.issuperset(server_state.known.listings.get("tools", Listing()).pages):
                 raise Violation("registry", "its tools were listed by an earlier connection")
 
-    def _check_progress(self, given: inputs.Input) -> None:
+    def _check_progress(self, incoming: inputs.Input) -> None:
         if self._stopped_by and self.calls:
             raise Violation("ends-once", f"call {min(self.calls)} outlives its server")
-        wake_at, standing = self._wake_at, self.standing
+        wake_at, server_state = self._wake_at, self.server_state
         for number, call in self.calls.items():
             if not call.was_paused and (wake_at is None or wake_at > call.deadline):
                 raise Violation("progress", f"no timer is set for the deadline of call {number}")
-        is_connecting = standing is not None and standing.state in ("pending", "reconnecting")
+        is_connecting = server_state is not None and server_state.state in ("pending", "reconnecting")
         if is_connecting and wake_at is None and not (self._admitted or self._authorizing):
-            raise Violation("progress", f"after `{tag_of(given)}` it is connecting, and nothing will wake it")
+            raise Violation(
+                "progress", f"after `{tag_of(incoming)}` it is connecting, and nothing will wake it"
+            )
 
     def _check_checkpoint(
-        self, m: machine.Machine, given: inputs.Input, events: list[Event], decided: list[effects.Effect]
+        self, m: machine.Machine, incoming: inputs.Input, events: list[Event], decided: list[effects.Effect]
     ) -> None:
-        """If each step agrees, in its decisions and in the next checkpoint, then any run of steps does."""
+        """Check that a machine restored from the last checkpoint takes this step in the same way."""
         twin = machine.restore(self._saved, self._limits, self._pages)
-        agrees = machine.step(twin, given, m.wall, m.now) == (events, decided)
+        agrees = machine.step(twin, incoming, m.wall, m.now) == (events, decided)
         self._saved = machine.checkpoint(m)
         if not agrees or machine.checkpoint(twin) != self._saved:
-            raise Violation("checkpoint", f"a restored machine takes `{tag_of(given)}` differently")
+            raise Violation("checkpoint", f"a restored machine takes `{tag_of(incoming)}` differently")
 
     def _is_repeatable(self, call: _Call) -> bool:
-        idempotent = self.standing.spec.idempotent_tools if self.standing else ()
-        return call.asked.method != "tools/call" or call.asked.name in idempotent
+        idempotent = self.server_state.spec.idempotent_tools if self.server_state else ()
+        return call.command.method != "tools/call" or call.command.name in idempotent
 
 
 def _proves_unrun(ending: inputs.Reply | inputs.Rejected | inputs.Broken) -> bool:
@@ -308,13 +320,13 @@ def _proves_unrun(ending: inputs.Reply | inputs.Rejected | inputs.Broken) -> boo
 
 
 def first_violation(script: Script) -> tuple[Violation | None, list[Move]]:
-    """With the moves that lead up to it."""
-    m, referee, played = script.new_machine(), InvariantChecker(script.limits, script.pages), []
+    """Return a script's first violation, with the moves that lead up to it."""
+    m, checker, played = script.new_machine(), InvariantChecker(script.limits, script.pages), []
     for move, step in script.play(m):
         played.append(move)
         try:
             if type(step.input) is not inputs.Observed:
-                referee.watch(m, step.input, list(step.events), list(step.effects))
+                checker.watch(m, step.input, list(step.events), list(step.effects))
         except Violation as violation:
             return violation, played
     return None, played

@@ -1,4 +1,4 @@
-"""Runs seed after seed, and cuts the first failure down to size."""
+"""Runs one simulation for each seed, and shrinks the first failure."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,21 +9,25 @@ from mcpledger.replay.memory import MemoryLog
 from mcpledger.replay.script.moves import Script, moves_of, rows_of
 from mcpledger.replay.shrinker import SIMULATED, minimize, same_violation, shrink
 from mcpledger.replay.simulation.invariants import Violation
-from mcpledger.replay.simulation.world import SERVER, TROUBLES, World
+from mcpledger.replay.simulation.world import SERVER, TURNS, World
 from mcpledger.store.base import Log
 
 
 class Outcome(NamedTuple):
+    """The result of one simulation."""
+
     violation: Violation | None
     inputs: int
     evidence: Callable[[], Log]
 
 
-Live = Callable[[int, Iterable[int]], Outcome]  # From a seed, and the turns of trouble to keep.
+Live = Callable[[int, Iterable[int]], Outcome]  # From a seed, and the turns to keep.
 
 
 @dataclass
 class Tally:
+    """The totals of many simulations, and the first failure."""
+
     runs: int = 0
     inputs: int = 0
     failed_seed: int | None = None
@@ -38,7 +42,7 @@ def live_as_machine(seed: int, turns: Iterable[int]) -> Outcome:
         violation = found
 
     def evidence() -> Log:
-        """With fewer inputs, if the check can be made without the model server."""
+        """Return the run as a log, shrunk if the check can be made without the model server."""
         limits, pages, run = world.limits, world.server.page, f"{SIMULATED}{seed}"
         moves = list(moves_of(world.history, machine.Machine(limits=limits, pages=pages)))
         small = violation and shrink(Script(SERVER, limits, pages, moves), same_violation(violation.check))
@@ -48,10 +52,10 @@ def live_as_machine(seed: int, turns: Iterable[int]) -> Outcome:
 
 
 def simulate(seeds: Iterable[int], live: Live = live_as_machine) -> Tally:
-    """Stops at the first seed that breaks a check."""
+    """Run the seeds up to the first that breaks an invariant."""
     tally = Tally()
     for seed in seeds:
-        outcome = live(seed, range(TROUBLES))
+        outcome = live(seed, range(TURNS))
         tally.runs, tally.inputs = tally.runs + 1, tally.inputs + outcome.inputs
         if outcome.violation is not None:
             tally.failed_seed, tally.violation = seed, outcome.violation
@@ -64,4 +68,4 @@ def shrunk_failure(seed: int, check: str, live: Live = live_as_machine) -> Log:
         violation = live(seed, turns).violation
         return turns if violation is not None and violation.check == check else None
 
-    return live(seed, minimize(range(TROUBLES), attempt, windows=False)).evidence()
+    return live(seed, minimize(range(TURNS), attempt, windows=False)).evidence()

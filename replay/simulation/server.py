@@ -1,4 +1,4 @@
-"""A model server of either era, which misbehaves by the dice until it is told to stop."""
+"""A model of a server, legacy or stateless, that injects seeded faults until it is told to stop."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -22,15 +22,26 @@ from mcpledger.events.records import encode
 from mcpledger.events.specs import Handle, ServerSpec
 from mcpledger.replay.standin.peer import CALLS, RESUME, STREAM, Line, Request
 
-Era = Literal["legacy", "modern", "both"]
+Protocols = Literal["legacy", "modern", "both"]
 BODY = Handle(2, "0" * 16)
 TOOLS = ("read", "write", "extra")  # `extra` comes and goes.
 
-# What can befall one request: before it runs, or after.
-TURNED_AWAY = ("unreachable", "busy", "scope", "mismatch")
-MISHAPS = ("loss", "delay", "late", "duplicate", "exit", "error", "garble", "question", "change", "visit")
-HTTP_MISHAPS = ("drop", "pause", "gateway", "accepted", "session-error")
-FAULTS = (*TURNED_AWAY, *MISHAPS, *HTTP_MISHAPS)
+# Faults of one request: before it runs, or after.
+REFUSALS = ("unreachable", "busy", "scope", "mismatch")
+ANSWER_FAULTS = (
+    "loss",
+    "delay",
+    "late",
+    "duplicate",
+    "exit",
+    "error",
+    "garble",
+    "question",
+    "change",
+    "visit",
+)
+HTTP_FAULTS = ("drop", "pause", "gateway", "accepted", "session-error")
+FAULTS = (*REFUSALS, *ANSWER_FAULTS, *HTTP_FAULTS)
 # What a server does every time, with or without faults.
 _QUIRKS = ("", "", "", "exits at a probe", "ignores a probe", "speaks an old revision", "wants SSE")
 _ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
@@ -39,8 +50,10 @@ _CHANGED = "notifications/tools/list_changed"
 
 @dataclass
 class _Session:
+    """The server's side of one connection."""
+
     line: Line
-    era: Era
+    protocol: Protocols
     is_alive: bool = True
     stream: int = 0
     has_missed: bool = False
@@ -50,32 +63,34 @@ class _Session:
 
 
 class ModelServer:
-    def __init__(self, dice: Random, spec: ServerSpec) -> None:
+    """Answers requests with the machine's own inputs, and counts how often each call really ran."""
+
+    def __init__(self, rng: Random, spec: ServerSpec) -> None:
         self.runs: Counter[str] = Counter()  # How often each call has really run.
-        self.faults = dice.sample(FAULTS, dice.randint(1, len(FAULTS)))
-        self.fault_rate = dice.choice((0.03, 0.15, 0.3))
+        self.faults = rng.sample(FAULTS, rng.randint(1, len(FAULTS)))
+        self.fault_rate = rng.choice((0.03, 0.15, 0.3))
         self.is_down = False
         self.accepts_token = True
-        self._dice, self._spec = dice, spec
+        self._rng, self._spec = rng, spec
         may_be_modern = spec.probe and spec.transport in ("stdio", "http")
-        self._eras: tuple[Era, ...] = ("legacy", "modern", "both") if may_be_modern else ("legacy",)
-        self._era = dice.choice(self._eras)
-        others = dice.choice(
-            ((), ("prompts",), ("resources", "resources.listChanged", "resources.subscribe"))
+        self._possible_protocols: tuple[Protocols, ...] = (
+            ("legacy", "modern", "both") if may_be_modern else ("legacy",)
         )
+        self._protocol = rng.choice(self._possible_protocols)
+        others = rng.choice(((), ("prompts",), ("resources", "resources.listChanged", "resources.subscribe")))
         self._capabilities = (*others, "tools", "tools.listChanged")
-        self._quirk = dice.choice(_QUIRKS) if self._era == "legacy" else ""
-        self._eras = ("legacy",) if self._quirk else self._eras
-        self._sore_spot = dice.choice(("", "tools/list", "tools/call", "initialize", "server/discover"))
-        self._page_size = dice.choice((1, 3, 3))
-        self._declined = dice.choice(((), (), ("resources", "note://a")))
+        self._quirk = rng.choice(_QUIRKS) if self._protocol == "legacy" else ""
+        self._possible_protocols = ("legacy",) if self._quirk else self._possible_protocols
+        self._weak_method = rng.choice(("", "tools/list", "tools/call", "initialize", "server/discover"))
+        self._page_size = rng.choice((1, 3, 3))
+        self._declined = rng.choice(((), (), ("resources", "note://a")))
         self._sessions: dict[int, _Session] = {}
         self._pages: dict[str, Page] = {}
         self._edition = 0
 
     @property
     def tools(self) -> list[Item]:
-        """Each edition rewords `write`, and every other one has `extra`."""
+        """The current tools. Each edition rewords `write`, and every other one has `extra`."""
         editions = {"read": 0, "write": self._edition} | ({"extra": 0} if self._edition % 2 else {})
         definitions = {
             name: encode({"description": f"edition {n}", "inputSchema": {"type": "object"}, "name": name})
@@ -90,7 +105,7 @@ class ModelServer:
         session = self._sessions.get(attempt)
         return session is not None and session.is_alive and session.stream != 0
 
-    # What befalls the server as a whole.
+    # Faults of the whole server.
 
     def calm_down(self) -> None:
         self.fault_rate, self.is_down, self.accepts_token = 0.0, False, True
@@ -101,32 +116,32 @@ class ModelServer:
             session.has_missed = not session.stream
             if session.stream:
                 stream = session.stream if session.stream > 0 else None
-                for _ in range(self._dice.choice((1, 1, 3))):
+                for _ in range(self._rng.choice((1, 1, 3))):
                     session.line.tell(inputs.Notified(session.line.attempt, _CHANGED, stream), self._lag())
 
     def restart(self) -> None:
-        """A process exits, and a remote server forgets its sessions. It may come back upgraded."""
+        """End the process or forget all sessions. The server may come back with another revision."""
         for session in self._live_sessions():
             self._end(session)
-        if self._dice.random() < 0.2:
-            self._era = self._dice.choice(self._eras)
+        if self._rng.random() < 0.2:
+            self._protocol = self._rng.choice(self._possible_protocols)
 
     def break_streams(self) -> None:
         for session in self._live_sessions():
-            self._break_stream(session, resumable=self._dice.random() < 0.5)
+            self._break_stream(session, resumable=self._rng.random() < 0.5)
 
     def speak_unasked(self) -> None:
         for session in self._live_sessions():
             attempt = session.line.attempt
             session.questions += 1
-            said = (
-                inputs.Asked(attempt, session.questions, self._dice.choice(("ping", "roots/list"))),
+            messages = (
+                inputs.ServerRequested(attempt, session.questions, self._rng.choice(("ping", "roots/list"))),
                 inputs.Notified(attempt, "notifications/resources/updated", uri="note://a"),
-                inputs.Notified(attempt, "notifications/progress", self._dice.randint(1, 9)),
+                inputs.Notified(attempt, "notifications/progress", self._rng.randint(1, 9)),
                 inputs.Reply(attempt, None, BODY, RpcError(-32700, "Parse error")),
             )
             if session.stream:
-                session.line.tell(self._dice.choice(said), self._lag())
+                session.line.tell(self._rng.choice(messages), self._lag())
 
     # The `Peer`.
 
@@ -136,17 +151,17 @@ class ModelServer:
         elif line.wire in ("sse", "ws") and not self._is_authorized():
             line.tell(inputs.Rejected(line.attempt, None, 401), self._lag())
         else:
-            self._sessions[line.attempt] = _Session(line, self._era)
+            self._sessions[line.attempt] = _Session(line, self._protocol)
             lives = (
                 (None, 45_000, 0 if self.fault_rate else 45_000) if self._spec.auth == "oauth" else (None,)
             )
-            token_ms = self._dice.choice(lives)
+            token_ms = self._rng.choice(lives)
             line.tell(inputs.Opened(line.attempt, token_ms=token_ms))
 
     def request(self, line: Line, request: Request) -> None:
         session = self._sessions[line.attempt]
         if line.wire == "http":
-            session.era = self._era
+            session.protocol = self._protocol
             refusal = self._refusal(session, request)
             if refusal is not None:
                 line.tell(refusal, self._lag())
@@ -169,26 +184,26 @@ class ModelServer:
         if (reply := session.held.pop(question, None)) and session.is_alive:
             line.tell(reply, self._lag())
 
-    def renew(self, asked: effects.Authorize) -> tuple[int, inputs.Authorized]:
-        ended = partial(inputs.Authorized, asked.round)
-        delay_ms = self._dice.choice((5, 300, 20_000 if self.fault_rate else 5))
-        if self._dice.random() < self.fault_rate * 2:
-            outcome = self._dice.choice(("needs-login", "unreachable", "refused"))
+    def renew(self, request: effects.Authorize) -> tuple[int, inputs.Authorized]:
+        ended = partial(inputs.Authorized, request.round)
+        delay_ms = self._rng.choice((5, 300, 20_000 if self.fault_rate else 5))
+        if self._rng.random() < self.fault_rate * 2:
+            outcome = self._rng.choice(("needs-login", "unreachable", "refused"))
             return delay_ms, ended(outcome, f"the sign-in ended: {outcome}")  # type: ignore[arg-type]
         # Some servers refuse every token, however new.
-        self.accepts_token = self._dice.random() >= self.fault_rate * 2
-        account = self._dice.choice(("ada", "bo")) if asked.purpose == "step-up" else None
-        return delay_ms, ended("renewed", token_ms=self._dice.choice((None, 45_000)), account=account)
+        self.accepts_token = self._rng.random() >= self.fault_rate * 2
+        account = self._rng.choice(("ada", "bo")) if request.purpose == "step-up" else None
+        return delay_ms, ended("renewed", token_ms=self._rng.choice((None, 45_000)), account=account)
 
     # One request.
 
     def _refusal(self, session: _Session, request: Request) -> inputs.AttemptInput | None:
         attempt, is_modern = session.line.attempt, request.revision in MODERN
-        rejected, fault = partial(inputs.Rejected, attempt, request.id), self._fault(TURNED_AWAY)
+        rejected, fault = partial(inputs.Rejected, attempt, request.id), self._fault(REFUSALS)
         if self.is_down or fault == "unreachable":
             return inputs.Broken(attempt, request.id, "connection refused", sent=False)
         if fault == "busy":
-            return rejected(self._dice.choice((429, 503)), "busy")
+            return rejected(self._rng.choice((429, 503)), "busy")
         if not self._is_authorized():
             return rejected(401, challenge=inputs.Challenge("invalid_token"))
         if self._quirk == "wants SSE":
@@ -197,9 +212,9 @@ class ModelServer:
             return rejected(403, challenge=inputs.Challenge("insufficient_scope", "write"))
         if fault == "mismatch" and is_modern and request.method == "tools/call":
             return rejected(400, error=RpcError(HEADER_MISMATCH, "Header mismatch"))
-        if is_modern and session.era == "legacy":
+        if is_modern and session.protocol == "legacy":
             return rejected(400, error=RpcError(-32000, "Bad Request: No valid session ID provided"))
-        if not is_modern and session.era == "modern":
+        if not is_modern and session.protocol == "modern":
             return rejected(400, error=RpcError(UNSUPPORTED_REVISION, "Unsupported version", MODERN))
         if is_modern or request.method == "initialize":
             session.is_alive = True
@@ -209,18 +224,18 @@ class ModelServer:
         line, method = session.line, request.method
         reply = partial(inputs.Reply, line.attempt, request.id, BODY)
         if method == "server/discover":
-            if session.era == "legacy":
+            if session.protocol == "legacy":
                 return reply(RpcError(METHOD_NOT_FOUND, "Method not found"))
-            return reply(hello=inputs.Handshake(MODERN, self._capabilities, "model"))
+            return reply(handshake=inputs.Handshake(MODERN, self._capabilities, "model"))
         if method == "initialize":
-            if session.era == "modern":
+            if session.protocol == "modern":
                 return reply(RpcError(UNSUPPORTED_REVISION, "Unsupported version", MODERN))
             revision = LEGACY[2] if self._quirk == "speaks an old revision" else request.revision
             if revision != request.revision:
                 return reply(RpcError(-32602, "Unsupported protocol version", (revision,)))
             session.stream = 0 if line.wire == "http" else -1  # The connection itself is the stream.
             handle = BODY if line.wire == "http" else None
-            return reply(hello=inputs.Handshake((revision,), self._capabilities, "model", session=handle))
+            return reply(handshake=inputs.Handshake((revision,), self._capabilities, "model", session=handle))
         if method.endswith("/list"):
             items = self.tools if method == "tools/list" else []
             start = int(request.cursor or 0)
@@ -228,21 +243,21 @@ class ModelServer:
             cursor = Handle(1, str(end)) if end < len(items) else None
             return reply(page=self._keep(tuple(items[start:end])), cursor=cursor)
         if method in CALLS and request.revision in MODERN and self._fault(("question",)):
-            return reply(needs=self._dice.choice((("elicitation/create",), ("roots/list",), ())))
+            return reply(needs=self._rng.choice((("elicitation/create",), ("roots/list",), ())))
         if method in CALLS and request.revision not in MODERN and self._fault(("visit",)):
             return reply(RpcError(URL_ELICITATION_REQUIRED, "Visit this page first", elicitations=1))
         if method == "tools/call":
             self.runs[request.call] += 1
-        return reply(ttl_ms=self._dice.choice((0, 10_000)) if method == "resources/read" else 0)
+        return reply(ttl_ms=self._rng.choice((0, 10_000)) if method == "resources/read" else 0)
 
     def _deliver(self, session: _Session, request: Request, reply: inputs.Reply) -> None:
         line, attempt, lag = session.line, reply.attempt, self._lag()
         is_legacy_call = request.method in CALLS and request.revision not in MODERN
-        possible = MISHAPS + HTTP_MISHAPS if line.wire == "http" else MISHAPS
-        fault = self._fault(possible, 3 if request.method == self._sore_spot else 1)
+        possible = ANSWER_FAULTS + HTTP_FAULTS if line.wire == "http" else ANSWER_FAULTS
+        fault = self._fault(possible, 3 if request.method == self._weak_method else 1)
         if fault == "change":
             self.change_tools()
-        instead = self._spoiled(request, attempt, fault)
+        instead = self._failure_instead(request, attempt, fault)
         if instead is not None:
             line.tell(instead, lag)
         elif fault == "exit":
@@ -258,14 +273,14 @@ class ModelServer:
         elif fault == "question" and is_legacy_call:
             self._ask(session, request, reply)
         elif fault != "loss":
-            slow = {"delay": self._dice.randint(50, 4_000), "late": self._dice.randint(4_000, 90_000)}
+            slow = {"delay": self._rng.randint(50, 4_000), "late": self._rng.randint(4_000, 90_000)}
             if fault in slow and request.method in CALLS:
                 line.tell(inputs.Notified(attempt, "notifications/progress", request.id), slow[fault] // 2)
             line.tell(reply, slow.get(fault, lag))
             if fault == "duplicate":
-                line.tell(reply, lag + self._dice.choice((0, 10, 3_000)))
+                line.tell(reply, lag + self._rng.choice((0, 10, 3_000)))
 
-    def _spoiled(self, request: Request, attempt: int, fault: str) -> inputs.AttemptInput | None:
+    def _failure_instead(self, request: Request, attempt: int, fault: str) -> inputs.AttemptInput | None:
         about: tuple[int, Any] = (attempt, request.id)
         if fault in ("error", "session-error"):
             error = (
@@ -275,7 +290,7 @@ class ModelServer:
             )
             return inputs.Reply(*about, BODY, error)
         if fault == "garble":
-            return inputs.Unreadable(attempt, self._dice.choice((request.id, None)), "it is not valid JSON")
+            return inputs.Unreadable(attempt, self._rng.choice((request.id, None)), "it is not valid JSON")
         if fault == "drop":
             return inputs.Broken(*about, "connection reset")
         if fault == "gateway":
@@ -287,8 +302,8 @@ class ModelServer:
         session.questions += 1
         session.held[session.questions] = reply
         carrier = request.id if line.wire == "http" else None
-        line.tell(inputs.Asked(line.attempt, session.questions, "elicitation/create", carrier))
-        if self._dice.random() < 0.3:
+        line.tell(inputs.ServerRequested(line.attempt, session.questions, "elicitation/create", carrier))
+        if self._rng.random() < 0.3:
             line.tell(inputs.Withdrawn(line.attempt, session.questions), 1_000)
             line.agenda.later(1_000, self.answered, line, session.questions)
 
@@ -338,9 +353,9 @@ class ModelServer:
         return digest
 
     def _fault(self, possible: tuple[str, ...], weight: int = 1) -> str:
-        fault = self._dice.choice(self.faults) if self._dice.random() < self.fault_rate * weight else ""
+        fault = self._rng.choice(self.faults) if self._rng.random() < self.fault_rate * weight else ""
         return fault if fault in possible else ""
 
     def _lag(self) -> int:
-        """Uneven, so that answers overtake one another."""
-        return self._dice.randrange(40)
+        """Return a random delay, so that answers overtake one another."""
+        return self._rng.randrange(40)

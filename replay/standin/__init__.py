@@ -1,1 +1,1 @@
-"""Servers that are played, from a recording or a model, and the ways to put a client in front of one."""
+"""Stand-ins: servers that are played from a recording or a model, over any transport."""

@@ -17,10 +17,10 @@ from mcpledger.events import inputs
 from mcpledger.events.kinds.traffic import ServerLogged
 from mcpledger.events.limits import Limits
 from mcpledger.replay.standin.messages import MessageTranslator, logged, parse, question_answered, refusal
-from mcpledger.replay.standin.peer import RESUME, STREAM, HookResult, Line, Peer, Request
+from mcpledger.replay.standin.peer import RESUME, STREAM, Line, Peer, PeerOutput, Request
 from mcpledger.replay.standin.transport import TrioAgenda
 
-_Told = tuple[HookResult, str | None]
+_Output = tuple[PeerOutput, str | None]
 _PATH = "/mcp"
 _LOOPBACK = ("127.0.0.1", "localhost")
 
@@ -33,7 +33,7 @@ class _Response:
         self._stream, self._http = stream, h11.Connection(h11.SERVER)
 
     async def read_request(self) -> tuple[str, str, dict[str, str], bytes] | None:
-        """Its method, path, headers and body."""
+        """Return the request's method, path, headers and body."""
         head, body = None, bytearray()
         while len(body) <= Limits().message_bytes_max:
             event = self._http.next_event()
@@ -77,20 +77,22 @@ class _Response:
 
 
 class HttpStandIn:
+    """Serves a played server's output as HTTP responses and event streams."""
+
     _line: Line
 
     def __init__(self, peer: Peer, was_http: bool) -> None:
         self._peer, self._was_http = peer, was_http
         self._conversation = MessageTranslator(peer.page)
         self._numbers = itertools.count(1)
-        self._open: dict[int, trio.MemorySendChannel[_Told]] = {}
+        self._open: dict[int, trio.MemorySendChannel[_Output]] = {}
         self._stream = 0  # The exchange that carries what belongs to no request.
         self._has_streamed = False
-        self._unheard: deque[_Told] = deque()  # The connection's own failures wait for a request to meet.
+        self._unheard: deque[_Output] = deque()  # The connection's own failures wait for a request to meet.
         self._dead_sessions: dict[str, tuple[inputs.Rejected, str | None]] = {}
 
     async def serve(self, port: int, announce: Callable[[str], None]) -> None:
-        """Until cancelled. Raises `OSError` if the port cannot be had."""
+        """Serve until cancelled. Raises `OSError` if the port is not available."""
         listeners = await trio.open_tcp_listeners(port, host=_LOOPBACK[0])
         announce(f"http://{_LOOPBACK[0]}:{listeners[0].socket.getsockname()[1]}{_PATH}")
         agenda = TrioAgenda()
@@ -100,14 +102,14 @@ class HttpStandIn:
             nursery.start_soon(agenda.run)
             await trio.serve_listeners(self._serve_one, listeners)
 
-    def _route(self, said: HookResult, payload: str | None) -> None:
+    def _route(self, output: PeerOutput, payload: str | None) -> None:
         shared = self._stream if self._stream in self._open else max(self._open, default=0)
-        number = getattr(said, "request", None) or shared
-        if not number and isinstance(said, inputs.Lost | inputs.Rejected):
-            self._unheard.append((said, payload))
-        for target in list(self._open) if isinstance(said, inputs.Lost) else [number]:
+        number = getattr(output, "request", None) or shared
+        if not number and isinstance(output, inputs.Lost | inputs.Rejected):
+            self._unheard.append((output, payload))
+        for target in list(self._open) if isinstance(output, inputs.Lost) else [number]:
             if target in self._open:
-                self._open[target].send_nowait((said, payload))
+                self._open[target].send_nowait((output, payload))
 
     async def _serve_one(self, stream: trio.SocketStream) -> None:
         response = _Response(stream)
@@ -147,7 +149,7 @@ class HttpStandIn:
             await response.client_leaves()
             nursery.cancel_scope.cancel()
 
-        self._open[request.id], told = trio.open_memory_channel[_Told](math.inf)
+        self._open[request.id], told = trio.open_memory_channel[_Output](math.inf)
         if request.method in (STREAM, "subscriptions/listen"):
             self._stream = request.id
         if self._unheard:
@@ -165,17 +167,17 @@ class HttpStandIn:
             self._open.pop(request.id, None)
 
     async def _relay(
-        self, response: _Response, request: Request, session: str, said: HookResult, payload: str | None
+        self, response: _Response, request: Request, session: str, output: PeerOutput, payload: str | None
     ) -> bool:
         """Returns whether the response goes on. Returning before its end drops the connection."""
         is_get = request.method in (STREAM, RESUME)
-        match said:
+        match output:
             case inputs.Rejected():
                 # A server with no stream answers a GET with 404 too.
                 link = Link(0, "http", has_session=bool(session) and (self._has_streamed or not is_get))
-                if is_refused_for_session(link, said):
-                    self._dead_sessions[session] = said, payload
-                await _refuse(response, said, payload, self._conversation.their_id(request.id))
+                if is_refused_for_session(link, output):
+                    self._dead_sessions[session] = output, payload
+                await _refuse(response, output, payload, self._conversation.their_id(request.id))
             case inputs.Accepted() if is_get:
                 self._has_streamed = True
                 await response.event(b": open")
@@ -191,24 +193,26 @@ class HttpStandIn:
                 await response.end()
             case inputs.Broken() | inputs.Lost():
                 pass
-            case inputs.Reply() | inputs.Unreadable() if said.request is not None:
-                await self._answer(response, said, self._conversation.render(said, payload) or b"")
+            case inputs.Reply() | inputs.Unreadable() if output.request is not None:
+                await self._answer(response, output, self._conversation.render(output, payload) or b"")
             case ServerLogged():
-                await response.event(b"data: " + logged(said))
+                await response.event(b"data: " + logged(output))
                 return True
-            case inputs.AttemptInput() if data := self._conversation.render(said, payload):
+            case inputs.AttemptInput() if data := self._conversation.render(output, payload):
                 await response.event(b"data: " + data)
                 return True
             case _:
                 return True
         return False
 
-    async def _answer(self, response: _Response, said: HookResult, data: bytes) -> None:
+    async def _answer(self, response: _Response, output: PeerOutput, data: bytes) -> None:
         if response.is_streaming:
             await response.event(b"data: " + data)
             await response.end()
             return
-        has_session = isinstance(said, inputs.Reply) and said.hello is not None and said.hello.session
+        has_session = (
+            isinstance(output, inputs.Reply) and output.handshake is not None and output.handshake.session
+        )
         await response.whole(200, data, mcp_session_id=secrets.token_hex(8) if has_session else "")
 
 
@@ -221,7 +225,7 @@ async def _refuse(
 
 
 def _is_local(headers: dict[str, str]) -> bool:
-    """A web page could otherwise read a recording's results."""
+    """Whether a request comes from this machine and no web page, which could read a recording's results."""
     try:
         names = [urlsplit(f"//{headers.get('host', '')}"), urlsplit(headers.get("origin", "//localhost"))]
         return all(name.hostname in _LOOPBACK for name in names)

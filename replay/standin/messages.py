@@ -1,4 +1,4 @@
-"""Between JSON-RPC and a played server: requests are heard, and recorded facts become messages again."""
+"""Translates a client's JSON-RPC requests for a played server, and recorded facts back into messages."""
 
 from itertools import zip_longest
 from typing import Any
@@ -41,9 +41,9 @@ def question_answered(message: Message) -> int | None:
 
 
 def questions_in(reply: inputs.Reply, payload: str | None) -> list[tuple[str, str | None]]:
-    """Of an `input_required` result: each one's method, and its message where the recording has that."""
-    asked = object_at(parse(payload), "result", "inputRequests").values()
-    messages = [msgspec.json.encode(question).decode() for question in asked]
+    """Return the method of each request in an `input_required` result, and its message if recorded."""
+    requested = object_at(parse(payload), "result", "inputRequests").values()
+    messages = [msgspec.json.encode(question).decode() for question in requested]
     return list(zip_longest(reply.needs or (), messages[: len(reply.needs or ())]))
 
 
@@ -60,7 +60,7 @@ def logged(event: ServerLogged) -> bytes:
 
 
 def refusal(rejected: inputs.Rejected, their_id: Any, payload: str | None) -> tuple[bytes, str]:
-    """The body, and the `WWW-Authenticate` header."""
+    """Return the body and the `WWW-Authenticate` header of a refusal."""
     error, challenge = rejected.error, rejected.challenge
     body = msgspec.json.encode(error_message(their_id, error)) if error else rejected.text.encode()
     if payload is not None:  # Whether it has an id at all decides how some clients take it.
@@ -77,7 +77,7 @@ def refusal(rejected: inputs.Rejected, their_id: Any, payload: str | None) -> tu
 
 
 class MessageTranslator:
-    """Keeps of each request what its answer must repeat."""
+    """Remembers the parts of each request that its response must repeat."""
 
     def __init__(self, pages: PageSource) -> None:
         self._pages = pages
@@ -100,24 +100,24 @@ class MessageTranslator:
     def their_id(self, number: int | None) -> Any:
         return self._heard[number][0].get("id") if number in self._heard else None
 
-    def render(self, said: inputs.AttemptInput, payload: str | None) -> bytes | None:
-        """None for what is no message."""
+    def render(self, output: inputs.AttemptInput, payload: str | None) -> bytes | None:
+        """Return an input as a JSON-RPC message, or None if it is not one."""
         message: Message
-        if isinstance(said, inputs.Reply):
-            message = (parse(payload) or self._reply(said)) | {"id": self.their_id(said.request)}
-        elif isinstance(said, inputs.Notified):
-            message = parse(payload) or {"method": said.method, "params": self._news(said)}
-        elif isinstance(said, inputs.Asked):
-            message = parse(payload) or {"method": said.method, "params": _QUESTIONS.get(said.method, {})}
-            message["id"] = f"{_ASKED}{said.question}"
-        elif isinstance(said, inputs.Withdrawn):
+        if isinstance(output, inputs.Reply):
+            message = (parse(payload) or self._reply(output)) | {"id": self.their_id(output.request)}
+        elif isinstance(output, inputs.Notified):
+            message = parse(payload) or {"method": output.method, "params": self._notification_params(output)}
+        elif isinstance(output, inputs.ServerRequested):
+            message = parse(payload) or {"method": output.method, "params": _QUESTIONS.get(output.method, {})}
+            message["id"] = f"{_ASKED}{output.question}"
+        elif isinstance(output, inputs.Withdrawn):
             message = {
                 "method": "notifications/cancelled",
-                "params": {"requestId": f"{_ASKED}{said.question}"},
+                "params": {"requestId": f"{_ASKED}{output.question}"},
             }
-        elif isinstance(said, inputs.Unreadable):
-            their_id = msgspec.json.encode(self.their_id(said.request))
-            return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (their_id, _unreadable(said.kind))
+        elif isinstance(output, inputs.Unreadable):
+            their_id = msgspec.json.encode(self.their_id(output.request))
+            return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (their_id, _unreadable(output.kind))
         else:
             return None
         return msgspec.json.encode({"jsonrpc": "2.0"} | message)
@@ -125,16 +125,20 @@ class MessageTranslator:
     def _reply(self, reply: inputs.Reply) -> Message:
         if reply.error is not None:
             return error_message(None, reply.error)
-        if reply.flaw or reply.request not in self._heard:
+        if reply.shape_error or reply.request not in self._heard:
             # A number is the wrong type for each member that is checked.
             return {"result": {reply.invalid_member: 1} if reply.invalid_member else PLACEHOLDER}
         request = self._heard[reply.request][1]
         if reply.needs is not None:
-            asked = {
+            requested = {
                 f"q{n}": {"method": m, "params": _QUESTIONS.get(m, {})} for n, m in enumerate(reply.needs)
             }
             return {
-                "result": {"resultType": "input_required", "inputRequests": asked, "requestState": "played"}
+                "result": {
+                    "resultType": "input_required",
+                    "inputRequests": requested,
+                    "requestState": "played",
+                }
             }
         result = self._result(reply, request)
         if request.revision in MODERN and request.method != "initialize":
@@ -145,8 +149,8 @@ class MessageTranslator:
 
     def _result(self, reply: inputs.Reply, request: Request) -> Message:
         text = {"type": "text", "text": PLACEHOLDER}
-        if reply.hello is not None:
-            return _greeting(reply.hello, request)
+        if reply.handshake is not None:
+            return _handshake_result(reply.handshake, request)
         if request.method in SHAPES:
             items = [_for_placeholders(item) for item in self._pages(reply.page)] if reply.page else []
             return {SHAPES[request.method][0]: items} | (
@@ -160,19 +164,19 @@ class MessageTranslator:
         }
         return results.get(request.method, {})
 
-    def _news(self, said: inputs.Notified) -> Message:
-        message, request = self._heard.get(said.request or 0, ({}, None))
+    def _notification_params(self, output: inputs.Notified) -> Message:
+        message, request = self._heard.get(output.request or 0, ({}, None))
         params = object_at(message, "params")
-        if said.method == "notifications/progress":
+        if output.method == "notifications/progress":
             return {"progressToken": object_at(params, "_meta").get("progressToken", "none"), "progress": 0}
-        if said.method == "notifications/cancelled":
+        if output.method == "notifications/cancelled":
             return {"requestId": message.get("id")}
-        news: Message = {"uri": said.uri} if said.uri else {}
+        members: Message = {"uri": output.uri} if output.uri else {}
         if request is not None and request.method == "subscriptions/listen":
-            news["_meta"] = {f"{META}subscriptionId": message.get("id")}
-            if said.method.endswith("/acknowledged"):
-                news["notifications"] = _granted(object_at(params, "notifications"), said.declined)
-        return news
+            members["_meta"] = {f"{META}subscriptionId": message.get("id")}
+            if output.method.endswith("/acknowledged"):
+                members["notifications"] = _granted(object_at(params, "notifications"), output.declined)
+        return members
 
 
 def _granted(wanted: Message, declined: tuple[str, ...]) -> Message:
@@ -183,7 +187,7 @@ def _granted(wanted: Message, declined: tuple[str, ...]) -> Message:
 
 
 def _for_placeholders(item: Item) -> object:
-    """A client refuses a result that does not fit its tool's `outputSchema`."""
+    """Remove a tool's `outputSchema`, since a client would refuse a placeholder that does not fit it."""
     definition = parse(bytes(item.definition)) or {}
     return definition if definition.pop("outputSchema", None) is not None else item.definition
 
@@ -197,20 +201,20 @@ def _unreadable(kind: inputs.UnreadableKind) -> bytes:
     )
 
 
-def _greeting(hello: inputs.Handshake, request: Request) -> Message:
+def _handshake_result(handshake: inputs.Handshake, request: Request) -> Message:
     capabilities: dict[str, Message] = {}
-    for flat in hello.capabilities:
+    for flat in handshake.capabilities:
         name, _, inner = flat.partition(".")
         capabilities.setdefault(name, {})
         if inner:
             capabilities[name][inner] = True if name in ("tools", "prompts", "resources") else {}
-    about = {"name": hello.name or "stand-in", "version": hello.version}
+    about = {"name": handshake.name or "stand-in", "version": handshake.version}
     result: Message = {"capabilities": capabilities} | (
-        {"instructions": hello.instructions} if hello.instructions else {}
+        {"instructions": handshake.instructions} if handshake.instructions else {}
     )
     if request.method == "server/discover":
-        return result | {"supportedVersions": hello.revisions, "_meta": {f"{META}serverInfo": about}}
-    return result | {"protocolVersion": next(iter(hello.revisions), LEGACY[0]), "serverInfo": about}
+        return result | {"supportedVersions": handshake.revisions, "_meta": {f"{META}serverInfo": about}}
+    return result | {"protocolVersion": next(iter(handshake.revisions), LEGACY[0]), "serverInfo": about}
 
 
 def _fits_a_header(character: str) -> bool:

@@ -1,4 +1,4 @@
-"""When a played server is away. An outage lasts as long as it is known to have, however often one tries."""
+"""The outages of a played server. Each lasts as long as it was recorded to, however often a client tries."""
 
 from collections import deque
 from itertools import groupby
@@ -9,12 +9,14 @@ _SLACK_MS = 1_000  # A client that tries at the recorded times may still be a li
 
 
 class Outages:
+    """Tracks which recorded outage, if any, is in progress."""
+
     def __init__(self, part: Part, speed: float, by_clock: bool) -> None:
-        """One begins when a client gets to its first try, and `by_clock` also at its recorded time."""
+        """An outage begins at a client's first try in it, and with `by_clock` also at its recorded time."""
         # Opening an HTTP transport touches no server, so it says nothing of an outage.
-        telling = [one for one in part.exchanges if one.cues and (one.is_down or one.key[0] != OPEN)]
-        outages = [list(run) for is_down, run in groupby(telling, lambda one: one.is_down) if is_down]
-        self.bygone: set[RecordedExchange] = set()  # Tries that the client need not make any more.
+        telling = [item for item in part.exchanges if item.cues and (item.is_down or item.key[0] != OPEN)]
+        outages = [list(run) for is_down, run in groupby(telling, lambda item: item.is_down) if is_down]
+        self.skipped: set[RecordedExchange] = set()  # Tries that the client need not make any more.
         self._outage_of = {exchange: outage for outage in outages for exchange in outage}
         self._scheduled = deque(outages if by_clock else ())
         self._began, self._speed = part.began, speed
@@ -28,7 +30,7 @@ class Outages:
             self._end()
 
     def instead_of(self, exchange: RecordedExchange | None, now: int) -> list[Cue] | None:
-        """What a request meets while the server is away, unless its own outcome is part of this outage."""
+        """Return the failure that a request gets during an outage, unless its own recorded outcome is one."""
         is_away = self._current and now < self._ends
         return self._current[-1].cues[:1] if is_away and exchange not in self._current else None
 
@@ -37,10 +39,10 @@ class Outages:
             self._begin(outage, now - round((exchange.at - outage[0].at) / self._speed))
 
     def _begin(self, outage: list[RecordedExchange], start: int) -> None:
-        if outage[0] not in self.bygone and outage is not self._current:
+        if outage[0] not in self.skipped and outage is not self._current:
             self._end()
             self._current, self._ends = outage, start + round((outage[-1].at - outage[0].at) / self._speed)
 
     def _end(self) -> None:
-        self.bygone.update(self._current)
+        self.skipped.update(self._current)
         self._current = []

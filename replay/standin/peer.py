@@ -1,4 +1,4 @@
-"""What a played server and its client share. The server speaks in the machine's own inputs."""
+"""The types that a played server and its client share. The server's output is the machine's own inputs."""
 
 import heapq
 import itertools
@@ -15,10 +15,12 @@ from mcpledger.events.specs import Wire
 STREAM, RESUME = "GET", "GET again"  # In place of a method: a new stream, and the rest of an earlier one.
 CALLS = ("tools/call", "prompts/get", "resources/read")
 
-HookResult = AttemptInput | ServerOutput
+PeerOutput = AttemptInput | ServerOutput
 
 
 class Request(NamedTuple):
+    """A client's request, as a played server sees it."""
+
     id: int
     method: str
     revision: str = ""
@@ -28,7 +30,7 @@ class Request(NamedTuple):
 
 
 class Agenda:
-    """Work to do at a later millisecond. Of two for the same one, the first planned comes first."""
+    """A queue of work for later milliseconds. Work for the same millisecond runs in the order planned."""
 
     def __init__(self) -> None:
         self.now = 0
@@ -58,18 +60,20 @@ class Line:
     """One connection to a played server."""
 
     def __init__(
-        self, attempt: int, wire: Wire, agenda: Agenda, hear: Callable[[HookResult, str | None], None]
+        self, attempt: int, wire: Wire, agenda: Agenda, hear: Callable[[PeerOutput, str | None], None]
     ):
         self.attempt, self.wire, self.agenda = attempt, wire, agenda
         self.is_open = True
         self._hear = hear
 
-    def tell(self, said: HookResult, delay_ms: int = 0, payload: str | None = None) -> None:
-        """`payload` is the message itself, where a recording has it."""
-        self.agenda.later(delay_ms, self._hear, said, payload)
+    def tell(self, output: PeerOutput, delay_ms: int = 0, payload: str | None = None) -> None:
+        """Send output to the client. `payload` is the message itself, if the recording has it."""
+        self.agenda.later(delay_ms, self._hear, output, payload)
 
 
 class Peer(Protocol):
+    """A played server."""
+
     def open(self, line: Line) -> None: ...
 
     def request(self, line: Line, request: Request) -> None: ...
@@ -77,7 +81,7 @@ class Peer(Protocol):
     def answered(self, line: Line, question: int) -> None:
         """The client has answered the server's question."""
 
-    def renew(self, asked: effects.Authorize) -> tuple[int, Authorized]:
-        """How a try at better credentials ends, and after how many milliseconds."""
+    def renew(self, request: effects.Authorize) -> tuple[int, Authorized]:
+        """Return how long a renewal of credentials takes in milliseconds, and its outcome."""
 
     def page(self, digest: str) -> Page: ...

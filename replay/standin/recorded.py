@@ -11,23 +11,29 @@ from mcpledger.events.kinds import traffic
 from mcpledger.events.pages import PageSource
 from mcpledger.events.specs import ServerSpec
 from mcpledger.replay.script.moves import Decided, Script
-from mcpledger.replay.standin.peer import CALLS, RESUME, STREAM, HookResult
+from mcpledger.replay.standin.peer import CALLS, RESUME, STREAM, PeerOutput
 
 OPEN = "open"  # In place of a method: the connection itself.
 ENDINGS = (inputs.Reply, inputs.Rejected, inputs.Broken, inputs.Unreadable)
 HANDSHAKE = ("server/discover", "initialize")
-_TELLING = (*CALLS, *HANDSHAKE, "tools/list")  # What every client sends.
+_COMMON_METHODS = (*CALLS, *HANDSHAKE, "tools/list")  # What every client sends.
 Key = tuple[str, str]  # A method, and the tool's name, the page's cursor or the stream that is resumed.
 
 
 class Cue(NamedTuple):
+    """One thing that the server did, and how long after the request."""
+
     delay_ms: int
-    said: HookResult  # `CallbackReturned` marks the point at which the server had the answer to its question.
+    output: (
+        PeerOutput  # `CallbackReturned` marks the point at which the server had the answer to its question.
+    )
     payload: str | None
 
 
 @dataclass(eq=False)
 class RecordedExchange:
+    """A recorded request, and all that the server did after it."""
+
     key: Key
     at: int
     attempt: int
@@ -41,21 +47,23 @@ class RecordedExchange:
 
     @property
     def ending(self) -> Cue | None:
-        return next((cue for cue in self.cues if isinstance(cue.said, ENDINGS)), None)
+        return next((cue for cue in self.cues if isinstance(cue.output, ENDINGS)), None)
 
     @property
     def is_down(self) -> bool:
-        """The server was not there to take it."""
-        said = self.cues[0].said if self.cues else None
+        """Whether the server was unreachable for this request."""
+        output = self.cues[0].output if self.cues else None
         return (
-            (isinstance(said, inputs.Broken) and not said.sent)
-            or (isinstance(said, inputs.Rejected) and said.status in (502, 503, 504))
-            or (isinstance(said, inputs.Lost) and self.key[0] == OPEN and said.exit_code is None)
+            (isinstance(output, inputs.Broken) and not output.sent)
+            or (isinstance(output, inputs.Rejected) and output.status in (502, 503, 504))
+            or (isinstance(output, inputs.Lost) and self.key[0] == OPEN and output.exit_code is None)
         )
 
 
 @dataclass
 class Part:
+    """Everything that one server did in a recording."""
+
     server: str
     spec: ServerSpec
     pages: PageSource
@@ -67,7 +75,7 @@ class Part:
 
 
 def part_of(script: Script, *, by_clock: bool = False) -> Part:
-    """What the server did unasked follows the last call before it, or `by_clock`, the opening."""
+    """Extract a server's part. Unrequested output follows the last call, or with `by_clock` the opening."""
     reader = _Reader(Part(script.server, ServerSpec(""), script.pages, script.caveats), by_clock)
     for _, step in script.play():
         reader.read(step)
@@ -75,6 +83,8 @@ def part_of(script: Script, *, by_clock: bool = False) -> Part:
 
 
 class _Reader:
+    """Groups a script's steps into exchanges."""
+
     def __init__(self, part: Part, by_clock: bool) -> None:
         self.part, self._by_clock = part, by_clock
         # By attempt and request; None for its opening.
@@ -82,54 +92,58 @@ class _Reader:
         self._on: dict[int, list[RecordedExchange]] = {}  # By attempt.
         self._names: dict[int, str] = {}
         self._questions: dict[tuple[int, int], RecordedExchange] = {}
-        self._asked_at = self._consulted_at = 0
+        self._asked_at = self._callback_at = 0
 
     def read(self, step: Decided) -> None:
-        given = step.input
-        if isinstance(given, inputs.Configure):
+        incoming = step.input
+        if isinstance(incoming, inputs.Configure):
             self.part.began = self.part.began if self.part.spec.transport else step.mono
-            self.part.spec = given.spec
-        elif isinstance(given, inputs.Call):
-            self._names[given.call] = given.name
-        elif isinstance(given, inputs.Authorized):
-            self.part.renewals.append((step.mono - self._asked_at, given))
-        elif isinstance(given, inputs.CallbackReturned):
-            self.part.answers.append((step.mono - self._consulted_at, given))
-        elif isinstance(given, inputs.Observed):
+            self.part.spec = incoming.spec
+        elif isinstance(incoming, inputs.Call):
+            self._names[incoming.call] = incoming.name
+        elif isinstance(incoming, inputs.Authorized):
+            self.part.renewals.append((step.mono - self._asked_at, incoming))
+        elif isinstance(incoming, inputs.CallbackReturned):
+            self.part.answers.append((step.mono - self._callback_at, incoming))
+        elif isinstance(incoming, inputs.Observed):
             for event in step.events:
                 if isinstance(event, traffic.ServerOutput) and self._on:
                     self._cue(self._anchor(max(self._on)), step, event)
-        elif isinstance(given, inputs.AttemptInput) and type(given) is not inputs.Begin:
-            self._heard(step, given)
+        elif isinstance(incoming, inputs.AttemptInput) and type(incoming) is not inputs.Begin:
+            self._heard(step, incoming)
         for effect in step.effects:
             self._did(step.mono, effect)
 
-    def _heard(self, step: Decided, given: inputs.AttemptInput) -> None:
-        if given.attempt not in self._on:
+    def _heard(self, step: Decided, incoming: inputs.AttemptInput) -> None:
+        if incoming.attempt not in self._on:
             return
-        number: Any = getattr(given, "request", None)
-        exchange = self._sent.get((given.attempt, number)) if number or type(given) is inputs.Opened else None
+        number: Any = getattr(incoming, "request", None)
+        exchange = (
+            self._sent.get((incoming.attempt, number)) if number or type(incoming) is inputs.Opened else None
+        )
         if exchange is None:
             # An id that was never ours must not become that of the request which it follows.
-            self._cue(self._anchor(given.attempt), step, replace(given, request=None) if number else given)
+            self._cue(
+                self._anchor(incoming.attempt), step, replace(incoming, request=None) if number else incoming
+            )
         else:
-            self._cue(exchange, step, given)
-            exchange.has_ended |= isinstance(given, ENDINGS)
+            self._cue(exchange, step, incoming)
+            exchange.has_ended |= isinstance(incoming, ENDINGS)
 
     def _anchor(self, attempt: int) -> RecordedExchange:
-        """What led to something unasked. Clients differ in what else they send, so a call is best."""
+        """Pick the exchange that unrequested output follows: if possible a call, which any client sends."""
         earlier = self._on[attempt]
-        unanswered = [one for one in earlier[-64:] if not one.has_ended and one.key[0] in _TELLING]
+        unanswered = [item for item in earlier[-64:] if not item.has_ended and item.key[0] in _COMMON_METHODS]
         if unanswered:
             return unanswered[-1]
         if self._by_clock:
             return earlier[0]
-        return next((one for one in reversed(earlier) if one.key[0] in (*CALLS, *HANDSHAKE)), earlier[0])
+        return next((item for item in reversed(earlier) if item.key[0] in (*CALLS, *HANDSHAKE)), earlier[0])
 
-    def _cue(self, exchange: RecordedExchange, step: Decided, said: HookResult) -> None:
-        exchange.cues.append(Cue(step.mono - exchange.at, said, step.payload))
-        if isinstance(said, inputs.Asked):
-            self._questions[said.attempt, said.question] = exchange
+    def _cue(self, exchange: RecordedExchange, step: Decided, output: PeerOutput) -> None:
+        exchange.cues.append(Cue(step.mono - exchange.at, output, step.payload))
+        if isinstance(output, inputs.ServerRequested):
+            self._questions[output.attempt, output.question] = exchange
 
     def _did(self, at: int, effect: effects.Effect) -> None:
         match effect:
@@ -151,7 +165,7 @@ class _Reader:
             case effects.Authorize():
                 self._asked_at = at
             case effects.RunCallback():
-                self._consulted_at = at
+                self._callback_at = at
 
     def _begin(self, exchange: RecordedExchange) -> None:
         self.part.exchanges.append(exchange)

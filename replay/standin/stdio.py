@@ -21,7 +21,7 @@ from mcpledger.replay.standin.messages import (
     parse,
     question_answered,
 )
-from mcpledger.replay.standin.peer import RESUME, HookResult, Line, Peer, Request
+from mcpledger.replay.standin.peer import RESUME, Line, Peer, PeerOutput, Request
 from mcpledger.replay.standin.transport import TrioAgenda
 
 _LINGER_S = 1  # For answers that are still due when the input ends.
@@ -30,6 +30,8 @@ _FATAL = ("SIGKILL", "SIGTERM", "SIGSEGV", "SIGABRT", "SIGBUS", "SIGHUP", "SIGIN
 
 
 class StdioStandIn:
+    """Writes a played server's output to stdout and stderr."""
+
     _line: Line
 
     def __init__(self, peer: Peer, for_terminal: Callable[[str], str]) -> None:
@@ -38,7 +40,7 @@ class StdioStandIn:
         self._stderr_tail = ""
 
     async def serve(self) -> NoReturn:
-        """Ends the process, as the recorded one ended."""
+        """Serve until the input ends or the recorded process did, and then exit in the same way."""
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python cannot shut down while a thread reads stdin.
         agenda = TrioAgenda()
         self._line = line = Line(1, "stdio", agenda, self._say)
@@ -59,11 +61,13 @@ class StdioStandIn:
                     await trio.sleep(0.01)
             _exit(0)
 
-    def _say(self, said: HookResult, payload: str | None) -> None:
-        match said:
+    def _say(self, output: PeerOutput, payload: str | None) -> None:
+        match output:
             case inputs.Lost(stderr=stderr, exit_code=exit_code):
-                unsaid = (text for text in stderr.splitlines(True) if text.strip() not in self._stderr_tail)
-                self._write(sys.stderr, "".join(unsaid) if self._stderr_tail else stderr)
+                unwritten = (
+                    text for text in stderr.splitlines(True) if text.strip() not in self._stderr_tail
+                )
+                self._write(sys.stderr, "".join(unwritten) if self._stderr_tail else stderr)
                 _exit(1 if exit_code is None else exit_code)
             case inputs.Broken(_, request, resumable=True):
                 self._peer.request(self._line, Request(request, RESUME))
@@ -79,9 +83,9 @@ class StdioStandIn:
             case Noise(text):
                 self._write(sys.stdout, text)
             case ServerLogged():
-                self._send(logged(said))
+                self._send(logged(output))
             case inputs.AttemptInput():
-                self._send(self._conversation.render(said, payload))
+                self._send(self._conversation.render(output, payload))
 
     def _send(self, message: bytes | None) -> None:
         if message:
@@ -94,7 +98,7 @@ class StdioStandIn:
 
 
 def _exit(status: int) -> NoReturn:
-    """At once, since a thread is still reading the input. A negative status is a signal."""
+    """Exit at once, since a thread is still reading the input. A negative status is a signal."""
     if status < 0 and -status in [getattr(signal, name, None) for name in _FATAL]:
         with suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)

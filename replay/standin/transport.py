@@ -12,13 +12,13 @@ from mcpledger.events import effects, inputs
 from mcpledger.events.kinds.traffic import Noise, ServerLogged, Stderr
 from mcpledger.events.specs import Wire
 from mcpledger.replay.standin.messages import MessageTranslator, logged, question_answered, refusal
-from mcpledger.replay.standin.peer import RESUME, STREAM, Agenda, HookResult, Line, Peer, Request
+from mcpledger.replay.standin.peer import RESUME, STREAM, Agenda, Line, Peer, PeerOutput, Request
 
 _SESSION = "played-session"
 
 
 class TrioAgenda(Agenda):
-    """Keeps to Trio's clock, which may be a virtual one."""
+    """An agenda that follows Trio's clock, which may be virtual."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,6 +43,8 @@ class TrioAgenda(Agenda):
 
 
 class PlayedCredentials(Credentials):
+    """Credentials whose renewals end as the played server says."""
+
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
 
@@ -53,6 +55,8 @@ class PlayedCredentials(Credentials):
 
 
 class PlayedTransport(Transport):
+    """Connects a real actor to a played server."""
+
     def __init__(self, wire: Wire, wiring: Wiring, peer: Peer, agenda: Agenda, number: int) -> None:
         super().__init__(wiring)
         self._peer = peer
@@ -82,11 +86,11 @@ class PlayedTransport(Transport):
         if self._line.wire == "http":
             self._abandoned.add(exchange)
 
-    def _hear(self, said: HookResult, payload: str | None) -> None:
-        sink, request = self.sink, getattr(said, "request", None)
+    def _hear(self, output: PeerOutput, payload: str | None) -> None:
+        sink, request = self.sink, getattr(output, "request", None)
         if not self._line.is_open or request in self._abandoned:
             return
-        match said:
+        match output:
             case inputs.Opened(route=route, token_ms=token_ms):
                 sink.token_ms = token_ms  # type: ignore[attr-defined]
                 sink.opened(route=route)  # Never the recorded pid, which is now some other process's.
@@ -97,12 +101,12 @@ class PlayedTransport(Transport):
                 sink.lost(cause, permanent=permanent, exit_code=exit_code)
                 self._line.is_open = False
             case inputs.Rejected(_, exchange, status):
-                sink.rejected(exchange, status, *refusal(said, exchange, payload))
+                sink.rejected(exchange, status, *refusal(output, exchange, payload))
             case inputs.Accepted(_, exchange) if self._line.wire in ("http", "sse"):
                 sink.accepted(exchange)
             case inputs.Broken(_, exchange, cause):
                 how = ("sent", "permanent", "resumable", "retry_ms", "messages", "clean")
-                sink.broken(exchange, cause, **{name: getattr(said, name) for name in how})
+                sink.broken(exchange, cause, **{name: getattr(output, name) for name in how})
             case inputs.Unreadable(_, exchange, kind=kind) if exchange is None or kind == "too-large":
                 sink.oversize(b"", b"", exchange)
             case Stderr(text):
@@ -111,9 +115,9 @@ class PlayedTransport(Transport):
             case Noise(text):
                 sink.message(text.rstrip("\n").encode())
             case ServerLogged():
-                sink.message(logged(said))
+                sink.message(logged(output))
             case inputs.AttemptInput():
-                if isinstance(said, inputs.Reply) and said.hello and said.hello.session:
+                if isinstance(output, inputs.Reply) and output.handshake and output.handshake.session:
                     sink.session_began(_SESSION)
-                if data := self._conversation.render(said, payload):
+                if data := self._conversation.render(output, payload):
                     sink.message(data, request if self._line.wire == "http" else None)

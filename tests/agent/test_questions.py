@@ -100,6 +100,8 @@ async def test_a_request_that_needs_a_visit_is_sent_once_more(consents, refusals
     async with hosted(server, elicit=lambda _request: consents) as host:
         assert (await host.toolbox().call("mcp__s__t")).is_error == (sent <= refusals)
     assert len(server.params_of("tools/call")) == sent
+    assert len(events(host, "call-started")) == 1
+    assert [ended.code for ended in events(host, "call-ended")] == [-32042 if sent <= refusals else None]
 
 
 async def test_sampling_is_offered_only_with_a_callback(asker):

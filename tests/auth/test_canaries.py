@@ -85,7 +85,7 @@ async def test_fault_45_no_secret_reaches_a_log_a_bundle_a_message_or_a_repr(
             # Each echo did arrive, and was caught.
             assert [one.reason for one in host.status().values() if "[secret:" not in one.reason] == []
             credentials = [
-                actor.performer.credentials for actor in host.components.runtime.supervisor.actors.values()
+                actor.runner.credentials for actor in host.components.runtime.supervisor.actors.values()
             ]
             seen += [
                 host,

@@ -20,9 +20,9 @@ class Bench:
         self.now = 0
         self.timer = None
 
-    def give(self, given):
+    def give(self, incoming):
         """One step, as the actor takes it."""
-        events, decided = machine.step(self.machine, given, EPOCH_MS + self.now, self.now)
+        events, decided = machine.step(self.machine, incoming, EPOCH_MS + self.now, self.now)
         self.timer = next((effect.at for effect in decided if isinstance(effect, effects.Wake)), self.timer)
         return events, decided
 
@@ -47,9 +47,9 @@ class Bench:
     def error(self, request, code, message=""):
         return self.reply(request, error=inputs.RpcError(code, message))
 
-    def hello(self, request, revision, *capabilities, session=False):
+    def handshake(self, request, revision, *capabilities, session=False):
         return self.reply(
-            request, hello=inputs.Handshake((revision,), capabilities, session=BODY if session else None)
+            request, handshake=inputs.Handshake((revision,), capabilities, session=BODY if session else None)
         )
 
     def tools(self, request, *names, description="", **facts):
@@ -63,13 +63,13 @@ class Bench:
     def status(self, request, status, text="", attempt=None):
         return inputs.Rejected(attempt or self.machine.attempt, request, status, text)
 
-    def after(self, delay_ms, given):
+    def after(self, delay_ms, incoming):
         self.now += delay_ms
-        return given
+        return incoming
 
-    def limited(self, given, **limits):
+    def limited(self, incoming, **limits):
         self.machine.limits = Limits(**limits)
-        return given
+        return incoming
 
     def tick(self):
         """Let time pass until the timer fires."""

@@ -26,11 +26,11 @@ class Connection(RuleBasedStateMachine):
         self.give(self.bench.configure(**self.entry))
         self.behave()
 
-    def give(self, given):
+    def give(self, incoming):
         bench = self.bench
         twin = machine.restore(machine.checkpoint(bench.machine), bench.machine.limits, bench.machine.pages)
-        events, decided = bench.give(given)
-        assert machine.step(twin, given, EPOCH_MS + bench.now, bench.now) == (events, decided)
+        events, decided = bench.give(incoming)
+        assert machine.step(twin, incoming, EPOCH_MS + bench.now, bench.now) == (events, decided)
         assert not any(isinstance(event, lifecycle.Faulted) for event in events), events
         self.view.apply(EPOCH_MS + bench.now, "s", events)
         self.ends.update(event.call for event in events if isinstance(event, traffic.CallEnded))
@@ -57,7 +57,9 @@ class Connection(RuleBasedStateMachine):
         if owed.method == ("server/discover" if self.is_modern else "initialize"):
             session = None if self.is_modern or self.entry["transport"] == "stdio" else bench.reply(0).body
             return bench.reply(
-                owed.request, attempt, hello=inputs.Handshake((owed.revision,), ("tools",), session=session)
+                owed.request,
+                attempt,
+                handshake=inputs.Handshake((owed.revision,), ("tools",), session=session),
             )
         is_known = owed.method in ("tools/call", "ping")
         return bench.reply(owed.request, attempt, error=None if is_known else inputs.RpcError(-32601))
@@ -101,9 +103,9 @@ class Connection(RuleBasedStateMachine):
     def lose(self, back):
         self.give(inputs.Lost(self.bench.machine.attempt - back, "gone"))
 
-    @rule(given=st.sampled_from([inputs.Reconnect(), inputs.Start(), inputs.Refresh()]))
-    def command(self, given):
-        self.give(given)
+    @rule(incoming=st.sampled_from([inputs.Reconnect(), inputs.Start(), inputs.Refresh()]))
+    def command(self, incoming):
+        self.give(incoming)
 
     @rule(
         blocked=st.sampled_from([None, None, "disabled", "policy-rejected"]), identity=st.sampled_from("ab")
@@ -133,8 +135,11 @@ class Connection(RuleBasedStateMachine):
 
     @invariant()
     def the_view_agrees_with_the_machine(self):
-        standing = self.view.servers["s"]
-        assert (standing.state, standing.known) == (self.bench.machine.state, self.bench.machine.known)
+        server_state = self.view.servers["s"]
+        assert (server_state.state, server_state.known) == (
+            self.bench.machine.state,
+            self.bench.machine.known,
+        )
 
     def teardown(self):
         self.give(inputs.Stop())

@@ -51,7 +51,7 @@ def stored_fields():
                 if field.default is msgspec.NODEFAULT
                 else f" = {msgspec.json.encode(field.default).decode()}"
             )
-            yield f"{label}.{field.name}{default}"
+            yield f"{label}.{field.encode_name}{default}"
             for inner in _structs_in(field.type):
                 if inner.cls not in seen and inner.tag is None and inner.cls is not Limits:
                     seen.add(inner.cls)

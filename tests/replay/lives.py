@@ -14,7 +14,7 @@ from mcpledger.events.kinds import runs
 from mcpledger.events.records import Record, encode
 from mcpledger.replay.bundle import Bundle, save_bundle
 from mcpledger.replay.script.moves import rows_of
-from mcpledger.replay.simulation.world import SERVER, TROUBLES, World
+from mcpledger.replay.simulation.world import SERVER, TURNS, World
 from mcpledger.store.base import Row
 from mcpledger.store.views import RunView
 from mcpledger.testing import Recording
@@ -73,7 +73,7 @@ def told(recording, *types):
 
 def host_life(seed):
     """A simulated whole host: two servers, segments and gaps."""
-    log = live_as_host(seed, range(TROUBLES)).evidence()
+    log = live_as_host(seed, range(TURNS)).evidence()
     save_bundle(Path("host.jsonl"), log.rows(), log.page)
     return Recording("host.jsonl")
 

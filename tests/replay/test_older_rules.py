@@ -24,7 +24,7 @@ def test_what_rules_1_decided_differently_still_replays():
     give(bench.configure("http"))
     give(bench.begin())
     give(bench.opened())
-    give(bench.hello(1, "2026-07-28", "tools"))
+    give(bench.handshake(1, "2026-07-28", "tools"))
     give(bench.tools(2, "write"))
     give(bench.call(1, timeout_ms=5))
     assert give(bench.call(2))[1][0].method == "tools/call", "the queue was in the transport"

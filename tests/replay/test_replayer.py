@@ -78,6 +78,7 @@ def test_steps_and_views_as_they_were(bundle):
     recording = bundle("../bundles/crash.jsonl")
     lost = next(step for step in recording.steps("db") if step.type == "lost")
     assert (lost.data["exit_code"], lost.state, lost.diverged) == (3, "failed", False)
+    assert {"hello", "flaw"} < next(step for step in recording.steps() if step.type == "reply").data.keys()
     assert [event.type for event in lost.events] == ["call-ended", "failed"]
     assert list(recording.steps(until=lost.seq))[-1].seq == lost.seq
     assert recording.status(at=lost.seq - 1)["db"].state == "connected"

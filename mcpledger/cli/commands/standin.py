@@ -68,12 +68,12 @@ def stand_in(
         raise ConfigError(f"{output.one_line(name)} {problem}")
     every_cue = [cue for exchange in part.exchanges for cue in exchange.cues]
     for cue in every_cue:
-        if isinstance(cue.said, inputs.Reply) and cue.said.page:
-            part.pages(cue.said.page)  # A missing listing is refused now, not in a client's session.
+        if isinstance(cue.output, inputs.Reply) and cue.output.page:
+            part.pages(cue.output.page)  # A missing listing is refused now, not in a client's session.
     if cues:
         _print_cues(part, attempt)
         return
-    if any(isinstance(cue.said, inputs.Rejected) and cue.said.status == 401 for cue in every_cue):
+    if any(isinstance(cue.output, inputs.Rejected) and cue.output.status == 401 for cue in every_cue):
         output.warn("the recorded 401s are played, but no authorization server, so nobody can sign in")
     player, wire = Player(part, speed=speed, attempt=attempt), WIRES.get(part.spec.transport)
     try:
@@ -102,7 +102,7 @@ def _print_cues(part: "Part", attempt: int) -> None:
         (
             str(exchange.attempt),
             " ".join(exchange.key[:1] if exchange.key[0] == RESUME else exchange.key),
-            "; ".join(f"{told(cue.said)} (+{cue.delay_ms} ms)" for cue in exchange.cues) or "silence",
+            "; ".join(f"{told(cue.output)} (+{cue.delay_ms} ms)" for cue in exchange.cues) or "silence",
         )
         for exchange in part.exchanges
         if exchange.attempt >= attempt and not exchange.key[0].startswith("notifications/")
