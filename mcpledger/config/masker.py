@@ -56,7 +56,7 @@ _SECRET_IN_URL = re.compile(
     r"(?<=://)[^/?#\s:]*+:([^/?#\s]+)(?=@)"  # A password.
     r"|(?<=://)([^/?#\s:@]{16,})(?=:?@)"  # A token in place of the user.
     rf"|(?<=[?&#;])[\w.-]*(?:{_CREDENTIAL_FLAG_END}|sig|signature)=([^&#;\s]+)"
-    r"|(?<=[/?=])(?=[\w=~-]*\d)(?=[\w=~-]*[A-Za-z])([\w=~-]{20,})(?=[/?#&]|$)",  # A token as a segment.
+    r"|(?<=[/?=])(?=[\w~-]*\d)(?=[\w~-]*[A-Za-z])([\w~-]{20,}+=*+)(?=[/?#&]|$)",  # A token as a segment.
     re.I,
 )
 _QUERY_VALUE = re.compile(r"(?<=[?&#])[^=&#?\s]++=([^&#\s]+)")

@@ -215,6 +215,11 @@ def test_an_entry_can_ask_for_the_project_as_a_root_or_refuse_all_roots(machine)
     ]
 
 
+def test_the_longest_url_is_masked_in_linear_time(machine):
+    """An untrusted project's entry is masked before anyone approves it. Quadratic time would be minutes."""
+    assert machine.one({"url": f"{URL}?{'a=' * 60_000}"}).blocked is None
+
+
 def test_ordinary_arguments_stay_readable(machine):
     args = (
         *(
