@@ -285,6 +285,7 @@ class Edge:
         return self._page(reply, method, result) if method in listings.SHAPES else reply()
 
     def _page(self, reply: Callable[..., inputs.Reply], method: str, result: dict[str, Any]) -> inputs.Reply:
+        self._output.flush()  # What a server prints while it starts is logged before it counts as connected.
         key = listings.SHAPES[method][0]
         entries, cursor, handle = result.get(key) or [], result.get("nextCursor"), None
         if not isinstance(entries, list):

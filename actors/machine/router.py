@@ -91,7 +91,9 @@ def notified(m: Machine, link: Link, notification: Notified) -> None:
         else:
             requests.restart_silence(m, m.calls[request.call])
     elif link is not m.link:
-        return
+        # A call that is still running on a draining link may change what the current one has cached.
+        if topic == "resources" and m.link is not None and m.rules > 1:
+            read_cache.invalidate(m, m.link, notification.uri or None)
     elif action == "list_changed":
         discovery.changed(m, link, topic)
         if topic == "resources":
