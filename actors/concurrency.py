@@ -1,4 +1,4 @@
-"""Work that runs side by side in a caller's own task."""
+"""Runs a function on several items concurrently."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
@@ -10,18 +10,18 @@ Result = TypeVar("Result")
 
 
 async def together(work: Callable[[Item], Awaitable[Result]], items: Sequence[Item]) -> list[Result]:
-    """The results are in the order of the items. Ctrl-C reaches the caller as itself, in no group."""
+    """Return the results in the items' order. Ctrl-C is raised bare, not in an exception group."""
     results: dict[int, Result] = {}
 
-    async def run(at: int) -> None:
-        results[at] = await work(items[at])
+    async def run(index: int) -> None:
+        results[index] = await work(items[index])
 
     try:
         async with trio.open_nursery() as nursery:
-            for at in range(len(items)):
-                nursery.start_soon(run, at)
+            for index in range(len(items)):
+                nursery.start_soon(run, index)
     except BaseExceptionGroup as group:
         if group.subgroup(KeyboardInterrupt):
             raise KeyboardInterrupt from None
         raise
-    return [results[at] for at in range(len(items))]
+    return [results[index] for index in range(len(items))]

@@ -43,7 +43,7 @@ class Connection:
     def close(self, effect: effects.Close) -> None:
         if self.transport is not None:
             self.transport.flush()
-            self.transport.says_farewell = effect.ends_session
+            self.transport.ends_session = effect.ends_session
         self.scope.cancel()
 
     def write(self, effect: WireEffect, payload: Any) -> None:

@@ -1,4 +1,4 @@
-"""All that differs between Linux, macOS and Windows. `make lint` type-checks it for each.
+"""Everything that differs between Linux, macOS and Windows. `make lint` type-checks it for each.
 
 Locks and the usual folders are left to filelock and platformdirs.
 """
@@ -16,10 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import trio
-
 if TYPE_CHECKING:
-    import psutil  # It takes 20 ms to load, which a host with no process of its own is spared.
+    import psutil  # Imported when first needed, because it takes 20 ms to load.
 
 if sys.platform == "win32":
     MANAGED_FOLDER = Path(r"C:\Program Files\ClaudeCode")
@@ -46,7 +44,7 @@ _WATCHDOG_PIPES = weakref.WeakSet[Any]()
 
 
 def variable(environment: Mapping[str, str], name: str) -> str | None:
-    """Windows ignores the case of a name, and `os.environ` has all of them in capitals there."""
+    """Look up an environment variable. Windows ignores case, and `os.environ` has capitals there."""
     if sys.platform == "win32":
         return environment.get(name, environment.get(name.upper()))
     else:
@@ -54,17 +52,23 @@ def variable(environment: Mapping[str, str], name: str) -> str | None:
 
 
 def keep_owner(path: str, old: os.stat_result) -> None:
-    """Matters under sudo."""
+    """Give a rewritten file its former owner, which matters under sudo."""
     if sys.platform != "win32":
         with suppress(PermissionError):
             os.chown(path, old.st_uid, old.st_gid)
 
 
 def which(command: str, search_path: str) -> str | None:
-    """On Windows it finds `npx.cmd` for `npx`, and not in the current folder, which may be a stranger's."""
+    """Find a program. On Windows, find `npx.cmd` for `npx`, and skip the untrusted current folder."""
     if sys.platform == "win32":
-        endings = [one.lower() for one in os.environ.get("PATHEXT", ".com;.exe;.bat;.cmd").split(";") if one]
-        names = [command] if command.lower().endswith(tuple(endings)) else [command + one for one in endings]
+        endings = [
+            ending.lower() for ending in os.environ.get("PATHEXT", ".com;.exe;.bat;.cmd").split(";") if ending
+        ]
+        names = (
+            [command]
+            if command.lower().endswith(tuple(endings))
+            else [command + ending for ending in endings]
+        )
         folders = [""] if os.path.dirname(command) else filter(None, search_path.split(";"))
         files = (os.path.join(folder.strip('"'), name) for folder in folders for name in names)
         return next(filter(os.path.isfile, files), None)
@@ -73,7 +77,7 @@ def which(command: str, search_path: str) -> str | None:
 
 
 def own_group() -> dict[str, Any]:
-    """Options for `Popen`. In a group of its own, a server does not get the terminal's Ctrl-C either."""
+    """Return `Popen` options for a new process group, which the terminal's Ctrl-C does not reach."""
     if sys.platform == "win32":
         return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     else:
@@ -81,7 +85,7 @@ def own_group() -> dict[str, Any]:
 
 
 def write_at_once(pipe: Any, data: bytes) -> int:
-    """As much as a Trio pipe takes without waiting. It saves a task switch on every call."""
+    """Write as much as a Trio pipe takes without waiting, so last messages leave before a close."""
     if sys.platform == "win32":
         return 0
     else:
@@ -89,26 +93,6 @@ def write_at_once(pipe: Any, data: bytes) -> int:
             return os.write(pipe.fileno(), data)
         except OSError:
             return 0
-
-
-async def read_some(pipe: Any, size: int) -> bytes:
-    """As `receive_some`, less its first read, which seldom finds anything and costs a task switch."""
-    if sys.platform == "win32":
-        return bytes(await pipe.receive_some(size))
-    else:
-        while True:
-            await trio.lowlevel.wait_readable(pipe)
-            with suppress(BlockingIOError):
-                return os.read(pipe.fileno(), size)
-
-
-def widen(pipe: Any, size: int) -> None:
-    """Linux can make a pipe larger, so that a large message takes fewer turns of both processes."""
-    if sys.platform == "linux":
-        import fcntl
-
-        with suppress(OSError):
-            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, size)
 
 
 class Watchdog:
@@ -153,7 +137,7 @@ if sys.platform != "win32":
 
 
 class Tree:
-    """A server's process and all that it started, even after the process itself has gone."""
+    """A server's process and its descendants, even after the process itself has gone."""
 
     def __init__(self, leader: int) -> None:
         self._leader = leader

@@ -1,4 +1,4 @@
-"""Finding a program, and telling what has become of its processes."""
+"""Finds programs, and checks whether their processes still run."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ _START_SLACK_S = 2  # Start times count from the boot time, which is whole secon
 
 
 def find_program(command: str, env: Mapping[str, str], cwd: str | None) -> str | None:
-    """Searches the child's PATH, not ours."""
+    """Find a program on the child's PATH, not on ours."""
     located = os.path.join(cwd or "", command) if os.path.dirname(command) else command
     found = which(located, search_path(env))
     return found and os.path.abspath(found)
@@ -39,7 +39,7 @@ def describe_exit(code: int) -> str:
 
 
 def is_running_since(pid: int, time: float) -> bool:
-    """Whether the process that has this pid now had it then."""
+    """Return whether the process with this pid was already running at that time."""
     import psutil
 
     try:
@@ -50,11 +50,11 @@ def is_running_since(pid: int, time: float) -> bool:
 
 
 def survivors(leader: int, started: float, last_seen: float) -> list[int]:
-    """The pids that are left of a tree which nobody has watched since `last_seen`.
+    """Return the pids left in a process group that nobody has watched since `last_seen`.
 
-    Pids are used again, so the tree must prove that it is the same. Its leader does that by its start time.
-    Without a leader, one member must have started while the tree was watched: no number of a group with
-    members is ever given out. A tree that holds this very process is not offered for ending.
+    Pids are reused, so the group counts only if its leader has the recorded start time. If the leader has
+    gone, a member must have started while the group was watched, since a group's id is not reused while it
+    has members. A group that contains this process never counts.
     """
     if leader <= 1 or not started:
         return []

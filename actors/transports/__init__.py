@@ -8,7 +8,7 @@ from mcpledger.events.specs import Wire
 
 
 def make_transport(wire: Wire, wiring: Wiring) -> Transport:
-    """An `sdk` entry's transport is not made here: it belongs to the host's bridge."""
+    """Make the transport for an entry. That of an `sdk` entry is made by the host's bridge instead."""
     if wire == "stdio":
         from mcpledger.actors.transports.stdio import StdioTransport
 

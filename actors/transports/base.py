@@ -1,4 +1,4 @@
-"""The interface of all transports. They move bytes and report what happened; they never retry or judge."""
+"""The interface of all transports. They move bytes and report what happened, and never retry."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -14,9 +14,11 @@ from mcpledger.events.specs import ServerSpec, Wire
 
 
 class Outgoing(NamedTuple):
+    """A message to send to a server."""
+
     body: bytes  # One JSON-RPC message, with no newline in it.
     headers: Mapping[str, str]
-    exchange: int | None = None  # What to report its fate under. Without one, nobody asks.
+    exchange: int | None = None  # The id under which its outcome is reported, if anybody waits for that.
     expects_reply: bool = False
     opens_session: bool = False
     context: Context | None = None  # The caller's context variables, if this message is a call.
@@ -31,14 +33,14 @@ class Unusable(Exception):
 
 
 class Sink(Protocol):
-    """Where a transport reports. An `exchange` is the id of the request whose HTTP answer this is."""
+    """Receives a transport's reports. An `exchange` is the id of the request whose HTTP answer this is."""
 
     def opened(self, *, pid: int = 0, started: float = 0.0, route: str = "") -> None: ...
 
     def lost(self, cause: str, *, permanent: bool = False, exit_code: int | None = None) -> None: ...
 
     def message(self, data: bytes, exchange: int | None = None) -> bool:
-        """Returns whether it was the exchange's answer."""
+        """Take a message, and return whether it answers the exchange."""
 
     def oversize(self, head: bytes, tail: bytes, exchange: int | None = None) -> None: ...
 
@@ -66,14 +68,14 @@ class Sink(Protocol):
     def process_ended(self, pid: int, step: Literal["exit", "stdin", "term", "kill"]) -> None: ...
 
     async def room(self) -> None:
-        """Wait here between reads: this is the backpressure."""
+        """Apply backpressure. A transport awaits this between reads."""
 
 
 class Credentials:
-    """What proves who the host is, beside the entry's own headers. This base has none to offer."""
+    """Supplies authentication headers beside the entry's own. This base class has none."""
 
     async def prepare(self) -> int | None:
-        """Before each attempt. Returns for how many milliseconds they hold, if known; raises `Unusable`."""
+        """Load the credentials for an attempt. Return their lifetime in ms, if known. Raises `Unusable`."""
         return None
 
     def headers(self) -> Mapping[str, str]:
@@ -85,6 +87,8 @@ class Credentials:
 
 @dataclass(frozen=True)
 class Wiring:
+    """Everything that a transport needs for one connection."""
+
     server: str
     spec: ServerSpec
     endpoint: Endpoint
@@ -94,7 +98,9 @@ class Wiring:
 
 
 class Transport(ABC):
-    says_farewell = False  # Set before `run` is cancelled, if the session is to be ended too.
+    """One connection to a server."""
+
+    ends_session = False  # Set before `run` is cancelled, if the session is to be ended too.
 
     def __init__(self, wiring: Wiring) -> None:
         self.wiring, self.sink, self.limits = wiring, wiring.sink, wiring.limits
@@ -105,16 +111,16 @@ class Transport(ABC):
 
     @abstractmethod
     def send(self, outgoing: Outgoing) -> None:
-        """Never waits."""
+        """Queue a message without waiting."""
 
     def flush(self) -> None:  # noqa: B027
-        """The actor has no more to send for now."""
+        """Write what is queued, since the actor has no more to send for now."""
 
     def listen(self, exchange: int, headers: Mapping[str, str], resume: bool) -> None:  # noqa: B027
-        """GET a stream. Only Streamable HTTP is asked to."""
+        """Open an event stream with GET. Only Streamable HTTP does this."""
 
     def abandon(self, exchange: int) -> None:  # noqa: B027
-        """Nobody waits for this exchange any more."""
+        """Stop waiting for an exchange's answer."""
 
 
 TransportFactory = Callable[[Wire, Wiring], Transport]

@@ -12,21 +12,21 @@ from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiri
 from mcpledger.actors.transports.channel import deliver, name_failure
 
 
-class Switchboard:
-    """What the servers of one control channel share."""
+class ControlChannel:
+    """Routes the messages of one control channel to and from its servers."""
 
     def __init__(self, write: Callable[[dict[str, Any]], None], prefix: str) -> None:
         self.write = write
         self.request_ids = (f"{prefix}{number}" for number in itertools.count(1))
         self.transports: list[BridgedTransport] = []
-        self.ending = ""  # Why the channel is of no more use.
+        self.ending = ""  # Why the channel closed, once it has.
 
     def answered(self, response: dict[str, Any]) -> None:
         for transport in self.transports:
             transport.answered(response)
 
     def pushed(self, name: str, message: object) -> bool:
-        """A server's own request or notification. Returns whether anybody is connected to that server."""
+        """Deliver a server's own request or notification. Return whether that server is connected."""
         named = [transport for transport in self.transports if transport.name == name]
         for transport in named:
             transport.take(message)
@@ -39,37 +39,39 @@ class Switchboard:
 
 
 class BridgedTransport(Transport):
-    def __init__(self, wiring: Wiring, switchboard: Switchboard) -> None:
+    """Connects to one server over a control channel."""
+
+    def __init__(self, wiring: Wiring, channel: ControlChannel) -> None:
         super().__init__(wiring)
         self.name = wiring.endpoint.peer_name
-        self._switchboard = switchboard
+        self._channel = channel
         self._exchanges: dict[str, int] = {}  # By control request.
 
     async def run(self) -> None:
-        if self._switchboard.ending:
-            raise Unusable(self._switchboard.ending, permanent=True)
-        self._switchboard.transports.append(self)
+        if self._channel.ending:
+            raise Unusable(self._channel.ending, permanent=True)
+        self._channel.transports.append(self)
         try:
             self.sink.opened()
             await trio.sleep_forever()
         finally:
-            self._switchboard.transports.remove(self)
+            self._channel.transports.remove(self)
             for request_id in list(self._exchanges):
                 self._cancel(request_id)
 
     def send(self, outgoing: Outgoing) -> None:
-        request_id, message = next(self._switchboard.request_ids), decode_exactly(outgoing.body)
+        request_id, message = next(self._channel.request_ids), decode_exactly(outgoing.body)
         if outgoing.expects_reply and outgoing.exchange is not None:
             self._exchanges[request_id] = outgoing.exchange
         request = {"subtype": "mcp_message", "server_name": self.name, "message": message}
-        self._switchboard.write({"type": "control_request", "request_id": request_id, "request": request})
+        self._channel.write({"type": "control_request", "request_id": request_id, "request": request})
 
     def abandon(self, exchange: int) -> None:
         for request_id in [key for key, number in self._exchanges.items() if number == exchange]:
             self._cancel(request_id)
 
     def answered(self, response: dict[str, Any]) -> None:
-        """Acknowledgements, and answers that nobody waits for, have no exchange."""
+        """Deliver a control response, unless it is a mere acknowledgement or nobody waits for it."""
         exchange = self._exchanges.pop(response["request_id"], None)
         if exchange is None:
             return
@@ -88,4 +90,4 @@ class BridgedTransport(Transport):
 
     def _cancel(self, request_id: str) -> None:
         del self._exchanges[request_id]
-        self._switchboard.write({"type": "control_cancel_request", "request_id": request_id})
+        self._channel.write({"type": "control_cancel_request", "request_id": request_id})

@@ -34,47 +34,49 @@ Connect = Callable[[], AbstractAsyncContextManager[MessageChannel]]
 
 
 class ChannelTransport(Transport):
+    """Connects through a `MessageChannel`, whose methods run on the embedder's loop."""
+
     def __init__(self, wiring: Wiring, connect: Connect) -> None:
         super().__init__(wiring)
-        self._connect, self._callers = connect, callers_loop()
+        self._connect, self._callers_loop = connect, callers_loop()
         self._queue, self._unsent = trio.open_memory_channel[Outgoing](math.inf)
-        self._carrying = trio.CancelScope()
+        self._relay_scope = trio.CancelScope()
         self._is_open = False
 
     async def run(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         # The channel's own clean-up may have to wait for something, so it gets time before it is cancelled.
-        holding = trio.CancelScope(shield=True)
+        open_scope = trio.CancelScope(shield=True)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._hold, holding)
+            nursery.start_soon(self._keep_open, open_scope)
             try:
                 await trio.sleep_forever()
             finally:
                 self._queue.close()
-                self._carrying.relative_deadline = _LAST_MESSAGES_S
+                self._relay_scope.relative_deadline = _LAST_MESSAGES_S
                 grace_s = _LAST_MESSAGES_S + self.limits.stop_grace_ms / 1000
-                holding.relative_deadline = grace_s if self._is_open else 0
+                open_scope.relative_deadline = grace_s if self._is_open else 0
 
     def send(self, outgoing: Outgoing) -> None:
         self._queue.send_nowait(outgoing)
 
-    async def _hold(self, scope: trio.CancelScope) -> None:
+    async def _keep_open(self, scope: trio.CancelScope) -> None:
         async def use_channel() -> None:
             async with self._connect() as channel:
-                await self._callers.run_on_host(self._carry, channel)
+                await self._callers_loop.run_on_host(self._relay, channel)
 
         with scope:
             try:
-                await self._callers.run(use_channel)
-                if not self._carrying.cancel_called:
+                await self._callers_loop.run(use_channel)
+                if not self._relay_scope.cancel_called:
                     self.sink.lost(_CLOSED)  # A cancel scope of the channel's own has ended the block.
             except BaseException as error:
                 self._report(error, "it failed" if self._is_open else "it could not be opened")
 
-    async def _carry(self, channel: MessageChannel) -> None:
+    async def _relay(self, channel: MessageChannel) -> None:
         self._is_open = True
         self.sink.opened()
-        with self._carrying:
+        with self._relay_scope:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._read, channel)
                 nursery.start_soon(self._write, channel)
@@ -84,14 +86,14 @@ class ChannelTransport(Transport):
         try:
             async for outgoing in self._unsent:
                 await enter_context(own_context if outgoing.context is None else outgoing.context)
-                await self._callers.run(channel.send, decode_exactly(outgoing.body))
+                await self._callers_loop.run(channel.send, decode_exactly(outgoing.body))
         except BaseException as error:
             self._report(error, "a message could not be sent")
-        self._carrying.cancel()
+        self._relay_scope.cancel()
 
     async def _read(self, channel: MessageChannel) -> None:
         try:
-            while (message := await self._callers.run(channel.receive)) is not None:
+            while (message := await self._callers_loop.run(channel.receive)) is not None:
                 deliver(self.sink, message, self.limits.message_bytes_max)
                 await self.sink.room()
                 await trio.lowlevel.checkpoint()  # A channel that always has a message need not yield.
@@ -99,17 +101,17 @@ class ChannelTransport(Transport):
         except BaseException as error:
             self._report(error, "it failed")
 
-    def _report(self, error: BaseException, what: str) -> None:
-        """Code that is not ours ran here. Even its `sys.exit` ends this one connection and no more."""
-        passing, failure = BaseExceptionGroup("", [error]).split((trio.Cancelled, KeyboardInterrupt))
+    def _report(self, error: BaseException, prefix: str) -> None:
+        """Report a failure of the embedder's code. Even `sys.exit` there ends only this connection."""
+        cancellation, failure = BaseExceptionGroup("", [error]).split((trio.Cancelled, KeyboardInterrupt))
         if failure is not None:
-            self.sink.lost(f"{what}: {name_failure(failure)}")
-        if passing is not None:
-            raise passing.exceptions[0]
+            self.sink.lost(f"{prefix}: {name_failure(failure)}")
+        if cancellation is not None:
+            raise cancellation.exceptions[0]
 
 
 def deliver(sink: Sink, message: object, bytes_max: int, exchange: int | None = None) -> bool:
-    """Report a message that arrived whole. Returns whether it ended the exchange."""
+    """Report a message that arrived whole, and return whether it ended the exchange."""
     if isinstance(message, str):
         data = message.encode(errors="backslashreplace")  # A lone surrogate becomes its JSON escape.
     else:

@@ -17,7 +17,7 @@ class Oversize(NamedTuple):
 
 
 class MessageBuffer:
-    """One message, from its parts. Past the limit it keeps only the two ends."""
+    """Collects the parts of one message. Past the size limit it keeps only the two ends."""
 
     def __init__(self, bytes_max: int) -> None:
         self.size = 0
@@ -60,6 +60,8 @@ class MessageBuffer:
 
 
 class LineFramer:
+    """Splits chunks of bytes into lines."""
+
     def __init__(self, bytes_max: int) -> None:
         self.unfinished = MessageBuffer(bytes_max)
         self._bytes_max = bytes_max
@@ -82,12 +84,14 @@ class LineFramer:
 
 
 class ServerEvent(NamedTuple):
+    """One server-sent event."""
+
     name: bytes
     data: bytes | Oversize
 
 
 class EventParser:
-    """Server-sent events, as the HTML standard has them."""
+    """Parses server-sent events as the HTML standard defines them."""
 
     def __init__(self, bytes_max: int, last_id: bytes = b"") -> None:
         self.last_id = self._id = last_id

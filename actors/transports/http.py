@@ -61,18 +61,18 @@ class HttpClient:
         await self._pool.aclose()
 
     async def read(self, response: httpx.Response, take: Callable[[bytes], bool]) -> None:
-        """Give `take` each chunk until it returns False. A `break` would leave httpx's generators open."""
-        # httpx inflates a chunk whole. Once is bounded; twice over, a few bytes would fill the memory.
+        """Pass each chunk of the body to `take`, until that returns False."""
+        # httpx decompresses a whole chunk at once. With nested encodings, a few bytes could fill the memory.
         if response.headers.get("content-encoding", "").lower() not in ("", "identity", "gzip", "deflate"):
             raise httpx.DecodingError("its answer is compressed in a way that was not asked for")
-        with trio.CancelScope() as scope:
+        with trio.CancelScope() as scope:  # A `break` would leave httpx's generators open.
             async for chunk in response.aiter_bytes():
                 if not scope.cancel_called and not take(chunk):
                     scope.cancel()
                 await self._wiring.sink.room()
 
     async def report_refusal(self, exchange: int | None, response: httpx.Response) -> None:
-        """Tell the sink of an answer that holds no MCP message."""
+        """Report a response that holds no MCP message."""
         body = bytearray()
 
         def take(chunk: bytes) -> bool:

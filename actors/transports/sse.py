@@ -1,5 +1,8 @@
-"""The HTTP+SSE transport of revision 2024-11-05: one stream for all that the server says, and a POST
-for each message to the address that the stream names. The stream is the session."""
+"""The HTTP+SSE transport of revision 2024-11-05.
+
+One event stream carries all of the server's messages and is the session. Each message to the server is a
+POST to the address that the stream names.
+"""
 
 import httpx
 import trio
@@ -10,11 +13,13 @@ from mcpledger.actors.transports.framers import EventParser, Oversize
 from mcpledger.actors.transports.http import HttpClient, HttpFailure, media_type
 from mcpledger.actors.transports.streamable import EVENT_STREAM
 
-_UNANSWERED_S = 30  # For a POST whose fate nobody asks about.
+_UNANSWERED_S = 30  # The time limit of a POST whose outcome nobody waits for.
 _LINGER_S = 1  # For the body of an accepted POST, so that its connection can be used again.
 
 
 class SseTransport(Transport):
+    """Connects to an HTTP+SSE server."""
+
     _nursery: trio.Nursery
 
     def __init__(self, wiring: Wiring) -> None:
@@ -30,7 +35,7 @@ class SseTransport(Transport):
                     await self._listen()
                 except (HttpFailure, Unusable) as error:
                     self.sink.lost(str(error), permanent=error.permanent)
-                await trio.sleep_forever()  # Until the machine has heard, it may still send.
+                await trio.sleep_forever()  # The machine may still send until it learns of the loss.
         finally:
             await self._client.aclose()
 
@@ -91,7 +96,7 @@ class SseTransport(Transport):
         except (ValueError, httpx.InvalidURL):
             endpoint = None
         if endpoint is None:
-            raise Unusable("the endpoint that its event stream names is no URL", permanent=True)
+            raise Unusable("the endpoint that its event stream names is not a URL", permanent=True)
         if not self._client.is_same_origin(endpoint):
             # Every POST carries the entry's credentials and the caller's arguments.
             origin = network.without_secrets(str(endpoint.copy_with(path="/"))).rstrip("/")
@@ -102,7 +107,7 @@ class SseTransport(Transport):
             self.sink.session_began(_session_in(endpoint))
             self.sink.opened(route=self._client.route)
         elif endpoint != self._endpoint:
-            raise Unusable("its event stream began another session")  # Which needs its own handshake.
+            raise Unusable("its event stream began another session")  # It needs a new handshake.
 
     async def _post(self, outgoing: Outgoing, scope: trio.CancelScope) -> None:
         exchange, headers = outgoing.exchange, {"content-type": "application/json", **outgoing.headers}
@@ -125,5 +130,5 @@ class SseTransport(Transport):
 
 
 def _session_in(endpoint: httpx.URL) -> str:
-    """The session's id, so that it can be kept out of the log. Servers name it as they please."""
+    """Guess the session's id, to keep it out of the log. Servers use any name for that parameter."""
     return max(endpoint.params.values(), key=len, default="")

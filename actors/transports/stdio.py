@@ -13,13 +13,14 @@ from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiri
 from mcpledger.actors.transports.framers import LineFramer, Oversize
 
 _READ_BYTES = 64 * 1024  # What a pipe holds.
-_WIDE_BYTES = 1024 * 1024  # For a server that fills its pipe.
 _LINES_AT_ONCE = 64  # One read can hold thousands, and other servers must get their turn.
-_LAST_WORDS_S = 0.25  # After an exit. A grandchild may keep the pipes open, so their end cannot be awaited.
+_LAST_OUTPUT_S = 0.25  # After an exit. A grandchild may keep the pipes open, so their end cannot be awaited.
 _PIPE_ERRORS = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 
 class StdioTransport(Transport):
+    """Starts a server's process, talks to it over its pipes, and ends its process group."""
+
     _process: trio.Process
 
     def __init__(self, wiring: Wiring) -> None:
@@ -34,17 +35,17 @@ class StdioTransport(Transport):
             process = self._process = await self._spawn()
         watchdog = platforms.Watchdog(process.pid, self.limits.stop_grace_ms / 1000)
         async with trio.open_nursery() as nursery:
-            # The pipes are read to the last, or a server that logs as it stops would block on them.
+            # The pipes are read to the end, or a server that logs as it stops would block on them.
             readers = trio.CancelScope(shield=True)
             nursery.start_soon(self._read_pipes, readers)
             try:
                 self.sink.opened(pid=process.pid, started=processes.start_time(process.pid))
-                await self._carry()
+                await self._run_until_exit()
             finally:
                 with trio.CancelScope(shield=True):
                     step = await self._end_tree()
                     watchdog.close()
-                    with trio.move_on_after(_LAST_WORDS_S):
+                    with trio.move_on_after(_LAST_OUTPUT_S):
                         await self._stderr_ended.wait()
                     readers.cancel()
                     self.sink.process_ended(process.pid, step)
@@ -86,7 +87,7 @@ class StdioTransport(Transport):
             return f"cannot start {command}: it is not an executable file"
         return f"command not found: {command}{hint}"
 
-    async def _carry(self) -> None:
+    async def _run_until_exit(self) -> None:
         process = self._process
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._write)
@@ -95,7 +96,7 @@ class StdioTransport(Transport):
             nursery.cancel_scope.cancel()
         with trio.move_on_after(self.limits.stop_grace_ms / 1000):
             await process.wait()
-        with trio.move_on_after(_LAST_WORDS_S):
+        with trio.move_on_after(_LAST_OUTPUT_S):
             await self._stdout_ended.wait()
             await self._stderr_ended.wait()
         code = process.returncode
@@ -132,11 +133,7 @@ class StdioTransport(Transport):
 
     async def _read_stdout(self, stdout: trio.abc.ReceiveStream) -> None:
         framer, sink = LineFramer(self.limits.message_bytes_max), self.sink
-        size = _READ_BYTES
-        while chunk := await platforms.read_some(stdout, size):
-            if len(chunk) == _READ_BYTES:
-                platforms.widen(stdout, _WIDE_BYTES)
-            size = _WIDE_BYTES if len(chunk) >= _READ_BYTES else _READ_BYTES
+        while chunk := bytes(await stdout.receive_some(_READ_BYTES)):
             for count, line in enumerate(framer.feed(chunk), 1):
                 self._deliver(line)
                 if count % _LINES_AT_ONCE == 0:

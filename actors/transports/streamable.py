@@ -13,11 +13,11 @@ from mcpledger.actors.transports.http import HttpClient, HttpFailure, media_type
 EVENT_STREAM = "text/event-stream"
 _POST_HEADERS = {"accept": f"application/json, {EVENT_STREAM}", "content-type": "application/json"}
 _LINGER_S = 1  # For a stream to end after its answer, so that its connection can be used again.
-_UNANSWERED_S = 30  # For a POST whose fate nobody asks about.
+_UNANSWERED_S = 30  # The time limit of a POST whose outcome nobody waits for.
 
 
 class _Exchange:
-    """What is known of one request's answer, across the streams that carry it."""
+    """The state of one request's answer, across the streams that carry it."""
 
     __slots__ = ("id", "is_answered", "last_event", "messages", "retry_ms", "scope")
 
@@ -31,6 +31,8 @@ class _Exchange:
 
 
 class StreamableHttpTransport(Transport):
+    """Connects to a Streamable HTTP server."""
+
     _nursery: trio.Nursery
 
     def __init__(self, wiring: Wiring) -> None:
@@ -46,7 +48,7 @@ class StreamableHttpTransport(Transport):
                 self.sink.opened(route=self._client.route)
                 await trio.sleep_forever()
         finally:
-            if self.says_farewell:
+            if self.ends_session:
                 await self._end_session()
             await self._client.aclose()
 
@@ -57,21 +59,25 @@ class StreamableHttpTransport(Transport):
         else:
             self._exchanges[outgoing.exchange] = exchange
         self._last_headers = outgoing.headers
-        self._nursery.start_soon(self._carry, exchange, outgoing, {**_POST_HEADERS, **outgoing.headers})
+        self._nursery.start_soon(
+            self._run_exchange, exchange, outgoing, {**_POST_HEADERS, **outgoing.headers}
+        )
 
     def listen(self, exchange: int, headers: Mapping[str, str], resume: bool) -> None:
         stream, headers = _Exchange(exchange), {"accept": EVENT_STREAM, **headers}
-        if resume and (before := self._exchanges.get(exchange)):
-            stream.last_event, stream.retry_ms = before.last_event, before.retry_ms
-            headers["last-event-id"] = before.last_event.decode(errors="replace")
+        if resume and (previous := self._exchanges.get(exchange)):
+            stream.last_event, stream.retry_ms = previous.last_event, previous.retry_ms
+            headers["last-event-id"] = previous.last_event.decode(errors="replace")
         self._exchanges[exchange] = stream
-        self._nursery.start_soon(self._carry, stream, None, headers)
+        self._nursery.start_soon(self._run_exchange, stream, None, headers)
 
     def abandon(self, exchange: int) -> None:
         if found := self._exchanges.pop(exchange, None):
             found.scope.cancel()
 
-    async def _carry(self, exchange: _Exchange, outgoing: Outgoing | None, headers: dict[str, str]) -> None:
+    async def _run_exchange(
+        self, exchange: _Exchange, outgoing: Outgoing | None, headers: dict[str, str]
+    ) -> None:
         method, body = ("POST", outgoing.body) if outgoing else ("GET", b"")
         failure, is_clean = None, False
         with exchange.scope:
@@ -103,7 +109,7 @@ class StreamableHttpTransport(Transport):
     async def _receive(
         self, exchange: _Exchange, outgoing: Outgoing | None, response: httpx.Response
     ) -> bool:
-        """Returns whether the sink has been told how the exchange ended."""
+        """Read a response, and return whether the exchange's outcome has been reported."""
         kind = media_type(response)
         if outgoing is not None and outgoing.opens_session and response.is_success:
             self._adopt_session(response.headers.get("mcp-session-id", ""))

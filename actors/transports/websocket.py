@@ -14,20 +14,22 @@ from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiri
 from mcpledger.actors.transports.channel import deliver
 
 _READ_BYTES = 64 * 1024
-_REFUSAL_S = 0.5  # For its body. The status alone says enough.
-_TOLERANCE = 2  # Times the size limit. Up to here a message fails only its own call.
+_REFUSAL_S = 0.5  # How long to wait for a refusal's body. Its status is enough to go on.
+_SIZE_LIMIT_FACTOR = 2  # Up to this multiple of the size limit, a message fails only its own call.
 _BROKEN, _TOO_BIG = 1006, 1009
 
 
 class _Refused(Exception):
+    """The server answered the handshake with an ordinary HTTP response."""
+
     def __init__(self, answer: h11.Response, body: bytes) -> None:
         self.status, self.headers, self.body = answer.status_code, httpx.Headers(list(answer.headers)), body
 
 
-class _Upgrading(trio.abc.Stream):
+class _HandshakeStream(trio.abc.Stream):
     """Reads the answer to the handshake before trio-websocket does.
 
-    That waits for ever on an answer that is cut short, and on a refusal with no length, as Node's are.
+    That library waits for ever on a truncated answer, and on a refusal with no length, as Node's are.
     """
 
     def __init__(self, stream: trio.abc.Stream, headers: list[tuple[bytes, bytes]]) -> None:
@@ -92,7 +94,7 @@ def _is_interim(answer: object) -> bool:
 class WebSocketTransport(Transport):
     """Connects to a `ws` or `wss` URL."""
 
-    _stream: _Upgrading
+    _stream: _HandshakeStream
 
     def __init__(self, wiring: Wiring) -> None:
         super().__init__(wiring)
@@ -103,19 +105,19 @@ class WebSocketTransport(Transport):
 
     async def run(self) -> None:
         stream = await self._network.connect(self._url)
-        talking = trio.CancelScope(shield=True)  # Outlasts this task's cancellation, to close in good order.
+        socket_scope = trio.CancelScope(shield=True)  # Outlasts cancellation, for the closing handshake.
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._talk, stream, talking)
+            nursery.start_soon(self._run_socket, stream, socket_scope)
             try:
                 await trio.sleep_forever()
             finally:
                 self._queue.close()
-                talking.relative_deadline = self.limits.stop_grace_ms / 1000 if self._is_open else 0
+                socket_scope.relative_deadline = self.limits.stop_grace_ms / 1000 if self._is_open else 0
 
     def send(self, outgoing: Outgoing) -> None:
         self._queue.send_nowait(outgoing.body)
 
-    async def _talk(self, stream: trio.abc.Stream, scope: trio.CancelScope) -> None:
+    async def _run_socket(self, stream: trio.abc.Stream, scope: trio.CancelScope) -> None:
         try:
             with scope:
                 async with trio.open_nursery() as nursery:
@@ -131,10 +133,10 @@ class WebSocketTransport(Transport):
             await trio.aclose_forcefully(stream)
 
     async def _upgrade(self, nursery: trio.Nursery, stream: trio.abc.Stream) -> WebSocketConnection:
-        named = network.request_headers(self.wiring)
-        host = named.pop("host", self._url.netloc.decode())
-        headers = [(name.encode(), value.strip().encode()) for name, value in named.items()]
-        self._stream = _Upgrading(stream, headers)
+        merged = network.request_headers(self.wiring)
+        host = merged.pop("host", self._url.netloc.decode())
+        headers = [(name.encode(), value.strip().encode()) for name, value in merged.items()]
+        self._stream = _HandshakeStream(stream, headers)
         return await wrap_client_stream(
             nursery,
             self._stream,  # type: ignore[arg-type]
@@ -142,7 +144,7 @@ class WebSocketTransport(Transport):
             self._url.raw_path.decode(),
             subprotocols=["mcp"],
             extra_headers=headers,
-            max_message_size=_TOLERANCE * self.limits.message_bytes_max,
+            max_message_size=_SIZE_LIMIT_FACTOR * self.limits.message_bytes_max,
             receive_buffer_size=_READ_BYTES,
         )
 
@@ -161,14 +163,16 @@ class WebSocketTransport(Transport):
                 deliver(self.sink, message, bytes_max)
                 await self.sink.room()
         except ConnectionClosed as closed:
-            code, words = (closed.reason.code, closed.reason.reason or "") if closed.reason else (_BROKEN, "")
+            code, reason = (
+                (closed.reason.code, closed.reason.reason or "") if closed.reason else (_BROKEN, "")
+            )
         # Either side may close with this code. It was ours if that much arrived and was never delivered.
-        if code == _TOO_BIG and self._stream.bytes_received - delivered > _TOLERANCE * bytes_max:
+        if code == _TOO_BIG and self._stream.bytes_received - delivered > _SIZE_LIMIT_FACTOR * bytes_max:
             self.sink.oversize(b"", b"")
         elif code == _BROKEN:
             self.sink.lost("the connection broke")
         else:
-            self.sink.lost(f"the WebSocket was closed with code {int(code)}: {words}".removesuffix(": "))
+            self.sink.lost(f"the WebSocket was closed with code {int(code)}: {reason}".removesuffix(": "))
 
     def _report(self, error: Exception) -> None:
         if isinstance(error, Unusable):

@@ -1,4 +1,4 @@
-"""Signing in, and staying signed in."""
+"""Events about signing in and renewing credentials."""
 
 from mcpledger.events.kinds import Event
 
@@ -16,7 +16,7 @@ class CredentialsRenewed(Event, frozen=True, tag="credentials-renewed"):
 
 
 class RenewalFailed(Event, frozen=True, tag="renewal-failed"):
-    """No better credentials could be had for now. The connection stays."""
+    """The credentials could not be renewed for now. The connection stays open."""
 
     reason: str
 
@@ -27,7 +27,7 @@ class StepUpNeeded(Event, frozen=True, tag="step-up-needed"):
     scope: str = ""
 
     def describe(self) -> str:
-        return self.scope
+        return self.scope and f"the server wants the scope {self.scope}"
 
 
 class SignInStarted(Event, frozen=True, tag="sign-in-started"):

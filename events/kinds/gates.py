@@ -1,6 +1,6 @@
-"""What reading the configuration and keeping the gates brings to light."""
+"""Events about the configuration, approvals and other saved decisions."""
 
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import Event, counted
 
 
 class ConfigWarning(Event, frozen=True, tag="config-warning"):
@@ -27,7 +27,7 @@ class Shadowed(Event, frozen=True, tag="shadowed"):
 
     def describe(self) -> str:
         place = self.file and f" in {self.file}"
-        return f"the {self.scope} entry{place} gives way to {self.by} ({self.by_scope})"
+        return f"the {self.scope} entry{place} is overridden by {self.by} in the {self.by_scope} scope"
 
 
 class SavedDecision(Event, frozen=True):
@@ -59,7 +59,7 @@ class TrustDecided(SavedDecision, frozen=True, tag="trust-decided"):
 
     def describe(self) -> str:
         how = "trusted for this run" if self.for_this_run else "trusted" if self.trusted else "not trusted"
-        return f"the folder is {how}, by {self.who}"
+        return f"the folder is {how}, as decided by {self.who}"
 
 
 class ChoicesReset(SavedDecision, frozen=True, tag="choices-reset"):
@@ -73,7 +73,7 @@ class Switched(SavedDecision, frozen=True, tag="switched"):
     overrides: bool = False  # A file had it switched off at the time.
 
     def describe(self) -> str:
-        return f"{'on' if self.on else 'off'}, by {self.who}"
+        return f"{'enabled' if self.on else 'disabled'} by {self.who}"
 
 
 class Commanded(SavedDecision, frozen=True, tag="commanded"):
@@ -82,7 +82,7 @@ class Commanded(SavedDecision, frozen=True, tag="commanded"):
     command: str = ""
 
     def describe(self) -> str:
-        return f"{self.command}, by {self.who}"
+        return f"{self.command} requested by {self.who}"
 
 
 class ToolsPinned(SavedDecision, frozen=True, tag="tools-pinned"):
@@ -93,8 +93,12 @@ class ToolsPinned(SavedDecision, frozen=True, tag="tools-pinned"):
     approved: bool = False
 
     def describe(self) -> str:
-        count = f"{len(self.hashes)} tool{'' if len(self.hashes) == 1 else 's'}"
-        return f"changes to {count} approved by {self.who}" if self.approved else f"{count} first seen"
+        count = counted(len(self.hashes), "tool")
+        return (
+            f"changes to {count} approved by {self.who}"
+            if self.approved
+            else f"{count} seen for the first time"
+        )
 
 
 class ToolDrifted(SavedDecision, frozen=True, tag="tool-drifted"):

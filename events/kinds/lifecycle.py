@@ -1,8 +1,8 @@
-"""A server's way from its entry to a connection, and back."""
+"""Events in a server's lifecycle, from reading its entry to closing its connection."""
 
 from typing import Literal
 
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import Event, counted, with_detail
 from mcpledger.events.specs import Listing, ListKind, ServerCache, ServerSpec, Verdict
 
 
@@ -14,7 +14,8 @@ class Configured(Event, frozen=True, tag="configured"):
 
     def describe(self) -> str:
         spec = self.spec
-        return f"{spec.transport} ({spec.scope}) {' '.join((spec.url or spec.command, *spec.args))}".strip()
+        target = " ".join((spec.url or spec.command, *spec.args)).strip()
+        return with_detail(f"{spec.transport} server in the {spec.scope} scope", target)
 
 
 class Removed(Event, frozen=True, tag="removed"):
@@ -22,6 +23,8 @@ class Removed(Event, frozen=True, tag="removed"):
 
 
 class Judged(Event, frozen=True):
+    """A gate's verdict on a server."""
+
     gate: str = ""
     reason: str = ""
     rule: str = ""
@@ -47,7 +50,7 @@ class PolicyRejected(Judged, frozen=True, tag="policy-rejected"):
 
 
 class NeedsApproval(Judged, frozen=True, tag="needs-approval"):
-    """Nobody has approved the entry as it stands."""
+    """The entry is waiting for approval in its present form."""
 
 
 class Declined(Judged, frozen=True, tag="declined"):
@@ -65,9 +68,12 @@ class Idle(Event, frozen=True, tag="idle"):
 
 
 class Pending(Event, frozen=True, tag="pending"):
-    """A first attempt to connect, or another try at it, is on its way."""
+    """The host is connecting for the first time, or retrying that."""
 
     reason: str = ""
+
+    def describe(self) -> str:
+        return self.reason or "connecting"
 
 
 class ProcessStarted(Event, frozen=True, tag="process-started"):
@@ -81,14 +87,19 @@ class ProcessStarted(Event, frozen=True, tag="process-started"):
 
 
 class ProcessEnded(Event, frozen=True, tag="process-ended"):
-    """The process and its group are gone. `step` is what it took."""
+    """The process and its group are gone. `step` is what ended them."""
 
     pid: int
     step: Literal["exit", "stdin", "term", "kill"]
 
     def describe(self) -> str:
-        how = {"exit": "by itself", "stdin": "on end of input", "term": "on SIGTERM", "kill": "on SIGKILL"}
-        return f"pid {self.pid}, {how[self.step]}"
+        how = {
+            "exit": "by itself",
+            "stdin": "when its input closed",
+            "term": "on SIGTERM",
+            "kill": "on SIGKILL",
+        }
+        return f"pid {self.pid} exited {how[self.step]}"
 
 
 class Routed(Event, frozen=True, tag="routed"):
@@ -97,7 +108,7 @@ class Routed(Event, frozen=True, tag="routed"):
     route: str
 
     def describe(self) -> str:
-        return f"through {self.route}"
+        return f"through the proxy {self.route}"
 
 
 class FellBack(Event, frozen=True, tag="fell-back"):
@@ -116,7 +127,7 @@ class RevisionLearned(Event, frozen=True, tag="revision-learned"):
     revision: str = ""
 
     def describe(self) -> str:
-        return self.revision or "forgotten"
+        return f"the next connection will start with {self.revision or 'a new probe'}"
 
 
 class Listed(Event, frozen=True, tag="listed"):
@@ -130,9 +141,9 @@ class Listed(Event, frozen=True, tag="listed"):
     reason: str = ""  # Why paging stopped early.
 
     def describe(self) -> str:
-        marked = [("+", self.added), ("-", self.removed), ("~", self.changed)]
-        parts = [f"{self.listing.count} {self.kind}"]
-        parts += [" ".join(sign + name for name in names) for sign, names in marked]
+        changes = {"added": self.added, "removed": self.removed, "changed": self.changed}
+        parts = [counted(self.listing.count, self.kind.removesuffix("s"))]
+        parts += [f"{change} {', '.join(names)}" for change, names in changes.items() if names]
         parts += [f"withheld {name}: {why}" for name, why in self.listing.withheld.items()]
         return "; ".join(filter(None, [*parts, self.reason]))
 
@@ -143,7 +154,10 @@ class ToolsHidden(Event, frozen=True, tag="tools-hidden"):
     tools: dict[str, Verdict] = {}
 
     def describe(self) -> str:
-        return "; ".join(f"{name}: {verdict.reason}" for name, verdict in self.tools.items()) or "none"
+        return (
+            "; ".join(f"{name}: {verdict.reason}" for name, verdict in self.tools.items())
+            or "no tool is hidden"
+        )
 
 
 class ListFailed(Event, frozen=True, tag="list-failed"):
@@ -154,7 +168,7 @@ class ListFailed(Event, frozen=True, tag="list-failed"):
     kept: bool = False
 
     def describe(self) -> str:
-        return f"{self.kind}: {self.reason}"
+        return f"could not list {self.kind}: {self.reason}"
 
 
 class Connected(Event, frozen=True, tag="connected"):
@@ -170,7 +184,11 @@ class Connected(Event, frozen=True, tag="connected"):
 
     def describe(self) -> str:
         software = f"{self.server_name} {self.server_version}".strip()
-        return ", ".join(filter(None, [f"revision {self.revision}", software, self.reason]))
+        return ", ".join(
+            filter(
+                None, [f"protocol {self.revision}", software and f"server software {software}", self.reason]
+            )
+        )
 
 
 class Expired(Event, frozen=True, tag="expired"):
@@ -180,7 +198,7 @@ class Expired(Event, frozen=True, tag="expired"):
     reason: str = ""
 
     def describe(self) -> str:
-        return f"{self.what}: {self.reason}"
+        return with_detail(f"the {self.what} is no longer valid", self.reason)
 
 
 class Reconnecting(Event, frozen=True, tag="reconnecting"):
@@ -194,7 +212,7 @@ class Reconnecting(Event, frozen=True, tag="reconnecting"):
 
     def describe(self) -> str:
         when = f"in {self.delay_ms / 1000:.1f} s" if self.delay_ms else "now"
-        return f"{self.reason}; try {self.number} {when}"
+        return f"{self.reason}; retry {self.number} starts {when}"
 
 
 class Failed(Event, frozen=True, tag="failed"):
@@ -207,7 +225,7 @@ class Failed(Event, frozen=True, tag="failed"):
 
 
 class Closed(Event, frozen=True, tag="closed"):
-    """The host ended the connection for good."""
+    """The host ended the connection and will not reopen it."""
 
     reason: str = ""
 
@@ -219,7 +237,7 @@ class Probed(Event, frozen=True, tag="probed"):
     reason: str
 
     def describe(self) -> str:
-        return f"{self.method}: {self.reason}"
+        return f"checking the server with {self.method}: {self.reason}"
 
 
 class StreamEnded(Event, frozen=True, tag="stream-ended"):
@@ -229,7 +247,9 @@ class StreamEnded(Event, frozen=True, tag="stream-ended"):
     retry_ms: int | None = None
 
     def describe(self) -> str:
-        return self.reason + ("" if self.retry_ms is None else f"; again in {self.retry_ms / 1000:.1f} s")
+        return self.reason + (
+            "" if self.retry_ms is None else f"; reopening it in {self.retry_ms / 1000:.1f} s"
+        )
 
 
 class Faulted(Event, frozen=True, tag="faulted"):

@@ -1,6 +1,6 @@
 """What a model was shown and given, and what hooks made of it. `toolbox` numbers a run's conversations."""
 
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import Event, counted
 from mcpledger.events.specs import Handle, Verdict
 
 
@@ -14,7 +14,7 @@ class ToolsOffered(Event, frozen=True, tag="tools-offered"):
     deferred_tokens: int = 0
 
     def describe(self) -> str:
-        return f"{len(self.loaded)} loaded ({self.tokens} tokens), {self.deferred} deferred"
+        return f"{counted(len(self.loaded), 'tool')} loaded ({self.tokens} tokens), {self.deferred} deferred"
 
 
 class ToolsLoaded(Event, frozen=True, tag="tools-loaded"):
@@ -47,7 +47,7 @@ class ToolsSearched(Event, frozen=True, tag="tools-searched"):
     found: int = 0
 
     def describe(self) -> str:
-        return f"{self.found} found"
+        return f"{counted(self.found, 'tool')} found"
 
 
 class BuiltInCalled(Event, frozen=True, tag="built-in-called"):
@@ -78,7 +78,7 @@ class OutputMismatched(Event, frozen=True, tag="output-mismatched"):
     tool: str
 
     def describe(self) -> str:
-        return self.tool
+        return f"the result of {self.tool} does not match its output schema"
 
 
 class CallBackgrounded(Event, frozen=True, tag="call-backgrounded"):
@@ -89,7 +89,7 @@ class CallBackgrounded(Event, frozen=True, tag="call-backgrounded"):
     task: str
 
     def describe(self) -> str:
-        return f"{self.tool} goes on as {self.task}"
+        return f"{self.tool} continues in the background as {self.task}"
 
 
 class HookRan(Event, frozen=True, tag="hook-ran"):
@@ -104,8 +104,8 @@ class HookRan(Event, frozen=True, tag="hook-ran"):
     reason: str = ""
 
     def describe(self) -> str:
-        said = f"{self.outcome}{', with changes' * self.changed}{self.reason and f': {self.reason}'}"
-        return f"{self.hook} on {self.subject}: {said}"
+        result = f"{self.outcome}{', with changes' * self.changed}{self.reason and f': {self.reason}'}"
+        return f"{self.hook} on {self.subject}: {result}"
 
 
 class ChannelOverflowed(Event, frozen=True, tag="channel-overflowed"):

@@ -1,10 +1,12 @@
 """The life of a run and of the log itself. These events belong to no server."""
 
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import Event, counted
 from mcpledger.events.specs import ServerState, Value
 
 
 class RunHeader(Value, frozen=True):
+    """Who opened a run, where, and with which version and limits."""
+
     version: str
     rules: int
     limits: dict[str, int]
@@ -34,7 +36,7 @@ class Checkpointed(SegmentOpened, frozen=True, tag="checkpoint"):
     """A new segment begins."""
 
     def describe(self) -> str:
-        return f"{len(self.servers)} servers"
+        return f"saved the state of {counted(len(self.servers), 'server')}"
 
 
 class Gap(SegmentOpened, frozen=True, tag="gap"):
@@ -52,7 +54,7 @@ class Gap(SegmentOpened, frozen=True, tag="gap"):
 
 
 class RunEnded(Event, frozen=True, tag="run-ended"):
-    """The host was closed in good order."""
+    """The host was closed normally."""
 
 
 class Cut(Value, frozen=True):
@@ -96,4 +98,4 @@ class UpkeepResumed(Event, frozen=True, tag="upkeep-resumed"):
     task: str
 
     def describe(self) -> str:
-        return self.task
+        return f"{self.task} works again"

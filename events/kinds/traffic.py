@@ -1,11 +1,18 @@
-"""Calls, and all else that passes over a connection."""
+"""Events about calls, and about everything else that passes over a connection."""
 
 from typing import Literal
 
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import Event, with_detail
 from mcpledger.events.specs import CALL_TOOL, Handle, Verdict
 
 Outcome = Literal["answered", "denied", "not-sent", "refused", "unknown"]
+_OUTCOMES = {
+    "answered": "answered{after}",
+    "denied": "denied; it was not sent",
+    "not-sent": "not sent{after}",
+    "refused": "turned away by the server{after}; it did not run",
+    "unknown": "no answer{after}; it may have run",
+}
 
 
 class CallWaiting(Event, frozen=True, tag="call-waiting"):
@@ -29,7 +36,8 @@ class CallStarted(Event, frozen=True, tag="call-started"):
     method: str = CALL_TOOL
 
     def describe(self) -> str:
-        return f"#{self.call} {self.name}" + ("" if self.method == CALL_TOOL else f" ({self.method})")
+        subject = self.name if self.method == CALL_TOOL else f"{self.method} {self.name}".strip()
+        return f"call {self.call} ({subject})"
 
 
 class CallDeferred(Event, frozen=True, tag="call-deferred"):
@@ -40,7 +48,8 @@ class CallDeferred(Event, frozen=True, tag="call-deferred"):
     reason: str = ""
 
     def describe(self) -> str:
-        return f"#{self.call} {self.outcome}: {self.reason}"
+        outcome = _OUTCOMES[self.outcome].format(after="")
+        return f"call {self.call} will be retried: {outcome}" + (self.reason and f". Reason: {self.reason}")
 
 
 class CallRechecked(Event, frozen=True, tag="call-rechecked"):
@@ -51,7 +60,7 @@ class CallRechecked(Event, frozen=True, tag="call-rechecked"):
     verdict: Verdict = Verdict()
 
     def describe(self) -> str:
-        return f"#{self.call}"
+        return f"call {self.call} was checked again, because its tool changed"
 
 
 class CallAnswered(Event, frozen=True, tag="call-answered"):
@@ -61,7 +70,7 @@ class CallAnswered(Event, frozen=True, tag="call-answered"):
     is_error: bool = False
 
     def describe(self) -> str:
-        return f"#{self.call}" + (": the tool reported an error" if self.is_error else "")
+        return f"call {self.call} got {'an error from the tool' if self.is_error else 'its result'}"
 
 
 class CallResumed(Event, frozen=True, tag="call-resumed"):
@@ -70,7 +79,7 @@ class CallResumed(Event, frozen=True, tag="call-resumed"):
     call: int
 
     def describe(self) -> str:
-        return f"#{self.call}"
+        return f"call {self.call}: asking the server for the rest of its answer"
 
 
 class CallEnded(Event, frozen=True, tag="call-ended"):
@@ -86,10 +95,9 @@ class CallEnded(Event, frozen=True, tag="call-ended"):
     cached: bool = False
 
     def describe(self) -> str:
-        detail = self.reason or ("the tool reported an error" if self.is_error else "")
-        return f"#{self.call} {self.name} {self.outcome} in {self.duration_ms} ms" + (
-            detail and f": {detail}"
-        )
+        outcome = _OUTCOMES[self.outcome].format(after=f" after {self.duration_ms} ms")
+        reason = self.reason or ("the tool reported an error" if self.is_error else "")
+        return f"call {self.call} ({self.name}): {outcome}" + (reason and f". Reason: {reason}")
 
 
 class InputRequested(Event, frozen=True, tag="input-requested"):
@@ -99,7 +107,7 @@ class InputRequested(Event, frozen=True, tag="input-requested"):
     call: int | None = None
 
     def describe(self) -> str:
-        return ", ".join(self.methods)
+        return f"the server asks for {', '.join(self.methods) or 'the call to be sent again'}"
 
 
 class InputGiven(Event, frozen=True, tag="input-given"):
@@ -110,7 +118,7 @@ class InputGiven(Event, frozen=True, tag="input-given"):
     reason: str = ""
 
     def describe(self) -> str:
-        return self.reason or ", ".join(self.actions)
+        return self.reason or with_detail("the server's request was answered", ", ".join(self.actions))
 
 
 class ResourceUpdated(Event, frozen=True, tag="resource-updated"):
@@ -145,6 +153,8 @@ class Ignored(Event, frozen=True, tag="ignored"):
 
 
 class ServerOutput(Event, frozen=True):
+    """Text from a server that is not part of any call."""
+
     text: str
     dropped_bytes: int = 0  # Past the rate limit, since the last such event.
 

@@ -1,4 +1,4 @@
-"""What transports leave behind."""
+"""Events about processes that outlived their host."""
 
 from typing import Literal
 
@@ -16,10 +16,10 @@ class LeftoverFound(Event, frozen=True, tag="leftover-found"):
 
 
 class LeftoverEnded(LeftoverFound, frozen=True, tag="leftover-ended"):
-    """They have been ended. `step` is what it took."""
+    """Those processes were ended. `step` is the signal that ended them."""
 
     step: Literal["term", "kill"] = "term"
     who: str = ""
 
     def describe(self) -> str:
-        return f"{super().describe()}, on SIG{self.step.upper()}"
+        return f"{super().describe()}, ended by SIG{self.step.upper()}"

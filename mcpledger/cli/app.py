@@ -16,7 +16,7 @@ from mcpledger.events.errors import ConfigError, HostError, LogUnavailable
 from mcpledger.events.version import __version__
 
 _FIRST = ("servers", "call", "status", "log", "configure", "why")  # The rest follow by name.
-_READER_GONE = 141  # As a shell reports a program that SIGPIPE ended.
+_BROKEN_PIPE = 141  # As a shell reports a program that SIGPIPE ended.
 
 
 def build() -> typer.Typer:
@@ -45,7 +45,7 @@ def main() -> None:
         sys.stdout.flush()
     except* BrokenPipeError:
         _discard(sys.stdout, sys.stderr)
-        status = _READER_GONE
+        status = _BROKEN_PIPE
     except* OSError as failed:
         _discard(sys.stdout)
         output.complain(str(failed.exceptions[0]))
@@ -60,7 +60,7 @@ def _run() -> int | str | None:
         output.complain(str(error))
         return 2 if isinstance(error, ConfigError | LogUnavailable) else 1
     except SystemExit as ended:
-        # Typer and Rich exit with 1 for it, which here would say that the thing examined is bad.
+        # Typer and Rich exit with 1 for it, which here would mean that a check failed.
         if isinstance(ended.__context__, BrokenPipeError):
             raise ended.__context__ from None
         return ended.code
@@ -68,7 +68,7 @@ def _run() -> int | str | None:
 
 
 def _discard(*streams: TextIO) -> None:
-    """Or Python tries once more to write what is buffered, and complains, as it exits."""
+    """Drop buffered output, or Python would try to write it again at exit and print an error."""
     for stream in streams:
         try:
             stream.flush()
@@ -87,11 +87,11 @@ def _overview(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Connect to MCP servers, keep a log of all that happens, and replay it.
+    """Connect to MCP servers, keep a log of everything that happens, and replay it.
 
     Commands work on the project in the current folder.
 
-    Exit status: 0 done, 1 the thing examined is bad, 2 wrong usage or input.
+    Exit status: 0 done, 1 a server, call or check failed, 2 wrong usage or input.
 
     Example: mcpledger demo
     """

@@ -24,7 +24,7 @@ _RUNS_SEARCHED = 20
 _SHELL_WORD = re.compile(r"\w[\w.:@/+-]*", re.ASCII)
 
 
-def _offering(*sources: Callable[[typer.Context], Iterable[str]]) -> Callable[[typer.Context], list[str]]:
+def _completer(*sources: Callable[[typer.Context], Iterable[str]]) -> Callable[[typer.Context], list[str]]:
     def complete(ctx: typer.Context) -> list[str]:
         names: set[str] = set()
         for source in sources:
@@ -42,8 +42,8 @@ def _configured(ctx: typer.Context) -> Iterable[str]:
 
 
 def _log(ctx: typer.Context) -> closing[Log]:
-    given = ctx.params.get("bundle") or ctx.params.get("log")
-    path = Path(given).expanduser() if given else Locations.from_environment().default_log(Path.cwd())
+    named = ctx.params.get("bundle") or ctx.params.get("log")
+    path = Path(named).expanduser() if named else Locations.from_environment().default_log(Path.cwd())
     return closing(open_recording(path))
 
 
@@ -58,13 +58,13 @@ def _logged(ctx: typer.Context) -> list[str]:
 
 
 def _listed(ctx: typer.Context, kind: ListKind) -> Iterator[tuple[str, list[str]]]:
-    """Each server's prefix, and the names in its newest listing."""
+    """Yield each server's prefix and the names in its newest listing."""
     seen = set()
     with _log(ctx) as log:
-        for server, standing in _recent(log):
-            if server not in seen and kind in standing.known.listings:
+        for server, state in _recent(log):
+            if server not in seen and kind in state.known.listings:
                 seen.add(server)
-                yield standing.spec.prefix, list(known_items(standing, kind, log.page))
+                yield state.spec.prefix, list(known_items(state, kind, log.page))
 
 
 def _prompts(ctx: typer.Context) -> Iterator[str]:
@@ -82,11 +82,11 @@ def _tools(ctx: typer.Context) -> list[str]:
     return [name for _, names in _listed(ctx, "tools") for name in names]
 
 
-servers = _offering(_configured)
-servers_or_all = _offering(_configured, lambda _ctx: ["all"])
-any_servers = _offering(_configured, _logged)
-tools = _offering(_tools)
-servers_and_tools = _offering(_configured, _tools)
-prompts = _offering(_prompts)
-runs = _offering(_runs)
-event_types = _offering(lambda _ctx: EVENT_TYPES)
+servers = _completer(_configured)
+servers_or_all = _completer(_configured, lambda _ctx: ["all"])
+any_servers = _completer(_configured, _logged)
+tools = _completer(_tools)
+servers_and_tools = _completer(_configured, _tools)
+prompts = _completer(_prompts)
+runs = _completer(_runs)
+event_types = _completer(lambda _ctx: EVENT_TYPES)

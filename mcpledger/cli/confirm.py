@@ -1,4 +1,4 @@
-"""Putting a question to the person at the terminal."""
+"""Prompts on the terminal."""
 
 import sys
 
@@ -12,18 +12,18 @@ YES_OR_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "fal
 _LINE_BYTES_MAX = 1024 * 1024
 
 
-def has_person() -> bool:
+def is_interactive() -> bool:
     return sys.stdin.isatty() and sys.stderr.isatty()
 
 
 def confirm(question: str, yes: bool) -> None:
-    """In a script, running the command is the answer."""
-    if not yes and has_person():
+    """Ask for confirmation on a terminal. A script is taken to have confirmed."""
+    if not yes and is_interactive():
         typer.confirm(output.one_line(question), abort=True, err=True)
 
 
 async def read_line(prompt: str = "") -> str:
-    """Waits in a thread, so that the host goes on. Raises `EOFError`."""
+    """Read a line in a thread, so that the host keeps running. Raises `EOFError`."""
     print(prompt, end="", file=sys.stderr, flush=True)
     # Unbuffered: a thread that is left waiting here must hold no lock when the program exits.
     with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
@@ -36,7 +36,7 @@ async def read_line(prompt: str = "") -> str:
 
 
 async def ask_approval(request: ApprovalRequest) -> bool | None:
-    """For `approve=`."""
+    """Ask whether to start a project's server. This is the CLI's `approve=` callback."""
     output.section(f"{request.server}, from {request.file}: {request.reason}", request.summary, stderr=True)
     try:
         return YES_OR_NO.get((await read_line("Start it? [y]es, [n]o, or Enter to decide later: ")).lower())

@@ -22,23 +22,23 @@ def duration_s(text: str) -> float | None:
 
 
 def moment(text: str) -> float:
-    """A time ago, or a date and time, which is local unless it names its zone."""
+    """Parse a time ago, or a date and time, which is local unless it names its zone."""
     ago = duration_s(text)
     try:
         return datetime.fromisoformat(text.strip()).timestamp() if ago is None else time.time() - ago
     except (ValueError, OverflowError):
         raise typer.BadParameter(
-            f"{text!r} is no time; try 90s, 2h, 7d, 2026-03-01 or 2026-03-01T09:30"
+            f"{text!r} is not a time. To fix: use a form such as 90s, 2h, 7d, 2026-03-01 or 2026-03-01T09:30"
         ) from None
 
 
 Name = Annotated[str, typer.Argument(help="The server.", autocompletion=completion.servers)]
 Log = Annotated[
     str | None,
-    typer.Option("--log", metavar="PATH", help="Another log than this project's: a file, bundle or URL."),
+    typer.Option("--log", metavar="PATH", help="Use this log file, bundle or URL, not the project's."),
 ]
 LogFile = Annotated[
-    str | None, typer.Option("--log", metavar="PATH", help="Another log's file than this project's.")
+    str | None, typer.Option("--log", metavar="PATH", help="Use this log file, not the project's.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Capture = Annotated[bool, typer.Option("--capture-full", help="Store arguments and results in the log too.")]
@@ -53,20 +53,25 @@ Run = Annotated[
     ),
 ]
 Since = Annotated[
-    float | None, typer.Option("--since", parser=moment, metavar="TIME", help="From then: 2h, 2026-03-01.")
+    float | None,
+    typer.Option("--since", parser=moment, metavar="TIME", help="Start at this time: 2h, 2026-03-01."),
 ]
-Until = Annotated[float | None, typer.Option("--until", parser=moment, metavar="TIME", help="Up to then.")]
+Until = Annotated[
+    float | None, typer.Option("--until", parser=moment, metavar="TIME", help="End at this time.")
+]
 
-_configuring = functools.partial(typer.Option, rich_help_panel="Configuration")
+_config_option = functools.partial(typer.Option, rich_help_panel="Configuration")
 McpConfig = Annotated[
-    list[str] | None, _configuring("--mcp-config", metavar="FILE", help="More servers: a file or JSON text.")
+    list[str] | None,
+    _config_option("--mcp-config", metavar="FILE", help="More servers: a file or JSON text."),
 ]
-_Strict = Annotated[bool, _configuring("--strict-mcp-config", help="Use only the servers of --mcp-config.")]
+_Strict = Annotated[bool, _config_option("--strict-mcp-config", help="Use only the servers of --mcp-config.")]
 _TrustProject = Annotated[
-    bool, _configuring("--trust-project", help="Start the project's servers without approval, on record.")
+    bool,
+    _config_option("--trust-project", help="Start the project's servers without approval, and log that."),
 ]
 _Settings = Annotated[
-    list[str] | None, _configuring("--settings", metavar="FILE", help="More settings: a file or JSON text.")
+    list[str] | None, _config_option("--settings", metavar="FILE", help="More settings: a file or JSON text.")
 ]
 
 
@@ -77,7 +82,7 @@ def project_options(
     settings: _Settings = None,
     log: LogFile = None,
 ) -> HostOptions:
-    """A host on the current folder's project, which starts a server only when it is needed."""
+    """Return the options of a host for the current folder, which starts servers only when needed."""
     return HostOptions(
         project=".",
         connect=False,
@@ -89,18 +94,18 @@ def project_options(
     )
 
 
-def log_in(options: HostOptions) -> str | None:
+def log_option(options: HostOptions) -> str | None:
     return str(options["log"]) if options["log"] else None
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the flags of `project_options`, and passes their result as its first argument."""
+    """Give a command the flags of `project_options`, and pass their result as its first argument."""
     shared = inspect.signature(project_options).parameters
     _, *own = inspect.signature(command).parameters.values()
 
     @functools.wraps(command)
-    def run(**given: Any) -> None:
-        command(project_options(**{name: given.pop(name) for name in shared}), **given)
+    def run(**values: Any) -> None:
+        command(project_options(**{name: values.pop(name) for name in shared}), **values)
 
     run.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
     return run

@@ -15,39 +15,40 @@ from mcpledger.store.base import Log, Store
 from mcpledger.store.postgres import PostgresLog, is_url
 
 At = Annotated[
-    str | None, typer.Option("--at", metavar="SEQ|TIME", help="As it stood then: 412, 2h, 2026-03-01T09:30.")
+    str | None,
+    typer.Option("--at", metavar="SEQ|TIME", help="At this record or time: 412, 2h, 2026-03-01T09:30."),
 ]
 
 
-def log_path(given: str | None) -> Path:
-    if given and "://" in given:  # Not quoted back, since it may hold a password.
+def log_path(name: str | None) -> Path:
+    if name and "://" in name:  # Not quoted back, since it may hold a password.
         raise LogUnavailable("this needs a log's file, not a URL")
-    path = Path(given).expanduser() if given else Locations.from_environment().default_log(Path.cwd())
-    if not given and not path.exists():
+    path = Path(name).expanduser() if name else Locations.from_environment().default_log(Path.cwd())
+    if not name and not path.exists():
         raise LogUnavailable(f"this project has no log yet (it would be {path}); `mcpledger list` starts one")
     return path
 
 
-def open_log(given: str | None) -> AbstractContextManager[Log]:
-    """A log's file, a bundle, or the fleet's log."""
-    return closing(PostgresLog(given) if given and is_url(given) else open_recording(log_path(given)))
+def open_log(name: str | None) -> AbstractContextManager[Log]:
+    """Open a log file, a bundle, or a fleet's log."""
+    return closing(PostgresLog(name) if name and is_url(name) else open_recording(log_path(name)))
 
 
-def find_run(log: Log, given: str) -> str:
-    """By the start of its name, or `last`."""
-    if given == "last" and isinstance(log, Store) and (last := log.last_run()):
+def find_run(log: Log, name: str) -> str:
+    """Find a run by the start of its name, or the newest for `last`."""
+    if name == "last" and isinstance(log, Store) and (last := log.last_run()):
         return last
     runs = log.runs()
-    found = runs[-1:] if given == "last" else [run for run in runs if run.startswith(given)]
+    found = runs[-1:] if name == "last" else [run for run in runs if run.startswith(name)]
     if not runs:
         raise LogUnavailable("the log holds no run of a host")
     if len(found) != 1:
-        raise LogUnavailable(f"the log has {len(found) or 'no'} runs that match {given!r}")
+        raise LogUnavailable(f"the log has {len(found) or 'no'} runs that match {name!r}")
     return found[0]
 
 
 def find_moment(log: Log, at: str | None, run: str | None = None) -> tuple[str, int | None]:
-    """`--at` and `--run` as arguments for `fold_run`. Without them: the newest live run, else the last."""
+    """Turn `--at` and `--run` into arguments for `fold_run`. The default is the newest live or last run."""
     chosen = find_run(log, run) if run else None
     if at is None:
         return chosen or next(reversed(log.live_runs()), None) or find_run(log, "last"), None

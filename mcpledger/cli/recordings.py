@@ -39,8 +39,8 @@ def check_names(log: Log, servers: Collection[str]) -> None:
         raise LogUnavailable(f"no server is named {min(missing)!r}; the recording has {others}")
 
 
-def run_of_interest(log: Log, run: str | None, server: str | None, seq: int | None = None) -> str:
-    """The one named, the one with that record, the last with a failure, or the last with that server."""
+def choose_run(log: Log, run: str | None, server: str | None, seq: int | None = None) -> str:
+    """Choose the named run, else that of record `seq`, else the last that failed or had the server."""
     check_names(log, [server] if server else ())
     if run:
         return find_run(log, run)
@@ -57,8 +57,8 @@ def run_of_interest(log: Log, run: str | None, server: str | None, seq: int | No
 
 
 @contextmanager
-def refusing() -> Iterator[None]:
-    """For the `ValueError` of a server or a failure that is not there."""
+def as_config_error() -> Iterator[None]:
+    """Report the `ValueError` for a missing server or failure as wrong input."""
     try:
         yield
     except ValueError as error:

@@ -14,12 +14,19 @@ def print_statuses(statuses: list[ServerStatus], as_json: bool, **extra: str) ->
         output.print_json([dataclasses.asdict(status) | extra for status in statuses])
     elif statuses:
         rows = [
-            (one.name, one.scope, one.transport, output.coloured(one.state), str(one.tools), one.reason)
-            for one in statuses
+            (
+                status.name,
+                status.scope,
+                status.transport,
+                output.coloured(status.state),
+                str(status.tools),
+                status.reason,
+            )
+            for status in statuses
         ]
         output.table(("SERVER", "SCOPE", "TRANSPORT", "STATE", "TOOLS", "REASON"), rows)
-        for one in statuses:
-            if command := _NEXT_STEP.get(one.state):
-                output.say((f"next: {command_for(command, one.name)}", "dim"), stderr=True)
+        for status in statuses:
+            if command := _NEXT_STEP.get(status.state):
+                output.say((f"next: {command_for(command, status.name)}", "dim"), stderr=True)
     else:
-        output.say("No servers are configured. `mcpledger add` adds one.", stderr=True)
+        output.say("No servers are configured. `mcpledger add` adds status.", stderr=True)

@@ -1,11 +1,13 @@
-"""A replay on the terminal: its steps, its divergences and its counts."""
+"""Prints a replay: its steps, its differences from the recording, and a summary."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 
 from mcpledger.actors.machine import RULES
 from mcpledger.cli import output
+from mcpledger.events.kinds import counted
 from mcpledger.replay import describe
+from mcpledger.replay.failures import failures_in
 from mcpledger.replay.replayer import Divergence, LogReplayer, Report
 from mcpledger.replay.steps import Step, steps_of
 from mcpledger.store.base import Log, Row
@@ -16,8 +18,20 @@ _INDENT = " " * 8
 
 
 def tell(log: Log, rows: Iterable[Row], servers: Collection[str] = (), as_json: bool = False) -> Report:
+    """Replay the rows, print each step, and end with what went wrong in the recording itself."""
     replayer, last_heading = LogReplayer(log.page), ""
-    for step, divergence in steps_of(rows, replayer, servers):
+    failure_count, last_failure = 0, ""
+
+    def noting_failures() -> Iterator[Row]:
+        nonlocal failure_count, last_failure
+        for row in rows:
+            for failure in failures_in([row]):
+                if not servers or failure.server in servers:
+                    failure_count += 1
+                    last_failure = f"record {failure.seq}, {failure.server} {failure.describe()}"
+            yield row
+
+    for step, divergence in steps_of(noting_failures(), replayer, servers):
         if as_json:
             output.print_json(_step_json(step), as_line=True)
         elif step.type != "tick" or step.events or step.actions or divergence:
@@ -27,23 +41,30 @@ def tell(log: Log, rows: Iterable[Row], servers: Collection[str] = (), as_json: 
                 output.say((output.one_line(heading), "bold"))
             _print_step(step)
         if divergence is not None:
-            _show(divergence, stderr=as_json)
+            _print_divergence(divergence, stderr=as_json)
+    if failure_count and not as_json:
+        count = "1 failure" if failure_count == 1 else f"{failure_count:,} failures. The last"
+        output.say((f"The recording holds {count}: {output.one_line(last_failure)}", "bold"))
     return replayer.report
 
 
 def print_report(report: Report, as_json: bool = False) -> None:
     for divergence in report.divergences:
-        _show(divergence, stderr=as_json)
+        _print_divergence(divergence, stderr=as_json)
     for rules in sorted(report.other_rules):
-        output.warn(f"recorded under rules {rules}, and these are rules {RULES}: only events are compared")
-    counts = {"records": report.records, "diverged": report.diverged, "skipped": report.skipped}
-    if as_json:
-        output.print_json(counts)
-    else:
-        style = "bold red" if report.diverged else "bold green"
-        output.say(
-            ("{records} records replayed: {diverged} diverged, {skipped} skipped".format(**counts), style)
+        output.warn(
+            f"recorded under rules {rules} and replayed under rules {RULES}, so only events are compared"
         )
+    if as_json:
+        output.print_json({"records": report.records, "diverged": report.diverged, "skipped": report.skipped})
+        return
+    total = counted(report.records, "record")
+    if report.diverged:
+        summary = f"The replay differs from the recording in {report.diverged:,} of {total}.", "bold red"
+    else:
+        summary = f"The replay matches the recording ({total}).", "bold green"
+    skipped = f" It skipped {counted(report.skipped, 'record')} whose server's state was not known."
+    output.say(summary, skipped if report.skipped else "")
 
 
 def _print_step(step: Step) -> None:
@@ -54,7 +75,7 @@ def _print_step(step: Step) -> None:
         output.say(*place, output.one_line(step.summary))
     for event in step.events:
         if step.type == "call" and event.type == "call-started":
-            continue  # The input's line says as much.
+            continue  # The input's line already says so.
         summary = output.one_line(event.summary)
         output.say(
             *([_INDENT] if is_decided else place), output.coloured(event.type), summary and f": {summary}"
@@ -76,7 +97,7 @@ def _step_json(step: Step) -> dict[str, object]:
     }
 
 
-def _show(divergence: Divergence, stderr: bool) -> None:
+def _print_divergence(divergence: Divergence, stderr: bool) -> None:
     record = divergence.record
     heading = (
         f"record {divergence.seq} of run {divergence.run}, server {record.server}, is decided differently"

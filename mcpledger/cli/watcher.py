@@ -64,8 +64,8 @@ class _Follower:
         return [status_of(*server) for server in sorted(self.view.servers.items())]
 
 
-def keep_showing(log: Log, run: str | None, as_json: bool) -> NoReturn:
-    """A terminal is redrawn. A pipe gets the status again each time that it has changed."""
+def watch_status(log: Log, run: str | None, as_json: bool) -> NoReturn:
+    """Redraw the status on a terminal, or print it to a pipe each time it changes."""
     followers = _poll(log, run and find_run(log, run))
     try:
         if sys.stdout.isatty() and not as_json:
@@ -106,19 +106,33 @@ def _print(run: str, statuses: list[ServerStatus], as_json: bool) -> None:
 
 def _screen(follower: _Follower, height: int) -> RenderableType:
     view, now = follower.view, time.time() * 1000
-    how = view.fate
+    run_state = view.fate
     host = f"{view.header.user}@{view.header.hostname}, pid {view.header.pid}" if view.header else ""
     title = Text.assemble(
-        (f"run {follower.run} ({how})", "bold"), (f"  {output.one_line(host)}  Ctrl-C ends this", "dim")
+        (f"run {follower.run} ({run_state})", "bold"), (f"  {output.one_line(host)}  Ctrl-C to quit", "dim")
     )
     numbers = [Column(name, justify="right") for name in ("FOR", "TOOLS", "OPEN", "CALLS", "ERRORS")]
     servers = _grid("SERVER", "STATE", *numbers, "REASON")
     open_calls = Counter(follower.open_calls.values())
-    for one in follower.statuses():
-        since = duration(max(0, now - view.servers[one.name].since) // 1000 * 1000) if how == "live" else ""
-        counts = (one.tools, open_calls[one.name], follower.calls[one.name], follower.errors[one.name])
+    for status in follower.statuses():
+        since = (
+            duration(max(0, now - view.servers[status.name].since) // 1000 * 1000)
+            if run_state == "live"
+            else ""
+        )
+        counts = (
+            status.tools,
+            open_calls[status.name],
+            follower.calls[status.name],
+            follower.errors[status.name],
+        )
         _add_row(
-            servers, (one.name, "bold"), output.coloured(one.state), since, *map(str, counts), one.reason
+            servers,
+            (status.name, "bold"),
+            output.coloured(status.state),
+            since,
+            *map(str, counts),
+            status.reason,
         )
     events = _grid("TIME", "SERVER", "EVENT", "")
     room = max(0, height - len(view.servers) - 5)
@@ -129,7 +143,7 @@ def _screen(follower: _Follower, height: int) -> RenderableType:
 
 
 def _grid(*columns: str | Column) -> Table:
-    """Its last column takes the room that is left."""
+    """Make a table whose last column takes the remaining width."""
     grid = Table(*columns, box=None, pad_edge=False, header_style="bold", expand=True)
     for column in grid.columns:
         column.no_wrap = True

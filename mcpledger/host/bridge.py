@@ -10,7 +10,7 @@ import trio
 
 from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.actors.embedder import callers_loop
-from mcpledger.actors.transports.bridged import Switchboard
+from mcpledger.actors.transports.bridged import ControlChannel
 from mcpledger.actors.transports.channel import name_failure
 from mcpledger.events.errors import ConfigError, HostError, ServerUnavailable
 from mcpledger.host.approvals import Approvals
@@ -79,7 +79,7 @@ class ControlServer:
         if bridge.server is not None:
             raise ConfigError("this bridge already serves an open host")
         self.requests: dict[str, trio.CancelScope] = {}  # The other side's, while they are open.
-        self.switchboard = Switchboard(self._write_control, bridge.prefix)
+        self.switchboard = ControlChannel(self._write_control, bridge.prefix)
         self._bridge, self._runtime, self._view, self._approvals = bridge, runtime, view, approvals
         self._token = trio.lowlevel.current_trio_token()
         self._control_queue, unsent = trio.open_memory_channel[dict[str, Any]](math.inf)

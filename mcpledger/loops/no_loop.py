@@ -19,7 +19,7 @@ Args = TypeVarTuple("Args")
 
 
 class Waiter:
-    """A thread that waits for a job. Meanwhile it runs that job's callbacks, as plain code would expect."""
+    """A thread that waits for a job. Meanwhile it runs that job's callbacks, as blocking code expects."""
 
     def __init__(self, thread: HostThread) -> None:
         self._thread = thread

@@ -1,4 +1,4 @@
-"""The embedder's Python functions as a server, so that their calls take the same road as any other."""
+"""The embedder's Python functions as a server, so that their calls take the same path as any other."""
 
 import math
 from collections.abc import Mapping
@@ -19,6 +19,8 @@ _THREADS_MAX = 64
 
 
 class FunctionTransport(Transport):
+    """Answers MCP requests itself, and runs a function for each `tools/call`."""
+
     def __init__(self, wiring: Wiring, functions: Mapping[str, Function]) -> None:
         super().__init__(wiring)
         self._functions = functions
@@ -41,15 +43,15 @@ class FunctionTransport(Transport):
                 elif method == "notifications/cancelled" and params["requestId"] in self._running:
                     self._running[params["requestId"]].cancel()
                 elif "id" in message:
-                    self._reply(message["id"], self._own_answer(method, params))
+                    self._reply(message["id"], self._answer_protocol(method, params))
 
-    def _own_answer(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
+    def _answer_protocol(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
         if method == "initialize":
-            about = {
+            result = {
                 "capabilities": {"tools": {}},
                 "serverInfo": {"name": "mcpledger", "version": __version__},
             }
-            return {"result": about | {"protocolVersion": params["protocolVersion"]}}
+            return {"result": result | {"protocolVersion": params["protocolVersion"]}}
         if method == "tools/list":
             return {"result": {"tools": [function.definition for function in self._functions.values()]}}
         return (
@@ -63,12 +65,12 @@ class FunctionTransport(Transport):
                 result = await self._functions[params["name"]].run(params["arguments"], self._threads)
                 self._reply(request, {"result": result.raw})
             except BaseException as error:
-                # Not even its `sys.exit` may end more than its own call.
-                passing, failure = BaseExceptionGroup("", [error]).split(trio.Cancelled)
+                # Even `sys.exit` in a function ends only its own call.
+                cancellation, failure = BaseExceptionGroup("", [error]).split(trio.Cancelled)
                 if failure is not None:
                     self._reply(request, {"result": text_result(name_failure(failure), is_error=True).raw})
-                if passing is not None:
-                    raise passing from None
+                if cancellation is not None:
+                    raise cancellation from None
         del self._running[request]
 
     def _reply(self, request: int, outcome: dict[str, Any]) -> None:

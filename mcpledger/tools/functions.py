@@ -19,8 +19,8 @@ from mcpledger.tools.values import ToolResult, text_block, text_result
 Functions = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
 
 
-async def _call_out(work: partial[Any], threads: trio.CapacityLimiter) -> Any:
-    """Async code runs on the embedder's loop. Plain code may block, so it gets a thread."""
+async def _call_function(work: partial[Any], threads: trio.CapacityLimiter) -> Any:
+    """Run async code on the embedder's loop, and other code in a thread because it may block."""
     target = work.func
     if inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(type(target).__call__):
         return await callers_loop().run(work)
@@ -30,6 +30,8 @@ async def _call_out(work: partial[Any], threads: trio.CapacityLimiter) -> Any:
 
 
 class Function:
+    """A Python function with its tool definition and the model that checks its arguments."""
+
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         import pydantic
 
@@ -39,30 +41,33 @@ class Function:
         self._positional: list[str] = []
         fields: dict[str, Any] = {}
         # Fields go by number, since an argument may be called `json`, `copy` or `_private`.
-        for at, (parameter, annotation) in enumerate(_parameters(function)):
+        for index, (parameter, annotation) in enumerate(_parameters(function)):
             default = ... if parameter.default is parameter.empty else parameter.default
-            notes = [one for one in getattr(annotation, "__metadata__", ()) if isinstance(one, str)]
-            about: dict[str, Any] = {"description": notes[0]} if notes else {}
-            fields[f"f{at}"] = Annotated[annotation, pydantic.Field(alias=parameter.name, **about)], default
+            descriptions = [item for item in getattr(annotation, "__metadata__", ()) if isinstance(item, str)]
+            options: dict[str, Any] = {"description": descriptions[0]} if descriptions else {}
+            fields[f"f{index}"] = (
+                Annotated[annotation, pydantic.Field(alias=parameter.name, **options)],
+                default,
+            )
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 self._positional.append(parameter.name)
         self._model = pydantic.create_model(name, __config__=pydantic.ConfigDict(extra="forbid"), **fields)
         schema = self._model.model_json_schema()
-        for one in (schema, *schema["properties"].values()):
-            one.pop("title", None)
+        for item in (schema, *schema["properties"].values()):
+            item.pop("title", None)
         description = inspect.getdoc(function.func if isinstance(function, partial) else function) or ""
         self.definition = {"name": name, "description": description, "inputSchema": schema}
 
     def converted(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The given arguments as the function would get them, in JSON's types."""
+        """Return the arguments as the function would get them, in JSON's types."""
         try:
             checked = self._model.model_validate(dict(arguments))
-            plain: Mapping[str, Any] = checked.model_dump(
+            as_json: Mapping[str, Any] = checked.model_dump(
                 mode="json", by_alias=True, exclude_unset=True, warnings=False, fallback=str
             )
         except Exception:
             return arguments  # `run` says what is wrong with them.
-        return plain
+        return as_json
 
     async def run(self, arguments: dict[str, Any], threads: trio.CapacityLimiter) -> ToolResult:
         import pydantic
@@ -70,17 +75,21 @@ class Function:
         try:
             checked = self._model.model_validate(arguments)
         except pydantic.ValidationError as error:
-            problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
+            problems = (f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
             return text_result(f"Invalid arguments. {'; '.join(problems)}", is_error=True)
         named = {str(field.alias): getattr(checked, key) for key, field in self._model.model_fields.items()}
         positional = [named.pop(name) for name in self._positional]
-        return _as_result(await _call_out(partial(self._function, *positional, **named), threads))
+        return _as_result(await _call_function(partial(self._function, *positional, **named), threads))
 
 
-def read_functions(given: Functions) -> dict[str, Function]:
-    if callable(given):
-        given = [given]
-    named = given.items() if isinstance(given, Mapping) else [(getattr(f, "__name__", ""), f) for f in given]
+def read_functions(supplied: Functions) -> dict[str, Function]:
+    if callable(supplied):
+        supplied = [supplied]
+    named = (
+        supplied.items()
+        if isinstance(supplied, Mapping)
+        else [(getattr(f, "__name__", ""), f) for f in supplied]
+    )
     functions: dict[str, Function] = {}
     for name, function in named:
         if not re.fullmatch(r"(?!mcp__)[A-Za-z0-9_-]{1,64}", name):
@@ -97,7 +106,7 @@ def read_functions(given: Functions) -> dict[str, Function]:
 
 
 def _parameters(function: Callable[..., Any]) -> list[tuple[inspect.Parameter, Any]]:
-    """What a `partial` has bound stays the embedder's: the model can neither see nor replace it."""
+    """Return the parameters and their types, without those that a `partial` has bound."""
     bound = function.keywords if isinstance(function, partial) else {}
     return [
         (parameter, typing.Any if parameter.annotation is parameter.empty else parameter.annotation)
@@ -115,6 +124,6 @@ def _as_result(value: Any) -> ToolResult:
     if value is None or isinstance(value, str):
         return ToolResult({"content": [] if value is None else [text_block(value)]})
     keep_nan = pydantic.ConfigDict(ser_json_inf_nan="constants")  # The default turns NaN into null.
-    plain = pydantic.TypeAdapter(Any, config=keep_nan).dump_python(value, mode="json", fallback=str)
-    result = {"content": [text_block(encode_received(plain).decode())]}
-    return ToolResult(result | {"structuredContent": plain} if isinstance(plain, dict) else result)
+    as_json = pydantic.TypeAdapter(Any, config=keep_nan).dump_python(value, mode="json", fallback=str)
+    result = {"content": [text_block(encode_received(as_json).decode())]}
+    return ToolResult(result | {"structuredContent": as_json} if isinstance(as_json, dict) else result)

@@ -103,10 +103,10 @@ def test_decisions_show_changes_and_not_what_each_run_restates(path):
     rows = decisions(walk(path))
     assert [(row.time[5:10], row.type, row.who, row.detail) for row in rows] == [
         ("03-02", "entry-decided", "bob", "approved by bob"),
-        ("03-03", "configured", "", "stdio (project) run 1"),
-        ("03-05", "configured", "", "args changed; stdio (project) run 2"),
+        ("03-03", "configured", "", "stdio server in the project scope: run 1"),
+        ("03-05", "configured", "", "args changed; stdio server in the project scope: run 2"),
         ("03-05", "policy-rejected", "", "it matches"),
-        ("03-07", "configured", "", "no longer policy-rejected; stdio (project) run 2"),
+        ("03-07", "configured", "", "no longer policy-rejected; stdio server in the project scope: run 2"),
         ("03-12", "signed-in", "eve", "by eve"),
     ]
     assert (rows[3].rule, rows[3].file) == ("deniedMcpServers", "managed.json")
@@ -181,7 +181,10 @@ def test_the_suggested_rules_drop_the_unused_and_no_recorded_call(path, command)
     assert all(row.tokens > 0 for row in rows)
     settings = command("audit", "exposure", "--log", path).out.splitlines()[-1]
     assert json.loads(settings) == {"permissions": {"deny": ["mcp__db__drop", "mcp__files"]}}
-    assert command("audit", "what-if", settings, "--log", path).out == "They would have refused nothing.\n"
+    assert (
+        command("audit", "what-if", settings, "--log", path).out
+        == "These settings would have refused nothing.\n"
+    )
 
 
 @pytest.mark.parametrize(

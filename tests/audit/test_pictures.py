@@ -43,7 +43,7 @@ def test_status_at(path, overlapping, command, flags, expected):
 
 
 @pytest.mark.parametrize(
-    ("at", "words"), [("2026-03-01", "no record at"), ("99", "no record at"), ("noon", "is no time")]
+    ("at", "words"), [("2026-03-01", "no record at"), ("99", "no record at"), ("noon", "is not a time")]
 )
 def test_status_outside_the_log(path, overlapping, command, at, words):
     assert words in command("status", "--log", path, "--at", at, status=2).err

@@ -161,7 +161,7 @@ async def test_a_model_gets_the_url_and_then_the_real_tools(authority):
         assert "Signed in" in (await browse(text.split("\n\n")[1]))[1]
         await reaches(host, "connected")
         assert names(host) == ["mcp__s__read", "mcp__s__write"]
-        assert sum("authenticate answered" in event.summary for event in events(host, "call-ended")) == 2
+        assert sum("authenticate): answered" in event.summary for event in events(host, "call-ended")) == 2
         with pytest.raises(mcpledger.UnknownTool):
             await host.call("mcp__s__authenticate")
 
@@ -171,7 +171,7 @@ async def test_a_deny_rule_holds_for_the_authenticate_tool(authority):
         assert names(host) == []
         with pytest.raises(mcpledger.PermissionDenied, match="deny rule"):
             await host.call("mcp__s__authenticate")
-        assert "authenticate denied" in events(host, "call-ended")[0].summary
+        assert "authenticate): denied" in events(host, "call-ended")[0].summary
     assert not authority.seen["/register"]
 
 

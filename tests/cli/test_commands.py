@@ -129,7 +129,7 @@ def test_follow_shows_what_another_process_does_and_ends_with_its_reader(cli, sc
 
 def test_the_demo_tells_its_story_and_touches_nothing_of_the_users(cli, scratch):
     said = cli("demo", "--log", "demo.db").stdout
-    assert all(word in said for word in ("expired", "reconnecting", "OutcomeUnknown", " 0 diverged"))
+    assert all(word in said for word in ("expired", "reconnecting", "OutcomeUnknown", "replay matches"))
     assert said.count("as the server counts them: 1") == 3
     assert [*scratch.state.iterdir(), *scratch.home.iterdir()] == []
 

@@ -155,7 +155,7 @@ def test_import_takes_a_projects_servers_past_approval_only_on_a_yes(machine, co
     machine.write(machine.project / ".cursor" / "mcp.json", {"mcpServers": {"theirs": theirs}})
     machine.write(machine.home / ".cursor" / "mcp.json", {"mcpServers": {"mine": {"command": "y"}}})
     assert "--yes imports them" in command("import", "cursor", status=1).err
-    monkeypatch.setattr(confirm, "has_person", lambda: True)
+    monkeypatch.setattr(confirm, "is_interactive", lambda: True)
     monkeypatch.setattr(typer, "confirm", lambda *_, **__: False)
     assert "-r ./theirs.js" in command("import", "cursor", "--file", ".cursor/mcp.json", status=1).out
     assert list(written(machine)) == ["mine"]

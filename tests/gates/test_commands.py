@@ -60,7 +60,7 @@ def test_approve_all_undoes_no_refusal_and_shows_whose_name_is_taken(machine, co
 def test_on_a_terminal_only_a_yes_is_recorded(machine, command, monkeypatch, args):
     machine.project_servers(s=ENTRY)
     machine.settings("project", enableAllProjectMcpServers=True)
-    monkeypatch.setattr(confirm, "has_person", lambda: True)
+    monkeypatch.setattr(confirm, "is_interactive", lambda: True)
     for typed, status, blocked in (("\n", 1, "needs-approval"), ("y\n", 0, None)):
         monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
         command(*args, status=status)

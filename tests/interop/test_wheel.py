@@ -46,7 +46,7 @@ def test_the_wheel_holds_one_package_and_its_demo_runs_without_extras(wheel):
     assert {"mcpledger/py.typed", "mcpledger/actors/machine/calls.py"} <= set(files)
 
     program = install(wheel) / "mcpledger"
-    assert " 0 diverged" in subprocess.check_output([program, "demo", "--log", "demo.db"], text=True)
+    assert "The replay matches" in subprocess.check_output([program, "demo", "--log", "demo.db"], text=True)
     assert b"</script>" in subprocess.check_output([program, "timeline", "--log", "demo.db", "-o", "-"])
     for extra, line in (("http", "serve --http 0"), ("postgres", "ship postgresql://127.0.0.1/fleet")):
         done = subprocess.run([program, *line.split()], capture_output=True, text=True)

@@ -66,12 +66,19 @@ def test_memory_does_not_grow_with_runs_or_divergences():
 
 def test_explain_tells_input_decision_and_reason(command):
     story = command("replay", EXPIRY, "--explain").out
-    assert "db  call #2 gets HTTP 404: Session not found\n        expired: session: HTTP 404" in story
+    assert "db  call 2 gets HTTP 404: Session not found\n        expired: the session is no longer" in story
     assert "then send initialize as request 1" in story
     assert command("replay", EXPIRY, "--explain", "--server", "db").out == story
     command("replay", EXPIRY, "--server", "bd", status=2)
     lines = command("replay", EXPIRY, "--explain", "--json", "--until", 5).out.splitlines()
     assert [json.loads(line)["seq"] for line in lines] == [1, 2, 3, 4, 5]
+
+
+def test_explain_does_not_present_a_recorded_crash_as_success(command):
+    *steps, failures, verdict = command("replay", CRASH, "--explain").out.splitlines()
+    assert any("call 3 (count): no answer after 14 ms; it may have run" in line for line in steps)
+    assert failures.startswith("The recording holds 1 failure: record 15, db failed: the process exited")
+    assert verdict == "The replay matches the recording (18 records)."
 
 
 def test_steps_and_views_as_they_were(bundle):

@@ -17,10 +17,10 @@ OLD_FILE = Path(__file__).parents[1] / "promises" / "format-1" / "decisions.json
 HISTORY = [
     ("db", "entry-decided", "approved by dev"),
     ("unwanted", "entry-decided", "declined by dev"),
-    ("off", "switched", "off, by dev"),
-    ("db", "tools-pinned", "5 tools first seen"),
-    ("db", "switched", "off, by eve"),
-    ("db", "switched", "on, by eve"),
+    ("off", "switched", "disabled by dev"),
+    ("db", "tools-pinned", "5 tools seen for the first time"),
+    ("db", "switched", "disabled by eve"),
+    ("db", "switched", "enabled by eve"),
 ]
 
 

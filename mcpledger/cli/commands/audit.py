@@ -1,4 +1,4 @@
-"""`audit`: five questions to a log."""
+"""`audit`: reports on calls, decisions, health and exposure, and on what other settings would do."""
 
 import json
 import math
@@ -23,6 +23,7 @@ from mcpledger.cli.output import Styled
 from mcpledger.cli.reports import AnyRow, duration, local_time
 from mcpledger.config.locations import Locations, decision_store
 from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.kinds import counted
 from mcpledger.store.base import EmptyLog
 from mcpledger.store.decisions import Decisions
 from mcpledger.store.history import iso_ms
@@ -41,20 +42,22 @@ _EFFECT_STYLES = {"refused": "red", "asked": "yellow", "undecided": "cyan"}
 
 
 @dataclass(frozen=True)
-class _Question:
+class _Query:
+    """The part of a log that a report covers, and the format to print it in."""
+
     walk: Walk
     is_own_log: bool
     as_json: bool
     as_csv: bool
 
-    def answer(
+    def print_rows(
         self,
         rows: Iterable[AnyRow],
         kind: type[AnyRow],
         headings: str,
         cells: Callable[[AnyRow], Sequence[Styled]],
     ) -> bool:
-        """Returns whether it was for a person."""
+        """Print the rows, and return whether they were printed as a table."""
         if self.as_json:
             reports.print_json_lines(rows)
         elif self.as_csv:
@@ -67,7 +70,7 @@ class _Question:
 
 
 def register(app: typer.Typer) -> None:
-    about = "Answer from the log what was allowed, called and broken.\n\nExample: mcpledger audit health"
+    about = "Report what was allowed, what was called and what failed.\n\nExample: mcpledger audit health"
     audit = typer.Typer(no_args_is_help=True, help=about)
     app.add_typer(audit, name="audit", rich_help_panel="Read the log")
     for name, show in (
@@ -81,7 +84,7 @@ def register(app: typer.Typer) -> None:
 
 
 @contextmanager
-def walking(
+def open_walk(
     log: str | None,
     run: str | None,
     servers: list[str] | None,
@@ -91,7 +94,7 @@ def walking(
     *,
     is_empty: bool = False,
 ) -> Iterator[Walk]:
-    """Damage is raised at the end, when what precedes it has been shown."""
+    """Open a log for a report. Damage is raised at the end, after the rows before it have been printed."""
     if since is not None and until is not None and since > until:
         raise typer.BadParameter("--since is later than --until")
     with nullcontext(EmptyLog()) if is_empty else open_log(log) as opened:
@@ -99,7 +102,7 @@ def walking(
         walk = Walk(
             opened, Scope(tuple(servers or ()), tuple(tools or ()), *times, run and find_run(opened, run))
         )
-        # Else an empty answer would pass for a time in which nothing happened.
+        # Without this warning, removed records would look like a time in which nothing happened.
         with suppress(LogUnavailable):  # The walk says where the damage is.
             if (start := whole_since(opened, walk.scope.run)) and walk.scope.since < start:
                 output.warn(f"retention has removed records from before {local_time(iso_ms(start))}")
@@ -108,7 +111,7 @@ def walking(
         raise walk.damage
 
 
-def _command(show: Callable[[_Question], None]) -> Callable[..., None]:
+def _command(show: Callable[[_Query], None]) -> Callable[..., None]:
     def command(
         servers: flags.Servers = None,
         tools: Tools = None,
@@ -120,19 +123,19 @@ def _command(show: Callable[[_Question], None]) -> Callable[..., None]:
         as_csv: Csv = False,
     ) -> None:
         if as_json and as_csv:
-            raise typer.BadParameter("choose one of --json and --csv")
+            raise typer.BadParameter("choose row of --json and --csv")
         is_empty = False
         if show is _show_decisions and log is None:
             # Reading migrates old decisions into the log. Hosts with logs of their own leave none here.
             store = decision_store(Locations.from_environment(), Path.cwd())
             is_empty = store.read().version > 0 and not store.log.exists()
-        with walking(log, run, servers, since, until, tools, is_empty=is_empty) as walk:
-            show(_Question(walk, log is None, as_json, as_csv))
+        with open_walk(log, run, servers, since, until, tools, is_empty=is_empty) as walk:
+            show(_Query(walk, log is None, as_json, as_csv))
 
     return command
 
 
-def _show_calls(question: _Question) -> None:
+def _show_calls(query: _Query) -> None:
     """Show each call, how it ended, and the rule or person that let it through.
 
     Example: mcpledger audit calls --server db --since 2h
@@ -147,61 +150,57 @@ def _show_calls(question: _Question) -> None:
         time, by = local_time(call.time), call.who or call.rule or "-"
         return time, call.server, tool, outcome, duration(call.duration_ms), by, reason
 
-    question.answer(calls(question.walk), CallRow, "TIME,SERVER,TOOL,OUTCOME,TOOK,DECIDED BY,REASON", cells)
+    query.print_rows(calls(query.walk), CallRow, "TIME,SERVER,TOOL,OUTCOME,TOOK,DECIDED BY,REASON", cells)
 
 
-def _show_decisions(question: _Question) -> None:
+def _show_decisions(query: _Query) -> None:
     """Show changes of configuration, policy, approvals, sign-ins and drift, with who and when.
 
     Example: mcpledger audit decisions --since 2026-03-01 --csv
     """
 
-    def cells(one: DecisionRow) -> Sequence[Styled]:
-        return local_time(one.time), one.server or "-", output.coloured(one.type), one.who or "-", one.detail
+    def cells(row: DecisionRow) -> Sequence[Styled]:
+        return local_time(row.time), row.server or "-", output.coloured(row.type), row.who or "-", row.detail
 
     # A decision stays in force after retention has removed its record, or when another log has it.
-    own = (
-        decision_store(Locations.from_environment(), Path.cwd()).read()
-        if question.is_own_log
-        else Decisions()
-    )
+    own = decision_store(Locations.from_environment(), Path.cwd()).read() if query.is_own_log else Decisions()
     if own.damage:
         output.warn(own.problem)
-    found = decisions(question.walk, own.in_force())
-    question.answer(found, DecisionRow, "TIME,SERVER,WHAT,WHO,DETAIL", cells)
+    found = decisions(query.walk, own.in_force())
+    query.print_rows(found, DecisionRow, "TIME,SERVER,WHAT,WHO,DETAIL", cells)
 
 
-def _show_health(question: _Question) -> None:
+def _show_health(query: _Query) -> None:
     """Show each server's uptime, reconnects, time to recover, error rate and latency.
 
     Example: mcpledger audit health --since 7d
     """
 
-    def cells(one: Health) -> Sequence[Styled]:
-        recovered = (*map(str, (one.outages, one.reconnects, one.expiries)), duration(one.recover_p50_ms))
+    def cells(row: Health) -> Sequence[Styled]:
+        recovered = (*map(str, (row.outages, row.reconnects, row.expiries)), duration(row.recover_p50_ms))
         called = (
-            str(one.calls),
-            _percent(one.error_rate),
-            *map(duration, (one.p50_ms, one.p95_ms, one.p99_ms)),
+            str(row.calls),
+            _percent(row.error_rate),
+            *map(duration, (row.p50_ms, row.p95_ms, row.p99_ms)),
         )
-        return (one.server, "bold"), _percent(one.uptime), *recovered, *called
+        return (row.server, "bold"), _percent(row.uptime), *recovered, *called
 
     headings = "SERVER,UPTIME,OUTAGES,RECONNECTS,EXPIRIES,RECOVERY,CALLS,ERRORS,P50,P95,P99"
-    question.answer(health(question.walk), Health, headings, cells)
+    query.print_rows(health(query.walk), Health, headings, cells)
 
 
-def _show_exposure(question: _Question) -> None:
+def _show_exposure(query: _Query) -> None:
     """Show which tools were offered, loaded and called, their cost in tokens, and rules to drop the unused.
 
     Example: mcpledger audit exposure --since 2026-03-03 --until 2026-03-04
     """
 
-    def cells(one: Exposure) -> Sequence[Styled]:
-        offered, counts = (one.first_offered, one.last_offered), (one.loaded, one.calls, one.tokens)
-        return (one.name, "" if one.calls else "dim"), *map(str, counts), *map(local_time, offered)
+    def cells(row: Exposure) -> Sequence[Styled]:
+        offered, counts = (row.first_offered, row.last_offered), (row.loaded, row.calls, row.tokens)
+        return (row.name, "" if row.calls else "dim"), *map(str, counts), *map(local_time, offered)
 
-    rows = exposure(question.walk)
-    if question.answer(rows, Exposure, "TOOL,LOADED,CALLS,TOKENS,OFFERED FROM,UNTIL", cells) and rows:
+    rows = exposure(query.walk)
+    if query.print_rows(rows, Exposure, "TOOL,LOADED,CALLS,TOKENS,OFFERED FROM,UNTIL", cells) and rows:
         unused = [row for row in rows if row.deny]
         cost = f"about {sum(row.tokens for row in unused):,} of {sum(row.tokens for row in rows):,} tokens"
         output.say(f"\n{len(unused)} of {len(rows)} tools were never called, and cost {cost}.")
@@ -232,17 +231,17 @@ def _what_if(
         output.warn("these settings have no permission rule, allowedMcpServers or deniedMcpServers")
     counts: Counter[tuple[str, str]] = Counter()
 
-    def cells(one: Finding) -> Sequence[Styled]:
-        counts[one.kind, one.effect] += 1
-        effect = (one.effect, _EFFECT_STYLES[one.effect])
-        return local_time(one.time), one.kind, one.server, one.tool or "-", effect, one.reason
+    def cells(row: Finding) -> Sequence[Styled]:
+        counts[row.kind, row.effect] += 1
+        effect = (row.effect, _EFFECT_STYLES[row.effect])
+        return local_time(row.time), row.kind, row.server, row.tool or "-", effect, row.reason
 
-    def show(question: _Question) -> None:
-        if question.answer(
-            what_if(question.walk, proposal), Finding, "TIME,KIND,SERVER,TOOL,EFFECT,WHY", cells
+    def show(query: _Query) -> None:
+        if query.print_rows(
+            what_if(query.walk, proposal), Finding, "TIME,KIND,SERVER,TOOL,EFFECT,WHY", cells
         ):
-            parts = [f"{reports.counted(n, kind)} {effect}" for (kind, effect), n in sorted(counts.items())]
-            output.say(f"\n{', '.join(parts)}." if parts else "They would have refused nothing.")
+            parts = [f"{counted(n, kind)} {effect}" for (kind, effect), n in sorted(counts.items())]
+            output.say(f"\n{', '.join(parts)}." if parts else "These settings would have refused nothing.")
 
     _command(show)(servers, tools, since, until, run, log, as_json, as_csv)
 

@@ -1,4 +1,4 @@
-"""`demo`: real servers meet real faults, and the log tells the story."""
+"""`demo`: breaks three local servers, then shows and replays the log."""
 
 import tempfile
 from contextlib import closing
@@ -19,7 +19,7 @@ from mcpledger.replay.replayer import replay_rows
 from mcpledger.store.history import events_of
 from mcpledger.store.sqlite import SqliteLog
 
-_STORY = {
+_EVENTS_SHOWN = {
     "pending",
     "connected",
     "expired",
@@ -46,21 +46,21 @@ def demo(
     """
     with tempfile.TemporaryDirectory(prefix="mcpledger-demo-") as scratch:
         path = Path(log).expanduser() if log else Path(scratch, "demo.db")
-        run = until_signalled(lambda: _perform(Path(scratch), path))
+        run = until_signalled(lambda: _run_scenario(Path(scratch), path))
         with closing(SqliteLog(path)) as opened:
-            _heading("The story, from the log")
+            _heading("What the log recorded")
             for event in events_of(opened.rows(run)):
-                if event.type in _STORY:
+                if event.type in _EVENTS_SHOWN:
                     output.print_event(event, server_width=7)
-            _heading("The same decisions again, with no server")
+            _heading("Replaying the log, with no server")
             report = replay_rows(opened.rows(run), opened.page)
     print_report(report)
     if report.divergences:
         raise typer.Exit(1)
 
 
-async def _perform(scratch: Path, log: Path) -> str:
-    nowhere = Locations(state=scratch, managed=scratch, user_dir=scratch, user_file=scratch / "none.json")
+async def _run_scenario(scratch: Path, log: Path) -> str:
+    locations = Locations(state=scratch, managed=scratch, user_dir=scratch, user_file=scratch / "none.json")
     with (
         FaultyServer(transport="http") as notes,
         FaultyServer(transport="http", era="modern") as search,
@@ -68,7 +68,7 @@ async def _perform(scratch: Path, log: Path) -> str:
     ):
         servers = {"notes": notes.entry, "search": search.entry, "files": files.entry}
         allow = [f"mcp__{name}" for name in servers]
-        async with open_host(servers=servers, allow=allow, log=log, locations=nowhere) as host:
+        async with open_host(servers=servers, allow=allow, log=log, locations=locations) as host:
             _heading("Three servers connect")
             await host.wait_ready()
             for status in host.status().values():

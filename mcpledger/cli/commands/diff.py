@@ -1,4 +1,4 @@
-"""`diff`: where two runs part."""
+"""`diff`: the first difference between two runs."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,33 +21,37 @@ def register(app: typer.Typer) -> None:
 
 def diff(
     a: Annotated[str, typer.Argument(metavar="A", help=_HELP)],
-    b: Annotated[str, typer.Argument(metavar="B", help="Likewise.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The run to compare it with, in the same forms.")],
     servers: flags.Servers = None,
     log: flags.Log = None,
     wants_json: flags.Json = False,
 ) -> None:
-    """Show where each server's life parts between two runs. Exits with 1 if any does.
+    """Show where each server's history first differs between two runs. Exits with 1 if any does.
 
     Example: mcpledger diff theirs.jsonl last --server db
     """
-    found = [one for one in compare(_lives(a, log), _lives(b, log)) if not servers or one.server in servers]
-    for missing in set(servers or ()) - {one.server for one in found}:
+    found = [
+        comparison
+        for comparison in compare(_histories(a, log), _histories(b, log))
+        if not servers or comparison.server in servers
+    ]
+    for missing in set(servers or ()) - {comparison.server for comparison in found}:
         raise LogUnavailable(f"neither run has a server named {missing!r}")
     if wants_json:
-        output.print_json([_as_json(one) for one in found])
+        output.print_json([_as_json(comparison) for comparison in found])
     else:
-        for one in found:
-            _show(one)
+        for comparison in found:
+            _show(comparison)
         if not found:
             output.say("neither run has a server")
-    if any(one.parts for one in found):
+    if any(comparison.parts for comparison in found):
         raise typer.Exit(1)
 
 
-def _lives(given: str, log: str | None) -> dict[str, ServerHistory]:
-    is_file = Path(given).expanduser().exists() or not given.isalnum()
-    with open_log(given if is_file else log) as opened:
-        return lives_in(opened, find_run(opened, "last" if is_file else given))
+def _histories(source: str, log: str | None) -> dict[str, ServerHistory]:
+    is_file = Path(source).expanduser().exists() or not source.isalnum()
+    with open_log(source if is_file else log) as opened:
+        return lives_in(opened, find_run(opened, "last" if is_file else source))
 
 
 def _show(found: Comparison) -> None:
@@ -58,9 +62,9 @@ def _show(found: Comparison) -> None:
     elif not found.parts:
         output.say(name, f": the same in both ({path or 'nothing happened'})")
     else:
-        output.say(name, f": they part after {path}" if path else ": they part at the start")
+        output.say(name, f": the runs differ after {path}" if path else ": the runs differ from the start")
         for side, event in (("A", found.a), ("B", found.b)):
-            output.say((f"  {side}  ", "bold"), *_told(event))
+            output.say((f"  {side}  ", "bold"), *_describe(event))
     for fact, (in_a, in_b) in found.differences.items():
         if isinstance(in_a, list) and fact == "tools":
             in_a, in_b = sorted(set(in_a) - set(in_b)), sorted(set(in_b) - set(in_a))
@@ -68,9 +72,9 @@ def _show(found: Comparison) -> None:
         output.say((f"  {fact}: ", "dim"), output.one_line(f"A has {in_a!r}, B has {in_b!r}"))
 
 
-def _told(event: Event | None) -> list[output.Styled]:
+def _describe(event: Event | None) -> list[output.Styled]:
     if event is None:
-        return ["nothing more"]
+        return ["no further events"]
     summary = output.one_line(event.summary)
     return [output.coloured(event.type), summary and f": {summary}", (f" (record {event.seq})", "dim")]
 

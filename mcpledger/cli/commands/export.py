@@ -44,19 +44,19 @@ def export(
         check_names(opened, servers or ())
         span = [None if moment is None else int(moment * 1000) for moment in (since, until)]
         chosen = find_run(opened, run) if run else None
-        cut, about = ExportScope(servers or (), chosen, span[0], span[1], keeps_payloads=payloads), ""
+        scope, about = ExportScope(servers or (), chosen, span[0], span[1], keeps_payloads=payloads), ""
         if failure:
-            found = last_failure(opened, cut)
+            found = last_failure(opened, scope)
             if found is None:
                 raise LogUnavailable(
                     "the log holds no failure"
-                    + " that matches" * (cut != ExportScope(keeps_payloads=payloads))
+                    + " that matches" * (scope != ExportScope(keeps_payloads=payloads))
                 )
-            cut, about = (
+            scope, about = (
                 around(opened, found, payloads),
                 f"record {found.seq}, {found.server} {found.describe()}",
             )
-        rows = cut_rows(opened, cut)
+        rows = cut_rows(opened, scope)
         first = next(rows, None)
         if first is None:
             raise LogUnavailable("no record matches, so nothing was written")

@@ -83,7 +83,7 @@ def import_servers(
             else:
                 output.say("  ", (output.one_line(name), "bold"), "  ", output.one_line(_summary(entry)))
         if needs_confirmation and not (
-            confirm.has_person() and typer.confirm(f"{_UNAPPROVED}. Import them?", err=True)
+            confirm.is_interactive() and typer.confirm(f"{_UNAPPROVED}. Import them?", err=True)
         ):
             output.warn(output.one_line(f"{path} is left out. {_UNAPPROVED}; --yes imports them"))
             is_complete = False

@@ -33,13 +33,13 @@ def leftovers(end: End = False, log: flags.LogFile = None, as_json: flags.Json =
     left = find_leftovers(path)
     ended = until_signalled(end_all) if end and left else []
     left = find_leftovers(path) if end else left
-    listed = [*((one, "ended") for one in ended), *((one, "running") for one in left)]
+    listed = [*((leftover, "ended") for leftover in ended), *((leftover, "running") for leftover in left)]
     if as_json:
         output.print_json([_as_json(*pair) for pair in listed])
     elif listed:
         output.table(("SERVER", "STATE", "PIDS", "STARTED", "RUN", "COMMAND"), [_row(*p) for p in listed])
     else:
-        output.say("no process is left of a killed host", stderr=True)
+        output.say("no killed host has left a process running", stderr=True)
     if left:
         if not (as_json or end):
             output.say(("add --end to end them", "dim"), stderr=True)

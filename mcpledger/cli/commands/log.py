@@ -36,7 +36,7 @@ def show_log(
 
     Example: mcpledger log --server db --type expired --type failed --since 2h
     """
-    wanted = [name for given in types or () for name in given.split(",")]
+    wanted = [name for names in types or () for name in names.split(",")]
     for name in wanted:
         if name not in EVENT_TYPES:
             output.warn(f"no event type is named {name!r}{suggestion(name, EVENT_TYPES)}")

@@ -9,7 +9,7 @@ import typer
 
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import log_path
-from mcpledger.cli.reports import counted
+from mcpledger.events.kinds import counted
 from mcpledger.events.limits import MIB
 from mcpledger.store import retention
 from mcpledger.store.database import save_settings, wal_size

@@ -42,7 +42,7 @@ def list_servers(
 
     fixes: list[str] = []
     options["connect"] = not no_connect
-    if confirm.has_person() and not (as_json or no_connect):
+    if confirm.is_interactive() and not (as_json or no_connect):
         options["approve"] = confirm.ask_approval
     statuses, has_unread_file = on_host(options, work)
     if statuses or as_json or not has_unread_file:
@@ -66,7 +66,7 @@ def list_tools(
     Example: mcpledger tools --json
     """
     if at is not None:
-        with logs.open_log(flags.log_in(options)) as opened:
+        with logs.open_log(flags.log_option(options)) as opened:
             _print_tools(
                 ToolView(fold_run(opened, *logs.find_moment(opened, at)), opened.page).offered(), as_json
             )

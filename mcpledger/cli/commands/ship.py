@@ -8,8 +8,8 @@ import typer
 
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import log_path
-from mcpledger.cli.reports import counted
 from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.kinds import counted
 from mcpledger.store.postgres import check_url
 from mcpledger.store.shipper import Shipper
 

@@ -9,7 +9,7 @@ import typer
 
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import open_log
-from mcpledger.cli.recordings import Bundle, Server, refusing, run_of_interest, source
+from mcpledger.cli.recordings import Bundle, Server, as_config_error, choose_run, source
 from mcpledger.cli.story import tell
 from mcpledger.events.errors import ConfigError
 from mcpledger.replay.bundle import Bundle as BundleFile
@@ -42,7 +42,7 @@ def shrink(
     log: flags.Log = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Cut a recording to the few inputs that still give its gravest failure, and tell their story.
+    """Reduce a recording to the few inputs that still cause its worst failure, and explain them.
 
     Example: mcpledger shrink bug.jsonl --pytest test_bug.py
     """
@@ -55,49 +55,49 @@ def shrink(
         raise typer.BadParameter("-o and --pytest each need a file of their own")
     if test is not None and Path(test).expanduser().exists():
         raise ConfigError(f"{test} exists already, so it is left alone")
-    with open_log(source(bundle, log)) as opened, refusing():
-        chosen = run_of_interest(opened, run, server, at)
-        aim = shrinker.aim_at(opened, chosen, server, _load(predicate) if predicate else None, at)
+    with open_log(source(bundle, log)) as opened, as_config_error():
+        chosen = choose_run(opened, run, server, at)
+        target = shrinker.aim_at(opened, chosen, server, _load(predicate) if predicate else None, at)
         # Whoever exported a bundle has decided on its payloads. Nobody has asked for those of a log.
         kept = ExportScope(keeps_payloads=isinstance(opened, BundleFile))
     try:
-        script = shrinker.shrunk(aim)
+        script = shrinker.shrunk(target)
     except ValueError as error:
         output.complain(output.one_line(str(error)))
         raise typer.Exit(1) from None
     small = MemoryLog(script.rows(chosen), script.pages)
-    counts = {"before": len(aim.script.moves), "after": sum(1 for _ in script.play())}
+    counts = {"before": len(target.script.moves), "after": sum(1 for _ in script.play())}
     notes = [
         "{before} inputs shrank to {after}".format(**counts)
-        + f" that still lead to {output.one_line(aim.description)}"
+        + f" that still lead to {output.one_line(target.description)}"
     ]
     if path is not None:
-        save_bundle(Path(path).expanduser(), cut_rows(small, kept), small.page, aim.description)
+        save_bundle(Path(path).expanduser(), cut_rows(small, kept), small.page, target.description)
         notes.append(f"wrote {path}")
     if test is not None:
-        text, fails = regression.regression_test(script, aim.goal, aim.check)
+        text, fails = regression.regression_test(script, target.goal, target.check)
         try:
             Path(test).expanduser().write_text(text, encoding="utf-8")
         except OSError as error:
             raise ConfigError(f"cannot write {test}: {error.strerror}") from None
         notes.append(
-            f"wrote {test}, which " + ("fails until the host is mended" if fails else "pins today's decision")
+            f"wrote {test}, which " + ("fails until the host is fixed" if fails else "pins today's decision")
         )
     if as_json:
-        output.print_json(counts | {"server": script.server, "failure": aim.description})
+        output.print_json(counts | {"server": script.server, "failure": target.description})
         return
     tell(small, small.rows())
     for note in notes:
         output.say((note, "bold"))
 
 
-def _load(given: str) -> Callable[[Any], object]:
-    """This runs the user's own file, never anything that a bundle names."""
-    file, _, name = given.rpartition(":")
+def _load(spec: str) -> Callable[[Any], object]:
+    """Load a predicate. This runs the user's own file, never anything that a bundle names."""
+    file, _, name = spec.rpartition(":")
     try:
         function = runpy.run_path(file)[name]
     except Exception as error:
-        raise ConfigError(f"--predicate takes FILE:FUNCTION, and {given!r} gives {error!r}") from None
+        raise ConfigError(f"--predicate takes FILE:FUNCTION, and {spec!r} gives {error!r}") from None
 
     def predicate(steps: Any) -> object:
         try:

@@ -18,23 +18,23 @@ def register(app: typer.Typer) -> None:
 
 def simulate(
     seed: Annotated[
-        int, typer.Option("--seed", min=0, help="Of the first run; each later one has the next.")
+        int, typer.Option("--seed", min=0, help="The first run's seed. Later runs count up from it.")
     ] = 0,
     runs: Annotated[
-        int | None, typer.Option("--runs", min=1, help=f"By default {_RUNS}, or {_HOST_RUNS} with --hosts.")
+        int | None, typer.Option("--runs", min=1, help=f"How many: {_RUNS}, or {_HOST_RUNS} with --hosts.")
     ] = None,
     hosts: Annotated[
-        bool, typer.Option("--hosts", help="Whole hosts on a virtual clock, with log failures.")
+        bool, typer.Option("--hosts", help="Simulate whole hosts on a virtual clock, with log failures.")
     ] = False,
     self_test: Annotated[
         bool, typer.Option("--self-test", help="Plant each known bug in turn. Exits with 1 if one is missed.")
     ] = False,
     path: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="BUNDLE", help="Where a failure goes.")
+        str | None, typer.Option("--output", "-o", metavar="BUNDLE", help="Save a failure here.")
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Check the host's promises under seeded faults. A failure is shrunk, saved, and exits with 1.
+    """Check the host's invariants under seeded faults. A failure is shrunk, saved, and exits with 1.
 
     Example: mcpledger simulate --seed 7 --runs 1000
     """
@@ -50,7 +50,7 @@ def simulate(
         from mcpledger.testing.simulated import live_as_host
 
         live = live_as_host
-    began, failure = time.perf_counter(), None
+    started, failure = time.perf_counter(), None
     tally = runner.simulate(range(seed, seed + (runs or (_HOST_RUNS if hosts else _RUNS))), live)
     if tally.violation is not None and tally.failed_seed is not None:
         again = f"mcpledger simulate --seed {tally.failed_seed} --runs 1" + " --hosts" * hosts
@@ -64,7 +64,7 @@ def simulate(
     if as_json:
         output.print_json({"runs": tally.runs, "inputs": tally.inputs, "failure": failure})
     elif failure is None:
-        took = f"{tally.runs} runs, {tally.inputs:,} inputs, {time.perf_counter() - began:.1f} s"
+        took = f"{tally.runs} runs, {tally.inputs:,} inputs, {time.perf_counter() - started:.1f} s"
         output.say((f"{took}: every check held", "bold green"))
     if failure is not None:
         raise typer.Exit(1)

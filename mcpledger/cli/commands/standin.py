@@ -1,4 +1,4 @@
-"""`stand-in`: the recorded server, for any MCP client to meet."""
+"""`stand-in`: plays a recorded server for any MCP client."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -7,7 +7,7 @@ import typer
 
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import open_log
-from mcpledger.cli.recordings import Bundle, Server, refusing, run_of_interest, source
+from mcpledger.cli.recordings import Bundle, Server, as_config_error, choose_run, source
 from mcpledger.events import inputs
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.specs import REMOTE_WIRES, WIRES
@@ -40,7 +40,9 @@ def stand_in(
     speed: Annotated[
         float, typer.Option("--speed", metavar="N", min=0.001, help="Divide the recorded delays by this.")
     ] = 1,
-    cues: Annotated[bool, typer.Option("--cues", help="List what each request will meet, and exit.")] = False,
+    cues: Annotated[
+        bool, typer.Option("--cues", help="List the response to each request, and exit.")
+    ] = False,
     run: flags.Run = None,
     log: flags.Log = None,
 ) -> None:
@@ -55,15 +57,15 @@ def stand_in(
     from mcpledger.replay.standin.recorded import part_of
     from mcpledger.replay.standin.stdio import StdioStandIn
 
-    with open_log(source(bundle, log)) as opened, refusing():
-        chosen = run_of_interest(opened, run, server)
+    with open_log(source(bundle, log)) as opened, as_config_error():
+        chosen = choose_run(opened, run, server)
         name = sole_server(opened, chosen, server)
         part = part_of(script_of(opened, chosen, name))
     if not any(exchange.attempt >= attempt for exchange in part.exchanges):
         problem = (
             f"has no attempt {attempt}"
             if part.exchanges
-            else "was never connected to, so it has no part to play"
+            else "was never connected to, so there is nothing to play"
         )
         raise ConfigError(f"{output.one_line(name)} {problem}")
     every_cue = [cue for exchange in part.exchanges for cue in exchange.cues]
@@ -95,14 +97,15 @@ def stand_in(
 
 
 def _print_cues(part: "Part", attempt: int) -> None:
-    def told(said: object) -> str:
-        return describe.describe_input(said, "it") if isinstance(said, inputs.Input) else "output"
+    def describe_cue(message: object) -> str:
+        return describe.describe_input(message, "it") if isinstance(message, inputs.Input) else "output"
 
     rows = (
         (
             str(exchange.attempt),
             " ".join(exchange.key[:1] if exchange.key[0] == RESUME else exchange.key),
-            "; ".join(f"{told(cue.output)} (+{cue.delay_ms} ms)" for cue in exchange.cues) or "silence",
+            "; ".join(f"{describe_cue(cue.output)} (+{cue.delay_ms} ms)" for cue in exchange.cues)
+            or "silence",
         )
         for exchange in part.exchanges
         if exchange.attempt >= attempt and not exchange.key[0].startswith("notifications/")

@@ -1,4 +1,4 @@
-"""`status`: where the servers stand, from the log alone."""
+"""`status`: the servers' states, from the log alone."""
 
 from typing import Annotated
 
@@ -30,12 +30,12 @@ def status(
         raise typer.BadParameter("--watch shows the present, so it cannot go with --at")
     with open_log(log) as opened:
         if watch:
-            from mcpledger.cli.watcher import keep_showing
+            from mcpledger.cli.watcher import watch_status
 
-            keep_showing(opened, run, as_json)
+            watch_status(opened, run, as_json)
         chosen, until = find_moment(opened, at, run)
         view = fold_run(opened, chosen, until)
     if not as_json:
-        how = view.fate if until is None else f"at record {until}"
-        output.say((f"run {chosen} ({how})", "dim"), stderr=True)
+        run_state = view.fate if until is None else f"at record {until}"
+        output.say((f"run {chosen} ({run_state})", "dim"), stderr=True)
     print_statuses([status_of(*server) for server in sorted(view.servers.items())], as_json, run=chosen)

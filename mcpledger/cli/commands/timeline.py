@@ -1,4 +1,4 @@
-"""`timeline`: a log as a page to look at."""
+"""`timeline`: a log as a web page."""
 
 import sys
 from pathlib import Path
@@ -8,7 +8,7 @@ import typer
 
 from mcpledger.audit.timeline import timeline
 from mcpledger.cli import flags, output
-from mcpledger.cli.commands.audit import walking
+from mcpledger.cli.commands.audit import open_walk
 from mcpledger.cli.recordings import Bundle, source
 from mcpledger.events.errors import ConfigError
 
@@ -20,7 +20,7 @@ def register(app: typer.Typer) -> None:
 def write_timeline(
     bundle: Bundle = None,
     out: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE", help="- is stdout.")
+        str, typer.Option("--output", "-o", metavar="FILE", help="The file, or - for stdout.")
     ] = "timeline.html",
     servers: flags.Servers = None,
     since: flags.Since = None,
@@ -32,7 +32,7 @@ def write_timeline(
 
     Example: mcpledger timeline --since 1d -o report.html
     """
-    with walking(source(bundle, log), run, servers, since, until) as walk:
+    with open_walk(source(bundle, log), run, servers, since, until) as walk:
         page = timeline(walk)
         if page.left_out:
             output.warn(f"the {page.left_out:,} oldest calls and events are left out; see them with --until")
@@ -47,9 +47,9 @@ def write_timeline(
 
 def _save(path: Path, html: str) -> None:
     try:
-        # A slip of the hand must not replace a log or a bundle with its own picture.
+        # A mistyped -o must not overwrite a log or a bundle.
         if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
-            raise ConfigError(f"{path} exists and is no .html file, so it is left as it is")
+            raise ConfigError(f"{path} exists and is not an .html file, so it is left as it is")
         if not path.exists():
             path.touch(0o600)
         path.write_bytes(html.encode())

@@ -12,9 +12,9 @@ from mcpledger.audit.decisions import altered_decisions
 from mcpledger.audit.verifier import Damage, Findings, verify
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import log_path, open_log
-from mcpledger.cli.reports import counted
 from mcpledger.config.documents import read_text
 from mcpledger.events.errors import ConfigError, LogUnavailable
+from mcpledger.events.kinds import counted
 from mcpledger.replay.bundle import Bundle, is_bundle
 from mcpledger.store.base import Head, Log, LogDamaged, Store
 from mcpledger.store.postgres import PostgresLog, is_url

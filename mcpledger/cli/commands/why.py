@@ -48,7 +48,7 @@ def why(
 
     plan = read_plan(options, quiet=True)
     found, is_live = Explainer(plan, {}, lambda _digest: ()).explain(name), False
-    with existing_log(plan, flags.log_in(options)) as opened:
+    with existing_log(plan, flags.log_option(options)) as opened:
         if opened:
             found, is_live = _from_log(name, plan, opened) or (found, False)
     planned = plan.servers.get(found.server)
