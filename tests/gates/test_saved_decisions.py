@@ -60,6 +60,17 @@ async def test_a_running_host_keeps_and_restores_what_the_store_loses(machine, l
         await until(lambda: states(host) == {"s": "connected"})
 
 
+async def test_removing_the_state_folder_with_its_log_starts_no_disabled_server(machine):
+    async with hosting() as (host, server):
+        await host.disable("s")
+        machine.locations.state.rename(machine.root / "gone")
+        await until(machine.decisions.log.exists)
+        await until(lambda: events(host, "decisions-damaged"))
+        assert (states(host), len(server.pids)) == ({"s": "disabled"}, 1)
+    async with hosting() as (later, server):
+        assert (states(later), server.pids) == ({"s": "disabled"}, [])
+
+
 async def test_an_unreadable_store_changes_nothing_in_a_running_host(machine):
     async with hosting() as (host, _):
         await host.disable("s")
