@@ -21,7 +21,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _KEPT_VARIABLES = ("PATH", "SYSTEMROOT", "PYTEST_CURRENT_TEST", "PYTEST_XDIST_WORKER", "INTEROP_DIR")
-_TRACEBACK = re.compile(r"(?m)^[^\w\n]*(Exception Group )?Traceback \(most recent call last\)")
+TRACEBACK = re.compile(r"(?m)^[^\w\n]*(Exception Group )?Traceback \(most recent call last\)")
 _FOLDERS = {
     "home": "HOME",
     "claude": "CLAUDE_CONFIG_DIR",
@@ -63,7 +63,7 @@ def cli():
     def run(*args, status=0, stdin=""):
         done = run_program([str(arg) for arg in args], stdin)
         # A server's own traceback is quoted after other text, so only ours can begin a line.
-        assert not _TRACEBACK.search(done.stderr), done.stderr
+        assert not TRACEBACK.search(done.stderr), done.stderr
         assert done.returncode == status, done.stdout + done.stderr
         return done
 
