@@ -117,7 +117,7 @@ def main() -> None:
             show(
                 " ".join(args[:3]).partition(" {")[0],
                 *figures,
-                "thousands a second; floor: 100",
+                "thousands a second; floor: the same",
             )
         small = paths[SIZES[0]]
         show("ship", f"{shipping_rate(small, logs[small]):,.0f}/s", "", "floor: 20,000/s")

@@ -49,7 +49,7 @@ def rate_on_one_core(path: Path) -> float:
 def main() -> None:
     with scratch_world() as folder:
         trio.run(record, short := folder / "short.db", 5_000)
-        print("thousands of records a second (floor 100), and peak memory")
+        print("thousands of records a second, and peak memory")
         for size in SIZES:
             log, bundle = folder / f"{size}.db", folder / f"{size}.jsonl"
             records = multiply(short, log, size)

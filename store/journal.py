@@ -12,6 +12,7 @@ from trio.lowlevel import ParkingLot
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.inputs import Checkpoint, Observed
 from mcpledger.events.kinds import Event, runs
+from mcpledger.events.kinds.traffic import CallEnded
 from mcpledger.events.pages import Page, content_digest, encode_page
 from mcpledger.events.records import NO_EFFECTS, Record, chain, chain_start, decode_record, encode
 from mcpledger.events.specs import ServerCache
@@ -23,13 +24,14 @@ from mcpledger.store.views import RunView
 from mcpledger.store.writer import RunMissing, SqliteWriter
 
 _INLINE_BYTES_MAX = 256 * 1024
+_JUST_BEGUN_MS = 10
 _NO_MEMORY = ServerCache()
 
 
 class Batch:
     """Records that share a transaction, with the listings and memories that they bring."""
 
-    __slots__ = ("bodies", "is_committed", "memories", "pages", "segments", "size")
+    __slots__ = ("bodies", "is_committed", "memories", "needs_check", "pages", "segments", "size")
 
     def __init__(self, is_committed: bool | None = None, *lost: "Batch") -> None:
         self.bodies: list[bytes] = []
@@ -37,6 +39,7 @@ class Batch:
         self.pages: dict[str, bytes] = {}
         self.memories: dict[str, ServerCache] = {}
         self.size = 0
+        self.needs_check = False  # Of the log's path. Only the end of a call that has just begun needs none.
         self.is_committed = is_committed  # None until it has been tried.
         for batch in lost:  # Later records still name these.
             self.pages |= batch.pages
@@ -63,6 +66,7 @@ class Journal:
         fsync: bool,
     ) -> None:
         self.run, self.log, self.clock = run, log, clock
+        self.earlier_runs: list[str] = []  # This host's, in logs that were deleted, renamed or replaced.
         self.view = RunView()
         self.failure = ""  # Why the log cannot be written, while it cannot.
         self.expected = 0  # Actors that are about to append. A commit lets them join it.
@@ -97,6 +101,9 @@ class Journal:
             body = encode(as_stored(record))
             batch.bodies.append(body)
             batch.size += len(body)
+            event = record.events[0] if len(record.events) == 1 else None
+            if type(event) is not CallEnded or event.duration_ms > _JUST_BEGUN_MS:
+                batch.needs_check = True
         else:
             self._lost += 1
         for observe in self.observers:
@@ -118,27 +125,22 @@ class Journal:
         page = self._pages.get(digest)
         return self._pages.setdefault(digest, self.log.page(digest)) if page is None else page
 
-    @property
-    def batch(self) -> Batch:
-        """The one that the latest records are in."""
-        return self._batch
-
-    async def commit(self, batch: Batch | None = None) -> bool:
-        """Returns whether this batch, or else all that has been appended so far, is in the log."""
-        batch = batch or self._batch
+    async def commit(self) -> bool:
+        """Returns whether all that has been appended so far is in the log."""
+        batch = self._batch
         if self.expected:
             await trio.lowlevel.cancel_shielded_checkpoint()
         while batch.is_committed is None:
             if self._writing is not None:
                 await self._writing.wait()
-            elif (is_committed := self.commit_at_once()) is not None:
+            elif (is_committed := self._commit_inline()) is not None:
                 return is_committed
             else:
                 await self._commit_in_thread()
         self._announce()
         return batch.is_committed
 
-    def commit_at_once(self) -> bool | None:
+    def _commit_inline(self) -> bool | None:
         """As `commit`, or None if that would have to wait."""
         batch = self._batch
         if self._writing is not None or batch.is_committed is not None:
@@ -249,6 +251,7 @@ class Journal:
             with suppress(LogUnavailable):
                 batch.pages[digest] = encode_page(self.page(digest))
         self.log.close()
+        self.earlier_runs.append(self.run)
         self.run, self.log, self._head = self._writer.run, log, chain_start(self._writer.run)
         for observe in self.observers:
             observe(opening)
@@ -259,7 +262,15 @@ class Journal:
         for body in batch.bodies:
             head = chain(head, body)
             records.append((body, head))
-        self._writer.write(records, batch.segments, batch.pages, batch.memories, batch.weight, wait=wait)
+        self._writer.write(
+            records,
+            batch.segments,
+            batch.pages,
+            batch.memories,
+            batch.weight,
+            wait=wait,
+            check=batch.needs_check,
+        )
         return head
 
     def _succeed(self, batch: Batch, head: bytes) -> None:

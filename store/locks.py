@@ -82,7 +82,7 @@ class LockableFile:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self._holders: dict[ByteRange, weakref.WeakSet[object]] = {}
-        self._writer = threading.Lock()  # Threads share the descriptor, so its locks do not keep them apart.
+        self.threads = threading.Lock()  # Threads share the descriptor, so its locks do not keep them apart.
 
     def share(self, span: ByteRange, holder: object) -> None:
         _lock(self.descriptor, span, "shared")
@@ -102,21 +102,19 @@ class LockableFile:
         is_ours = bool(self._holders) if span is _WHOLE_FILE else span in self._holders
         return is_ours or _is_locked_by_others(self.descriptor, span)
 
+    def has_other_writers(self) -> bool:
+        """Whether another process has the database open for writing."""
+        return _is_locked_by_others(self.descriptor, WAL_IN_USE)
+
     def try_lock_writer(self) -> bool:
-        if not self._writer.acquire(blocking=False):
-            return False
         try:
             _lock(self.descriptor, WRITER, "exclusive")
-        except BaseException as error:
-            self._writer.release()
-            if isinstance(error, BlockingIOError | PermissionError):
-                return False
-            raise
+        except (BlockingIOError, PermissionError):
+            return False
         return True
 
     def unlock_writer(self) -> None:
         _lock(self.descriptor, WRITER, "unlocked")
-        self._writer.release()
 
 
 class OpenFiles:

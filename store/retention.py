@@ -158,8 +158,7 @@ class _Pruning:
         db, now = self._db, int(time.time() * 1000)
         # A run of one record: any process can write it, and it ages out as any other does.
         name, body = RETENTION + secrets.token_hex(8), encode(Record(now, 0, "", Observed(), (pruned,)))
-        db.execute("INSERT INTO runs (name) VALUES (?)", (name,))
-        run = db.value("SELECT last_insert_rowid()")
+        run = db.insert("INSERT INTO runs (name) VALUES (?)", (name,))
         values = (run, body, chain(chain_start(name), body))
         db.execute("INSERT INTO records (run, body, hash) VALUES (?, ?, ?)", values)
         db.execute("INSERT INTO segments VALUES (last_insert_rowid(), ?, ?)", (run, now))

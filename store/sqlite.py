@@ -72,7 +72,7 @@ class SqliteLog:
                 return
             if last is None:
                 horizon = self._horizon() if batch else 0
-            elif not _follows(last, batch, run) and self._horizon() > horizon:
+            elif not follows(last, batch, run) and self._horizon() > horizon:
                 self.check_not_pruned(run, after, last.hash)
             yield from batch
             if len(batch) < size:
@@ -184,7 +184,7 @@ class SqliteLog:
             return decode_page(content)
 
 
-def _follows(last: Row, batch: list[Row], run: str | None) -> bool:
+def follows(last: Row, batch: list[Row], run: str | None) -> bool:
     """Whether the batch surely comes straight after `last`."""
     if not batch:
         return False

@@ -59,6 +59,7 @@ class SqliteFile:
         self.path = path.absolute()
         self.generation = 0  # Rises each time that the file is opened.
         self.wal_bytes = 2**20  # `transaction` checkpoints a larger WAL, unless this is 0.
+        self.is_shared = True  # With a writer in another process, when `look_for_other_writers` last ran.
         self.lock = threading.RLock()  # Held while SQLite is in use, and throughout a write.
         self._prepare, self._fsync = prepare, fsync
         self._db: sqlite3.Connection | None = None
@@ -67,14 +68,10 @@ class SqliteFile:
         self._ids: dict[str, FileId | None] = {}  # By path: the database, its WAL and the WAL's index.
         self._name = str(self.path)
         self._is_closed = False
-        self._waits = True
+        self._waits, self._has_locked_processes = True, False
         with _opening:
             _connections.add(self)
         self._connect()
-
-    @property
-    def is_open(self) -> bool:
-        return self._db is not None
 
     def execute(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
         """Run one statement and return all of its rows. Statements that write belong inside `transaction`."""
@@ -85,6 +82,10 @@ class SqliteFile:
         """The first column of the first row, or None if there is no row."""
         rows = self.execute(sql, values)
         return rows[0][0] if rows else None
+
+    def insert(self, sql: str, values: Sequence[object]) -> int:
+        """Run an INSERT during a write, and return the new row's id."""
+        return (self._db or self._connect()).execute(sql, values).lastrowid or 0
 
     def executemany(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         with self.lock:
@@ -99,7 +100,7 @@ class SqliteFile:
         """Write to the database that is now at the path, all or nothing."""
         self.begin_writing()
         try:
-            if self.wal_bytes and os.stat(self._wal).st_size > self.wal_bytes:
+            if self.wal_bytes and self.wal_size() > self.wal_bytes:
                 self.execute(f"PRAGMA journal_size_limit = {self.wal_bytes}")
                 self.checkpoint()
             with self.atomic():
@@ -114,31 +115,43 @@ class SqliteFile:
             db.execute("BEGIN IMMEDIATE")
             yield
 
-    def begin_writing(self, *, wait: bool = True, is_thorough: bool = False) -> None:
+    def begin_writing(self, *, wait: bool = True, check: bool = True) -> None:
         """Become the only writer of the file that is now at the path, until `end_writing`.
 
-        Only a thorough check notices that the WAL's index is gone, which by itself loses nothing.
+        A write that may not `wait` raises `Busy` instead. System calls are its main cost, so unless the
+        file `is_shared` it takes no lock between processes, and `check=False` skips the check of the path.
         """
         if not self.lock.acquire(wait):
             raise Busy
         try:
-            if self._db is None and not wait:
+            if wait:
+                return self._wait_until_writer()
+            if self._waits and self._db is not None:
+                self._set_waits(self._db, False)
+            if self._db is None or not self._try_lock_file(self.is_shared):
                 raise Busy
-            while True:
-                db = self._db or self._connect()
-                if wait != self._waits:
-                    db.execute(f"PRAGMA busy_timeout = {LOCK_WAIT_S * 1000 if wait else 0}")
-                    self._waits = wait
-                if self._lock_if_current(wait, is_thorough):
-                    return
+            if (check or self.is_shared) and not self._is_untouched():
+                self._unlock_file()
+                raise Busy
         except BaseException:
             self.lock.release()
             raise
 
     def end_writing(self) -> None:
-        assert self._file is not None
-        self._file.unlock_writer()
+        self._unlock_file()
         self.lock.release()
+
+    def wal_size(self) -> int:
+        with suppress(FileNotFoundError):
+            return os.stat(self._wal).st_size
+        return 0
+
+    def is_unchanged(self) -> bool:
+        """As `is_current`, and nobody else has written to the database itself, as opposed to its WAL."""
+        return self.is_current() and self._is_untouched()
+
+    def look_for_other_writers(self) -> None:
+        self.is_shared = self._file is None or self._file.has_other_writers()
 
     def is_current(self) -> bool:
         """Whether the files at the path are still the ones that this connection has open."""
@@ -146,8 +159,8 @@ class SqliteFile:
 
     def refresh(self) -> None:
         """Switch a writable connection to the file that is now at the path. Writes do this by themselves."""
-        if not self.is_current():
-            self.begin_writing(is_thorough=True)
+        if not self.is_unchanged():
+            self.begin_writing()
             self.end_writing()
 
     def checkpoint(self) -> bool:
@@ -164,10 +177,10 @@ class SqliteFile:
     def close(self) -> None:
         with self.lock:
             self._is_closed = True
-            if self._prepare is not None and self._db is not None and not self.is_current():
+            if self._prepare is not None and self._db is not None and not self.is_unchanged():
                 with suppress(sqlite3.Error, OSError):
-                    if self._lock_if_current(wait=True, is_thorough=True) and self._file is not None:
-                        self._file.unlock_writer()
+                    if self._lock_if_current():
+                        self._unlock_file()
             self.disconnect()
 
     def disconnect(self, *, is_inherited: bool = False) -> None:
@@ -278,35 +291,61 @@ class SqliteFile:
                 if other.has_outdated_wal(database):
                     other.disconnect()
 
-    def _lock_if_current(self, wait: bool, is_thorough: bool) -> bool:
-        """Take the writer's lock. If the files have changed, save the WAL, disconnect and return False."""
+    def _wait_until_writer(self) -> None:
+        while True:
+            self._set_waits(self._db or self._connect(), True)
+            if self._lock_if_current():
+                return
+
+    def _set_waits(self, db: sqlite3.Connection, waits: bool) -> None:
+        if waits != self._waits:
+            db.execute(f"PRAGMA busy_timeout = {LOCK_WAIT_S * 1000 * waits}")
+            self._waits = waits
+
+    def _try_lock_file(self, against_processes: bool = True) -> bool:
         file = self._file
         assert file is not None
-        if not (file.try_lock_writer() or (wait and _poll(file.try_lock_writer, LOCK_WAIT_S))):
-            raise sqlite3.OperationalError("database is locked") if wait else Busy
+        if not file.threads.acquire(False):
+            return False
         try:
-            if self._is_untouched() and (not is_thorough or self.is_current()):
-                return True
-            if not wait:
-                raise Busy
+            self._has_locked_processes = against_processes and file.try_lock_writer()
+        except BaseException:
+            file.threads.release()
+            raise
+        if against_processes and not self._has_locked_processes:
+            file.threads.release()
+            return False
+        return True
+
+    def _unlock_file(self) -> None:
+        assert self._file is not None
+        if self._has_locked_processes:
+            self._file.unlock_writer()
+        self._file.threads.release()
+
+    def _lock_if_current(self) -> bool:
+        """Lock the file. If it is not the one at the path, save its WAL, disconnect and return False."""
+        if not _poll(self._try_lock_file, LOCK_WAIT_S):
+            raise sqlite3.OperationalError("database is locked")
+        try:
             is_overwritten = self._is_overwritten()
             if self.is_current() and not is_overwritten:
                 return True
             self._leave_wal(is_overwritten)
         except BaseException:
-            file.unlock_writer()
+            self._unlock_file()
             raise
-        file.unlock_writer()
+        self._unlock_file()
         self.disconnect()
         return False
 
     def _is_untouched(self) -> bool:
-        """The check before every write, in two system calls."""
+        """A check in two system calls. Whoever replaces the WAL also changes the database's time."""
         try:
-            database, wal = os.stat(self._name), os.stat(self._wal)
-        except (FileNotFoundError, NotADirectoryError):
+            now = os.stat(self._name)
+        except OSError:
             return False
-        return _version_of(database) == self._version and (wal.st_dev, wal.st_ino) == self._ids[self._wal]
+        return (now.st_ino, now.st_size, now.st_mtime_ns) == self._version and os.access(self._wal, os.F_OK)
 
     def _is_overwritten(self) -> bool:
         """Whether the database was emptied or copied over in place, so that the WAL no longer fits it."""
@@ -315,10 +354,8 @@ class SqliteFile:
         status = os.stat(self._name)
         if not status.st_size:
             return True
-        version, stamp = _version_of(status), ""
-        with suppress(OSError):
-            stamp = self._stamp.read_text("ascii", errors="replace")
-        if version != self._version and str(version) != stamp:  # Changed, and not by one of our checkpoints.
+        version = _version_of(status)
+        if version != self._version and str(version) != self._read_stamp():  # Not by one of our checkpoints.
             try:
                 self.execute("PRAGMA shrink_memory")
                 if self.value("PRAGMA integrity_check(1)") != "ok":
@@ -329,6 +366,11 @@ class SqliteFile:
                 return True
         self._version = version
         return False
+
+    def _read_stamp(self) -> str:
+        with suppress(OSError):
+            return self._stamp.read_text("ascii", errors="replace")
+        return ""
 
     def _was_wal_replaced(self) -> bool:
         """Whether another writer has already dealt with the old WAL, and begun a new one."""
@@ -343,6 +385,8 @@ class SqliteFile:
         is_deleted = not os.fstat(self._file.descriptor).st_nlink
         if not (is_deleted or is_overwritten or self._copy_wal(LOCK_WAIT_S)):
             raise sqlite3.OperationalError("it was moved, and a long read holds back its newest records")
+        if is_in_place:
+            os.utime(self._name)  # Other writers' quick check then fails.
         if is_overwritten and file_id(self._wal) == self._ids[self._wal]:
             os.replace(self._wal, f"{self._wal}.old")
         for path in (self._wal, self._shm):

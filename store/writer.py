@@ -38,7 +38,7 @@ class SqliteWriter:
         self.path, self.run = path, run
         self._pid = os.getpid()
         self._settings = LogSettings()
-        self._bytes_until_check = 0
+        self._bytes_until_check = self._last_seq = 0
         with translated(path, "open"):
             self._presence = Presence(path.resolve())
             self._db = database.connect_to_write(path, create=True, fsync=fsync)
@@ -57,6 +57,7 @@ class SqliteWriter:
         size: int,
         *,
         wait: bool,
+        check: bool = True,
     ) -> None:
         """One transaction of about `size` bytes. `segments` maps the index of each checkpoint to its time.
 
@@ -64,9 +65,9 @@ class SqliteWriter:
         """
         db = self._db
         try:
-            if db.generation != self._generation or not db.is_open:
+            if wait:  # Any other write in a forked child finds its connection closed, and is `Busy`.
                 self._require_own_process()
-            db.begin_writing(wait=wait)
+            db.begin_writing(wait=wait, check=check)
             try:
                 if db.generation != self._generation:
                     self._find_run()
@@ -74,12 +75,14 @@ class SqliteWriter:
                     self._checkpoint_if_full(wait)
                 self._bytes_until_check -= size + _WAL_BYTES_PER_COMMIT
                 if len(records) == 1 and not (segments or pages or caches or pages_named(records[0][0])):
-                    db.execute(_INSERT, (self._run_id, *records[0]))
+                    seq = db.insert(_INSERT, (self._run_id, *records[0]))
                 else:
                     with db.atomic():
-                        segment = self._insert(records, segments, pages, caches)
+                        seq, segment = self._insert(records, segments, pages, caches)
                     self._segment = segment
-                self._last_hash = records[-1][1]
+                if seq != self._last_seq + len(records):  # Somebody else has written in between.
+                    db.look_for_other_writers()
+                self._last_seq, self._last_hash = seq, records[-1][1]
             finally:
                 db.end_writing()
         except (sqlite3.Error, OSError) as error:
@@ -92,7 +95,7 @@ class SqliteWriter:
     def is_in_place(self) -> bool:
         """Whether the log's files and the run's marker are all still where they were."""
         with suppress(OSError):
-            is_same = self._db.generation == self._generation and self._db.is_current()
+            is_same = self._db.generation == self._generation and self._db.is_unchanged()
             return is_same and self._presence.is_announced(self.run)
         return False
 
@@ -119,10 +122,9 @@ class SqliteWriter:
         self._presence.announce(self.run)
         with db.transaction():
             db.executemany("INSERT OR IGNORE INTO settings VALUES (?, ?)", settings)
-            db.execute("INSERT INTO runs (name) VALUES (?)", (self.run,))
-            run_id = db.value("SELECT last_insert_rowid()")
+            run_id = db.insert("INSERT INTO runs (name) VALUES (?)", (self.run,))
         self._run_id, self._generation = run_id, db.generation
-        self._segment, self._last_hash = 0, b""
+        self._segment, self._last_seq, self._last_hash = 0, -1, b""
         # Short runs never fill the WAL by themselves, but one after another they would.
         self._must_checkpoint, self._bytes_until_check = False, 0
 
@@ -143,16 +145,16 @@ class SqliteWriter:
         segments: Mapping[int, int],
         pages: Mapping[str, bytes],
         caches: Mapping[str, ServerCache],
-    ) -> int:
-        """Returns the segment that is open afterwards."""
+    ) -> tuple[int, int]:
+        """Returns the last record's `seq`, and the segment that is open afterwards."""
         db, run, segment = self._db, self._run_id, self._segment
         db.executemany(_INSERT, [(run, body, digest) for body, digest in records])
-        first = db.value("SELECT last_insert_rowid()") - len(records) + 1 if segments else 0
+        last = db.value("SELECT last_insert_rowid()")
         if pages:
             db.executemany("INSERT OR IGNORE INTO pages VALUES (?, ?)", pages.items())
         for index, (body, _) in enumerate(records):
             if index in segments:
-                segment = first + index
+                segment = last - len(records) + 1 + index
                 db.execute("INSERT INTO segments VALUES (?, ?, ?)", (segment, run, segments[index]))
             if named := pages_named(body):
                 db.executemany(_USE, [(segment, digest) for digest in named])
@@ -162,14 +164,15 @@ class SqliteWriter:
             now = int(time.time() * 1000)
             encoded = [(key, now, msgspec.json.encode(cache)) for key, cache in caches.items()]
             db.executemany("INSERT OR REPLACE INTO memories VALUES (?, ?, ?)", encoded)
-        return segment
+        return last, segment
 
     def _checkpoint_if_full(self, wait: bool) -> None:
         """Measure the WAL, rather than count our own writes, since every process adds to it."""
+        self._db.look_for_other_writers()
         self._settings = database.read_settings(self._db)
         limit, is_done = self._settings.wal_bytes, True
         self._db.execute(f"PRAGMA journal_size_limit = {limit}")
-        if self._must_checkpoint or database.wal_size(self.path) > limit:
+        if self._must_checkpoint or self._db.wal_size() > limit:
             if not wait:
                 raise Busy
             with suppress(sqlite3.Error):  # The write that follows says what is wrong.

@@ -8,19 +8,20 @@ from functools import partial
 
 import trio
 
-from mcpledger.config.documents import storable
-from mcpledger.events.errors import ConfigError, HostError, LogUnavailable
+from mcpledger.actors.transports.channel import name_failure
+from mcpledger.events.errors import HostError
 from mcpledger.events.kinds.runs import UpkeepFailed, UpkeepResumed
 from mcpledger.host.options import HostConfig
 from mcpledger.host.runtime import Runtime
 from mcpledger.store import retention
-from mcpledger.store.clock import off_loop
+from mcpledger.store.clock import is_time_virtual, off_loop
 from mcpledger.store.database import save_settings
 from mcpledger.store.decisions import current_user
 from mcpledger.store.shipper import Shipper
 
 _RETENTION_EVERY_S = 3_600
 _SEGMENT_AGE_MS = 86_400_000
+_PATH_CHECK_EVERY_S = 1
 _SHIP_EVERY_S = 1
 _SHIP_RETRY_S = 5
 _LAST_SHIPMENT_S = 2
@@ -44,18 +45,27 @@ class Maintenance:
             self._runtime.spawn(self._keep_shipping, self._shipper)
         if not self._runtime.environment.is_playback:  # Retention would go by the recording's age.
             self._runtime.spawn(self._keep_bounded)
+        if not is_time_virtual():  # There, these checks would be most of the work.
+            self._runtime.spawn(self._keep_following_path)
 
     async def ship_the_rest(self) -> None:
-        """After the log has closed. What does not get through waits there for the next host."""
+        """Ship once more, after the log has closed. What does not get through waits for the next host."""
         if self._shipper is not None:
-            with trio.move_on_after(_LAST_SHIPMENT_S), suppress(HostError):
+            with trio.move_on_after(_LAST_SHIPMENT_S), suppress(Exception):
                 await trio.to_thread.run_sync(self._ship_last, self._shipper, abandon_on_cancel=True)
+
+    async def _keep_following_path(self) -> None:
+        """An idle host must notice a rotation too: only it can move the WAL into the renamed file."""
+        while True:
+            await trio.sleep(_PATH_CHECK_EVERY_S)
+            await self._runtime.journal.follow_path()
 
     async def _keep_bounded(self) -> None:
         journal = self._runtime.journal
         while True:
             segment_opened = journal.segment_opened
             with trio.CancelScope(shield=True):  # Even the shortest run takes one step, and finishes it.
+                await journal.follow_path()
                 await self._attempt("retention", lambda: off_loop(self._prune))
             with trio.move_on_after(_RETENTION_EVERY_S):
                 await segment_opened.wait()
@@ -86,13 +96,14 @@ class Maintenance:
             shipper.close()
 
     async def _attempt(self, task: str, work: Callable[[], Awaitable[None]]) -> bool:
-        """Only a change between working and failing is logged."""
+        """Return whether the work succeeded. Only a change between working and failing is logged."""
         try:
             await work()
-        except (LogUnavailable, ConfigError) as error:
+        except Exception as error:  # Not even a bug may stop the task for good, or go unreported.
             if task not in self._failing:
                 self._failing.add(task)
-                await self._runtime.record("", UpkeepFailed(task, storable(error.cause)))
+                cause = error.cause if isinstance(error, HostError) else name_failure(error)
+                await self._runtime.record("", UpkeepFailed(task, self._runtime.loggable(cause)))
             return False
         if task in self._failing:
             self._failing.remove(task)

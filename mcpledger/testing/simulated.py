@@ -1,10 +1,10 @@
-"""The simulator's smaller sibling: whole hosts on a virtual clock, with a log that fails now and then."""
+"""Simulates whole hosts on a virtual clock, with faults in their servers and in their log."""
 
 import itertools
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -13,13 +13,13 @@ import trio
 import trio.testing
 from msgspec.structs import replace
 
-from mcpledger.events import inputs
+from mcpledger.events import errors, inputs
 from mcpledger.events.errors import HostError, LogUnavailable
 from mcpledger.events.kinds.gates import ToolsPinned
 from mcpledger.events.kinds.lifecycle import Faulted
 from mcpledger.events.kinds.runs import Gap
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted
-from mcpledger.events.records import Record
+from mcpledger.events.records import Record, encode
 from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
 from mcpledger.host.runtime import Runtime
@@ -37,23 +37,20 @@ from mcpledger.replay.simulation.world import (
     server_faults,
 )
 from mcpledger.store.base import Log
-from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import fold_run
 from mcpledger.store.writer import SqliteWriter
+from mcpledger.testing.log_faults import FaultyWriter
 from mcpledger.testing.played import PlayedEnvironment, in_scratch
+from mcpledger.tools.values import ToolResult
 
 _SERVERS = ("a", "b")
-
-
-class _FailingWriter(SqliteWriter):
-    """A log's writer whose disk can be made to seem full."""
-
-    is_failing = False
-
-    def write(self, *records: Any, **options: Any) -> None:
-        if self.is_failing:
-            raise LogUnavailable("the disk is full")
-        super().write(*records, **options)
+# By what a caller gets: the outcomes that the log may give its call.
+_OUTCOMES: dict[type, tuple[str, ...]] = {
+    ToolResult: ("answered",),
+    errors.PermissionDenied: ("denied",),
+    errors.ServerUnavailable: ("not-sent", "refused"),
+    errors.OutcomeUnknown: ("unknown",),
+}
 
 
 class _Simulation(PlayedEnvironment):
@@ -63,15 +60,16 @@ class _Simulation(PlayedEnvironment):
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._dice = dice = Random(seed)
-        specs = {name: replace(random_spec(dice), prefix=f"mcp__{name}__") for name in _SERVERS}
-        self._models = {name: ModelServer(dice, spec) for name, spec in specs.items()}
+        self._rng = rng = Random(seed)
+        specs = {name: replace(random_spec(rng), prefix=f"mcp__{name}__") for name in _SERVERS}
+        self._models = {name: ModelServer(rng, spec) for name, spec in specs.items()}
         entries = {name: inputs.Configure(spec, seed=seed) for name, spec in specs.items()}
         super().__init__(self._models, entries, EPOCH_MS)
         self._holds_drift = bool(seed % 2)
         self._approving: Counter[str] = Counter()
         self._accepted: dict[tuple[str, str], set[str]] = {}  # By server and tool: its definitions.
         self._labels = itertools.count(1)
+        self._got: dict[str, type | None] = {}  # By a call's label: its result's or error's type.
         self._users = 0  # Calls and commands that have not returned.
         self._violations: list[Violation] = []
 
@@ -80,8 +78,8 @@ class _Simulation(PlayedEnvironment):
         return super().options(options)
 
     def log_writer(self, path: Path, run: str, *, fsync: bool) -> SqliteWriter:
-        self._writer = _FailingWriter(path, run, fsync=fsync)
-        return self._writer
+        self.writer = FaultyWriter(path, run, fsync=fsync)
+        return self.writer
 
     def attach(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -89,20 +87,25 @@ class _Simulation(PlayedEnvironment):
         super().attach(runtime)
 
     async def live(self, host: Host, turns: Iterable[int]) -> None:
-        self.host, dice = host, self._dice
+        self.host, rng = host, self._rng
         async with trio.open_nursery() as users:
-            troubles: list[Callable[[], object]] = [
-                *(one for model in self._models.values() for one in server_faults(model, self.agenda, dice)),
+            faults: list[Callable[[], object]] = [
+                *(
+                    fault
+                    for model in self._models.values()
+                    for fault in server_faults(model, self.agenda, rng)
+                ),
                 *[self._fail_log] * 3,
+                *[self._disturb_log] * 2,
                 *[lambda: users.start_soon(self._use, self._call_one)] * 12,
                 *[lambda: users.start_soon(self._use, self._command)] * 4,
             ]
             for turn in turns:
-                dice.seed(self._seed * TURNS + turn)
-                pause_ms, trouble = dice.choice(PAUSES_MS), dice.choice(troubles)
+                rng.seed(self._seed * TURNS + turn)
+                pause_ms, fault = rng.choice(PAUSES_MS), rng.choice(faults)
                 await trio.sleep(pause_ms / 1000)
-                trouble()
-            self._writer.is_failing = False
+                fault()
+            self.writer.is_disk_full = False
             for model in self._models.values():
                 model.calm_down()
             await trio.sleep(CALM_MS / 1000)
@@ -116,8 +119,13 @@ class _Simulation(PlayedEnvironment):
             await self._check_recovery(name)
 
     def _fail_log(self) -> None:
-        self._writer.is_failing = True
-        self.agenda.later(self._dice.choice((5, 700, 20_000)), setattr, self._writer, "is_failing", False)
+        self.writer.is_disk_full = True
+        self.agenda.later(self._rng.choice((5, 700, 20_000)), setattr, self.writer, "is_disk_full", False)
+
+    def _disturb_log(self) -> None:
+        writer = self.writer
+        faults = (writer.delete_folder, writer.rotate, writer.delete_wal, writer.copy, writer.fork)
+        writer.inject(self._rng.choice(faults))
 
     async def _use(self, use: Callable[[], Any]) -> None:
         self._users += 1
@@ -129,10 +137,16 @@ class _Simulation(PlayedEnvironment):
         self._users -= 1
 
     async def _call_one(self) -> None:
-        dice = self._dice
-        name, label = f"mcp__{dice.choice(_SERVERS)}__{dice.choice(TOOLS)}", str(next(self._labels))
-        with trio.move_on_after(dice.choice((0.01, 3, 1e6, 1e6))):
-            await self.host.call(name, {"call": f"{name} {label}"}, timeout=dice.choice((None, 2)))
+        rng = self._rng
+        name = f"mcp__{rng.choice(_SERVERS)}__{rng.choice(TOOLS)}"
+        label = f"{name} {next(self._labels)}"
+        with trio.move_on_after(rng.choice((0.01, 3, 1e6, 1e6))):
+            self._got[label] = None
+            try:
+                result = await self.host.call(name, {"call": label}, timeout=rng.choice((None, 2)))
+                self._got[label] = type(result)
+            except HostError as error:
+                self._got[label] = type(error)
 
     async def _command(self) -> None:
         commands = (
@@ -142,7 +156,7 @@ class _Simulation(PlayedEnvironment):
             self._approve_changes,
             self._change_account,
         )
-        await self._dice.choice(commands)(self._dice.choice(_SERVERS))
+        await self._rng.choice(commands)(self._rng.choice(_SERVERS))
 
     async def _approve_changes(self, server: str) -> None:
         self._approving[server] += 1
@@ -154,24 +168,24 @@ class _Simulation(PlayedEnvironment):
     async def _change_account(self, server: str) -> None:
         if self.entries[server].spec.auth == "oauth":
             self._models[server].accepts_token = True
-            self._runtime.post(server, inputs.AccountChanged(self._dice.choice(("", "ada", "bo"))))
+            self._runtime.post(server, inputs.AccountChanged(self._rng.choice(("", "ada", "bo"))))
 
     async def _fill_form(self, _request: object) -> Any:
-        await trio.sleep(self._dice.choice((0, 0.5, 100)))
-        return self._dice.choice(("accept", "decline", "cancel"))
+        await trio.sleep(self._rng.choice((0, 0.5, 100)))
+        return self._rng.choice(("accept", "decline", "cancel"))
 
     def _check_drift(self, record: Record) -> None:
         """A tool's first definition is accepted, and a later one only when somebody approves it."""
-        server, given = record.server, record.input
+        server, call = record.server, record.input
         for event in record.events:
             for tool, definition in event.hashes.items() if isinstance(event, ToolsPinned) else ():
                 accepted = self._accepted.setdefault((server, tool), set())
                 if self._approving[server] or not accepted:
                     accepted.add(definition)
-        if self._holds_drift and isinstance(given, inputs.Call) and given.verdict.allowed:
-            accepted = self._accepted.get((server, given.name), set())
-            if given.definition and given.definition not in accepted:
-                detail = f"call {given.call} is allowed, and nobody has approved the change of its tool"
+        if self._holds_drift and isinstance(call, inputs.Call) and call.verdict.allowed:
+            accepted = self._accepted.get((server, call.name), set())
+            if call.definition and call.definition not in accepted:
+                detail = f"call {call.call} is allowed, and nobody has approved the change of its tool"
                 self._violations.append(Violation("gates", detail))
 
     async def _check_recovery(self, name: str) -> None:
@@ -189,6 +203,8 @@ class _Simulation(PlayedEnvironment):
             ) from None
 
     def check_log(self, log: Log) -> None:
+        for violation in self.writer.violations:
+            raise violation
         for name, model in self._models.items():
             for label, count in model.runs.items():
                 if count > 1 and "read" not in label:
@@ -200,26 +216,39 @@ class _Simulation(PlayedEnvironment):
         self._check_calls(log)
 
     def _check_calls(self, log: Log) -> None:
-        """Nothing runs off the record. A gap may hold a call's start, but then also its end without a run."""
-        started, ended, has_gap = {}, set(), False
+        """Every call that ran is logged. Each call starts and ends once, as its caller was told."""
+        started: dict[int, str] = {}  # The digest of each call's parameters.
+        outcomes: dict[int, str] = {}
+        has_lost_records = False
         for event in (event for row in log.rows() for event in row.entry().events):
-            has_gap |= isinstance(event, Gap)
+            has_lost_records |= isinstance(event, Gap) and event.lost > 0
             if isinstance(event, Faulted):
                 raise Violation("no-fault", f"the host raised {event.reason}")
             if isinstance(event, CallStarted):
+                if event.call in started:
+                    raise Violation("ends-once", f"call {event.call} started again")
                 started[event.call] = event.params.digest
             elif isinstance(event, CallEnded):
-                if event.call in ended:
+                if event.call in outcomes:
                     raise Violation("ends-once", f"call {event.call} ended again")
-                ended.add(event.call)
-        if not has_gap and started.keys() != ended:
-            raise Violation("ends-once", f"calls {sorted(started.keys() ^ ended)} lack a start or an end")
-        on_record = set(started.values())
-        for label in (label for model in self._models.values() for label in model.runs if " " in label):
-            tool = label.split()[0].rpartition("__")[2]
-            params = f'{{"name":"{tool}","arguments":{{"call":"{label}"}}}}'
-            if self._runtime.digester.digest(params.encode()) not in on_record:
-                raise Violation("on-record", f"{label} ran, and the log does not have it")
+                outcomes[event.call] = event.outcome
+        if not has_lost_records and started.keys() != outcomes.keys():
+            raise Violation("ends-once", f"calls {sorted(started.keys() ^ outcomes)} lack a start or an end")
+        calls = {digest: call for call, digest in started.items()}
+        for label, got in self._got.items():
+            call = next((calls[digest] for digest in self._digests_of(label) if digest in calls), None)
+            has_run = any(label in model.runs for model in self._models.values())
+            if call is None and (has_run or not (has_lost_records or got is LogUnavailable)):
+                raise Violation("on-record", f"{label} was called, and the log does not have it")
+            if got in _OUTCOMES and call in outcomes and outcomes[call] not in _OUTCOMES[got]:
+                detail = f"{label} is logged as {outcomes[call]}, and its caller got {got.__name__}"
+                raise Violation("ends-once", detail)
+
+    def _digests_of(self, label: str) -> Iterator[str]:
+        """A call's parameters hold the tool's own name, or its full name if no such tool was found."""
+        full_name = label.split()[0]
+        for name in (full_name.rpartition("__")[2], full_name):
+            yield self._runtime.digester.digest(encode({"name": name, "arguments": {"call": label}}))
 
 
 def live_as_host(seed: int, turns: Iterable[int]) -> Outcome:
@@ -230,15 +259,17 @@ def live_as_host(seed: int, turns: Iterable[int]) -> Outcome:
 async def _live(seed: int, turns: Iterable[int]) -> Outcome:
     violation = None
     with tempfile.TemporaryDirectory(prefix="mcpledger-simulated-") as folder:
-        options: HostOptions = {"log": Path(folder, "log.db"), "limits": {"segment_bytes": 8_000}}
+        options: HostOptions = {"log": Path(folder, "logs", "log.db"), "limits": {"segment_bytes": 8_000}}
         simulation = _Simulation(seed)
-        async with in_scratch(simulation.options(options), simulation) as host:
-            try:
+        try:
+            async with in_scratch(simulation.options(options), simulation) as host:
                 await simulation.live(host, turns)
-            except Violation as found:
-                violation = found
-        with closing(SqliteLog(host.log_path)) as log:
-            kept = MemoryLog(log.rows(), copy_pages(log.page_digests(), log.page))
+        except Violation as found:
+            violation = found
+        finally:
+            simulation.writer.end_workers()
+        rows, pages = simulation.writer.all_rows(), simulation.writer.pages
+        kept = MemoryLog(rows, copy_pages(pages, pages.__getitem__))
     try:
         simulation.check_log(kept)
     except Violation as found:
@@ -248,13 +279,14 @@ async def _live(seed: int, turns: Iterable[int]) -> Outcome:
 
 @contextmanager
 def _seeded_scheduler(seed: int) -> Iterator[None]:
-    """Trio shuffles its tasks. These are the switches that it keeps for test tools."""
-    scheduler: Any = trio._core._run
-    state, was_allowed = scheduler._r.getstate(), scheduler._ALLOW_DETERMINISTIC_SCHEDULING
-    scheduler._r.seed(seed)
-    scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
+    """Seed the order in which Trio runs tasks, with the switches that it keeps for test tools."""
+    scheduler = vars(trio._core._run)  # Trio has no public way to seed its scheduler.
+    rng, switch = scheduler["_r"], "_ALLOW_DETERMINISTIC_SCHEDULING"
+    state, was_allowed = rng.getstate(), scheduler[switch]
+    rng.seed(seed)
+    scheduler[switch] = True
     try:
         yield
     finally:
-        scheduler._r.setstate(state)
-        scheduler._ALLOW_DETERMINISTIC_SCHEDULING = was_allowed
+        rng.setstate(state)
+        scheduler[switch] = was_allowed

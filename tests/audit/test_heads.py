@@ -63,7 +63,12 @@ def test_a_log_may_grow_and_be_pruned_after_its_heads_were_saved(path, command):
     Path("saved").write_text(command("verify", "--log", path).out)
     live.call("db").close()
     assert list(retention.prune(path, "ada", max_age=86_400))
-    result = json.loads(command("verify", "--log", path, "--against", "saved", "--json").out)
+    against = ("verify", "--log", path, "--against", "saved")
+    refusal = command(*against, status=1)  # A forged `pruned` record would look the same.
+    assert "1 saved head could not be checked" in refusal.err
+    assert "--allow-pruned" in refusal.err
+    assert json.loads(command(*against, "--json", status=1).out)["ok"] is False
+    result = json.loads(command(*against, "--json", "--allow-pruned").out)
     assert (result["ok"], result["confirmed"], result["retired"], result["removed"]) == (True, 1, 1, 2)
 
 

@@ -216,3 +216,23 @@ def test_a_host_ships_with_the_documented_rights(path, url):
     Scribe(path, "b").connect("db").close()
     assert ship(path, url.replace("audit@", "host@")) == 5
     assert_same(url, path)
+
+
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+def test_a_database_of_any_encoding_takes_the_log(path, url, encoding):
+    server, name = url.partition("?")[0], encoding.lower()
+    query(server, f"CREATE DATABASE {name} ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0")
+    fleet = f"{server.rpartition('/')[0]}/{name}"
+    Scribe(path, "a").connect("db", "検索").call("db", "検索").close()
+    assert ship(path, fleet) == 7
+    assert_same(fleet, path)
+
+
+def test_a_shipper_goes_on_with_the_log_that_replaces_its_own(path, url):
+    scribe = Scribe(path, "a").connect("db").fill(3)
+    with closing(Shipper(path, url)) as shipper:
+        sum(shipper.ship())
+        rotated = path.rename(path.with_name("rotated.db"))
+        scribe.call("db").close()
+        assert sum(shipper.ship()) == 4
+    assert_same(url, rotated, path)

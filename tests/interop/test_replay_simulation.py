@@ -6,6 +6,8 @@ from mcpledger.actors.actor import Actor
 from mcpledger.gates import drift
 from mcpledger.replay.simulation import bugs
 from mcpledger.replay.simulation.runner import simulate
+from mcpledger.store.locks import LockableFile
+from mcpledger.store.sqlite_file import SqliteFile
 from mcpledger.testing import Recording
 from mcpledger.testing.simulated import live_as_host
 from tests.replay.lives import host_life, played_again, simulated_bundle, story
@@ -45,6 +47,8 @@ def overlooking_calls_that_wait(actor, work, real=Actor._only_endings):
     ("place", "name", "bug", "check"),
     [
         (Actor, "_only_endings", overlooking_calls_that_wait, "on-record"),
+        (SqliteFile, "_is_untouched", lambda _file: True, "on-record"),
+        (LockableFile, "share", lambda *_args: None, "on-record"),
         (drift, "held", lambda *_args: None, "gates"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 
 import mcpledger
 from tests.store.logs import Scribe
-from tests.support import events, hosting
+from tests.support import events, hosting, until
 
 
 @pytest.fixture
@@ -40,3 +40,13 @@ def test_no_message_holds_the_password(path, command, password):
 def test_a_host_refuses_what_is_no_url():
     with pytest.raises(mcpledger.ConfigError, match="starts with postgresql://"):
         mcpledger.open_host(servers={}, ship="fleet.db")
+
+
+async def test_any_failure_to_ship_is_logged_and_the_host_still_closes(monkeypatch):
+    def fail(_shipper):
+        raise KeyError(b"run")
+
+    monkeypatch.setattr("mcpledger.store.shipper.Shipper.ship", fail)
+    async with hosting(host={"ship": "postgresql://127.0.0.1/never-reached"}) as (host, _):
+        [failure] = await until(lambda: events(host, "upkeep-failed"))
+    assert (failure.task, "KeyError" in failure.reason) == ("shipping", True)

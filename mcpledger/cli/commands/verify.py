@@ -36,12 +36,15 @@ def verify_log(
             metavar="FILE|URL", help="Saved output of `verify`, a copy of the log, or the fleet's log."
         ),
     ] = None,
+    allow_pruned: Annotated[
+        bool, typer.Option("--allow-pruned", help="Pass even if retention has removed saved heads.")
+    ] = False,
     log: flags.Log = None,
     as_json: flags.Json = False,
 ) -> None:
     """Check the log's hash chains and listings, and print its heads. Exits with 1 on damage.
 
-    Only saved heads can show a cut or rewritten log.
+    Only saved heads can show a cut or rewritten log. It also exits with 1 if some can no longer be checked.
 
     Example: mcpledger verify --against heads.txt
     """
@@ -58,8 +61,9 @@ def verify_log(
     heads = (
         [] if findings.damage else [f"{run}:{seq}:{digest}" for run, (seq, digest) in findings.heads.items()]
     )
+    is_ok = findings.damage is None and (allow_pruned or not findings.retired)
     if as_json:
-        result = {"records": findings.records, "ok": findings.damage is None, "removed": findings.removed}
+        result = {"records": findings.records, "ok": is_ok, "removed": findings.removed}
         compared = {} if against is None else {"confirmed": findings.confirmed, "retired": findings.retired}
         output.print_json(
             result | compared | {"damage": findings.damage and findings.damage._asdict(), "heads": heads}
@@ -68,14 +72,15 @@ def verify_log(
         output.say(("damaged: ", "bold red"), findings.damage.reason)
         output.say(f"{counted(findings.records, 'record')} checked without fault before that.")
     else:
-        _show_sound(findings, heads, against is not None)
-    if findings.damage:
+        _show_undamaged(findings, heads, against is not None, is_ok)
+    if not is_ok:
         raise typer.Exit(1)
 
 
-def _show_sound(findings: Findings, heads: list[str], was_compared: bool) -> None:
+def _show_undamaged(findings: Findings, heads: list[str], was_compared: bool, is_ok: bool) -> None:
     counts = (counted(findings.records, "record"), counted(findings.listings, "listing"))
-    output.say(("ok: ", "bold green"), ", ".join(counts if heads else counts[:1]))
+    verdict = ("ok: ", "bold green") if is_ok else ("not confirmed: ", "bold red")
+    output.say(verdict, ", ".join(counts if heads else counts[:1]))
     if findings.removed:
         output.say(f"Retention has removed {counted(findings.removed, 'record')}, by the log's own account.")
     elif findings.resumed:
@@ -85,9 +90,9 @@ def _show_sound(findings: Findings, heads: list[str], was_compared: bool) -> Non
     if was_compared:
         output.say(f"{counted(findings.confirmed, 'saved head')} found in the log.")
     if findings.retired:
-        output.warn(
-            f"{counted(findings.retired, 'saved head')} cannot be checked: retention has removed them"
-        )
+        unchecked = f"{counted(findings.retired, 'saved head')} could not be checked"
+        fix = "" if is_ok else ". To fix: compare with newer heads, or pass --allow-pruned if you expect this"
+        output.warn(f"{unchecked}, because the log says that retention removed those records{fix}")
     shown = heads[-_HEADS_ON_A_TERMINAL:] if sys.stdout.isatty() else heads
     for head in shown:
         output.say(("head ", "dim"), head)
