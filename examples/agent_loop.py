@@ -22,16 +22,18 @@ async def ask(request: mcpledger.PermissionRequest) -> bool:
 async def main(question: str) -> None:
     async with AsyncAnthropic() as client, mcpledger.aio.open_host(project=".", ask=ask) as host:
         await host.wait_ready(timeout=10)
-        box = host.toolbox()
+        box = host.toolbox()  # Behind a gateway that lacks tool search: toolbox(defer_loading=False).
         messages = await box.expand(question)
         while True:
             reply = await client.messages.create(
                 model=MODEL,
-                max_tokens=4096,
+                max_tokens=16_000,  # Thinking counts too.
                 system=box.instructions(),
                 tools=box.definitions(),
                 messages=messages,
+                cache_control={"type": "ephemeral"},
             )
+            # Send the whole content back, and only ever append: thinking is bound to all that precedes it.
             messages.append({"role": "assistant", "content": reply.content})
             if reply.stop_reason != "tool_use":
                 for task in box.tasks():  # Calls that took so long that they went on in the background.

@@ -3,13 +3,11 @@
 import json
 import subprocess
 import sys
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
+from tests.agent.model_apis import Messages, served
 from tests.support import Fault, FaultyServer
 
 pytestmark = pytest.mark.slow
@@ -24,56 +22,15 @@ def run(name, *arguments, stdin=""):
     return done.stdout
 
 
-def next_block(request):
-    """A model that loads a tool, calls it, and reports the result. It only uses tools that it was given."""
-    offered = [tool["name"] for tool in request["tools"]]
-    if len(request["messages"]) == 1:
-        assert "ToolSearch" in offered and "mcp__notes__echo" not in offered
-        assert "mcp__notes__echo" in request["system"]
-        return {
-            "type": "tool_use",
-            "id": "use_1",
-            "name": "ToolSearch",
-            "input": {"query": "select:mcp__notes__echo"},
-        }
-    called, result = (message["content"][0] for message in request["messages"][-2:])
-    if result["type"] == "text":  # A background call's.
-        return result
-    assert result["tool_use_id"] == called["id"]
-    if called["name"] == "ToolSearch":
-        assert "mcp__notes__echo" in offered
-        return {"type": "tool_use", "id": "use_2", "name": "mcp__notes__echo", "input": {"text": "42"}}
-    return {"type": "text", "text": f"The tool said {result['content'][0]['text']}."}
-
-
-@contextmanager
 def model_api():
-    """A stand-in for the Messages API, on loopback. Yields its URL."""
+    """A model that loads a tool, calls it, and reports what it is told after that. Yields the API's URL."""
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["content-length"])))
-            block = next_block(request)
-            reply = {
-                "id": "msg_1",
-                "type": "message",
-                "role": "assistant",
-                "model": request["model"],
-                "content": [block],
-                "stop_reason": "end_turn" if block["type"] == "text" else "tool_use",
-                "usage": {"input_tokens": 1, "output_tokens": 1},
-            }
-            self.send_response(200)
-            self.send_header("content-type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
+    def report(request):
+        block = request["messages"][-1]["content"][0]
+        return block.get("text") or f"The tool said {block['content'][0]['text']}."
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
+    search, echo = ("ToolSearch", {"query": "select:mcp__notes__echo"}), ("mcp__notes__echo", {"text": "42"})
+    return served(Messages([search], [echo], report, report))
 
 
 @pytest.mark.parametrize(

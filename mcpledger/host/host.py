@@ -1,12 +1,11 @@
 """The public class of a host on Trio. Each method hands its work to one component."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from pathlib import Path
 from typing import Any, Literal, Unpack, final
 
 from mcpledger.actors.auth.login import SIGN_IN_S
-from mcpledger.events.errors import ConfigError
 from mcpledger.gates.explainer import Explanation
 from mcpledger.host.call import Call, ProgressCallback
 from mcpledger.host.components import Components, open_components
@@ -14,8 +13,8 @@ from mcpledger.host.environment import Environment
 from mcpledger.host.events import follow_events
 from mcpledger.host.options import HostConfig, HostOptions, SignInCallback
 from mcpledger.store.history import Event
-from mcpledger.toolbox.formats import FORMATS
-from mcpledger.toolbox.toolbox import Toolbox
+from mcpledger.toolbox.formats import FormatName
+from mcpledger.toolbox.toolbox import Toolbox, open_toolbox
 from mcpledger.tools.content import Prompt, PromptResult, Resource, ResourceResult
 from mcpledger.tools.values import ChannelMessage, ServerStatus, Tool, ToolResult, copy_of, statuses
 
@@ -76,15 +75,21 @@ class Host:
 
     def toolbox(
         self,
-        format: Literal["anthropic", "openai"] = "anthropic",
+        format: FormatName | None = None,
         *,
+        servers: Collection[str] | None = None,
         search: bool | None = None,
-        context_tokens: int = 200_000,
+        context_tokens: int | None = None,
+        defer_loading: bool | None = None,
+        state: Mapping[str, Any] | None = None,
     ) -> Toolbox:
-        """The tools for one conversation, in a model API's format. `search` overrides ENABLE_TOOL_SEARCH."""
-        if format not in FORMATS:
-            raise ConfigError(f'the format must be "anthropic" or "openai", not {format!r}')
-        return Toolbox(self.components, FORMATS[format], search, context_tokens)
+        """The tools for one conversation, in a model API's format: Anthropic's, unless told otherwise.
+
+        `servers` narrows it, `search` overrides ENABLE_TOOL_SEARCH, and `state` continues an earlier one.
+        `defer_loading=False` is for gateways to Anthropic's API that lack that feature.
+        """
+        options = {"search": search, "context_tokens": context_tokens, "defer_loading": defer_loading}
+        return open_toolbox(self.components, state, servers, format=format, **options)
 
     # Resources, prompts and pushed messages.
 

@@ -194,5 +194,6 @@ class ToolboxWrapper(Wrapper[Toolbox]):
     instructions = immediate(Toolbox.instructions)
     withheld = immediate(Toolbox.withheld)
     notices = immediate(Toolbox.notices)
+    state = immediate(Toolbox.state)
     tasks = immediate(Toolbox.tasks)
     cancel = immediate(Toolbox.cancel)

@@ -12,8 +12,12 @@ from mcpledger.host.runtime import Runtime
 from mcpledger.store.clock import off_loop
 from mcpledger.toolbox import outputs
 from mcpledger.toolbox.formats import Format, Json
-from mcpledger.toolbox.loaded_tools import AdaptedTool, show
+from mcpledger.toolbox.images import ImageBudget
+from mcpledger.toolbox.loaded_tools import AdaptedTool, adapt_tool, is_for_model
 from mcpledger.toolbox.search import ToolIndex
+from mcpledger.tools.values import Tool
+
+_INDEXES_MAX = 32
 
 
 class Catalog:
@@ -24,8 +28,8 @@ class Catalog:
         self._runtime, self._registry, self._functions = runtime, registry, functions
         self._saved_outputs = outputs.SavedOutputs(runtime.plan.locations.state)
         self._adapted: dict[Format, tuple[int, int, list[AdaptedTool]]] = {}
-        self._index: ToolIndex | None = None
-        self._indexed_version = -1
+        # By the servers that each covers, with the view's version. The least recently used is first.
+        self._indexes: dict[frozenset[str] | None, tuple[ToolIndex, int]] = {}
         self._index_lock = trio.Lock()
 
     def start(self) -> None:
@@ -34,9 +38,8 @@ class Catalog:
 
     async def close(self) -> None:
         async with self._index_lock:
-            if self._index is not None:
-                self._index.close()
-            self._index, self._indexed_version = None, -1
+            while self._indexes:
+                self._indexes.popitem()[1][0].close()
 
     def adapted(self, form: Format) -> list[AdaptedTool]:
         """The tools on offer. It is the same list object until something changes."""
@@ -47,27 +50,43 @@ class Catalog:
             known = {(old.tool.name, old.tool.digest): old for old in made if made_for == limit}
             made = [
                 known.get((tool.name, tool.digest))
-                or show(tool, form, None if tool.name in self._functions else limit)
-                for tool in self._registry.tools()
+                or adapt_tool(tool, form, None if tool.name in self._functions else limit)
+                for tool in self._tools_for_models(None)
             ]
             self._adapted[form] = version, limit, made
         return made
 
     async def fit(
-        self, blocks: list[Json], server: str, name: str, own_limit: int | None = None
-    ) -> list[Json]:
+        self,
+        blocks: list[Json],
+        server: str,
+        name: str,
+        images: ImageBudget | None = None,
+        own_limit: int | None = None,
+    ) -> outputs.Fitted:
         runtime, limit = self._runtime, self._runtime.plan.tuning.output_tokens
-        fit = partial(outputs.fit, blocks, self._saved_outputs, limit, own_limit)
+        fit = partial(outputs.fit, blocks, self._saved_outputs, images, limit, own_limit)
         fitted = fit() if outputs.is_short_text(blocks, limit, own_limit) else await off_loop(fit)
         if fitted.saved or fitted.tokens > outputs.WARNING_TOKENS:
             await runtime.record(server, OutputLarge(runtime.loggable(name), fitted.tokens, fitted.saved))
-        return fitted.blocks
+        return fitted
 
-    async def search(self, query: str, limit: int, *, by_name: bool = False) -> list[str]:
+    async def search(
+        self, query: str, limit: int, servers: frozenset[str] | None = None, *, by_name: bool = False
+    ) -> list[str]:
+        """Each set of servers has an index of its own, so that other tools do not crowd its results."""
         async with self._index_lock:
-            index = self._index = self._index or ToolIndex()
-            if self._indexed_version != self._runtime.journal.view.version:
-                version, tools = self._runtime.journal.view.version, self._registry.tools()
-                await off_loop(lambda: index.update(tools))
-                self._indexed_version = version
+            index, indexed_version = (
+                self._indexes.pop(servers) if servers in self._indexes else (ToolIndex(), -1)
+            )
+            self._indexes[servers] = index, indexed_version
+            if len(self._indexes) > _INDEXES_MAX:
+                self._indexes.pop(next(iter(self._indexes)))[0].close()
+            if indexed_version != (version := self._runtime.journal.view.version):
+                await off_loop(partial(index.update, self._tools_for_models(servers)))
+                self._indexes[servers] = index, version
             return index.named(query) if by_name else index.search(query, limit)
+
+    def _tools_for_models(self, servers: frozenset[str] | None) -> list[Tool]:
+        tools = self._registry.tools()
+        return [tool for tool in tools if (servers is None or tool.server in servers) and is_for_model(tool)]

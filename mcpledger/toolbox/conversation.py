@@ -1,30 +1,60 @@
-"""One conversation's view of the host: the definitions that it has, and what it has been told."""
+"""One conversation's view of the host: the servers that it may use, its definitions, and what it was told."""
 
+import math
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
+import msgspec
+
+from mcpledger.actors.codec.facts import object_at
+from mcpledger.events.errors import ConfigError
 from mcpledger.events.kinds import Event
+from mcpledger.events.names import suggestion
+from mcpledger.events.specs import ServerState
 from mcpledger.toolbox import server_notes
-from mcpledger.toolbox.formats import Format
-from mcpledger.toolbox.loaded_tools import AdaptedTool, LoadedTools, shortened, show
-from mcpledger.toolbox.server_notes import ServerSummary
+from mcpledger.toolbox.fixed_tools import CALL_BY_NAME, FixedTools
+from mcpledger.toolbox.formats import FORMATS, Json
+from mcpledger.toolbox.images import ImageBudget
+from mcpledger.toolbox.loaded_tools import AdaptedTool, LoadedTools, adapt_tool, is_for_model, shortened
+from mcpledger.toolbox.state import SavedTask, ServerSummary, State
 from mcpledger.tools import builtins
+from mcpledger.tools.values import Tool, element
 
 if TYPE_CHECKING:
     from mcpledger.host.components import Components
 
 
 class Conversation:
-    def __init__(self, host: "Components", form: Format, search: bool | None, context_tokens: int) -> None:
-        self.host, self.form = host, form
-        self.number = number = next(host.catalog.toolbox_numbers)
-        self.shelf = LoadedTools(number, form, self.observe)
-        self.searches = False
-        self._search, self._context_tokens = search, context_tokens
-        self._has_tasks = self._is_commit_due = False
-        self._stocked: tuple[object, ...] = (None, None)
-        self._instructions: str | None = None
-        self._told: dict[str, ServerSummary] | None = None
+    """Keeps what a model knows in step with the host."""
+
+    def __init__(self, host: "Components", state: State) -> None:
+        self.host, self.options = host, state.options
+        self.form = form = FORMATS[state.options.format]
+        self.number = next(host.catalog.toolbox_numbers)
+        loaded = [tool for tool in state.loaded if not tool.server or self.includes(tool.server)]
+        self.tools = LoadedTools(self.number, form, self.observe, loaded)
+        self.fixed = FixedTools(state.fixed) if state.fixed and form.has_fixed_tools else None
+        self.images = ImageBudget(form.images_max - state.images, form.image_chars_max - state.image_chars)
+        self.searches = state.searches
+        self.notes = list(state.notes)  # For the next message.
+        self._instructions, self._told = state.instructions, state.told
+        self._has_tasks, self._is_commit_due = bool(state.tasks), False
+        self._updated_for: tuple[object, object] = (None, None)
+
+    def save(self, tasks: list[SavedTask]) -> State:
+        return State(
+            version=1,
+            options=self.options,
+            searches=self.searches,
+            instructions=self._instructions,
+            told=self._told,
+            notes=self.notes,
+            loaded=self.tools.save(),
+            fixed=self.fixed.save() if self.fixed else None,
+            images=self.form.images_max - self.images.count,
+            image_chars=self.form.image_chars_max - self.images.chars,
+            tasks=tasks,
+        )
 
     def observe(self, server: str, event: Event) -> None:
         if self.host.runtime.is_open:
@@ -37,73 +67,141 @@ class Conversation:
         self._is_commit_due = False
         await self.host.runtime.journal.commit()
 
+    # Servers.
+
+    def includes(self, server: str) -> bool:
+        return self.options.servers is None or server in self.options.servers
+
+    def servers(self) -> dict[str, ServerState]:
+        return {
+            name: state for name, state in sorted(self.host.runtime.servers.items()) if self.includes(name)
+        }
+
+    def require_server(self, name: str) -> str:
+        """To a conversation, a server outside it does not exist."""
+        if name not in (servers := self.servers()):
+            raise ConfigError(f"no server is named {name!r}{suggestion(name, servers)}")
+        return name
+
+    def unavailable_servers(self) -> str:
+        problems = {name: server_notes.problem_of(state) for name, state in self.servers().items()}
+        down = "; ".join(f"{name} ({problem})" for name, problem in problems.items() if problem)
+        return down and f"These servers are not available, so their tools are missing: {down}."
+
+    # Definitions.
+
+    def definitions(self) -> list[Json]:
+        self.begin()
+        if self.fixed:
+            return self.fixed.definitions()
+        return self.form.tools([msgspec.json.decode(tool.definition) for tool in self.tools.loaded.values()])
+
+    def begin(self) -> None:
+        """A request is about to be sent, or has been."""
+        self.update()
+        if self.form.has_fixed_tools and not self.fixed:
+            self.fixed = FixedTools.starting_with(self.tools.loaded.values(), self._uses_references)
+            self.fixed.declare(self.tools.offered, ())
+
     def update(self) -> None:
-        host, shelf = self.host, self.shelf
-        tools = host.catalog.adapted(self.form)
-        if self._stocked[0] is tools and self._stocked[1] is host.runtime.plan:
+        host, tools = self.host, self.tools
+        current = host.catalog.adapted(self.form)
+        if self._updated_for[0] is current and self._updated_for[1] is host.runtime.plan:
             return
-        self._stocked = tools, host.runtime.plan
+        self._updated_for = current, host.runtime.plan
         # Only a gate takes a definition away. A server that is down or has dropped a tool does not.
-        for name in [name for name, shown in shelf.loaded.items() if host.authorizer.hides(shown.tool)]:
-            shelf.drop(name)
-        self.searches = self._should_search(tools)
-        eager = {"", *(name for name, one in host.runtime.servers.items() if one.spec.always_load)}
-        shelf.stock([*self._built_ins(), *tools], self.searches, eager)
+        for name, adapted in list(tools.loaded.items()):
+            tool = host.view.find(name) or adapted.tool
+            if host.authorizer.hides(tool) or not is_for_model(tool):
+                tools.drop(name)
+        included = [adapted for adapted in current if self.includes(adapted.tool.server)]
+        self.searches = self._should_search(included)
+        tools.offer([*self._built_ins(), *included], self._is_upfront)
+        if self.fixed:
+            self.fixed.declare(
+                tools.offered, {name for state in self.servers().values() for name in state.hidden}
+            )
+
+    def load(self, names: list[str]) -> list[AdaptedTool]:
+        """Load offered tools. Returns those for which there was room."""
+        self.tools.load(names)
+        loaded = [self.tools.loaded[name] for name in names if name in self.tools.loaded]
+        if self.fixed:
+            for adapted in loaded:
+                self.fixed.pin(adapted)
+        return loaded
 
     def offer_task_tools(self) -> None:
-        self._has_tasks, self._stocked = True, (None, None)
+        self._has_tasks, self._updated_for = True, (None, None)
 
-    def instructions(self) -> str:
-        if self._instructions is None:
-            self._told = self._sights()
-            self._instructions = server_notes.introduce(self._told, self.shelf.loaded, self.searches)
-        return self._instructions
-
-    def news(self) -> list[str]:
-        return (
-            [] if self._told is None else server_notes.changes(self._told, self._sights(), self.shelf.loaded)
-        )
-
-    def troubles(self) -> str:
-        down = [
-            f"{server} ({trouble})"
-            for server, standing in sorted(self.host.runtime.servers.items())
-            if (trouble := server_notes.trouble_of(standing))
-        ]
-        return f"These servers are not available, so their tools are missing: {'; '.join(down)}." * bool(down)
+    def _is_upfront(self, tool: Tool) -> bool:
+        if self.fixed and self.fixed.uses_references:
+            return False
+        if not self.searches or not tool.server or self.host.runtime.servers[tool.server].spec.always_load:
+            return True
+        return object_at(tool.definition, "_meta").get("anthropic/alwaysLoad") is True
 
     def _should_search(self, tools: list[AdaptedTool]) -> bool:
         if not self._has_servers or self.host.authorizer.hides(builtins.BUILT_INS[builtins.SEARCH]):
             return False
-        if self._search is not None or self.searches:
-            return self._search is not False
-        share = 100 * sum(one.tokens for one in tools) / max(self._context_tokens, 1)
+        if self.options.search is not None or self.searches:
+            return self.options.search is not False
+        share = 100 * sum(adapted.tokens for adapted in tools) / max(self.options.context_tokens, 1)
         return share >= self.host.runtime.plan.tuning.defer_from_percent
 
     @property
     def _has_servers(self) -> bool:
-        return any(one.spec.prefix for one in self.host.runtime.plan.servers.values())
+        planned = self.host.runtime.plan.servers
+        return any(server.spec.prefix and self.includes(name) for name, server in planned.items())
+
+    @property
+    def _uses_references(self) -> bool:
+        return self.fixed.uses_references if self.fixed else self.searches and self.options.defer_loading
 
     def _built_ins(self) -> list[AdaptedTool]:
-        """They do not depend on which servers are up, or the list would change when one connects."""
+        """The host's own tools. They do not depend on which servers are up, so that they stay the same."""
         first = builtins.SEARCH if self.searches else builtins.WAIT_FOR_SERVERS
         names = [first, builtins.LIST_RESOURCES, builtins.READ_RESOURCE] if self._has_servers else []
-        names += [builtins.WAIT_FOR_TASK, builtins.CANCEL_TASK] if self._has_tasks else []
-        tools = (builtins.BUILT_INS[name] for name in names)
-        return [show(tool, self.form) for tool in tools if not self.host.authorizer.hides(tool)]
+        is_fixed = self.form.has_fixed_tools
+        may_have_tasks = self.host.runtime.plan.tuning.background_s < math.inf
+        # Beside references, nothing but a search could load the tools for tasks later.
+        if self._has_tasks or (is_fixed and self._uses_references and may_have_tasks):
+            names += [builtins.WAIT_FOR_TASK, builtins.CANCEL_TASK]
+        tools = [builtins.BUILT_INS[name] for name in names]
+        if is_fixed and not self._uses_references:
+            tools.append(CALL_BY_NAME)
+        return [adapt_tool(tool, self.form) for tool in tools if not self.host.authorizer.hides(tool)]
 
-    def _sights(self) -> dict[str, ServerSummary]:
+    # What the model is told.
+
+    def instructions(self) -> str:
+        if self._instructions is None:
+            self._told = self._summaries()
+            self._instructions = server_notes.introduce(self._told, self.tools.loaded, self.searches)
+        return self._instructions
+
+    def take_news(self) -> list[str]:
         self.update()
-        names, limit = defaultdict(list), self.host.runtime.plan.tuning.description_chars
-        for name, shown in self.shelf.offered.items():
-            names[shown.tool.server].append(name)
-        sights, restore = {}, self.host.runtime.redactor.restore
-        for server, standing in sorted(self.host.runtime.servers.items()):
-            trouble = server_notes.trouble_of(standing)
-            said = (
-                ""
-                if trouble or self.host.authorizer.denies_server(server)
-                else restore(standing.known.instructions)
-            )
-            sights[server] = ServerSummary(trouble, shortened(said.strip(), limit), frozenset(names[server]))
-        return sights
+        news, self.notes, tools = self.notes, [], self.tools
+        if self._told is not None:
+            news += server_notes.changes(self._told, self._summaries(), tools.loaded)
+        if fixed := self.fixed:
+            usable = [adapted for name, adapted in tools.loaded.items() if name in tools.offered]
+            if changed := fixed.describe(adapted for adapted in usable if not fixed.is_current(adapted)):
+                text = f"\nThese definitions are new, or replace earlier ones:\n{changed}\n"
+                news.append(element("mcp-tools", {}, text))
+        return news
+
+    def _summaries(self) -> dict[str, ServerSummary]:
+        self.update()
+        names, runtime = defaultdict(list), self.host.runtime
+        for name, adapted in self.tools.offered.items():
+            names[adapted.tool.server].append(name)
+        summaries = {}
+        for server, state in self.servers().items():
+            problem, instructions = server_notes.problem_of(state), ""
+            if not (problem or self.host.authorizer.denies_server(server)):
+                instructions = runtime.redactor.restore(state.known.instructions).strip()
+            instructions = shortened(instructions, runtime.plan.tuning.description_chars)
+            summaries[server] = ServerSummary(problem, instructions, frozenset(names[server]))
+        return summaries

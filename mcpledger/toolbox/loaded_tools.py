@@ -1,8 +1,8 @@
 """Which definitions one conversation has loaded. The list only grows at its end, so prompt caches hold."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -11,7 +11,8 @@ from mcpledger.events.kinds import Event
 from mcpledger.events.kinds.model import ToolsLoaded, ToolsOffered, ToolWithheld
 from mcpledger.events.tokens import estimate_tokens
 from mcpledger.toolbox.formats import Format
-from mcpledger.toolbox.schemas import Unacceptable, adapt
+from mcpledger.toolbox.schemas import Schema, Unacceptable, adapt
+from mcpledger.toolbox.state import SavedTool
 from mcpledger.tools.values import Tool
 
 _DEFINITION_TOKENS_MAX = 50_000
@@ -22,25 +23,38 @@ class AdaptedTool:
     """A tool in one API's format."""
 
     tool: Tool
-    encoded: bytes
-    aliases: dict[str, str]
-    flaw: str = ""
+    definition: str = ""  # As JSON.
+    schema: Schema = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    problem: str = ""  # Why the API would refuse it.
+
+    @property
+    def name(self) -> str:
+        return self.tool.name
 
     @property
     def tokens(self) -> int:
-        return estimate_tokens(self.encoded)
+        return estimate_tokens(self.definition)
 
 
-def show(tool: Tool, form: Format, description_chars: int | None = None) -> AdaptedTool:
+def adapt_tool(tool: Tool, form: Format, description_chars: int | None = None) -> AdaptedTool:
+    if form.name == "gemini" and not (tool.name[0].isalpha() or tool.name[0] == "_"):
+        return AdaptedTool(tool, problem="its name must begin with a letter or an underscore")
     try:
-        schema, note, aliases = adapt(tool.input_schema)
+        schema, note, aliases = adapt(tool.input_schema, form.schema_depth_max, form.takes_required_recursion)
     except Unacceptable as error:
-        return AdaptedTool(tool, b"", {}, str(error))
+        return AdaptedTool(tool, problem=str(error))
     description = "\n\n".join(filter(None, (shortened(tool.description, description_chars), note)))
-    shown = AdaptedTool(tool, msgspec.json.encode(form.definition(tool.name, description, schema)), aliases)
-    if shown.tokens > _DEFINITION_TOKENS_MAX:
-        return AdaptedTool(tool, b"", {}, f"its definition takes more than {_DEFINITION_TOKENS_MAX} tokens")
-    return shown
+    definition = msgspec.json.encode(form.definition(tool.name, description, schema)).decode()
+    if estimate_tokens(definition) > _DEFINITION_TOKENS_MAX:
+        return AdaptedTool(tool, problem=f"its definition takes more than {_DEFINITION_TOKENS_MAX} tokens")
+    return AdaptedTool(tool, definition, schema, aliases)
+
+
+def is_for_model(tool: Tool) -> bool:
+    """MCP Apps marks the tools that only a server's own user interface may call."""
+    visibility = object_at(object_at(tool.definition, "_meta"), "ui").get("visibility")
+    return visibility is None or "model" in (visibility if isinstance(visibility, list) else [visibility])
 
 
 def shortened(text: str, chars_max: int | None) -> str:
@@ -48,61 +62,72 @@ def shortened(text: str, chars_max: int | None) -> str:
 
 
 class LoadedTools:
-    def __init__(self, number: int, form: Format, observe: Callable[[str, Event], None]) -> None:
-        self.loaded: dict[str, AdaptedTool] = {}
+    """The tools that a conversation is offered, and those of them whose definitions its model has."""
+
+    def __init__(
+        self, number: int, form: Format, observe: Callable[[str, Event], None], saved: list[SavedTool]
+    ) -> None:
+        # A saved definition stands in until its server has listed the tool here.
+        self.loaded = {
+            old.name: AdaptedTool(Tool(old.name, old.server, "", {}, old.own_name, {}, ""), old.definition)
+            for old in saved
+        }
         self.offered: dict[str, AdaptedTool] = {}  # All that can be used now, loaded or not.
         self.withheld: dict[str, str] = {}
         self._number, self._form, self._observe = number, form, observe
         self._seen: set[str] = set()
-        self._searched: dict[str, None] = {}  # Oldest first.
+        self._searched = dict.fromkeys(old.name for old in saved if old.is_searched)  # Oldest first.
 
-    def stock(self, tools: Iterable[AdaptedTool], defers: bool, eager: Collection[str]) -> None:
-        """Take in the present tools. `eager` are the servers whose tools are never deferred."""
-        before, self.withheld, self.offered = self.withheld, {}, {}
-        news: defaultdict[str, list[AdaptedTool]] = defaultdict(list)
-        for shown in tools:
-            name, server = shown.tool.name, shown.tool.server
-            is_marked = object_at(shown.tool.definition, "_meta").get("anthropic/alwaysLoad") is True
-            is_wanted = not defers or is_marked or server in eager or name in self.loaded
-            flaw = shown.flaw or ("" if not is_wanted or self._place(shown) else self._no_room)
-            if flaw:
-                self.withheld[name] = flaw
-                if before.get(name) != flaw:
-                    self._observe(server, ToolWithheld(self._number, name, flaw))
+    def save(self) -> list[SavedTool]:
+        return [
+            SavedTool(
+                name, adapted.tool.server, adapted.tool.own_name, adapted.definition, name in self._searched
+            )
+            for name, adapted in self.loaded.items()
+        ]
+
+    def offer(self, tools: Iterable[AdaptedTool], is_upfront: Callable[[Tool], bool]) -> None:
+        """Take in the present tools, and load those that need no search."""
+        withheld_before, self.withheld, self.offered = self.withheld, {}, {}
+        new_by_server: defaultdict[str, list[AdaptedTool]] = defaultdict(list)
+        for adapted in tools:
+            name, server, problem = adapted.name, adapted.tool.server, adapted.problem
+            if not problem and (name in self.loaded or is_upfront(adapted.tool)) and not self._place(adapted):
+                problem = f"this API takes {self._form.tools_max} tools at most; turn on tool search"
+            if problem:
+                self.withheld[name] = problem
+                if withheld_before.get(name) != problem:
+                    self._observe(server, ToolWithheld(self._number, name, problem))
                 continue
-            self.offered[name] = shown
+            self.offered[name] = adapted
             if name not in self._seen:
                 self._seen.add(name)
-                news[server].append(shown)
-        for server, fresh in news.items():
-            loaded = {one.tool.name: one.tokens for one in fresh if one.tool.name in self.loaded}
-            tokens, all_tokens = sum(loaded.values()), sum(one.tokens for one in fresh)
-            counts = (len(fresh) - len(loaded), tokens, all_tokens - tokens)
+                new_by_server[server].append(adapted)
+        for server, new in new_by_server.items():
+            loaded = {adapted.name: adapted.tokens for adapted in new if adapted.name in self.loaded}
+            tokens, all_tokens = sum(loaded.values()), sum(adapted.tokens for adapted in new)
+            counts = (len(new) - len(loaded), tokens, all_tokens - tokens)
             self._observe(server, ToolsOffered(self._number, tuple(loaded), *counts))
 
     def load(self, names: Iterable[str]) -> None:
-        news: defaultdict[str, list[AdaptedTool]] = defaultdict(list)
+        new_by_server: defaultdict[str, list[AdaptedTool]] = defaultdict(list)
         for name in names:
             if name not in self.loaded and self._place(self.offered[name]):
                 self._searched[name] = None
-                news[self.offered[name].tool.server].append(self.offered[name])
-        for server, fresh in news.items():
-            tokens = sum(one.tokens for one in fresh)
-            self._observe(server, ToolsLoaded(self._number, tuple(one.tool.name for one in fresh), tokens))
+                new_by_server[self.offered[name].tool.server].append(self.offered[name])
+        for server, new in new_by_server.items():
+            tokens = sum(adapted.tokens for adapted in new)
+            self._observe(server, ToolsLoaded(self._number, tuple(adapted.name for adapted in new), tokens))
 
     def drop(self, name: str) -> None:
         self.loaded.pop(name, None)
         self._searched.pop(name, None)
 
-    @property
-    def _no_room(self) -> str:
-        return f"this API takes {self._form.tools_max} tools at most; turn on tool search"
-
-    def _place(self, shown: AdaptedTool) -> bool:
+    def _place(self, adapted: AdaptedTool) -> bool:
         """A changed definition keeps its place. In a full list, the oldest search result gives way."""
-        if shown.tool.name not in self.loaded and len(self.loaded) >= self._form.tools_max:
+        if adapted.name not in self.loaded and len(self.loaded) >= self._form.tools_max:
             if not self._searched:
                 return False
             self.drop(next(iter(self._searched)))
-        self.loaded[shown.tool.name] = shown
+        self.loaded[adapted.name] = adapted
         return True

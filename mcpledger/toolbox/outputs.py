@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from mcpledger.actors.codec.decoder import decode_exactly, valid_unicode
+from mcpledger.actors.codec.encoder import encode_received
 from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.events.tokens import BYTES_PER_TOKEN, estimate_tokens
 from mcpledger.store.files import make_private_folder
+from mcpledger.toolbox import images
 from mcpledger.tools.values import ToolResult, text_block
 
 Block = dict[str, Any]
@@ -23,12 +24,9 @@ WARNING_TOKENS = 10_000
 _OWN_LIMIT_CHARS_MAX = 500_000
 _PREVIEW_CHARS = 2_000
 _IMAGE_TOKENS = 1_600  # Models scale an image down to about this.
-_IMAGE_BYTES_MAX = 3_750_000  # 5 MB in base64.
 _FILES_PER_RESULT_MAX = 100
 _KEPT_S = 7 * 86_400
 _KEPT_BYTES_MAX = 1024**3
-# Model APIs refuse an image that is not of the type that it claims, so its first bytes decide.
-_IMAGE_TYPES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
 _OFFICE = "application/vnd.openxmlformats-officedocument."
 # A fixed list, so that no server can make a file that runs when it is opened.
 _SUFFIXES = {
@@ -90,9 +88,12 @@ class SavedOutputs:
 
 @dataclass
 class Fitted:
+    """Blocks as a model gets them."""
+
     blocks: list[Block] = field(default_factory=list)  # Only text, and images that a model can take.
     tokens: int = 0  # Of the whole, before any was saved.
-    saved: str = ""  # The file that holds the text, if it was too large.
+    is_cut: bool = False  # The text was too large, and the blocks have only its beginning.
+    saved: str = ""  # The file that holds the whole of it, if that could be written.
 
 
 def blocks_for_model(result: ToolResult) -> list[Block]:
@@ -111,20 +112,20 @@ def blocks_for_model(result: ToolResult) -> list[Block]:
     if len(items) == len(texts) and all(map(_repeats, texts, items)):
         repeats.update(texts)
     kept = [b for b in result.content if b.get("type") != "text" or text_at(b, "text") not in repeats]
-    return [*kept, text_block(msgspec.json.encode(structured).decode())]
+    return [*kept, text_block(encode_received(structured).decode())]
 
 
 def _repeats(text: str, value: Any) -> bool:
     try:
-        return bool(text == value or msgspec.json.decode(text) == value)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return bool(text == value or decode_exactly(text.encode()) == value)
+    except ValueError:
         return False
 
 
 def own_limit(definition: dict[str, Any]) -> int | None:
-    """In characters."""
-    asked = object_at(definition, "_meta").get("anthropic/maxResultSizeChars")
-    return min(asked, _OWN_LIMIT_CHARS_MAX) if type(asked) is int and asked > 0 else None
+    """The limit that a tool sets on its own output, in characters."""
+    limit = object_at(definition, "_meta").get("anthropic/maxResultSizeChars")
+    return min(limit, _OWN_LIMIT_CHARS_MAX) if type(limit) is int and limit > 0 else None
 
 
 def is_short_text(blocks: list[Block], tokens_max: int, chars_max: int | None) -> bool:
@@ -134,26 +135,36 @@ def is_short_text(blocks: list[Block], tokens_max: int, chars_max: int | None) -
     return is_text and size <= min(tokens_max, chars_max or tokens_max)
 
 
-def fit(blocks: list[Block], store: SavedOutputs, tokens_max: int, chars_max: int | None = None) -> Fitted:
+def fit(
+    blocks: list[Block],
+    store: SavedOutputs,
+    budget: images.ImageBudget | None,
+    tokens_max: int,
+    chars_max: int | None,
+) -> Fitted:
+    """Without a budget, every image is saved."""
     fitted, files = Fitted(), 0
     for block in blocks:
         if not is_binary(block):
-            if (text := text_of(block)).strip():
+            if (text := valid_unicode(text_of(block))).strip():
                 fitted.blocks.append(text_block(text))
-        elif fitted.tokens + _IMAGE_TOKENS <= tokens_max and (image := _as_image(block)):
+            continue
+        has_room = fitted.tokens + _IMAGE_TOKENS <= tokens_max and files < _FILES_PER_RESULT_MAX
+        image, note = _as_image(block, budget) if budget and has_room else (None, "")
+        if image:
             fitted.tokens += _IMAGE_TOKENS
             fitted.blocks.append(image)
-        elif (files := files + 1) <= _FILES_PER_RESULT_MAX:
-            fitted.blocks.append(text_block(store.describe_saved(block)))
+        if (note or not image) and (files := files + 1) <= _FILES_PER_RESULT_MAX:
+            fitted.blocks.append(text_block(valid_unicode(f"{store.describe_saved(block)} {note}".strip())))
     if files > _FILES_PER_RESULT_MAX:
         fitted.blocks.append(text_block(f"[{files - _FILES_PER_RESULT_MAX} more binary parts are left out]"))
     text = "\n".join(block["text"] for block in fitted.blocks if block["type"] == "text")
     fitted.tokens += estimate_tokens(text)
     if len(text) > chars_max if chars_max else estimate_tokens(text) > tokens_max:
         preview_chars = min(_PREVIEW_CHARS, (chars_max or tokens_max * BYTES_PER_TOKEN) // 2)
-        fitted.saved, notice = _set_aside(text, store)
-        images = [block for block in fitted.blocks if block["type"] == "image"]
-        fitted.blocks = [text_block(f"{notice} It begins:\n{text[:preview_chars]}"), *images]
+        fitted.is_cut, (fitted.saved, notice) = True, _set_aside(text, store)
+        kept = [block for block in fitted.blocks if block["type"] == "image"]
+        fitted.blocks = [text_block(f"{notice} It begins:\n{text[:preview_chars]}"), *kept]
     if files or fitted.saved:
         store.sweep()
     return fitted
@@ -170,7 +181,7 @@ def text_of(block: Block) -> str:
     if kind == "resource_link":
         about = " ".join(filter(None, (text_at(block, key) for key in ("uri", "name", "description"))))
         return f"[resource link {about}]"
-    return text_at(block, "text") if kind == "text" else msgspec.json.encode(block).decode()
+    return text_at(block, "text") if kind == "text" else encode_received(block).decode()
 
 
 def decoded(holder: Block) -> bytes | None:
@@ -181,16 +192,18 @@ def decoded(holder: Block) -> bytes | None:
         return None
 
 
-def _as_image(block: Block) -> Block | None:
+def _as_image(block: Block, budget: images.ImageBudget) -> tuple[Block | None, str]:
+    """The image that a model can be given, and a note if it gets less than the original."""
     holder = object_at(block, "resource") or block
     is_claimed = block.get("type") == "image" or text_at(holder, "mimeType").startswith("image/")
     data = decoded(holder) if is_claimed else None
-    if not data or len(data) > _IMAGE_BYTES_MAX:
-        return None
-    found = [mime_type for start, mime_type in _IMAGE_TYPES.items() if data.startswith(start)]
-    if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
-        found = ["image/webp"]
-    return {"type": "image", "mimeType": found[0], "data": base64.b64encode(data).decode()} if found else None
+    if not data or (image := images.prepare(data)) is None:
+        return None, ""
+    encoded = base64.b64encode(image.data).decode()
+    if not budget.spend(len(encoded)):
+        return None, "It is not shown, because this conversation has no room for more images."
+    note = image.note and f"That is the original of the image above ({image.note})."
+    return {"type": "image", "mimeType": image.mime_type, "data": encoded}, note
 
 
 def _set_aside(text: str, store: SavedOutputs) -> tuple[str, str]:

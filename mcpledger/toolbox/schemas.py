@@ -5,7 +5,7 @@ every array. The server still judges the arguments, so a constraint that is drop
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -13,9 +13,16 @@ from mcpledger.actors.codec.facts import object_at, text_at
 
 Schema = dict[str, Any]
 
-_DEPTH_MAX = 64
 _BRANCHES_MAX = 256
 _UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_.-]")
+# The part of regular expressions that every API's engine reads: no lookaround, back reference or \p{L}.
+_ESCAPE = r"\\(?:[dDwWsSbBtnrfv]|x[0-9A-Fa-f]{2}|u(?![Dd][89A-Fa-f])[0-9A-Fa-f]{4}|[ -/:-@\[-`{-~])"
+_PORTABLE_PATTERN = re.compile(
+    rf"(?!.*(?:--|&&|~~|\|\||[*+?}}]\+))(?:{_ESCAPE}|\[(?:{_ESCAPE}|[^\\\[\]])+\]|\(\?:|\((?!\?)|[^\\\[(])*+",
+    re.DOTALL,
+)
+_PATTERN_CHARS_MAX = 500
+_PATTERN_NOTE = "Must match the pattern"
 _COMBINATORS = ("allOf", "anyOf", "oneOf")
 _NOT_AT_ROOT = {*_COMBINATORS, "$ref", "enum", "const", "not"}
 _TYPES = {name: name for name in ("string", "number", "integer", "boolean", "array", "object", "null")}
@@ -48,45 +55,51 @@ class Unacceptable(Exception):
 
 
 class Adapted(NamedTuple):
+    """A schema as a model gets it."""
+
     schema: Schema
     note: str  # For the description: what the schema can no longer say.
     aliases: dict[str, str]  # Arguments that the model knows by another name, to their real names.
 
 
-def adapt(original: Schema) -> Adapted:
+def adapt(original: Schema, depth_max: int = 64, takes_required_recursion: bool = True) -> Adapted:
     references: list[Schema] = []
-    tidied = _tidy(original, references, 0)
+    tidied = _tidy(original, references, depth_max)
     schema, notes = _flatten(tidied, tidied, [_BRANCHES_MAX])
     names = _plain_names(schema["properties"])
     if names:
-        schema["properties"] = {names.get(name, name): one for name, one in schema["properties"].items()}
+        schema["properties"] = {names.get(name, name): child for name, child in schema["properties"].items()}
         schema["required"] = list(dict.fromkeys(names.get(name, name) for name in schema["required"]))
     if not schema["required"]:
         del schema["required"]
     for holder in references:
-        if _resolve(schema, holder["$ref"]) is None:
+        if resolve(schema, holder["$ref"]) is None:
             del holder["$ref"]  # It leads nowhere, or to another document: anything may stand here.
+    if references and not takes_required_recursion:
+        _cut_required_recursion(schema)
     return Adapted(schema, " ".join(notes), {alias: name for name, alias in names.items()})
 
 
-def _tidy(schema: Any, references: list[Schema], depth: int) -> Schema:
+def _tidy(schema: Any, references: list[Schema], levels_left: int) -> Schema:
     """A copy without the keywords of older drafts, and without values that no draft allows."""
-    if depth > _DEPTH_MAX:
-        raise Unacceptable(f"its schema is nested deeper than {_DEPTH_MAX} levels")
+    if levels_left < 0:
+        raise Unacceptable("its schema is nested deeper than this API takes")
     if not isinstance(schema, dict):
         return {"not": {}} if schema is False else {}
     tidy: Schema = {}
     for key, value in schema.items():
         if key in _ONE_SCHEMA and isinstance(value, dict | bool):
             is_switch = isinstance(value, bool) and key != "items"
-            tidy[key] = value if is_switch else _tidy(value, references, depth + 1)
+            tidy[key] = value if is_switch else _tidy(value, references, levels_left - 1)
         elif (key in _SCHEMA_LIST or key == "items") and isinstance(value, list) and value:
-            listed = [_tidy(child, references, depth + 1) for child in value]
+            listed = [_tidy(child, references, levels_left - 1) for child in value]
             tidy["prefixItems" if key == "items" else key] = listed
         elif key in _SCHEMA_MAP and isinstance(value, dict):
-            tidy[key] = {name: _tidy(child, references, depth + 1) for name, child in value.items()}
+            tidy[key] = {name: _tidy(child, references, levels_left - 1) for name, child in value.items()}
         elif key == "type":
-            named = [_TYPES.get(str(one).lower()) for one in (value if isinstance(value, list) else [value])]
+            named = [
+                _TYPES.get(str(name).lower()) for name in (value if isinstance(value, list) else [value])
+            ]
             if named and None not in named:
                 tidy[key] = list(dict.fromkeys(named)) if len(set(named)) > 1 else named[0]
         elif key in _VALID:
@@ -95,6 +108,7 @@ def _tidy(schema: Any, references: list[Schema], depth: int) -> Schema:
         elif not (key in _DROPPED or key in _ONE_SCHEMA or key in _SCHEMA_LIST or key in _SCHEMA_MAP):
             tidy[key] = value
     _upgrade(schema, tidy)
+    _move_patterns(tidy)
     if "$ref" in tidy:
         references.append(tidy)
     return tidy
@@ -115,6 +129,70 @@ def _upgrade(schema: Schema, tidy: Schema) -> None:
         tidy.setdefault("items", {})
 
 
+def _move_patterns(schema: Schema) -> None:
+    """Put the patterns that an API would refuse in the description."""
+    notes = []
+    if not _is_portable(schema.get("pattern", "")):
+        notes.append(f"{_PATTERN_NOTE} {schema.pop('pattern')}")
+    if not all(map(_is_portable, schema.get("patternProperties", ()))):
+        notes.append(f"Further names match {' or '.join(schema.pop('patternProperties'))}")
+        schema.pop("additionalProperties", None)
+        schema.pop("unevaluatedProperties", None)
+    for keyword, verb in (("not", "Must not match"), ("if", "")):
+        # Without its pattern, the condition would hold for every value.
+        _, is_moved, pattern = text_at(object_at(schema, keyword), "description").partition(_PATTERN_NOTE)
+        if is_moved:
+            del schema[keyword]
+            notes += [verb + pattern] * bool(verb)
+    if notes:
+        schema["description"] = " ".join([schema.get("description", ""), *notes]).strip()
+
+
+def _is_portable(pattern: str) -> bool:
+    try:
+        is_plain = len(pattern) <= _PATTERN_CHARS_MAX and _PORTABLE_PATTERN.fullmatch(pattern)
+        return bool(is_plain and re.compile(pattern))
+    except (re.error, OverflowError, RecursionError):
+        return False
+
+
+def _cut_required_recursion(root: Schema) -> None:
+    """Gemini takes a cycle of references only through an optional property or an array that may be empty."""
+    is_open: dict[int, bool] = {}  # By the id of each schema visited: whether it is on the present path.
+    starts = [root]
+    while starts:
+        path = [(start := starts.pop(), _children(start, root))]
+        if id(start) in is_open:
+            continue
+        is_open[id(start)] = True
+        while path:
+            child, is_optional = next(path[-1][1], (None, False))
+            if child is None:
+                is_open[id(path.pop()[0])] = False
+            elif is_optional:
+                starts.append(child)
+            elif id(child) not in is_open:
+                is_open[id(child)] = True
+                path.append((child, _children(child, root)))
+            elif is_open[id(child)]:  # Every cycle has a reference. Anything may stand in place of the last.
+                next((holder for holder, _ in reversed(path) if "$ref" in holder), {}).pop("$ref", None)
+
+
+def _children(schema: Schema, root: Schema) -> Iterator[tuple[Schema, bool]]:
+    """The schemas that this one holds or refers to, each with whether a value can do without it."""
+    for key, value in list(schema.items()):
+        if key in _SCHEMA_MAP:
+            for name, child in value.items():
+                is_unused = key == "properties" and name not in schema.get("required", ())
+                yield child, is_unused or key in ("$defs", "definitions")
+        elif key in _SCHEMA_LIST:
+            yield from ((child, False) for child in value)
+        elif key in _ONE_SCHEMA and isinstance(value, dict):
+            yield value, key == "items" and not schema.get("minItems")
+    if "$ref" in schema and (target := resolve(root, schema["$ref"])) is not None:
+        yield target, False
+
+
 def _flatten(schema: Schema, root: Schema, budget: list[int]) -> tuple[Schema, list[str]]:
     """One object with the properties of every branch. What `anyOf` and `oneOf` require is said in words."""
     budget[0] -= 1
@@ -126,15 +204,15 @@ def _flatten(schema: Schema, root: Schema, budget: list[int]) -> tuple[Schema, l
     properties, required, notes = dict(schema.get("properties", {})), list(schema.get("required", ())), []
     parts = list(schema.get("allOf", ()))
     if "$ref" in schema:
-        if (target := _resolve(root, schema["$ref"])) is None:
+        if (target := resolve(root, schema["$ref"])) is None:
             raise Unacceptable("the root of its schema is a $ref that leads outside it, and none is fetched")
         parts.append(target)
     for part in parts:
-        merged, said = _flatten(part, root, budget)
+        merged, part_notes = _flatten(part, root, budget)
         for name, child in merged["properties"].items():
             properties[name] = _joined("allOf", [properties.get(name, child), child])
         required += merged["required"]
-        notes += said
+        notes += part_notes
     for key, wording in (("anyOf", "at least one"), ("oneOf", "exactly one")):
         objects = [branch for branch in schema.get(key, ()) if "object" in branch.get("type", "object")]
         if key in schema and not objects:
@@ -157,12 +235,12 @@ def _joined(combinator: str, forms: list[Schema]) -> Schema:
 
 
 def _group(branch: Schema) -> str:
-    fixed = {name: one["const"] for name, one in branch["properties"].items() if "const" in one}
+    fixed = {name: child["const"] for name, child in branch["properties"].items() if "const" in child}
     return ", ".join(f"{name}={fixed[name]}" if name in fixed else name for name in branch["required"])
 
 
-def _resolve(root: Schema, reference: str) -> Schema | None:
-    """Only to where `_tidy` has been, so that what is found is known to be a valid schema."""
+def resolve(root: Schema, reference: str) -> Schema | None:
+    """The target of a reference, if it is somewhere that `_tidy` has been and so is a valid schema."""
     if reference != "#" and not reference.startswith("#/"):
         return None
     steps = iter(step.replace("~1", "/").replace("~0", "~") for step in unquote(reference).split("/")[1:])

@@ -1,12 +1,12 @@
 """What a model is told of the servers: once in its system prompt, and after that only what has changed."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 from mcpledger.events import errors
 from mcpledger.events.specs import ServerState
 from mcpledger.store.views import OFFERING_STATES
 from mcpledger.toolbox.loaded_tools import shortened
+from mcpledger.toolbox.state import ServerSummary
 from mcpledger.tools.builtins import SEARCH
 from mcpledger.tools.values import element
 
@@ -20,26 +20,19 @@ _ADVICE: dict[type[errors.HostError], str] = {
 }
 
 
-class ServerSummary(NamedTuple):
-    """One server as a model knows it."""
-
-    trouble: str
-    instructions: str
-    tools: frozenset[str]
-
-
-def trouble_of(standing: ServerState) -> str:
-    if standing.state in OFFERING_STATES:
+def problem_of(server: ServerState) -> str:
+    if server.state in OFFERING_STATES:
         return ""
-    if standing.state in ("pending", "reconnecting"):
-        return standing.state  # Its reason changes with every try, and that is no news.
-    return shortened(": ".join(filter(None, (standing.state, standing.reason))), _REASON_CHARS_MAX)
+    if server.state in ("pending", "reconnecting"):
+        return server.state  # Its reason changes with every try, and that is no news.
+    return shortened(": ".join(filter(None, (server.state, server.reason))), _REASON_CHARS_MAX)
 
 
-def introduce(sights: Mapping[str, ServerSummary], loaded: Collection[str], searches: bool) -> str:
+def introduce(summaries: Mapping[str, ServerSummary], loaded: Collection[str], searches: bool) -> str:
     parts = []
-    for server, (trouble, instructions, tools) in sights.items():
-        lines = [trouble and f"Not available ({trouble}).", instructions, _deferred(tools, loaded)]
+    for server, summary in summaries.items():
+        problem = summary.problem and f"Not available ({summary.problem})."
+        lines = [problem, summary.instructions, _deferred(summary.tools, loaded)]
         if any(lines):
             parts.append(_about(server, lines))
     if searches:
@@ -48,22 +41,22 @@ def introduce(sights: Mapping[str, ServerSummary], loaded: Collection[str], sear
 
 
 def changes(
-    told: dict[str, ServerSummary], sights: Mapping[str, ServerSummary], loaded: Collection[str]
+    told: dict[str, ServerSummary], summaries: Mapping[str, ServerSummary], loaded: Collection[str]
 ) -> list[str]:
-    """Brings `told` up to date."""
-    news = [_about(server, ["It has been removed."]) for server in told if server not in sights]
-    for server in told.keys() - sights.keys():
+    """The notes on what has changed since `told`, which is brought up to date."""
+    news = [_about(server, ["It has been removed."]) for server in told if server not in summaries]
+    for server in told.keys() - summaries.keys():
         del told[server]
-    for server, now in sights.items():
-        before = told.get(server, ServerSummary("", "", frozenset()))
-        if now.trouble:
+    for server, now in summaries.items():
+        before = told.get(server, ServerSummary())
+        if now.problem:
             # Its names are kept, so that a short outage does not repeat them all.
-            told[server] = ServerSummary(now.trouble, before.instructions, before.tools | now.tools)
-            lines = [f"Not available ({now.trouble})." * (now.trouble != before.trouble)]
+            told[server] = ServerSummary(now.problem, before.instructions, before.tools | now.tools)
+            lines = [f"Not available ({now.problem})." * (now.problem != before.problem)]
         else:
             told[server], gone = now, before.tools - now.tools
             lines = [
-                "It is available now." * bool(before.trouble),
+                "It is available now." * bool(before.problem),
                 now.instructions * (now.instructions != before.instructions),
                 f"No longer offered: {_listed(gone)}" * bool(gone),
             ]

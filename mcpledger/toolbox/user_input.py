@@ -39,22 +39,27 @@ def command(text: str) -> tuple[str, list[str]] | None:
 
 def bind(prompt: Prompt, words: Sequence[str]) -> dict[str, str]:
     """Words are `name=value`, or fill the other arguments in order. The last takes all that are left."""
-    names = [one["name"] for one in prompt.arguments]
+    names = [argument["name"] for argument in prompt.arguments]
     pairs = [word.partition("=") for word in words]
-    given = {name: value for name, sign, value in pairs if sign and name in names}
+    values = {name: value for name, sign, value in pairs if sign and name in names}
     loose = ["".join(pair) for pair in pairs if not (pair[1] and pair[0] in names)]
-    unfilled = [name for name in names if name not in given]
+    unfilled = [name for name in names if name not in values]
     if len(loose) > len(unfilled) > 0:
         loose[len(unfilled) - 1 :] = [" ".join(loose[len(unfilled) - 1 :])]
-    given |= dict(zip(unfilled, loose, strict=False))
-    missing = [one["name"] for one in prompt.arguments if one.get("required") and one["name"] not in given]
+    values |= dict(zip(unfilled, loose, strict=False))
+    missing = [
+        argument["name"]
+        for argument in prompt.arguments
+        if argument.get("required") and argument["name"] not in values
+    ]
     if missing or len(loose) > len(unfilled):
         problem = f"{missing[0]} is missing" if missing else "there are too many arguments"
         raise ConfigError(f"{problem}; use: {prompt.name} {usage(prompt)}".strip(), server=prompt.server)
-    return given
+    return values
 
 
 def usage(prompt: Prompt) -> str:
     return " ".join(
-        f"<{one['name']}>" if one.get("required") else f"[{one['name']}]" for one in prompt.arguments
+        f"<{argument['name']}>" if argument.get("required") else f"[{argument['name']}]"
+        for argument in prompt.arguments
     )

@@ -1,11 +1,14 @@
 """A server in memory whose tools, resources and prompts a test writes, in either era of the protocol."""
 
+import base64
 import inspect
+import io
 import itertools
 import math
 from contextlib import asynccontextmanager
 
 import trio
+from PIL import Image
 
 import mcpledger
 
@@ -24,7 +27,19 @@ def text(content):
 
 
 def names(box):
-    return [one.get("name") or one["function"]["name"] for one in box.definitions()]
+    """The tools that the model has from the start of a request."""
+    upfront = [definition for definition in box.definitions() if not definition.get("defer_loading")]
+    return [definition.get("function", definition)["name"] for definition in upfront]
+
+
+def image(size=(4, 4), kind="PNG", **options):
+    """An MCP block with a real image."""
+    Image.new("RGB", size, "teal").save(file := io.BytesIO(), kind, **options)
+    return {
+        "type": "image",
+        "mimeType": f"image/{kind.lower()}",
+        "data": base64.b64encode(file.getvalue()).decode(),
+    }
 
 
 def uses(*calls):

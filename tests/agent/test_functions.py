@@ -66,7 +66,7 @@ async def test_schema_and_arguments_follow_the_annotations():
         }
         refused = await host.call("order", {"item": "tea", "to": {}, "due": "2026-03-02", "colour": "red"})
         assert refused.is_error and "to.city: Field required" in refused.text and "colour" in refused.text
-        assert names(host.toolbox()) == ["order"]
+        assert names(host.toolbox("openai")) == ["order"]
 
 
 async def test_functions_share_permissions_and_the_log():

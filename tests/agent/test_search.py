@@ -64,7 +64,7 @@ async def test_only_names_and_instructions_until_a_search():
         tool("query", "Run SQL. " + "x" * 3000), tool("vacuum"), marked, instructions="Be gentle."
     )
     async with hosted(server) as host:
-        box, other = host.toolbox(), host.toolbox()
+        box, other = host.toolbox("openai-responses"), host.toolbox("openai-responses")
         assert names(box) == [*OWN, "mcp__s__marked"]
         assert "Be gentle.\nDeferred tools: mcp__s__query, mcp__s__vacuum\n" in box.instructions()
         assert "- mcp__s__query: Run SQL." in (await box.call("ToolSearch", {"query": "sql"})).text
@@ -102,7 +102,8 @@ async def test_servers_that_come_and_go_leave_the_prefix_alone(autojump_clock):
         await host.reconnect("s")
         assert box.notices() == ['<mcp-server name="s">\nIt is available now.\n</mcp-server>']
         assert box.notices() == []
-        assert (box.definitions(), box.instructions()) == before
+        assert (box.definitions()[:-1], box.instructions()) == before
+        assert box.definitions()[-1]["defer_loading"]
 
 
 async def test_a_search_waits_for_servers_and_follows_their_changes(autojump_clock):
@@ -146,7 +147,7 @@ async def test_a_variable_that_makes_no_sense_is_named(monkeypatch, variable):
     """Its default holds, but not in silence."""
     monkeypatch.setenv(variable, "50k")
     async with hosted(Scripted(tool("t"))) as host:
-        assert names(host.toolbox()) == OWN
+        assert names(host.toolbox("openai")) == OWN
         (warning,) = events(host, "config-warning")
         assert warning.reason.startswith(f"{variable} is ignored")
 
@@ -154,7 +155,7 @@ async def test_a_variable_that_makes_no_sense_is_named(monkeypatch, variable):
 async def test_a_denied_tool_cannot_be_found_and_leaves_when_the_rule_comes(scratch):
     """A deny rule is the one thing that takes a loaded definition away."""
     async with hosted(Scripted(tool("drop"), tool("keep")), project=".") as host:
-        box = host.toolbox()
+        box = host.toolbox("openai")
         await box.call("ToolSearch", {"query": "drop keep"})
         (scratch.claude / "settings.json").write_text('{"permissions": {"deny": ["mcp__s__drop"]}}')
         await host.reload()

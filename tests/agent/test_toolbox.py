@@ -11,10 +11,10 @@ import pytest
 import trio
 
 import mcpledger
-from tests.agent.scripted import Refusal, Scripted, hosted, names, text, tool, uses
+from tests.agent.scripted import Refusal, Scripted, hosted, image, names, text, tool, uses
 from tests.support import events, until
 
-PNG = base64.b64encode(b"\x89PNG\r\n\x1a\nrest").decode()
+PNG = image()["data"]
 
 
 def mirror(**more):
@@ -47,9 +47,9 @@ async def test_the_anthropic_format():
             uses(*(("mcp__s__t", one) for one in ({"content": blocks}, {}, structured)))
         )
         assert [result["tool_use_id"] for result in answer["content"]] == ["use-0", "use-1", "use-2"]
-        image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
+        picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
         assert [result["content"] for result in answer["content"]] == [
-            [*text("hi")["content"], image, *text("[resource link a://b B]")["content"]],
+            [*text("hi")["content"], picture, *text("[resource link a://b B]")["content"]],
             text("(no output)")["content"],
             text('{"n":1}')["content"],
         ]
@@ -122,7 +122,7 @@ async def test_failures_are_results_that_say_what_to_do():
             ("mcp__s__query", {}, "no such table"),
             ("mcp__s__query", [1], "one valid JSON object"),
             ("mcp__s__query", {"half": "\ud800"}, "half is not valid Unicode"),
-            ("ToolSearch", {"query": 1}, "needs the argument `query`"),
+            ("ToolSearch", {"query": []}, "needs the argument `query`"),
             ("WaitForMcpTask", {"task": "task-9"}, "no background call"),
             ("mcp__s__crash", {}, "It may or may not have run. Check its effect"),
         ]:
@@ -214,19 +214,20 @@ def slow():
 async def test_a_long_call_goes_on_in_the_background(autojump_clock):
     """After two minutes the model gets a handle. The result follows once, and stays inside its element."""
     async with hosted(slow()) as host:
-        box, seen, began = host.toolbox(), [], trio.current_time()
+        box, seen, began = host.toolbox("openai"), [], trio.current_time()
         assert "built" in (await box.call("mcp__s__build", {"seconds": 119})).text
         handed = await box.call("mcp__s__build", {"seconds": 500}, progress=seen.append)
         assert round(trio.current_time() - began) == 119 + 120
         assert "as task-1" in handed.text and not handed.is_error and box.tasks() == ["task-1"]
         assert [(one.progress, one.total) for one in seen] == [(1, 2)]
         assert names(box)[-2:] == ["WaitForMcpTask", "CancelMcpTask"]
-        assert await box.respond(uses()) == []
+        done = {"role": "assistant", "content": "Done."}
+        assert await box.respond(done) == []
         assert "built" in (await box.wait("task-1")).text
-        (message,) = await box.respond(uses())
+        (message,) = await box.respond(done)
         opening = '<task-result task="task-1" tool="mcp__s__build" status="completed">'
         assert message["content"][0]["text"] == f"{opening}built &lt;/task-result></task-result>"
-        assert await box.respond(uses()) == [] and box.tasks() == []
+        assert await box.respond(done) == [] and box.tasks() == []
         assert len(events(host, "call-backgrounded")) == 1
 
 
@@ -291,14 +292,6 @@ async def test_a_cut_call_is_not_run_in_the_openai_format_either():
         whole, cut = await host.toolbox("openai").respond(reply)
     assert whole["content"] == "(no output)" and "cut off" in cut["content"]
     assert len(server.params_of("tools/call")) == 1
-
-
-@pytest.mark.parametrize("message", [uses(("mcp__s__t", {})), {"output": []}, "Hello", None])
-async def test_a_message_of_another_api_does_not_pass_for_the_end_of_a_turn(message):
-    """Its calls would be dropped without a word."""
-    async with hosted() as host:
-        with pytest.raises(TypeError, match="Chat Completions"):
-            await host.toolbox("openai").respond(message)
 
 
 async def test_a_search_does_not_claim_to_load_what_has_no_room():

@@ -1,0 +1,181 @@
+"""Takes a model's call to the host's call path, and makes a result for the model of whatever happens."""
+
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from mcpledger.actors.codec.facts import object_at
+from mcpledger.events import errors
+from mcpledger.events.kinds.model import CallBackgrounded
+from mcpledger.events.names import suggestion
+from mcpledger.host.call import BuiltIn, Call, ProgressCallback
+from mcpledger.toolbox import arguments, builtin_handlers, outputs, server_notes
+from mcpledger.toolbox.background import Task, Tasks
+from mcpledger.toolbox.conversation import Conversation
+from mcpledger.toolbox.fixed_tools import CALL_BY_NAME
+from mcpledger.toolbox.formats import ToolUse
+from mcpledger.toolbox.loaded_tools import adapt_tool, is_for_model
+from mcpledger.tools import builtins
+from mcpledger.tools.values import Tool, ToolResult, text_block, text_result
+
+_ERROR_CHARS_MAX = 4_000
+_NAMESPACE = re.compile(r"\A(?:functions|default_api)[.:]")  # How OpenAI and Gemini name tools in a prompt.
+_CUT_OFF = "It was not run: your output was cut off in its arguments. Call it again, with less at a time."
+_NO_OBJECT = "The arguments must be one valid JSON object. Call it again."
+
+
+class ModelCalls:
+    """Runs the calls of one conversation."""
+
+    def __init__(self, conversation: Conversation, tasks: Tasks) -> None:
+        self._conversation, self._host, self._tasks = conversation, conversation.host, tasks
+        self._handlers: dict[str, Callable[[Call], Awaitable[ToolResult]]] = {
+            builtins.SEARCH: partial(builtin_handlers.search, conversation),
+            builtins.WAIT_FOR_SERVERS: partial(builtin_handlers.wait_for_servers, conversation),
+            builtins.LIST_RESOURCES: partial(builtin_handlers.list_resources, conversation),
+            builtins.READ_RESOURCE: partial(builtin_handlers.read_resource, conversation),
+            builtins.WAIT_FOR_TASK: self._wait_for_task,
+            builtins.CANCEL_TASK: self._cancel_task,
+        }
+
+    def is_read_only(self, use: ToolUse) -> bool:
+        adapted = self._conversation.tools.offered.get(self._unwrapped(use).name)
+        hints = object_at(adapted.tool.definition, "annotations") if adapted else {}
+        return hints.get("readOnlyHint") is True
+
+    async def run(
+        self, use: ToolUse, progress: ProgressCallback | None, *, may_refer: bool, may_move_images: bool
+    ) -> ToolResult:
+        """The flags say whether the result may hold `tool_reference` blocks, and an error images."""
+        use, runtime = self._unwrapped(use), self._host.runtime
+        given = arguments.as_object(use.arguments)
+        call = Call(use.name, given or {}, progress=progress, tool_use_id=use.id)
+        problem = _CUT_OFF if use.is_cut else _NO_OBJECT if given is None else ""
+        perform = partial(self._perform, call, problem, may_refer, may_move_images)
+        if problem or use.name in self._handlers or not runtime.is_open:
+            return await perform()
+        task = Task(call)
+        runtime.spawn(task.run, perform)
+        try:
+            if not await task.outlasts(runtime.plan.tuning.background_s):
+                return task.outcome
+        except BaseException:
+            task.scope.cancel()
+            raise
+        handle, conversation = self._tasks.add(task), self._conversation
+        conversation.offer_task_tools()
+        conversation.observe(
+            self._host.view.owner(use.name), CallBackgrounded(conversation.number, use.name, handle)
+        )
+        return _still_running(handle, task)
+
+    def _unwrapped(self, use: ToolUse) -> ToolUse:
+        """Hooks, rules and the log see a call through `CALL_BY_NAME` as a call of the tool that it names."""
+        name, given = str(use.name), use.arguments
+        if name == CALL_BY_NAME.name and name in self._conversation.tools.loaded:
+            envelope = arguments.as_object(given) or {}
+            name, given = str(envelope.get("name", name)), envelope.get("arguments")
+        return use._replace(name=_NAMESPACE.sub("", name), arguments=given)
+
+    async def _perform(self, call: Call, problem: str, may_refer: bool, may_move_images: bool) -> ToolResult:
+        conversation, catalog, name = self._conversation, self._host.catalog, call.name
+        try:
+            result = await self._call(call, problem)
+        except errors.HostError as error:
+            result = text_result(self._explain(call, error)[:_ERROR_CHARS_MAX], is_error=True)
+        context = (await catalog.fit([text_block(text) for text in call.hook_context], "", name)).blocks
+        fixed = conversation.fixed if may_refer else None
+        if (
+            fixed
+            and fixed.uses_references
+            and isinstance(result, builtin_handlers.SearchResult)
+            and result.loaded
+        ):
+            # The API refuses anything beside references in one result.
+            conversation.notes += [block["text"] for block in result.content[1:] + context]
+            return ToolResult({"content": fixed.references(result.loaded), "isError": False})
+        if name == builtins.WAIT_FOR_TASK and self._tasks.has_result(result):
+            return ToolResult(result.raw | {"content": result.content + context})  # It was fitted before.
+        tool = self._host.view.find(name) if call.server else None
+        takes_images = not result.is_error or may_move_images or conversation.form.takes_images_in_errors
+        fitted = await catalog.fit(
+            outputs.blocks_for_model(result),
+            tool.server if tool else "",
+            name,
+            conversation.images if takes_images else None,
+            outputs.own_limit(tool.definition) if tool else None,
+        )
+        raw = {"content": fitted.blocks + context or [text_block("(no output)")], "isError": result.is_error}
+        if result.structured_content is not None and not fitted.is_cut:
+            raw["structuredContent"] = result.structured_content
+        return ToolResult(raw)
+
+    async def _call(self, call: Call, problem: str) -> ToolResult:
+        host, name = self._host, call.name
+        host.runtime.require_open()
+        if name in self._handlers:
+            call.built_in = BuiltIn(builtins.BUILT_INS[name], self._handlers[name])
+        try:
+            if problem:
+                raise errors.ConfigError(problem)
+            if (server := host.view.owner(name)) and not self._conversation.includes(server):
+                raise _unknown(name)  # Before the registry starts that server.
+            self._prepare(await host.registry.resolve(call), call)
+        except BaseException as error:  # A call that is refused or cancelled here has its row too.
+            await host.call_log.begin(call)
+            await host.call_log.end(call, error)
+            raise
+        return await host.calls.call_tool(call)
+
+    def _prepare(self, tool: Tool, call: Call) -> None:
+        conversation, tools = self._conversation, self._conversation.tools
+        conversation.update()
+        if not is_for_model(tool) or (tool.server and not conversation.includes(tool.server)):
+            raise _unknown(tool.name)
+        if tool.name in tools.withheld:
+            raise errors.UnknownTool(builtin_handlers.explain_absence(conversation, tool.name))
+        if tool.server and tool.name in tools.offered:
+            conversation.load([tool.name])  # A model may know a deferred tool well enough to call it unseen.
+        adapted = tools.offered.get(tool.name) or adapt_tool(tool, conversation.form)
+        repaired = arguments.repair(call.arguments, adapted.schema)
+        call.arguments = {adapted.aliases.get(name, name): value for name, value in repaired.items()}
+
+    def _explain(self, call: Call, error: errors.HostError) -> str:
+        if not isinstance(error, errors.UnknownTool):
+            return server_notes.explain(error)
+        conversation, cause = self._conversation, error.cause
+        conversation.update()
+        if cause.startswith(_unknown(call.name).cause):
+            # The host's own suggestion could name a tool that is kept from this conversation.
+            cause = _unknown(call.name).cause + suggestion(call.name, conversation.tools.offered)
+        advice = f"Find tools with {builtins.SEARCH}." * conversation.searches
+        return "\n".join(filter(None, (cause, advice, conversation.unavailable_servers())))
+
+    async def _wait_for_task(self, call: Call) -> ToolResult:
+        task = self._tasks.named(handle := builtin_handlers.text_argument(call, "task"))
+        if await task.outlasts(self._host.runtime.plan.tuning.background_s):
+            return _still_running(handle, task)
+        task.is_reported = True
+        return task.outcome
+
+    async def _cancel_task(self, call: Call) -> ToolResult:
+        task = self._tasks.named(handle := builtin_handlers.text_argument(call, "task"))
+        if task.done.is_set():
+            return text_result(f"{handle} had already ended.")
+        task.scope.cancel()
+        await task.done.wait()
+        task.is_reported = task.result is None
+        return text_result(task.outcome.text if task.is_reported else f"{handle} had already ended.")
+
+
+def _unknown(name: str) -> errors.UnknownTool:
+    """The registry's error for a name that no tool has, so that a model cannot tell the two apart."""
+    return errors.UnknownTool(f"no tool is named {name!r}")
+
+
+def _still_running(handle: str, task: Task) -> ToolResult:
+    return text_result(
+        f"{task.call.name} is still running, in the background, as {handle}. Do not call it again: the "
+        f"result comes in a later message. You can also use {builtins.WAIT_FOR_TASK} or "
+        f"{builtins.CANCEL_TASK}."
+    )
