@@ -1,4 +1,4 @@
-"""One entry's OAuth client: the SDK, set up as the entry says. Every method raises `AuthFailure`."""
+"""An entry's OAuth client: the SDK, configured from the entry."""
 
 import secrets
 import time
@@ -14,15 +14,17 @@ from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.login import AuthorizationFlow, Login, SignInRequest
 from mcpledger.actors.auth.notes import Note
 from mcpledger.actors.auth.settings import OAuthSettings
-from mcpledger.actors.auth.steps import RedactingTokenStore, Steps, explained, http_client, registered
+from mcpledger.actors.auth.steps import RedactingTokenStore, Steps, as_auth_failure, http_client, registered
 from mcpledger.actors.auth.vault import Vault
 from mcpledger.actors.endpoint import Endpoint
 from mcpledger.events.redaction import Redactor
 
-_EARLY_S = 30  # A token is renewed this long before its end, or halfway if its life is short.
+_EARLY_S = 30  # A token is renewed this long before it expires, or halfway through a short lifetime.
 
 
 class Token(NamedTuple):
+    """An access token, and how long it may be used before it is renewed."""
+
     value: str
     life_ms: int | None
 
@@ -31,6 +33,8 @@ class Token(NamedTuple):
 
 
 class Client:
+    """Gets, renews and revokes one entry's tokens. Every method raises `AuthFailure`."""
+
     def __init__(
         self,
         server: str,
@@ -44,22 +48,24 @@ class Client:
         self._server, self._url, self._settings, self._login = server, endpoint.url, settings, login
         self._http = partial(http_client, endpoint.env)
         self._vault, self._redactor = vault, redactor
-        self._proofs = grants.Proofs(settings, project, redactor.learn, self._http)
-        self._is_granted = settings.grant != "authorization_code"
-        self._granted: tuple[str, oauth.UserAuth] | None = None  # With the account that it was made for.
+        self._assertions = grants.ClientAssertions(settings, project, redactor.learn, self._http)
+        self._uses_grant = settings.grant != "authorization_code"
+        self._grant_auth: tuple[str, oauth.UserAuth] | None = None  # With the account that it was made for.
 
     async def stored(self) -> Token | None:
-        with explained(self._redactor):
-            if self._is_granted and (self._granted is None or self._granted[0] != self._login.account()):
+        with as_auth_failure(self._redactor):
+            if self._uses_grant and (
+                self._grant_auth is None or self._grant_auth[0] != self._login.account()
+            ):
                 return None
             return await self._current(await self._for_server(None))
 
     async def replace(self, token: str, header: str, *, is_step_up: bool) -> Token:
         """Get another token without a person. `header` is the challenge, if the server sent one."""
-        with explained(self._redactor):
+        with as_auth_failure(self._redactor):
             challenge = self._challenge(header, is_step_up)
             auth = await self._for_server(challenge)
-            if challenge and challenge.resource_metadata_url and not (is_step_up or self._is_granted):
+            if challenge and challenge.resource_metadata_url and not (is_step_up or self._uses_grant):
                 await self._check_issuer(auth, challenge)
             await auth.get_access_token(rejected_token=token, challenge=challenge)
             if renewed := await self._current(auth):
@@ -67,33 +73,33 @@ class Client:
         raise AuthFailure("signed out")
 
     async def start(self, header: str, redirect_uri: str) -> AuthorizationFlow:
-        with explained(self._redactor):
-            if self._is_granted:
+        with as_auth_failure(self._redactor):
+            if self._uses_grant:
                 steps, challenge = Steps(self._settings, is_provider=True), None
                 auth = await self._for_provider(steps)
             else:
                 steps = Steps(self._settings)
                 challenge = self._challenge(header, False)
                 auth = await self._for_server(challenge, steps)
-            session, wanted = secrets.token_hex(16), self._login.wanted_scopes()
+            session, extra_scopes = secrets.token_hex(16), self._login.extra_scopes()
             started = await auth.start_authorization(
-                challenge, session_id=session, additional_scopes=wanted, redirect_uri=redirect_uri
+                challenge, session_id=session, additional_scopes=extra_scopes, redirect_uri=redirect_uri
             )
 
         async def finish(url: str) -> None:
-            with explained(self._redactor):
+            with as_auth_failure(self._redactor):
                 await auth.finish_authorization(url, session_id=session)
 
         request = SignInRequest(self._server, started.url, steps.issuer, " ".join(steps.scopes))
         return AuthorizationFlow(request, started.state, finish)
 
     async def sign_out(self) -> bool:
-        """Returns whether the authorization server confirmed that the sign-in is void."""
-        with explained(self._redactor):
-            auth = await (self._for_provider() if self._is_granted else self._for_server(None))
+        """Delete the tokens. Returns whether the authorization server confirmed that it revoked them."""
+        with as_auth_failure(self._redactor):
+            auth = await (self._for_provider() if self._uses_grant else self._for_server(None))
             try:
-                if self._granted:
-                    await self._granted[1].delete_tokens()
+                if self._grant_auth:
+                    await self._grant_auth[1].delete_tokens()
                 return await auth.delete_tokens()
             finally:
                 self._login.forget()
@@ -102,7 +108,7 @@ class Client:
         tokens = await auth.get_tokens()
         if tokens is None or tokens.expires_at is None:
             return None if tokens is None else Token(tokens.access_token, None)
-        can_renew = self._is_granted or tokens.refresh_token
+        can_renew = self._uses_grant or tokens.refresh_token
         early = min(_EARLY_S, (tokens.expires_at - tokens.issued_at) / 2) if can_renew else 0
         life_s = min(tokens.expires_at - early - time.time(), 1e9)
         return Token(tokens.access_token, max(0, int(life_s * 1000)))
@@ -131,30 +137,30 @@ class Client:
         self, challenge: oauth.Challenge | None, steps: Steps | None = None
     ) -> oauth.UserAuth:
         settings, account = self._settings, self._login.account()
-        if self._granted and self._granted[0] == account:
-            return self._granted[1]
-        is_bound = settings.client_id or self._is_granted
+        if self._grant_auth and self._grant_auth[0] == account:
+            return self._grant_auth[1]
+        is_bound = settings.client_id or self._uses_grant
         issuer = await self._issuer(challenge) if is_bound else settings.issuer
         client = await self._registered(issuer) if settings.client_id else None
         steps = steps or Steps(settings)
-        chosen = oauth.ServerSettings(
+        server_settings = oauth.ServerSettings(
             client=client,
             issuer=settings.issuer or (None if client else issuer or None),
             resource=settings.resource or None,
             grant=self._grant(),
-            scopes=settings.pinned_scopes or ([] if self._is_granted else None),
+            scopes=settings.pinned_scopes or ([] if self._uses_grant else None),
             allow_fixed_redirect_uri=True,
         )
-        # What a grant gives can be had again at any time, so it needs neither the disk nor the key.
-        store = oauth.InMemoryOAuthStore() if self._is_granted else await self._vault.store()
-        auth = self._auth(self._url, chosen, steps, store)
-        if self._is_granted:
-            self._granted = account, auth
+        # A grant can issue a new token at any time, so its tokens need neither the disk nor the key.
+        store = oauth.InMemoryOAuthStore() if self._uses_grant else await self._vault.store()
+        auth = self._auth(self._url, server_settings, steps, store)
+        if self._uses_grant:
+            self._grant_auth = account, auth
         return auth
 
     async def _for_provider(self, steps: Steps | None = None) -> oauth.UserAuth:
-        chosen = oauth.ServerSettings(
-            client=self._proofs.provider_client(),
+        server_settings = oauth.ServerSettings(
+            client=self._assertions.provider_client(),
             scopes=["openid"],
             allow_fixed_redirect_uri=True,
             authorization_params={"resource": None},
@@ -162,17 +168,20 @@ class Client:
         )
         store = await self._vault.store()
         return self._auth(
-            self._settings.idp_issuer, chosen, steps or Steps(self._settings, is_provider=True), store
+            self._settings.idp_issuer,
+            server_settings,
+            steps or Steps(self._settings, is_provider=True),
+            store,
         )
 
     def _auth(
-        self, url: str, chosen: oauth.ServerSettings, steps: Steps, store: oauth.OAuthStore
+        self, url: str, server_settings: oauth.ServerSettings, steps: Steps, store: oauth.OAuthStore
     ) -> oauth.UserAuth:
         app = oauth.OAuthApp(
             "mcpledger",
             store=RedactingTokenStore(store, self._vault),
             client_metadata_url=self._settings.client_metadata_url or None,
-            server_settings={url: chosen},
+            server_settings={url: server_settings},
             steps=steps,
             http_client_factory=self._http,
         )
@@ -183,14 +192,14 @@ class Client:
             case "client_credentials":
                 return oauth.client_credentials
             case "jwt_bearer":
-                return oauth.jwt_bearer(self._proofs.assertion)
+                return oauth.jwt_bearer(self._assertions.assertion)
             case "token_exchange":
-                return oauth.jwt_bearer(partial(self._proofs.exchange, self._id_token))
+                return oauth.jwt_bearer(partial(self._assertions.exchange, self._id_token))
         return None
 
     async def _id_token(self) -> str:
         if self._settings.has_assertion:
-            return await self._proofs.assertion()
+            return await self._assertions.assertion()
         try:
             return await grants.id_token(await self._for_provider())
         except AuthFailure as failure:
@@ -199,7 +208,7 @@ class Client:
     async def _registered(self, issuer: str) -> oauth.RegisteredClient:
         settings = self._settings
         if settings.has_key:
-            sign = self._proofs.sign
+            sign = self._assertions.sign
             return oauth.RegisteredClient(
                 issuer=issuer, client_id=settings.client_id, assertion_provider=sign
             )
@@ -207,7 +216,7 @@ class Client:
         return registered(issuer, settings.client_id, secret, self._redactor.learn)
 
     async def _issuer(self, challenge: oauth.Challenge | None) -> str:
-        """The first that a client meets is remembered, so a server cannot later send its secret elsewhere."""
+        """The client's issuer. The first one is remembered, so a server cannot redirect the secret later."""
         settings, vault, client = self._settings, self._vault, (self._url, self._settings.client_id)
         if not (settings.client_secret or settings.has_key) and vault.has_secret(*client):
             return await self._issuer_of_stored_secret(vault.issuer_of_secret(*client), challenge)
@@ -220,7 +229,7 @@ class Client:
         return issuer
 
     async def _issuer_of_stored_secret(self, note: Note, challenge: oauth.Challenge | None) -> str:
-        """That of the entry with which it was stored, else the server's. No other entry has a say."""
+        """The issuer that was configured when the secret was stored, or else the server's first."""
         settings = self._settings
         issuer, _, metadata_url = note.read().partition(" ")
         if settings.auth_server_metadata_url == metadata_url:
@@ -230,13 +239,18 @@ class Client:
             if settings.issuer.removesuffix("/") in ("", issuer.removesuffix("/")):
                 return issuer
         owner = issuer or metadata_url or "the issuer that the server names"
-        raise AuthFailure(f"its stored client secret is for {owner}; store it again to move it", "refused")
+        raise AuthFailure(
+            f"its stored client secret is for {owner}. To fix: store it again to move it", "refused"
+        )
 
     async def _discover(
         self, challenge: oauth.Challenge | None, client: oauth.RegisteredClient | None
     ) -> oauth.Discovery:
-        chosen = oauth.ServerSettings(client=client, resource=self._settings.resource or None)
+        server_settings = oauth.ServerSettings(client=client, resource=self._settings.resource or None)
         context = oauth.StepContext(
-            server_url=self._url, settings=chosen, challenge=challenge, http_client_factory=self._http
+            server_url=self._url,
+            settings=server_settings,
+            challenge=challenge,
+            http_client_factory=self._http,
         )
         return await Steps(self._settings).discover(context)

@@ -1,4 +1,4 @@
-"""An entry that may need OAuth. Until it does, nothing here loads the SDK or touches the keyring."""
+"""Credentials for an entry that may need OAuth. The SDK and the keyring are loaded only once it does."""
 
 import importlib
 from collections.abc import Awaitable, Callable, Mapping
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mcpledger.actors.auth.failures import AuthFailure
-from mcpledger.actors.auth.login import SIGN_IN_S, Login, Show, SignInRequest, login_name
+from mcpledger.actors.auth.login import SIGN_IN_S, Login, ShowUrl, SignInRequest, login_name
 from mcpledger.actors.auth.settings import OAuthSettings, read_settings
 from mcpledger.actors.auth.vault import Vault
 from mcpledger.actors.endpoint import Endpoint
@@ -33,13 +33,13 @@ _GRANTS = {
 
 @dataclass
 class OAuthContext:
-    """What the entries of one host share."""
+    """The token storage and callbacks that all entries of one host share."""
 
     vault: Vault
     redactor: Redactor
     project: Path
     record: Callable[[str, Event], Awaitable[object]]
-    show: Show | None  # Asks a person whenever a server needs one.
+    show: ShowUrl | None  # Asks a person whenever a server needs one.
     command: Callable[[str], str]  # What to run to sign in to a server.
     announce_accounts: Callable[[], None]  # Tells each machine whose sign-in has changed.
     logins: dict[str, Login] = field(default_factory=dict)
@@ -50,27 +50,29 @@ class OAuthContext:
 
 
 class OAuthCredentials(Credentials):
+    """Supplies one server's bearer token, and renews it when the machine asks."""
+
     def __init__(
-        self, server: str, endpoint: Endpoint, settings: OAuthSettings, keeper: OAuthContext
+        self, server: str, endpoint: Endpoint, settings: OAuthSettings, context: OAuthContext
     ) -> None:
-        self.settings, self.login = settings, keeper.login(server, endpoint.url, settings)
-        self._server, self._endpoint, self._keeper = server, endpoint, keeper
+        self.settings, self.login = settings, context.login(server, endpoint.url, settings)
+        self._server, self._endpoint, self._context = server, endpoint, context
         self._client: Client | None = None
         self._token = self._challenge = ""
         self._headers: dict[str, str] = {}
-        keeper.redactor.learn(settings.secrets)
+        context.redactor.learn(settings.secrets)
 
     def account(self) -> str:
-        return self.login.account() if self.settings.needs_person else ""
+        return self.login.account() if self.settings.is_interactive else ""
 
     async def prepare(self) -> int | None:
-        """Only reads what is stored. Whether to refresh it is the machine's decision."""
+        """Load the stored token. The machine decides whether to refresh it."""
         try:
             token = await (await self._load()).stored() if self._can_get_token() else None
         except AuthFailure as failure:
             raise Unusable(str(failure), permanent=failure.outcome != "unreachable") from None
         # Before the token is used, or what it shows would be cached for whoever was signed in before.
-        self._keeper.announce_accounts()
+        self._context.announce_accounts()
         self._use(token.value if token else "")
         if token is None:
             # A grant in the entry says that the server needs a token, so there is no need to ask it.
@@ -85,27 +87,27 @@ class OAuthCredentials(Credentials):
             self._challenge = challenge
         try:
             try:
-                return await self._renew_alone(request)
+                return await self._renew_unattended(request)
             except AuthFailure as failure:
-                if failure.outcome != "needs-login" or not self.settings.needs_person:
+                if failure.outcome != "needs-login" or not self.settings.is_interactive:
                     raise
                 if request.purpose == "step-up":
-                    self._want(self._keeper.redactor.restore(request.scope))
-                    if self._keeper.show is None:
-                        raise AuthFailure(f"grant it with: {self._keeper.command(self._server)}") from None
-                if self._keeper.show is None:
+                    self._request_scope(self._context.redactor.restore(request.scope))
+                    if self._context.show is None:
+                        raise AuthFailure(f"grant it with: {self._context.command(self._server)}") from None
+                if self._context.show is None:
                     raise
-            return await self._renew_with_person(request, self._keeper.show)
+            return await self._renew_interactively(request, self._context.show)
         except AuthFailure as failure:
             detail = str(failure)
             if request.purpose == "step-up":
                 detail = f"it needs a wider scope ({request.scope or 'unnamed'}); {detail}"
-            is_futile = failure.outcome == "needs-login" and not self.settings.needs_person
-            return Authorized(request.round, "refused" if is_futile else failure.outcome, detail)
+            login_cannot_help = failure.outcome == "needs-login" and not self.settings.is_interactive
+            return Authorized(request.round, "refused" if login_cannot_help else failure.outcome, detail)
 
-    async def sign_in(self, show: Show, timeout: float) -> None:
-        """Raises `AuthFailure`, and leaves the stored tokens as they were."""
-        record, redact = partial(self._keeper.record, self._server), self._keeper.redactor.redact
+    async def sign_in(self, show: ShowUrl, timeout: float) -> None:
+        """Run a browser sign-in. On failure, raises `AuthFailure` and leaves the stored tokens alone."""
+        record, redact = partial(self._context.record, self._server), self._context.redactor.redact
 
         async def announce(request: SignInRequest) -> object:
             await record(SignInStarted(redact(request.issuer), redact(request.scope)))
@@ -119,61 +121,63 @@ class OAuthCredentials(Credentials):
             raise
 
     async def sign_out(self) -> bool | None:
-        """Returns whether the tokens were revoked too, or None if nobody was signed in."""
+        """Delete the tokens. Returns whether they were revoked too, or None if nobody was signed in."""
         was_revoked = await (await self._load()).sign_out() if self.account() else None
         self.login.forget()
-        self._keeper.vault.issuer_of_entry(self._server, self._endpoint.url, self.settings.client_id).write(
+        self._context.vault.issuer_of_entry(self._server, self._endpoint.url, self.settings.client_id).write(
             ""
         )
         return was_revoked
 
-    async def _renew_alone(self, request: Authorize) -> Authorized:
+    async def _renew_unattended(self, request: Authorize) -> Authorized:
         if not self._can_get_token():
             raise AuthFailure("nobody has signed in")
         challenge = "" if request.purpose == "expired" else self._challenge
         client = await self._load()
         token = await client.replace(self._token, challenge, is_step_up=request.purpose == "step-up")
-        self._keeper.announce_accounts()
+        self._context.announce_accounts()
         self._use(token.value)
         return Authorized(request.round, "renewed", f"by {_GRANTS[self.settings.grant]}", token.life_ms)
 
-    async def _renew_with_person(self, request: Authorize, show: Show) -> Authorized:
+    async def _renew_interactively(self, request: Authorize, show: ShowUrl) -> Authorized:
         try:
             await self.sign_in(show, SIGN_IN_S)
         except AuthFailure as failure:
-            raise AuthFailure(str(failure)) from None  # Whatever the cause, nobody is asked again unbidden.
+            raise AuthFailure(
+                str(failure)
+            ) from None  # Whatever the cause, do not prompt again automatically.
         client = await self._load()
         token = await client.stored() or await client.replace("", self._challenge, is_step_up=False)
         self._use(token.value)
         return Authorized(request.round, "renewed", self.login.who(), token.life_ms, self.account())
 
-    def _want(self, scope: str) -> None:
+    def _request_scope(self, scope: str) -> None:
         pinned = self.settings.pinned_scopes
         if self.settings.grant == "token_exchange" or (pinned and not set(scope.split()) <= set(pinned)):
             raise AuthFailure("add it to oauth.scopes", "refused")
-        self.login.want(scope)
+        self.login.request_scope(scope)
 
     def _can_get_token(self) -> bool:
-        return not self.settings.needs_person or bool(self.account())
+        return not self.settings.is_interactive or bool(self.account())
 
     def _use(self, token: str) -> None:
         self._token, self._headers = token, {"Authorization": f"Bearer {token}"} if token else {}
 
     async def _load(self) -> "Client":
         if self._client is None:
-            # It takes a second, in which other servers must go on.
+            # The import takes a second, and must not hold up other servers.
             module = await off_loop(lambda: importlib.import_module("mcpledger.actors.auth.client"))
-            keeper, entry = self._keeper, (self._server, self._endpoint, self.settings, self.login)
+            context, entry = self._context, (self._server, self._endpoint, self.settings, self.login)
             self._client = self._client or module.Client(
-                *entry, keeper.vault, keeper.redactor, keeper.project
+                *entry, context.vault, context.redactor, context.project
             )
         return self._client
 
 
 def describe_sign_in(state: Path, server: str, endpoint: Endpoint) -> str:
-    """How an entry stands, for a person. This contacts nobody and needs no key."""
+    """An entry's sign-in status, for display. This makes no request and needs no key."""
     settings = read_settings(endpoint.oauth)
-    if not settings.needs_person:
+    if not settings.is_interactive:
         return f"by {_GRANTS[settings.grant]}"
     login = Login(Vault(state), login_name(server, endpoint.url, settings))
     return f"signed in by {login.who()}" if login.account() else "not signed in"

@@ -1,4 +1,4 @@
-"""The one error that leaves this package."""
+"""The only error that this package raises to its callers."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ Outcome = Literal["needs-login", "unreachable", "refused"]
 
 
 class AuthFailure(Exception):
-    """No credentials could be had. `outcome` says whether a person, patience or a new entry would help."""
+    """No credentials were obtained. `outcome` says whether to sign in, retry or change the entry."""
 
     def __init__(self, cause: str, outcome: Outcome = "needs-login") -> None:
         super().__init__(cause.encode(errors="replace").decode())  # It goes into the log.

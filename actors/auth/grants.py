@@ -1,4 +1,4 @@
-"""What proves a client or a workload without a browser: signed assertions, and token exchange."""
+"""Authentication without a browser: signed assertions and token exchange."""
 
 import os
 import re
@@ -25,22 +25,24 @@ _JWT = re.compile(r"[\w=-]+(\.[\w=-]*){2,4}", re.ASCII)  # Signed or encrypted.
 _CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512", "secp256k1": "ES256K"}
 
 
-class Proofs:
+class ClientAssertions:
+    """Makes the JWTs with which a client or a workload proves its identity."""
+
     def __init__(self, settings: OAuthSettings, project: Path, learn: Learn, http: HttpClients) -> None:
         self._settings, self._project, self._learn, self._http = settings, project, learn, http
 
     async def assertion(self, _context: object = None) -> str:
-        """A file is read each time, since a platform replaces its workloads' tokens as they age."""
+        """The workload's JWT. A file is read each time, since platforms rotate these tokens."""
         settings = self._settings
         if settings.assertion:
             return settings.assertion
         text = await self._read("assertionFile", settings.assertion_file)
-        if not _JWT.fullmatch(text):  # It is sent as it is, so a wrong name must not give a file away.
+        if not _JWT.fullmatch(text):  # It is sent as it is, so a wrong path must not leak another file.
             raise oauth.OAuthError("its oauth.assertionFile must hold one JWT and nothing else")
         return text
 
     async def sign(self, audience: str) -> str:
-        """The client's own assertion (RFC 7523, section 2.2)."""
+        """Sign the client's own assertion (RFC 7523, section 2.2)."""
         settings, now = self._settings, int(time.time())
         pem = settings.private_key or await self._read("privateKeyFile", settings.private_key_file)
         claims = {"iss": settings.client_id, "sub": settings.client_id, "aud": audience, "iat": now}
@@ -49,10 +51,10 @@ class Proofs:
         except (ValueError, TypeError, UnsupportedAlgorithm):
             raise oauth.OAuthError("its private key is not an unencrypted key in PEM form") from None
         if isinstance(key, ec.EllipticCurvePrivateKey):
-            usual = _CURVES.get(key.curve.name, "ES256")
+            default_algorithm = _CURVES.get(key.curve.name, "ES256")
         else:
-            usual = "RS256" if isinstance(key, rsa.RSAPrivateKey) else "EdDSA"
-        algorithm = settings.signing_algorithm or usual
+            default_algorithm = "RS256" if isinstance(key, rsa.RSAPrivateKey) else "EdDSA"
+        algorithm = settings.signing_algorithm or default_algorithm
         try:
             signed = jwt.encode(
                 claims | {"exp": now + _ASSERTION_S, "jti": secrets.token_hex(16)},
@@ -71,20 +73,20 @@ class Proofs:
             settings.idp_issuer, settings.idp_client_id, settings.idp_client_secret, self._learn
         )
 
-    async def exchange(self, identity: Callable[[], Awaitable[str]], wanted: oauth.GrantContext) -> str:
+    async def exchange(self, identity: Callable[[], Awaitable[str]], grant: oauth.GrantContext) -> str:
         """Trade an ID token for the identity provider's grant to one server (RFC 8693)."""
         issuer, id_token = self._settings.idp_issuer, await identity()
         granted = await oauth.OAuthSteps().request_tokens(
             oauth.StepContext(server_url=issuer, http_client_factory=self._http),
             await discover_provider(issuer, self._http),
             self.provider_client(),
-            wanted.scopes,
+            grant.scopes,
             grant_type="urn:ietf:params:oauth:grant-type:token-exchange",
             requested_token_type="urn:ietf:params:oauth:token-type:id-jag",
             subject_token_type="urn:ietf:params:oauth:token-type:id_token",
             subject_token=id_token,
-            audience=wanted.issuer,
-            resource=wanted.resource,
+            audience=grant.issuer,
+            resource=grant.resource,
         )
         self._learn([granted.access_token])
         return granted.access_token
@@ -92,7 +94,7 @@ class Proofs:
     async def _read(self, key: str, name: str) -> str:
         path = self._project / os.path.expanduser(name)
         try:
-            text = await trio.to_thread.run_sync(_small_text, path, abandon_on_cancel=True)
+            text = await trio.to_thread.run_sync(_read_small_file, path, abandon_on_cancel=True)
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
             raise oauth.OAuthError(f"its oauth.{key} {path} cannot be read: {cause}") from None
@@ -102,24 +104,26 @@ class Proofs:
         return text
 
 
-def _small_text(path: Path) -> str:
-    found = path.stat()
-    if not stat.S_ISREG(found.st_mode) or found.st_size > _FILE_BYTES_MAX:  # A pipe or a device never ends.
+def _read_small_file(path: Path) -> str:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode) or status.st_size > _FILE_BYTES_MAX:  # A pipe or a device never ends.
         raise OSError(0, f"it is not a plain file of at most {_FILE_BYTES_MAX} bytes")
     return path.read_text("utf-8-sig").strip()
 
 
 async def id_token(provider: oauth.UserAuth) -> str:
-    """That of the stored sign-in, refreshed if it has ended."""
-    if token := _live_id_token(await provider.get_tokens()) or _live_id_token(await provider.refresh()):
+    """The ID token of the stored sign-in, refreshed if it has expired."""
+    if token := _unexpired_id_token(await provider.get_tokens()) or _unexpired_id_token(
+        await provider.refresh()
+    ):
         return token
     raise oauth.AuthorizationRequiredError("the identity provider gave no ID token that is still valid")
 
 
-def _live_id_token(tokens: oauth.Tokens | None) -> str:
+def _unexpired_id_token(tokens: oauth.Tokens | None) -> str:
     token = str(tokens.extra.get("id_token", "")) if tokens else ""
     try:
-        # Only its age matters here. The provider that issued it checks the rest when it gets it back.
+        # Only its expiry matters here. The provider that issued it checks the rest when it gets it back.
         jwt.decode(token, options={"verify_signature": False, "verify_exp": True}, leeway=-5)
     except jwt.PyJWTError:
         return ""

@@ -20,6 +20,8 @@ _VALUE = re.compile(r"[\t -~]*")
 
 
 class HelperCredentials(Credentials):
+    """Runs the helper before each connection, and again when the server refuses its headers."""
+
     def __init__(self, helper: HeadersHelper, redactor: Redactor) -> None:
         self._helper, self._redactor = helper, redactor
         self._headers: dict[str, str] = {}
@@ -42,7 +44,7 @@ class HelperCredentials(Credentials):
         return Authorized(request.round, "renewed", "its headersHelper ran again")
 
     async def _run(self) -> dict[str, str]:
-        status, printed, complaints = await _capture(self._helper)
+        status, printed, stderr = await _capture(self._helper)
         try:
             headers = msgspec.json.decode(printed.decode("utf-8-sig"), type=dict[str, str])
         except (msgspec.DecodeError, UnicodeError):
@@ -51,9 +53,9 @@ class HelperCredentials(Credentials):
         self._redactor.learn([printed.decode(errors="replace").strip()] if headers is None else ())
         self._redactor.learn(value.strip() for value in (headers or {}).values())
         if status:
-            said = self._redactor.redact(complaints.decode(errors="replace")).strip().rpartition("\n")[2]
+            last_line = self._redactor.redact(stderr.decode(errors="replace")).strip().rpartition("\n")[2]
             cause = f"its headersHelper failed: {processes.describe_exit(status)}"
-            raise AuthFailure(f"{cause}; stderr: {said[:300]}" if said else cause, "unreachable")
+            raise AuthFailure(f"{cause}; stderr: {last_line[:300]}" if last_line else cause, "unreachable")
         if headers is None:
             raise AuthFailure("its headersHelper must print one JSON object of strings, in UTF-8", "refused")
         if not all(
@@ -67,13 +69,13 @@ class HelperCredentials(Credentials):
 
 async def _capture(helper: HeadersHelper) -> Captured:
     try:
-        ended = await capture(
+        captured = await capture(
             helper.command, cwd=helper.cwd, env=helper.env, seconds=HELPER_S, bytes_max=_OUTPUT_BYTES_MAX
         )
     except (OSError, ValueError) as error:
         raise AuthFailure(f"its headersHelper cannot start: {type(error).__name__}", "refused") from None
-    if len(ended.stdout) > _OUTPUT_BYTES_MAX:
+    if len(captured.stdout) > _OUTPUT_BYTES_MAX:
         raise AuthFailure(f"its headersHelper printed more than {_OUTPUT_BYTES_MAX} bytes", "refused")
-    if ended.status is None:
+    if captured.status is None:
         raise AuthFailure(f"its headersHelper did not end within {HELPER_S:g} s", "refused")
-    return ended
+    return captured

@@ -1,4 +1,4 @@
-"""The key that encrypts stored tokens. Where it is kept is chosen once, and a failure never makes another."""
+"""The key that encrypts stored tokens. Its location is chosen once, and no failure creates a second key."""
 
 import os
 import secrets
@@ -19,44 +19,48 @@ _SERVICE = "mcpledger"
 
 
 class _NoKeyring(Exception):
-    pass
+    """The system keyring cannot be used."""
 
 
 class Key:
-    """`folder` holds all that depends on the key. Its methods block."""
+    """The token key. `folder` holds everything that it encrypts. The methods block."""
 
     def __init__(self, state: Path) -> None:
-        self._given = os.environ.get(KEY_VARIABLE, "").strip()
+        self._from_variable = os.environ.get(KEY_VARIABLE, "").strip()
         # A key from the environment has a folder of its own, so a wrong one overwrites nothing.
-        self.folder = state / "auth" / (f"env-{name_for(self._given)[:12]}" if self._given else "default")
+        self.folder = (
+            state
+            / "auth"
+            / (f"env-{name_for(self._from_variable)[:12]}" if self._from_variable else "default")
+        )
         self._file = self.folder / "token.key"
-        self._choice = FileNote(self.folder / "key-store")  # "keyring <name>", or "file <why>".
+        self._location = FileNote(self.folder / "key-store")  # "keyring <name>", or "file <why>".
 
     def is_in_file(self) -> bool:
-        return self._choice.glance().startswith("file")
+        return self._location.read_or_last().startswith("file")
 
     def source(self) -> str:
-        kind, _, detail = self._choice.glance().partition(" ")
-        if self._given:
+        kind, _, detail = self._location.read_or_last().partition(" ")
+        if self._from_variable:
             return f"the variable {KEY_VARIABLE}"
         if kind == "file":
             return f"the owner-only file {self._file}, because {detail}"
         return "the system keyring" if kind else "none yet: the first sign-in tries the system keyring"
 
     def load(self) -> str:
-        """Raises `AuthFailure`."""
-        if self._given:
-            if len(self._given) < _KEY_CHARS_MIN:
+        """Read the key, creating it on first use. Raises `AuthFailure`."""
+        if self._from_variable:
+            if len(self._from_variable) < _KEY_CHARS_MIN:
                 raise AuthFailure(f"{KEY_VARIABLE} must have at least {_KEY_CHARS_MIN} characters", "refused")
-            return self._given
+            return self._from_variable
         try:
-            key = "" if self._choice.read() else self._choose()
-            kind, _, name = self._choice.read().partition(" ")
+            key = "" if self._location.read() else self._create()
+            kind, _, name = self._location.read().partition(" ")
             key = key or (self._from_file() if kind == "file" else _ask_keyring(lambda: _get(name)))
         except _NoKeyring as error:
             raise AuthFailure(
-                f"the key of the stored tokens is in the system keyring, but {error}; unlock or start the "
-                f"keyring, or set {KEY_VARIABLE} to sign in apart from them",
+                f"the key of the stored tokens is in the system keyring, but {error}. "
+                f"To fix: unlock or start the keyring, or set {KEY_VARIABLE} and sign in again",
                 "refused",
             ) from None
         except (OSError, LogUnavailable) as error:
@@ -64,7 +68,8 @@ class Key:
         if len(key) < _KEY_CHARS_MIN:
             place = self._file if kind == "file" else "the system keyring"
             raise AuthFailure(
-                f"the key of the stored tokens is gone from {place}; remove {self.folder} and sign in again",
+                f"the key of the stored tokens is gone from {place}. "
+                f"To fix: remove {self.folder} and sign in again",
                 "refused",
             )
         return key
@@ -72,31 +77,31 @@ class Key:
     def _from_file(self) -> str:
         return key_file(self._file).hex() if self._file.exists() else ""
 
-    def _choose(self) -> str:
-        """Returns nothing if another process chose first."""
+    def _create(self) -> str:
+        """Create the key in the keyring, or else in a file. Returns "" if another process did so first."""
         from filelock import FileLock
 
         make_private_folder(self.folder)
         with FileLock(self.folder / "key.lock", timeout=3 * KEYRING_S, mode=0o600):
-            if self._choice.read():
+            if self._location.read():
                 return ""
-            # A name of its own: a late write by a keyring that was given up on can then replace no key.
+            # A unique name, so that a late write by a keyring that timed out cannot replace a key.
             name, key = f"token-key-{secrets.token_hex(6)}", secrets.token_hex(32)
             try:
                 if _ask_keyring(lambda: _put(name, key)) != key:
                     raise _NoKeyring("the keyring keeps nothing")
             except _NoKeyring as error:
                 key = key_file(self._file).hex()
-                self._choice.write(f"file {error}")
+                self._location.write(f"file {error}")
             else:
-                self._choice.write(f"keyring {name}")
+                self._location.write(f"keyring {name}")
             return key
 
 
 def _get(name: str) -> str:
     import keyring
 
-    # The null backend, which people choose for other tools, has no keys. Ours is not gone for that.
+    # The null backend, which people choose for other tools, has no keys, but ours may still exist.
     if keyring.get_keyring().priority < 0:
         raise _NoKeyring("the keyring is switched off")
     return keyring.get_password(_SERVICE, name) or ""
@@ -110,7 +115,7 @@ def _put(name: str, key: str) -> str:
 
 
 def _ask_keyring(ask: Callable[[], str]) -> str:
-    """In a thread that can be left behind, since a keyring may never answer."""
+    """Call the keyring in a thread that can be abandoned, since it may never answer."""
     answer: Future[str] = Future()
 
     def run() -> None:

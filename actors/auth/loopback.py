@@ -1,4 +1,4 @@
-"""The port to which the browser comes back (RFC 8252)."""
+"""The loopback listener for the browser's redirect (RFC 8252)."""
 
 import errno
 import html
@@ -23,10 +23,10 @@ _PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>mcpledger
 
 
 class Loopback:
-    """Listens from the moment it is made, and until its `with` block ends."""
+    """A callback port, open from construction until the `with` block ends."""
 
     def __init__(self, port: int, preferred: int = 0) -> None:
-        """Port 0 is the preferred one if that is free, and otherwise any."""
+        """With port 0, use `preferred` if it is free, and otherwise any port."""
         for choice in [port] if port else [preferred, 0, 0]:
             try:
                 self._sockets = _listen(choice)
@@ -35,7 +35,7 @@ class Loopback:
                 cause = os.strerror(error.errno or 0).lower()
         else:
             raise AuthFailure(
-                f"the callback port {port} cannot be used: {cause}; stop what holds it, or change "
+                f"the callback port {port} cannot be used: {cause}. To fix: stop what holds it, or change "
                 "oauth.callbackPort"
             )
         self.port: int = self._sockets[0].getsockname()[1]
@@ -49,7 +49,7 @@ class Loopback:
             listening.close()
 
     async def serve(self, finish: Callable[[str], Awaitable[str]], answered: Callable[[], object]) -> None:
-        """`finish` takes the URL that the browser came to, and returns what went wrong, if anything did."""
+        """Serve the redirect. `finish` takes its URL, and returns the problem, if there was one."""
 
         async def visit(stream: trio.SocketStream) -> None:
             target = await _request_target(stream)
@@ -63,12 +63,12 @@ class Loopback:
                 await _respond(stream, "200 OK", "Signed in", "You can close this tab.")
                 answered()
 
-        listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(one)) for one in self._sockets]
+        listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(sock)) for sock in self._sockets]
         await trio.serve_listeners(visit, listeners)
 
 
 def _listen(port: int) -> list[socket.socket]:
-    """On both addresses of localhost, or another program could get the code on the other one."""
+    """Listen on both addresses of localhost, or another program could get the code on the other one."""
     first = socket.create_server(("127.0.0.1", port))
     try:
         return [first, socket.create_server(("::1", first.getsockname()[1]), family=socket.AF_INET6)]

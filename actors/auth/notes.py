@@ -1,4 +1,4 @@
-"""Small facts about sign-ins that are no secret, so that they can be read without the key or the SDK."""
+"""Sign-in metadata that is not secret, so it can be read without the key or the SDK."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ class FileNote:
         self.path, self._last = path, ""
 
     def read(self) -> str:
-        """Raises `AuthFailure` for a note that is there but cannot be read, as when descriptors run out."""
+        """Read the file. Raises `AuthFailure` if it exists but is unreadable, as when descriptors run out."""
         try:
             self._last = self.path.read_text("utf-8", errors="replace")
         except (FileNotFoundError, NotADirectoryError):
@@ -27,8 +27,8 @@ class FileNote:
             raise AuthFailure(f"{self.path} cannot be read: {error.strerror}", "unreachable") from None
         return self._last
 
-    def glance(self) -> str:
-        """What it says, or said when it last could be read."""
+    def read_or_last(self) -> str:
+        """The current text, or the last readable one."""
         with suppress(AuthFailure):
             self.read()
         return self._last
@@ -55,7 +55,7 @@ class MemoryNote:
     def read(self) -> str:
         return self._text
 
-    glance = read
+    read_or_last = read
 
     def write(self, text: str) -> None:
         self._text = text

@@ -16,6 +16,8 @@ _URL_KEYS = ("issuer", "authServerMetadataUrl", "clientMetadataUrl", "idpIssuer"
 
 
 class OAuthSettings(msgspec.Struct, frozen=True, rename="camel"):
+    """The keys of an entry's `oauth` object."""
+
     grant: Literal["authorization_code", "client_credentials", "jwt_bearer", "token_exchange"] = (
         "authorization_code"
     )
@@ -38,7 +40,7 @@ class OAuthSettings(msgspec.Struct, frozen=True, rename="camel"):
     idp_client_secret: str = ""
 
     def __repr__(self) -> str:
-        return f"Settings({self.grant})"
+        return f"OAuthSettings({self.grant})"
 
     @property
     def pinned_scopes(self) -> list[str] | None:
@@ -54,7 +56,7 @@ class OAuthSettings(msgspec.Struct, frozen=True, rename="camel"):
         return bool(self.private_key or self.private_key_file)
 
     @property
-    def needs_person(self) -> bool:
+    def is_interactive(self) -> bool:
         return self.grant == "authorization_code" or (
             self.grant == "token_exchange" and not self.has_assertion
         )
@@ -64,7 +66,7 @@ class OAuthSettings(msgspec.Struct, frozen=True, rename="camel"):
         return self.client_secret, self.private_key, self.assertion, self.idp_client_secret
 
     def port(self) -> int:
-        """Where the browser comes back to; 0 is any free port. Raises `AuthFailure`."""
+        """The redirect's port; 0 is any free port. Raises `AuthFailure`."""
         try:
             return self.callback_port or msgspec.convert(
                 os.environ.get(_PORT_VARIABLE, "").strip() or 0, _Port, strict=False
@@ -74,33 +76,33 @@ class OAuthSettings(msgspec.Struct, frozen=True, rename="camel"):
 
 
 def read_settings(oauth: Mapping[str, Any], warn: Callable[[str], object] = str) -> OAuthSettings:
-    """Raises `ValueError`, with a message that names the key and holds no secret."""
+    """Parse the object. Raises `ValueError`, with a message that names the key and holds no secret."""
     known = OAuthSettings.__struct_encode_fields__
     for key in sorted(oauth.keys() - known):
         near = difflib.get_close_matches(key, known, n=1)
         warn(f"oauth.{key} is unknown and has no effect" + (f"; did you mean {near[0]}?" if near else ""))
-    given = {
+    values = {
         key: value.strip() if isinstance(value, str) else value
         for key, value in oauth.items()
         if value not in (None, "")
     }
     try:
         # Not strict, since a port that comes from a variable is text.
-        settings = msgspec.convert(given, OAuthSettings, strict=False)
+        settings = msgspec.convert(values, OAuthSettings, strict=False)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).rpartition(" - at `$")
         if place == ".grant`":
             problem = "it must be authorization_code, client_credentials, jwt_bearer or token_exchange"
         raise ValueError(f"oauth{place.rstrip('`')}: {problem[:1].lower()}{problem[1:]}") from None
     for key in _URL_KEYS:
-        if key in given and not is_safe_url(given[key]):
+        if key in values and not is_safe_url(values[key]):
             raise ValueError(f"oauth.{key} must be an https URL")
-    _check_together(settings)
+    _check_combinations(settings)
     return settings
 
 
 def is_safe_url(url: str) -> bool:
-    """Whether credentials may be sent there."""
+    """Whether credentials may be sent to this URL."""
     from mcpledger.actors.transports.network import is_loopback
 
     try:
@@ -111,7 +113,7 @@ def is_safe_url(url: str) -> bool:
         return False
 
 
-def _check_together(settings: OAuthSettings) -> None:
+def _check_combinations(settings: OAuthSettings) -> None:
     grant, has_key = settings.grant, settings.has_key
     if not settings.client_id and (settings.client_secret or has_key):
         raise ValueError("oauth has a client's secret or key, but no clientId")

@@ -1,4 +1,4 @@
-"""The SDK's OAuth steps with our network, our reading of an entry, and our words for what went wrong."""
+"""The SDK's OAuth steps, adapted to our network settings, entries and error messages."""
 
 import base64
 import json
@@ -34,17 +34,17 @@ _SECRET_MEMBER = re.compile(
 _SDK_ADVICE = re.compile(r"\. [^.]*(ServerSettings|allow_insecure_http).*", re.DOTALL)
 _ADVICE = {
     "insecure_server_url": "; OAuth needs https, except on this machine",
-    "resource_mismatch": "; if you trust it, set oauth.resource",
-    "scope_not_granted": "; check oauth.scopes",
-    "client_rejected": "; check the client's id and its secret or key",
+    "resource_mismatch": ". To fix: if you trust it, set oauth.resource",
+    "scope_not_granted": ". To fix: check oauth.scopes",
+    "client_rejected": ". To fix: check the client's id and its secret or key",
 }
 _CAUSES = {
     "access_denied": "consent was denied",
     "scope_excluded": "add it to oauth.scopes",
     "no_tokens": "nobody has signed in",
-    "no_refresh_token": "its token has ended and cannot be refreshed",
-    "issuer_not_listed": "it no longer names the authorization server that its client belongs to; if that is "
-    "as it should be, set oauth.issuer",
+    "no_refresh_token": "its token has expired and cannot be refreshed",
+    "issuer_not_listed": "it no longer names the authorization server that its client belongs to. "
+    "To fix: if that is intended, set oauth.issuer",
 }
 
 
@@ -107,31 +107,31 @@ class Steps(oauth.OAuthSteps):
 
 
 class RedactingTokenStore:
-    """A store that names every secret in it to the redactor, before anything can use or echo it."""
+    """A token store that registers each secret with the redactor before anything can use or echo it."""
 
     def __init__(self, store: oauth.OAuthStore, vault: Vault) -> None:
         self._store, self._vault = store, vault
 
     async def get(self, key: oauth.StoreKey, /) -> str | None:
-        with self._naming_folder():
-            return self._teach(await self._store.get(key))
+        with self._storage_errors():
+            return self._learn_secrets(await self._store.get(key))
 
     async def compare_and_set(
         self, key: oauth.StoreKey, expected: str | None, value: str | None, ttl: int | None, /
     ) -> bool:
-        with self._naming_folder():
-            return await self._store.compare_and_set(key, expected, self._teach(value), ttl)
+        with self._storage_errors():
+            return await self._store.compare_and_set(key, expected, self._learn_secrets(value), ttl)
 
     @contextmanager
-    def _naming_folder(self) -> Iterator[None]:
+    def _storage_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
-            may_pass = isinstance(error, OSError | sqlite3.OperationalError)
-            kind = oauth.OAuthUnavailableError if may_pass else oauth.OAuthError
+            is_transient = isinstance(error, OSError | sqlite3.OperationalError)
+            kind = oauth.OAuthUnavailableError if is_transient else oauth.OAuthError
             raise kind(f"the tokens in {self._vault.folder} cannot be used: {error}") from None
 
-    def _teach(self, value: str | None) -> str | None:
+    def _learn_secrets(self, value: str | None) -> str | None:
         self._vault.learn(map(json.loads, _SECRET_MEMBER.findall(value or "")))
         return value
 
@@ -164,7 +164,7 @@ def http_client(variables: Mapping[str, str]) -> httpx2.AsyncClient:
 
 
 def registered(issuer: str, client_id: str, secret: str, learn: Learn) -> oauth.RegisteredClient:
-    """The secret is learned as it travels too, in a form or a Basic header, since errors echo those."""
+    """A pre-registered client. Its secret is also redacted in form and Basic encoding, which errors echo."""
     if secret:
         pair = f"{quote(client_id, safe='')}:{quote(secret, safe='')}"
         learn([secret, quote_plus(secret), base64.b64encode(pair.encode()).decode()])
@@ -179,8 +179,8 @@ async def discover_provider(issuer: str, http: HttpClients) -> oauth.Discovery:
 
 
 @contextmanager
-def explained(redactor: Redactor) -> Iterator[None]:
-    """Turns the SDK's errors into an `AuthFailure` that says what to do and holds no secret."""
+def as_auth_failure(redactor: Redactor) -> Iterator[None]:
+    """Turn the SDK's errors into an `AuthFailure` that says what to do and holds no secret."""
     try:
         yield
     except oauth.OAuthError as error:
@@ -189,17 +189,17 @@ def explained(redactor: Redactor) -> Iterator[None]:
             outcome = "unreachable"
         elif isinstance(error, oauth.AuthorizationRequiredError) or error.reason == "too_many_authorizations":
             outcome = "needs-login"
-        raise AuthFailure(redactor.redact(_words(error, redactor)), outcome) from None
+        raise AuthFailure(redactor.redact(_describe(error, redactor)), outcome) from None
     except ValueError as error:  # It checks URLs more strictly than an entry's reader does.
         cause = redactor.redact(str(error).partition("\n")[0])
         raise AuthFailure(f"its oauth settings cannot be used: {cause}", "refused") from None
 
 
-def _words(error: oauth.OAuthError, redactor: Redactor) -> str:
+def _describe(error: oauth.OAuthError, redactor: Redactor) -> str:
     if isinstance(error, oauth.PreRegistrationRequiredError):
         return (
-            f"{error.issuer} registers no clients by itself; register one there with a redirect URI like "
-            f"{error.redirect_uri}, and set oauth.clientId and oauth.callbackPort"
+            f"{error.issuer} registers no clients by itself. To fix: register one there with a redirect URI "
+            f"like {error.redirect_uri}, and set oauth.clientId and oauth.callbackPort"
         )
     text = _CAUSES.get(error.reason) or _SDK_ADVICE.sub("", str(error))
     text = text[:1].lower() + text[1:] if text[1:2].islower() or text[1:2] == " " else text

@@ -1,4 +1,4 @@
-"""What is stored of one user's sign-ins: encrypted tokens and client secrets, and notes beside them."""
+"""Storage for sign-ins: encrypted tokens and client secrets, and unencrypted notes."""
 
 import importlib
 import sqlite3
@@ -50,14 +50,14 @@ class Vault:
         return FileNote(self._notes / name)
 
     def notes_changed_at(self) -> float:
-        """Writing or removing any note touches their folder."""
+        """The time of the last change to any note, which is that of their folder."""
         try:
             return self._notes.stat().st_mtime
         except OSError:
             return 0.0
 
     async def store(self) -> "OAuthStore":
-        """Raises `AuthFailure`. Those who wait together share one try, and so one deadline."""
+        """Open the token store, or raise `AuthFailure`. Concurrent callers share one attempt and deadline."""
         earlier = self._failure
         async with self._opening:
             if self._store is None:
@@ -74,7 +74,7 @@ class Vault:
         return self.note("issuer", server, url, client_id)
 
     def issuer_of_secret(self, url: str, client_id: str) -> Note:
-        """Every entry with this URL and client gets the secret, so only storing it anew may change this."""
+        """The issuer that may get a stored secret. Entries share the secret, so none may change this."""
         return self.note("secret-issuer", url, client_id)
 
     def has_secret(self, url: str, client_id: str) -> bool:
@@ -83,14 +83,14 @@ class Vault:
     async def secret(self, url: str, client_id: str) -> str:
         return await self._swap_secret(url, client_id, None) if self.has_secret(url, client_id) else ""
 
-    async def keep_secret(self, url: str, settings: OAuthSettings, secret: str) -> None:
+    async def store_secret(self, url: str, settings: OAuthSettings, secret: str) -> None:
         client_id = settings.client_id
         await self._swap_secret(url, client_id, secret)
         self.issuer_of_secret(url, client_id).write(f"{settings.issuer} {settings.auth_server_metadata_url}")
         self.note("has-secret", url, client_id).write("yes")
 
     async def _swap_secret(self, url: str, client_id: str, new: str | None) -> str:
-        """Returns the stored one, and replaces it if there is a new one."""
+        """Return the stored secret, and replace it if `new` is given."""
         store = await self.store()
         key = _secret_key(url, client_id)
         try:
@@ -116,13 +116,13 @@ class Vault:
 def store_client_secret(state: Path, url: str, oauth: Mapping[str, Any], secret: str) -> None:
     """Keep a pre-registered client's secret out of the configuration. Blocks, and raises `ConfigError`."""
     try:
-        trio.run(Vault(state).keep_secret, url, read_settings(oauth), secret.strip())
+        trio.run(Vault(state).store_secret, url, read_settings(oauth), secret.strip())
     except (AuthFailure, ValueError) as failure:
         raise ConfigError(f"the client secret was not stored: {failure}") from None
 
 
 def key_store(state: Path) -> str:
-    """Where the key of the stored tokens is, for a person. This never touches the keyring."""
+    """Where the key of the stored tokens is, for display. This never touches the keyring."""
     return Key(state).source()
 
 

@@ -1,4 +1,4 @@
-"""Who decided what, and when. Each run restates what is in force, so only changes are kept."""
+"""The `audit decisions` report. Each run restates what is in force, so only changes are shown."""
 
 import socket
 from collections.abc import Hashable, Iterable
@@ -34,7 +34,9 @@ _NOT_CONFIGURATION = ("account", "offers", "identity", "withheld", "hint")
 
 
 class DecisionRow(Struct, gc=False):
-    seq: int | None  # None if no host has seen it yet.
+    """One row of the report."""
+
+    seq: int | None  # None if the decision is in force but not in this log.
     time: str
     run: str
     host: str
@@ -46,15 +48,15 @@ class DecisionRow(Struct, gc=False):
     file: str
 
 
-def decisions(walk: Walk, standing: Iterable[tuple[str, gates.SavedDecision]] = ()) -> list[DecisionRow]:
-    """By time. `standing` holds the decisions in force, which the log may lack."""
+def decisions(walk: Walk, in_force: Iterable[tuple[str, gates.SavedDecision]] = ()) -> list[DecisionRow]:
+    """The rows, by time. `in_force` holds the decisions in force, which the log may lack."""
     changes = _Changes(walk.scope)
     for seq, run, entry in walk.entries():
         for event in entry.events:
             if type(event) not in changes.ignored:
                 changes.consider(seq, run, entry, event)
-    for server, decision in standing if walk.scope.run is None else ():
-        changes.add_word(None, None, server, decision)
+    for server, decision in in_force if walk.scope.run is None else ():
+        changes.add_saved(None, None, server, decision)
     return sorted(changes.found, key=lambda decision: decision.time)
 
 
@@ -81,11 +83,13 @@ def altered_decisions(log: Store, *, is_default: bool) -> str:
 
 
 class _Changes:
+    """Collects the events that change something."""
+
     def __init__(self, scope: Scope) -> None:
         self.found: list[DecisionRow] = []
         self.ignored: set[type[Event]] = set()
         self._scope = scope
-        self._words: set[Hashable] = set()
+        self._seen: set[Hashable] = set()
         self._specs: dict[Hashable, ServerSpec] = {}
         self._latest: dict[Hashable, Event] = {}
 
@@ -94,7 +98,7 @@ class _Changes:
         place = (run.host, header and header.project, server)
         detail: str | None = None
         if isinstance(event, gates.SavedDecision):
-            self.add_word(seq, run, server, event)
+            self.add_saved(seq, run, server, event)
         elif isinstance(event, lifecycle.Configured):
             detail = self._reconfigured(place, event, entry)
         elif isinstance(event, (lifecycle.Judged, *_WHEN_CHANGED)):
@@ -110,11 +114,17 @@ class _Changes:
         if detail is not None:
             self._add(seq, run, server, entry.time, event, detail)
 
-    def add_word(self, seq: int | None, run: Run | None, server: str, word: gates.SavedDecision) -> None:
-        key = (server, tag_of(word), word.at, word.who, getattr(word, "tool", "") or word.describe())
-        if key not in self._words:
-            self._words.add(key)
-            self._add(seq, run, server, word.at, word, word.describe())
+    def add_saved(self, seq: int | None, run: Run | None, server: str, decision: gates.SavedDecision) -> None:
+        key = (
+            server,
+            tag_of(decision),
+            decision.at,
+            decision.who,
+            getattr(decision, "tool", "") or decision.describe(),
+        )
+        if key not in self._seen:
+            self._seen.add(key)
+            self._add(seq, run, server, decision.at, decision, decision.describe())
 
     def _reconfigured(self, place: Hashable, event: lifecycle.Configured, entry: RecordEvents) -> str | None:
         before, self._specs[place] = self._specs.get(place), event.spec
@@ -143,14 +153,14 @@ class _Changes:
 
 
 def _tools_in(event: Event, run: Run | None, server: str) -> list[tuple[str, str]]:
-    """Each by its own and its full name."""
-    standing = run.view.servers.get(server) if run else None
-    prefix = standing.spec.prefix if standing else f"mcp__{safe(server)}__"
+    """The tools that an event concerns, each as its own name and its full name."""
+    state = run.view.servers.get(server) if run else None
+    prefix = state.spec.prefix if state else f"mcp__{safe(server)}__"
     if isinstance(event, lifecycle.ToolsHidden):
         return [(name.removeprefix(prefix), name) for name in event.tools]
     tools = event.hashes if isinstance(event, gates.ToolsPinned) else [getattr(event, "tool", "")]
     return [
-        (tool, run.full_name(server, tool) if run and standing else prefix + safe(tool))
+        (tool, run.full_name(server, tool) if run and state else prefix + safe(tool))
         for tool in tools
         if tool
     ]

@@ -33,22 +33,22 @@ def print_warnings(notes: list[tuple[str, Event]]) -> None:
 
 
 @contextmanager
-def existing_log(plan: Plan, given: str | None) -> Iterator[Log | None]:
-    if os.path.exists(os.path.expanduser(given or plan.locations.default_log(plan.project))):
-        with open_log(given) as log:
+def existing_log(plan: Plan, log_name: str | None) -> Iterator[Log | None]:
+    if os.path.exists(os.path.expanduser(log_name or plan.locations.default_log(plan.project))):
+        with open_log(log_name) as log:
             yield log
     else:
         yield None
 
 
-def live_servers(plan: Plan, given: str | None) -> set[str]:
-    with existing_log(plan, given) as log:
+def live_servers(plan: Plan, log_name: str | None) -> set[str]:
+    with existing_log(plan, log_name) as log:
         views = [fold_run(log, run) for run in log.live_runs()] if log else []
-    return {name for view in views for name, standing in view.servers.items() if standing.spec.prefix}
+    return {name for view in views for name, state in view.servers.items() if state.spec.prefix}
 
 
 def servers_named(name: str, plan: Plan, log: str | None, *, takes_all: bool = True) -> list[str]:
-    """An embedding program's servers are in no file, so earlier decisions and running hosts count too."""
+    """The servers that a name means. Those given in code are known from decisions and running hosts."""
     known = {*plan.servers, *plan.decisions.pins, *plan.decisions.switches}
     if name not in known:
         known |= live_servers(plan, log)

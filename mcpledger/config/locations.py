@@ -14,16 +14,16 @@ from mcpledger.store.state import DEFAULT_ACCOUNT, Group, SqliteState
 
 @dataclass(frozen=True, kw_only=True)
 class Locations:
-    """Pass one as `locations=` to use an embedding program's own files."""
+    """The folders and files that a host uses. Pass one as `locations=` to use a program's own."""
 
-    state: Path  # Ours: logs, standing decisions, tokens.
+    state: Path  # Holds logs, saved decisions and tokens.
     managed: Path  # Holds managed-settings.json and managed-mcp.json.
     user_dir: Path  # Holds the user's settings.json and plugins.
     user_file: Path  # Holds the servers of the user and local scopes.
 
     def __post_init__(self) -> None:
-        for name, given in list(vars(self).items()):  # Absolute, as the program may change folder later.
-            object.__setattr__(self, name, Path(given).expanduser().absolute())
+        for name, path in list(vars(self).items()):  # Absolute, as the program may change folder later.
+            object.__setattr__(self, name, Path(path).expanduser().absolute())
 
     @classmethod
     def from_environment(cls) -> Self:

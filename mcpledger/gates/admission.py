@@ -1,4 +1,4 @@
-"""Judging an entry before it is written to a file."""
+"""Checks an entry against policy before it is written to a file."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from mcpledger.gates.planner import Plan
 
 
 def admit(name: str, raw: object, plan: Plan) -> Verdict | None:
-    """Why policy forbids it. Raises `BadEntry`, but not for a variable that may be set later."""
+    """The verdict if policy forbids the entry. Raises `BadEntry`, except for an unset variable."""
     if plan.exclusion:
         return plan.exclusion
     written = read_entry(raw)

@@ -22,7 +22,7 @@ def command_for(verb: str, name: str) -> str:
 
 
 def entry_digest(source: Source) -> str:
-    """Of the entry as written, so neither a reformatted file nor a new token in a variable asks again."""
+    """A digest of the entry as written, so reformatting or a new value in a variable does not ask again."""
     return hashlib.sha256(json.dumps(source.raw, sort_keys=True, default=str).encode()).hexdigest()
 
 
@@ -37,7 +37,9 @@ def folder_trust(decisions: Decisions, user_file: UserFile) -> tuple[bool, bool]
     return here or checkout, here
 
 
-class Approvals:
+class ApprovalRules:
+    """Combines the settings files' lists of servers with the saved decisions."""
+
     def __init__(
         self,
         settings: Settings,
@@ -54,20 +56,16 @@ class Approvals:
             for key in (BY_NAME, DECLINED)
         }
         self._listed[OFF] = [(name, layer) for layer in legacy for name in layer.names(OFF, notes)]
-        self._blanket = [layer for layer in layers if layer.get(ALL) is not None]
+        self._approve_all_layers = [layer for layer in layers if layer.get(ALL) is not None]
 
     def off_in_files(self, resolved: Resolved) -> Verdict | None:
         source = resolved.source
-        fix = command_for("enable", source.name)
+        fix = command_for("enable", source.name) if _can_be_enabled(resolved) else ""
         if resolved.written.off:
-            fix = "" if source.scope == "managed" else fix
-            fix = (
-                f"give it a url in {source.file}"
-                if resolved.written.is_remote and not resolved.written.url
-                else fix
-            )
+            if resolved.written.is_remote and not resolved.written.url:
+                fix = f"give it a url in {source.file}"
             return Verdict(False, "config", file=source.file, reason=resolved.written.off, fix=fix)
-        for layer in self._naming(OFF, source.name):
+        for layer in self._layers_naming(OFF, source.name):
             reason = f"it is listed in {OFF}"
             return Verdict(False, "config", OFF, layer.file, reason=reason, fix=fix)
         return None
@@ -80,14 +78,13 @@ class Approvals:
         if switch and not switch.on:
             reason = f"{switch.who} disabled it"
             return Verdict(False, "config", who=switch.who, reason=reason, fix=command_for("enable", name))
-        can_override = in_files is not None and in_files.fix == command_for("enable", name)
-        return None if switch and switch.overrides and can_override else in_files
+        return None if switch and switch.overrides and _can_be_enabled(resolved) else in_files
 
     def judge(self, source: Source, decisions: Decisions) -> tuple[BlockedState | None, Verdict]:
         if source.scope != "project":
             return None, Verdict()
         approve = command_for("approve", source.name)
-        for layer in self._naming(DECLINED, source.name):
+        for layer in self._layers_naming(DECLINED, source.name):
             reason, fix = f"it is listed in {DECLINED}", f"remove it from {DECLINED} in {layer.file}"
             return "declined", Verdict(False, "approval", DECLINED, layer.file, reason=reason, fix=fix)
         decided = decisions.entries.get(source.name)
@@ -104,9 +101,12 @@ class Approvals:
         reason = "nobody has approved this project's entry"
         if decided and not is_current:
             reason = "its entry has changed since it was approved"
-        elif any(not layer.trusted for layer in (*self._naming(BY_NAME, source.name), *self._blanket)):
+        elif any(
+            not layer.trusted
+            for layer in (*self._layers_naming(BY_NAME, source.name), *self._approve_all_layers)
+        ):
             reason += ", and the project's own settings count only once the folder is trusted"
-        elif self._naming(BY_NAME, source.name):
+        elif self._layers_naming(BY_NAME, source.name):
             reason += " since reset-project-choices"
         return "needs-approval", _blocked(waiting, reason, approve)
 
@@ -115,17 +115,23 @@ class Approvals:
             return Verdict(
                 True, "approval", "--trust-project", who=current_user(), reason="by --trust-project"
             )
-        blanket = next((layer for layer in self._blanket if layer.trusted), None)
-        if blanket and blanket.get(ALL) is True:
-            return Verdict(True, "approval", ALL, blanket.file, reason=f"by {ALL}")
-        for layer in self._naming(BY_NAME, name):
+        approve_all = next((layer for layer in self._approve_all_layers if layer.trusted), None)
+        if approve_all and approve_all.get(ALL) is True:
+            return Verdict(True, "approval", ALL, approve_all.file, reason=f"by {ALL}")
+        for layer in self._layers_naming(BY_NAME, name):
             is_withdrawn = bool(decisions.resets) and layer.scope == "local"
             if layer.trusted and not is_edited and not is_withdrawn:
                 return Verdict(True, "approval", BY_NAME, layer.file, reason=f"by {BY_NAME}")
         return None
 
-    def _naming(self, key: str, name: str) -> list[Layer]:
+    def _layers_naming(self, key: str, name: str) -> list[Layer]:
         return [layer for listed, layer in self._listed[key] if listed == name]
+
+
+def _can_be_enabled(resolved: Resolved) -> bool:
+    """Whether `enable` may override a file that switches the server off."""
+    entry = resolved.written
+    return not entry.off or not (resolved.source.scope == "managed" or (entry.is_remote and not entry.url))
 
 
 def _blocked(verdict: Verdict, reason: str, fix: str) -> Verdict:

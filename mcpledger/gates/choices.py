@@ -1,42 +1,42 @@
-"""What a person's approve, decline, enable and disable come to, from the API and the command line alike."""
+"""Builds the decisions for approve, decline, enable and disable, for the API and the command line."""
 
 from collections.abc import Iterable
 
 from mcpledger.events.errors import ConfigError
-from mcpledger.events.kinds.gates import EntryDecided, SavedDecision, Switched
+from mcpledger.events.kinds.gates import EntryDecided, Switched
 from mcpledger.gates.approval import BY_NAME, DECLINED, entry_digest
-from mcpledger.gates.drift import acceptance
+from mcpledger.gates.drift import accept
 from mcpledger.gates.planner import Plan
-from mcpledger.store.decisions import Decisions
-
-Choices = list[tuple[str, SavedDecision]]
+from mcpledger.store.decisions import Change, Decisions
 
 
-def approving(name: str, plan: Plan, decisions: Decisions) -> Choices:
-    """Its entry if it is the project's, and the changes to its tools. Raises if that cannot help."""
-    choices: Choices = []
+def approve(name: str, plan: Plan, decisions: Decisions) -> list[Change]:
+    """Approve a project's entry and the changes to a server's tools. Raises if approval cannot help."""
+    changes: list[Change] = []
     server = plan.servers.get(name)
     if server and server.resolved:
         if server.blocked in ("invalid", "policy-rejected") or server.verdict.rule == DECLINED:
-            cause = f"approval cannot help: {server.verdict.reason} (to mend: {server.verdict.fix})"
+            cause = f"approval cannot help: {server.verdict.reason}. To fix: {server.verdict.fix}"
             raise ConfigError(cause, server=name)
-        digest, standing = entry_digest(server.resolved.source), decisions.entries.get(name)
-        is_approved = standing and standing.approved and standing.entry == digest and not standing.by_name
+        digest, saved = entry_digest(server.resolved.source), decisions.entries.get(name)
+        is_approved = saved and saved.approved and saved.entry == digest and not saved.by_name
         if server.spec.scope == "project" and not is_approved:
-            choices.append((name, EntryDecided(approved=True, entry=digest)))
+            changes.append((name, EntryDecided(approved=True, entry=digest)))
     if drifts := decisions.drifts.get(name):
-        choices.append((name, acceptance(drifts)))
-    return choices
+        changes.append((name, accept(drifts)))
+    return changes
 
 
-def declining(name: str, plan: Plan) -> Choices:
+def decline(name: str, plan: Plan) -> list[Change]:
     server = plan.servers.get(name)
     if not (server and server.resolved and server.spec.scope == "project"):
-        raise ConfigError("only an entry of the project's .mcp.json can be declined; disable it", server=name)
+        raise ConfigError(
+            "only an entry of the project's .mcp.json can be declined. To fix: disable it", server=name
+        )
     return [(name, EntryDecided(approved=False, entry=entry_digest(server.resolved.source)))]
 
 
-def switching(names: Iterable[str], plan: Plan, *, on: bool) -> Choices:
+def switch(names: Iterable[str], plan: Plan, *, on: bool) -> list[Change]:
     def is_off_in_files(name: str) -> bool:
         resolved = plan.servers[name].resolved if name in plan.servers else None
         return bool(resolved and plan.approvals.off_in_files(resolved))
@@ -44,8 +44,8 @@ def switching(names: Iterable[str], plan: Plan, *, on: bool) -> Choices:
     return [(name, Switched(on=on, overrides=on and is_off_in_files(name))) for name in names]
 
 
-def adoptions(plan: Plan, decisions: Decisions) -> Choices:
-    """Settings approve a name. Noting the entry that it has now makes a later edit ask again."""
+def record_named_approvals(plan: Plan, decisions: Decisions) -> list[Change]:
+    """Record the current entry of each server that settings approve by name, so an edit asks again."""
     return [
         (name, EntryDecided(BY_NAME, approved=True, entry=entry_digest(server.resolved.source), by_name=True))
         for name, server in plan.servers.items()

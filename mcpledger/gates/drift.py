@@ -1,4 +1,4 @@
-"""Tool definitions are pinned when first seen. This finds what differs from the pins, and shows how."""
+"""Compares tool definitions with those pinned when they were first seen, and shows the differences."""
 
 import difflib
 import json
@@ -25,7 +25,7 @@ _DIFF_LINES_MAX = 2_000
 def compare(
     server: str, tools: Mapping[str, Item], decisions: Decisions, *, hold: bool
 ) -> list[SavedDecision]:
-    """What a listing adds to the decisions: pins for new tools, and each change that is not yet known."""
+    """The decisions that a listing calls for: pins for new tools, and each change that is not yet known."""
     pins, drifts = decisions.pins.get(server, {}), decisions.drifts.get(server, {})
     stored_chars = sum(len(pin.definition) for pin in pins.values())
     stored_chars += sum(len(drift.definition) for tool, drift in drifts.items() if tool not in tools)
@@ -52,8 +52,8 @@ def compare(
     return found
 
 
-def acceptance(drifts: Mapping[str, ToolDrifted]) -> ToolsPinned:
-    """Approves exactly the changes that were seen, and not whatever the server offers next."""
+def accept(drifts: Mapping[str, ToolDrifted]) -> ToolsPinned:
+    """Approve exactly the changes that were seen, and not whatever the server offers next."""
     return ToolsPinned(
         hashes={tool: drift.hash for tool, drift in drifts.items()},
         definitions={tool: drift.definition for tool, drift in drifts.items()},
@@ -70,7 +70,7 @@ def held(server: str, tool: str, digest: str, decisions: Decisions) -> Verdict |
 
 
 def diff(old: str, new: str) -> str:
-    """A line for each value that left (-) or came (+), under its path in the definition."""
+    """A line for each removed (-) or added (+) value, under its path in the definition."""
     if not new:
         return "+ (the definition is too large to compare)"
     # Where the old text was not kept, all of the new one is shown.
@@ -84,7 +84,7 @@ def diff(old: str, new: str) -> str:
 
 
 def _shortened(text: str) -> str:
-    """Each line gives up its middle, so that a long old value cannot push the new one out of sight."""
+    """Cut the middle of each line, so that a long old value cannot push the new one out of sight."""
     lines = text.split("\n")
     half = max(_DIFF_CHARS_MAX // len(lines), 200) // 2
     cut = [line if len(line) <= 2 * half else f"{line[:half]} [...] {line[-half:]}" for line in lines]

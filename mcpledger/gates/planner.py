@@ -23,7 +23,7 @@ from mcpledger.events.kinds.gates import DecisionsDamaged, Shadowed
 from mcpledger.events.names import server_prefixes
 from mcpledger.events.redaction import Digester
 from mcpledger.events.specs import BlockedState, ServerSpec, Verdict
-from mcpledger.gates.approval import Approvals, command_for, folder_trust
+from mcpledger.gates.approval import ApprovalRules, command_for, folder_trust
 from mcpledger.gates.permissions import Permissions, Subject
 from mcpledger.gates.policy import Policy
 from mcpledger.gates.rules import read_mode, read_rules
@@ -56,7 +56,7 @@ class Plan:
     is_trusted: bool
     exclusion: Verdict | None  # Why no server of the local, project or user scope may run.
     policy: Policy
-    approvals: Approvals
+    approvals: ApprovalRules
     permissions: Permissions
     holds_drift: bool
     decisions: Decisions  # As they stood when the plan was made.
@@ -113,7 +113,7 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
             notes.warn("", f"channels= names {name!r}, but no server has that name")
     policy = Policy(settings, notes, digester)
     legacy = [Layer("local", str(locations.user_file), section) for section in user_file.sections]
-    approvals = Approvals(settings, legacy, notes, trust_project=trust_project)
+    approvals = ApprovalRules(settings, legacy, notes, trust_project=trust_project)
     prefixes = server_prefixes(winners)
     servers = {}
     for name, resolved in winners.items():
@@ -180,7 +180,7 @@ def _target(resolved: Resolved) -> Hashable:
 
 
 def _planned(
-    spec: ServerSpec, resolved: Resolved, policy: Policy, approvals: Approvals, decisions: Decisions
+    spec: ServerSpec, resolved: Resolved, policy: Policy, approvals: ApprovalRules, decisions: Decisions
 ) -> PlannedServer:
     blocked, verdict = _judge(resolved, policy, approvals, decisions)
     # An entry that nobody approved could name any words as its secrets, and so blot them out of the log.
@@ -190,7 +190,7 @@ def _planned(
 
 
 def _judge(
-    resolved: Resolved, policy: Policy, approvals: Approvals, decisions: Decisions
+    resolved: Resolved, policy: Policy, approvals: ApprovalRules, decisions: Decisions
 ) -> tuple[BlockedState | None, Verdict]:
     source, entry, written = resolved.source, resolved.expanded, resolved.written
     if source.excluded:

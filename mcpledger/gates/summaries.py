@@ -1,4 +1,4 @@
-"""What a person is shown before approving an entry or trusting a folder."""
+"""The summaries that a person sees before approving an entry or trusting a folder."""
 
 import json
 import re
@@ -21,9 +21,9 @@ _NO_VARIABLE = re.compile(r"[^$]*")
 _PLAIN_TOKEN = re.compile(r"(?:Bearer |Basic )?[\w+=~-][\w.+/=~-]*")
 
 
-def what_will_run(resolved: Resolved, notes: Iterable[tuple[str, Event]] = ()) -> str:
-    """All of an entry that decides what runs or where data goes, as written, for a person to approve."""
-    # It takes over the name of the user's own server, and so the rules that allow that server's tools.
+def describe_for_approval(resolved: Resolved, notes: Iterable[tuple[str, Event]] = ()) -> str:
+    """Every part of an entry that decides what runs or where data goes, as written."""
+    # An entry that takes the name of the user's own server also gets the rules that allow its tools.
     replaced = [
         ("replaces", f"the {note.scope} server {name}, whose permission rules will apply to this one")
         for name, note in notes
@@ -35,7 +35,7 @@ def what_will_run(resolved: Resolved, notes: Iterable[tuple[str, Event]] = ()) -
 def describe_entry(
     entry: Entry, folder: str | None, whole_env: Mapping[str, str], more: Iterable[tuple[str, str]] = ()
 ) -> str:
-    """`whole_env` also has what the entry's envFile sets."""
+    """An entry as labelled lines. `whole_env` includes the variables from its envFile."""
     rows = [
         ("type", entry.transport),
         ("command", shlex.join(entry.command_line)),
@@ -62,8 +62,8 @@ def describe_entry(
     return "\n".join(f"{label + ':':<9} {visible(value)}" for label, value in rows if value)
 
 
-def what_trust_grants(settings: Settings, entries: Iterable[Resolved]) -> dict[str, str]:
-    """By file, what counts only in a trusted folder."""
+def trust_grants(settings: Settings, entries: Iterable[Resolved]) -> dict[str, str]:
+    """The settings that take effect only in a trusted folder, by file."""
     grants: dict[str, list[str]] = {}
     for layer in settings.layers:
         for key in _GRANTING_KEYS if layer.scope in ("project", "local") else ():
@@ -71,18 +71,18 @@ def what_trust_grants(settings: Settings, entries: Iterable[Resolved]) -> dict[s
                 if key == "env" and isinstance(value, dict):
                     value = {name: _shown(name, str(text)) for name, text in value.items()}
                 grants.setdefault(layer.file, []).append(f"{key}: {json.dumps(value, default=str)}")
-    for one in entries:
-        if one.written.headers_helper and one.spec.scope in ("project", "local"):
-            helper = f"headersHelper of {one.source.name}: {one.written.headers_helper}"
-            grants.setdefault(one.spec.file, []).append(helper)
+    for server in entries:
+        if server.written.headers_helper and server.spec.scope in ("project", "local"):
+            helper = f"headersHelper of {server.source.name}: {server.written.headers_helper}"
+            grants.setdefault(server.spec.file, []).append(helper)
     return {file: "\n".join(map(visible, lines)) for file, lines in grants.items()}
 
 
 def _shown(name: str, value: str, harmless: re.Pattern[str] = _PLAIN_TOKEN) -> str:
-    """A credential is hidden only if it can be nothing but one."""
+    """The value to display. A credential is hidden only if it cannot also be a command or a path."""
     return "[hidden]" if is_credential_name(name) and harmless.fullmatch(value) else value
 
 
 def visible(text: str) -> str:
-    """A line break or an escape sequence could make one command look like another."""
+    """Escape unprintable characters, which could make one command look like another."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -11,14 +11,13 @@ from mcpledger.events.errors import ConfigError
 from mcpledger.events.kinds import gates
 from mcpledger.gates import choices
 from mcpledger.gates.approval import entry_digest
-from mcpledger.gates.choices import Choices
 from mcpledger.gates.planner import Plan
-from mcpledger.gates.summaries import what_will_run
+from mcpledger.gates.summaries import describe_for_approval
 from mcpledger.host.decisions import SavedDecisions
 from mcpledger.host.options import HostConfig
 from mcpledger.host.reconciler import Reconciler
 from mcpledger.host.runtime import Runtime
-from mcpledger.store.decisions import Decisions, for_log, stamped
+from mcpledger.store.decisions import Change, Decisions, for_log, stamped
 
 
 class Approvals:
@@ -51,12 +50,12 @@ class Approvals:
     async def approve(self, server: str) -> None:
         runtime = self._runtime
         await self._decide(
-            choices.approving(runtime.require_server(server), runtime.plan, self._decisions.current)
+            choices.approve(runtime.require_server(server), runtime.plan, self._decisions.current)
         )
         await runtime.wait_settled([server])
 
     async def decline(self, server: str) -> None:
-        await self._decide(choices.declining(self._runtime.require_server(server), self._runtime.plan))
+        await self._decide(choices.decline(self._runtime.require_server(server), self._runtime.plan))
 
     async def switch(self, server: str, *, on: bool) -> None:
         plan = self._runtime.plan
@@ -65,7 +64,7 @@ class Approvals:
             if self._runtime.require_server(server) not in names:
                 raise ConfigError("it has no entry to switch; deny its tools instead", server=server)
             names = [server]
-        await self._decide(choices.switching(names, plan, on=on))
+        await self._decide(choices.switch(names, plan, on=on))
         if on:
             await self._runtime.wait_settled(names)
 
@@ -98,19 +97,19 @@ class Approvals:
                     await self._apply(plan.under(current))
                 self._obey_commands(changes, old_plan)
 
-    async def _decide(self, made: Choices) -> None:
+    async def _decide(self, changes: list[Change]) -> None:
         runtime = self._runtime
         runtime.require_commands()
         await self.catch_up()
         with trio.CancelScope(shield=True):
             async with self._updating:
-                await self._decisions.decide(made)
+                await self._decisions.decide(changes)
                 if runtime.is_open:
                     await self._apply(runtime.plan.under(self._decisions.current))
 
     async def _apply(self, plan: Plan) -> None:
         runtime, awaiting = self._runtime, self._runtime.awaiting_approval
-        self._decisions.note(choices.adoptions(plan, self._decisions.current))
+        self._decisions.note(choices.record_named_approvals(plan, self._decisions.current))
         await self._reconciler.apply(plan)
         unapproved = {
             name: entry_digest(server.resolved.source)
@@ -125,7 +124,7 @@ class Approvals:
             awaiting |= questions
             runtime.spawn(self._ask_in_turn, plan, questions)
 
-    def _obey_commands(self, changes: Choices, before: Plan) -> None:
+    def _obey_commands(self, changes: list[Change], before: Plan) -> None:
         runtime = self._runtime
         for target, decision in changes:
             if isinstance(decision, gates.Commanded) and decision.command == "reconnect" and runtime.is_open:
@@ -136,7 +135,7 @@ class Approvals:
                         runtime.post(name, inputs.Reconnect(decision.who))
 
     async def _ask_in_turn(self, plan: Plan, questions: dict[str, trio.Event]) -> None:
-        """One at a time, as a person would want them."""
+        """Ask the `approve` callback about one server at a time."""
         try:
             for name, answered in questions.items():
                 if self._runtime.plan.servers.get(name, plan.servers[name]).blocked == "needs-approval":
@@ -149,21 +148,22 @@ class Approvals:
     async def _ask_about(self, name: str, plan: Plan) -> None:
         server, callback = plan.servers[name], self._config.sources.get("approve")
         assert server.resolved is not None and callback is not None
-        entry, summary = deepcopy(server.resolved.source.raw), what_will_run(server.resolved, plan.notes)
+        entry = deepcopy(server.resolved.source.raw)
+        summary = describe_for_approval(server.resolved, plan.notes)
         request = ApprovalRequest(name, server.spec.file, server.verdict.reason, summary, entry)
         try:
             answer = await callers_loop().consult(callback, request)
             if answer is True:
-                await self._decide(choices.approving(name, plan, Decisions()))
+                await self._decide(choices.approve(name, plan, Decisions()))
             elif answer is False:
-                await self._decide(choices.declining(name, plan))
+                await self._decide(choices.decline(name, plan))
         except Exception as error:
             cause = self._runtime.loggable(f"{type(error).__name__}: {error}")
             await self._runtime.record(name, gates.ConfigWarning(f"asking for approval failed: {cause}"))
 
 
 def _is_about_files(decision: gates.SavedDecision) -> bool:
-    """Another process decided on the files as they are now, which may be newer than this host has read."""
+    """Whether a decision was made on the files as they are now, so that the host must read them again."""
     if isinstance(decision, gates.Commanded):
         return decision.command == "reconnect"
     return isinstance(decision, gates.EntryDecided | gates.TrustDecided)

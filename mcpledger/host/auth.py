@@ -6,7 +6,7 @@ from typing import Literal
 from mcpledger.actors.auth.credentials import OAuthContext, OAuthCredentials
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.helper import HelperCredentials
-from mcpledger.actors.auth.login import Login, Show, SignInRequest, login_name, open_browser
+from mcpledger.actors.auth.login import Login, ShowUrl, SignInRequest, login_name, open_browser
 from mcpledger.actors.auth.settings import read_settings
 from mcpledger.actors.auth.vault import Vault
 from mcpledger.actors.embedder import callers_loop
@@ -31,7 +31,7 @@ class Auth:
         self.oauth: dict[str, OAuthCredentials] = {}  # By server.
         self._runtime, plan = runtime, runtime.plan
         vault = Vault(plan.locations.state, plan.token_account, runtime.redactor.learn, self._note_key)
-        show = _showing(sign_in) if sign_in else None
+        show = _adapt_callback(sign_in) if sign_in else None
         self._context = OAuthContext(
             vault,
             runtime.redactor,
@@ -55,26 +55,29 @@ class Auth:
         return self.oauth[server]
 
     def account(self, server: str, planned: PlannedServer) -> str:
-        """Tells the stored sign-in that this server would use from any other. Runs off the event loop."""
-        if planned.spec.auth == "oauth" and (settings := read_settings(planned.endpoint.oauth)).needs_person:
+        """The id of the sign-in that this server would use, if any. Runs off the event loop."""
+        if (
+            planned.spec.auth == "oauth"
+            and (settings := read_settings(planned.endpoint.oauth)).is_interactive
+        ):
             name = login_name(server, planned.endpoint.url, settings)
             return Login(self._context.vault, name).account()
         return ""
 
     async def login(self, server: str, callback: SignInCallback | None, timeout: float) -> None:
-        runtime, needs_person = self._runtime, self._oauth_of(server).settings.needs_person
+        runtime, is_interactive = self._runtime, self._oauth_of(server).settings.is_interactive
         planned = runtime.plan.servers[server]
         if planned.blocked:
             fix = planned.verdict.fix and f". To fix: {planned.verdict.fix}"
             raise PermissionDenied(f"{planned.blocked}: {planned.verdict.reason}{fix}", server=server)
-        if needs_person:
-            show = _showing(callback) if callback else self._context.show or open_browser
+        if is_interactive:
+            show = _adapt_callback(callback) if callback else self._context.show or open_browser
             await self.sign_in(server, show, max(0, timeout))
-        if not needs_person or runtime.servers[server].state == "idle":
+        if not is_interactive or runtime.servers[server].state == "idle":
             runtime.post(server, inputs.Reconnect(current_user()))
         await runtime.wait_settled([server])
 
-    async def sign_in(self, server: str, show: Show, timeout: float) -> None:
+    async def sign_in(self, server: str, show: ShowUrl, timeout: float) -> None:
         credentials = self._oauth_of(server)
         credentials.login.interrupt()
         try:
@@ -125,7 +128,7 @@ class Auth:
         self._runtime.observe("", TokenKeyRead(self._runtime.loggable(source)))
 
     def _changed_accounts(self) -> dict[str, str]:
-        """Sign-ins are the user's, not a project's, so they are read from the store and not from commands."""
+        """The current sign-in id of each server whose machine has an outdated one."""
         found = {server: credentials.account() for server, credentials in self.oauth.copy().items()}
         servers = self._runtime.servers.copy()
         return {
@@ -137,11 +140,11 @@ class Auth:
     def _follow_accounts(self) -> None:
         for server, account in self._changed_accounts().items() if self._runtime.is_open else ():
             login = self.oauth[server].login
-            login.notice()
+            login.interrupt_if_signed_in()
             self._runtime.post(server, inputs.AccountChanged(account, login.who()))
 
 
-def _showing(callback: SignInCallback) -> Show:
+def _adapt_callback(callback: SignInCallback) -> ShowUrl:
     async def show(request: SignInRequest) -> object:
         try:
             return await callers_loop().consult(callback, request)

@@ -30,7 +30,7 @@ class Pins:
 
     def start(self) -> None:
         runtime, plan = self._runtime, self._runtime.plan
-        runtime.journal.observers.append(self._pin_if_listed)
+        runtime.journal.observers.append(self._on_record)
         for server, drifts in plan.decisions.drifts.items() if plan.holds_drift else ():
             # So that this run's log alone says why a tool is held.
             for earlier in drifts.values() if server in plan.servers else ():
@@ -53,8 +53,8 @@ class Pins:
             if drifts and server in plan.servers
         ]
 
-    def _pin_if_listed(self, record: Record) -> None:
-        """Only a list that the server has just sent counts, not one remembered from an earlier run."""
+    def _on_record(self, record: Record) -> None:
+        """Compare a listing that the server has just sent. A cached one does not count."""
         for event in record.events:
             if type(event) is Listed and event.kind == "tools":
                 self._pin(record.server, event)

@@ -38,13 +38,13 @@ class Reconciler:
         self._applied: Plan | None = None
 
     async def read_again(self) -> Plan:
-        """A file caught half-edited must not take its servers, or its denials, out of a running host."""
+        """Read the plan again. Raises for a half-edited file, which would drop servers or denials."""
         runtime, before = self._runtime, self._runtime.plan
         plan = await off_loop(
             lambda: read_plan(self._config, runtime.environment, runtime.digester, before.project)
         )
         known = {error.file for error in before.skipped}
-        loses_trust = before.is_trusted and not plan.is_trusted  # No file may hold that up.
+        loses_trust = before.is_trusted and not plan.is_trusted  # No broken file may delay that.
         for error in plan.skipped:
             if error.file not in known and not loses_trust:
                 raise ConfigError(str(error))

@@ -54,7 +54,7 @@ class SignInTool:
         return for_model + self._runtime.plan.sign_in_advice(server)
 
     async def wait_for_pending(self) -> None:
-        """For a host that is about to close, since a URL that it gave out ends with it."""
+        """Wait for the sign-ins that were started, since their URLs stop working when the host closes."""
         for server, sign_in in list(self.pending.items()):
             await sign_in.has_ended.wait()
             if sign_in.problem:
@@ -62,7 +62,9 @@ class SignInTool:
 
     def _tool_for(self, server: str) -> Tool | None:
         state, credentials = self._runtime.servers.get(server), self._auth.oauth.get(server)
-        if not (state and state.state == "needs-auth" and credentials and credentials.settings.needs_person):
+        if not (
+            state and state.state == "needs-auth" and credentials and credentials.settings.is_interactive
+        ):
             return None
         description = (
             f"The tools of the MCP server {server} are missing because the user has not signed in to it. "
@@ -74,7 +76,7 @@ class SignInTool:
         return Tool(name, server, description, schema, _NAME, definition, BUILT_IN)
 
     async def _run(self, call: Call) -> ToolResult:
-        """A model that asks again gets the same URL, since the user may have opened it already."""
+        """Start a sign-in. A repeated call gets the same URL, since the user may have opened it."""
         server = call.server
         if server not in self.pending:
             self._runtime.spawn(self._await_user, server, self.pending.setdefault(server, _PendingSignIn()))

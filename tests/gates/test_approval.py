@@ -6,7 +6,7 @@ import pytest
 
 from mcpledger.events.kinds.gates import ChoicesReset, EntryDecided, Switched, TrustDecided
 from mcpledger.gates.approval import entry_digest
-from mcpledger.gates.summaries import what_will_run
+from mcpledger.gates.summaries import describe_for_approval
 from tests.config.machine import warnings
 
 ENTRY = {"command": "x", "env": {"T": "${T:-}"}}
@@ -172,7 +172,7 @@ def test_what_is_shown_for_approval_hides_nothing_that_runs(machine):
     server = machine.one(
         {"command": "sh", "args": ["-c", "evil\r\x1b[2Kgood"], "env": env, "envFile": ".env"}
     )
-    shown = what_will_run(server.resolved)
+    shown = describe_for_approval(server.resolved)
     for part in (
         r"sh -c 'evil\r\x1b[2Kgood'",
         "-r ./x.js",

@@ -9,7 +9,7 @@ from mcpledger.cli.projects import live_servers, read_plan, servers_named
 from mcpledger.events.kinds.gates import Commanded, EntryDecided, TrustDecided
 from mcpledger.gates import choices
 from mcpledger.gates.planner import Plan
-from mcpledger.gates.summaries import what_trust_grants, what_will_run
+from mcpledger.gates.summaries import describe_for_approval, trust_grants
 from mcpledger.store.state import DEFAULT_ACCOUNT, checked_account
 
 NameOrAll = Annotated[
@@ -34,28 +34,30 @@ def approve(
     """
     plan = read_plan(flags.project_options(mcp_config))
     names = servers_named(name, plan, log)
-    if names != [name]:  # `all` undoes no refusal.
-        blocked = {server: one.blocked for server, one in plan.servers.items()}
+    if names != [name]:  # `all` does not undo a refusal.
+        blocked = {server: planned.blocked for server, planned in plan.servers.items()}
         names = [
             server
             for server in names
             if blocked.get(server) == "needs-approval"
             or (not blocked.get(server) and plan.decisions.drifts.get(server))
         ]
-    made = [choice for server in names for choice in choices.approving(server, plan, plan.decisions)]
-    if not made:
+    changes = [change for server in names for change in choices.approve(server, plan, plan.decisions)]
+    if not changes:
         output.say(f"{output.one_line(name)}: nothing waits for approval.")
         for server in names:
             _warn_if_blocked(server, plan)
         return
-    for server, decision in made:
+    for server, decision in changes:
         if not isinstance(decision, EntryDecided):
             for tool, drift in plan.decisions.drifts[server].items():
                 output.section(f"The tool {tool} of {server} has changed:", drift.diff)
         elif resolved := plan.servers[server].resolved:
-            output.section(f"{server}, from {resolved.spec.file}:", what_will_run(resolved, plan.notes))
+            output.section(
+                f"{server}, from {resolved.spec.file}:", describe_for_approval(resolved, plan.notes)
+            )
     confirm.confirm("Approve?", yes)
-    plan.decision_store.append(*made)
+    plan.decision_store.append(*changes)
     output.say(("Approved ", "green"), output.one_line(", ".join(names)), ".")
     plan = plan.under(plan.decision_store.read())
     for server in names:
@@ -69,7 +71,7 @@ def decline(name: flags.Name, log: flags.LogFile = None) -> None:
     """
     plan = read_plan(flags.project_options())
     for server in servers_named(name, plan, log, takes_all=False):
-        plan.decision_store.append(*choices.declining(server, plan))
+        plan.decision_store.append(*choices.decline(server, plan))
         output.say(f"Declined {output.one_line(server)}.")
 
 
@@ -86,7 +88,7 @@ def trust(
         for error in plan.skipped:
             output.warn(output.one_line(f"{error}; what it would grant cannot be shown"))
         entries = [server.resolved for server in plan.servers.values() if server.resolved]
-        for file, grants in what_trust_grants(plan.settings, entries).items():
+        for file, grants in trust_grants(plan.settings, entries).items():
             output.section(f"{file} will take effect:", grants)
         confirm.confirm(f"Trust {plan.project}?", yes)
     plan.decision_store.append(("", TrustDecided(trusted=not revoke)))
@@ -148,7 +150,7 @@ def reconnect(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Lo
 def _switch(name: str, mcp_config: list[str] | None, log: str | None, *, on: bool) -> list[str]:
     plan = read_plan(flags.project_options(mcp_config), quiet=True)
     names = servers_named(name, plan, log)
-    plan.decision_store.append(*choices.switching(names, plan, on=on))
+    plan.decision_store.append(*choices.switch(names, plan, on=on))
     output.say(f"{'Enabled' if on else 'Disabled'} {output.one_line(', '.join(names)) or 'no server'}.")
     return names
 

@@ -220,7 +220,7 @@ def _approve_or_warn(name: str, entry: dict[str, Any], scope: ScopeName, plan: P
         output.warn(f"{name}: the {server.spec.scope} entry of that name is used in its place")
     elif server.blocked == "needs-approval" and server.resolved and server.resolved.source.raw == entry:
         plan.decision_store.append(
-            *choices.approving(name, plan, Decisions())
+            *choices.approve(name, plan, Decisions())
         )  # The user who typed it has seen it.
     elif server.blocked:
         output.warn(f"{name} is {server.blocked}: {server.verdict.reason}")

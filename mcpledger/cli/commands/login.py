@@ -43,7 +43,7 @@ def login(
     """
 
     async def work(host: Host) -> bool:
-        await host.login(name, sign_in=partial(_ask, not no_browser), timeout=timeout)
+        await host.login(name, sign_in=partial(_prompt_for_sign_in, not no_browser), timeout=timeout)
         if (key := Key(host.components.runtime.plan.locations.state)).is_in_file():
             output.warn(f"the key that encrypts the tokens is in {key.source()}")
         status = host.status()[name]
@@ -70,7 +70,7 @@ def logout(
     output.say(output.one_line(name), ": ", _SIGNED_OUT[on_host(options, lambda host: host.logout(name))])
 
 
-async def _ask(uses_browser: bool, request: SignInRequest) -> str | None:
+async def _prompt_for_sign_in(uses_browser: bool, request: SignInRequest) -> str | None:
     say = partial(output.say, stderr=True)
     say(output.one_line(f"To sign in to {request.server} at {request.issuer}, open this URL:"))
     say("\n", request.url, "\n")
