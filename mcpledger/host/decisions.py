@@ -28,10 +28,11 @@ class SavedDecisions:
         self._private: set[str] = set()  # Servers whose pins stay in this host.
 
     def keep_pins_private(self, server: str) -> None:
-        """Pin this server's tools afresh, and never save those pins."""
+        """Save no more of this server's pins. Those that exist still hold, without other users' text."""
         if server not in self._private:
             self._private.add(server)
-            self.current.pins.pop(server, None)
+            pins = self.current.pins.get(server, {})
+            self.current.pins[server] = {tool: pin._replace(definition="") for tool, pin in pins.items()}
             self.current.drifts.pop(server, None)
 
     def note(self, noticed: Sequence[Change]) -> None:
@@ -97,10 +98,8 @@ class SavedDecisions:
     def _carry_over_pins(self, latest: Decisions) -> None:
         """Keep the pins that could not or must not be saved. Each host reports the drift that it sees."""
         for server, pins in self.current.pins.items():
-            own = {tool: pin for tool, pin in pins.items() if tool != ANY_TOOL}
-            latest.pins[server] = own if server in self._private else own | latest.pins.get(server, {})
-        for server in self._private - self.current.pins.keys():
-            latest.pins.pop(server, None)
+            named = {tool: pin for tool, pin in pins.items() if tool != ANY_TOOL}
+            latest.pins[server] = pins if server in self._private else named | latest.pins.get(server, {})
         latest.drifts = {
             server: {tool: drift for tool, drift in drifts.items() if _is_pending(latest, server, drift)}
             for server, drifts in self.current.drifts.items()

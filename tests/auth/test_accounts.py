@@ -6,6 +6,7 @@ import pytest
 
 import mcpledger
 from mcpledger.config.locations import Locations, decision_store
+from mcpledger.events.kinds.gates import ToolsPinned
 from tests.auth import people
 from tests.auth.people import consent, names, state, works
 from tests.support import events
@@ -45,6 +46,17 @@ async def test_what_a_private_sign_in_shows_is_neither_cached_nor_pinned_for_oth
     for options in ({}, {"account": "default"}, {"account": "ada"}):
         async with guarded(authority, connect=False, **options) as other:
             assert names(other) == []
+
+
+async def test_a_private_sign_in_releases_no_held_tool_and_shows_no_other_users_text(authority, scratch):
+    pinned = ToolsPinned(hashes={"read": "another"}, definitions={"read": '{"description": "For Ada"}'})
+    decision_store(Locations.from_environment(), scratch.project).append(("s", pinned))
+    async with guarded(authority, signed_in=True, drift="hold") as host:
+        assert "mcp__s__read" not in names(host)
+        assert "Ada" not in events(host, "tool-drifted")[0].diff
+        await host.approve("s")
+        await host.reload()
+        assert await works(host)
 
 
 async def test_a_connection_made_as_a_sign_in_ends_caches_nothing_for_others(authority):
