@@ -15,8 +15,22 @@ def safe(name: str) -> str:
     return _UNSAFE.sub("_", name)
 
 
-def server_prefixes(servers: Collection[str]) -> dict[str, str]:
-    """Give each server a prefix that starts no other server's, so that their tools cannot collide."""
+def server_prefixes(servers: Collection[str], unapproved: Collection[str] = ()) -> dict[str, str]:
+    """Give each server a prefix that starts no other server's, so that their tools cannot collide.
+
+    The `unapproved` ones get theirs last, so a repository cannot rename the tools of any other server.
+    """
+    prefixes = _prefixes([server for server in servers if server not in unapproved])
+    taken = tuple(prefixes.values())
+    for server, prefix in _prefixes(unapproved).items():
+        salt = ""
+        while prefix.startswith(taken) or any(other.startswith(prefix) for other in taken):
+            prefix, salt = _hashed_prefix(server, salt), salt + "+"
+        prefixes[server] = prefix
+    return prefixes
+
+
+def _prefixes(servers: Collection[str]) -> dict[str, str]:
     plain = {server: f"mcp__{safe(server)}__" for server in servers}
     uses = Counter(plain.values())
 
@@ -26,25 +40,26 @@ def server_prefixes(servers: Collection[str]) -> dict[str, str]:
             return False
         return not any(prefix[:end] in uses for end in range(len(prefix)))
 
-    def distinct(server: str) -> str:
-        label = re.sub("_+", "_", safe(server)).strip("_")
-        return f"mcp__{label[:24]}-{_mark(server)}__"
+    return {server: plain[server] if is_usable(server) else _hashed_prefix(server) for server in servers}
 
-    return {server: plain[server] if is_usable(server) else distinct(server) for server in servers}
+
+def _hashed_prefix(server: str, salt: str = "") -> str:
+    label = re.sub("_+", "_", safe(server)).strip("_")
+    return f"mcp__{label[:24]}-{_short_hash(server + salt)}__"
 
 
 def renamed_tools(prefix: str, tools: Collection[str]) -> dict[str, str]:
     """The full names of those tools that cannot go by `prefix + tool`."""
     room = NAME_CHARS_MAX - len(prefix)
-    awkward = sorted(tool for tool in tools if len(tool) > room or _UNSAFE.search(tool))
-    taken = set(tools).difference(awkward)
-    uses = Counter(map(safe, awkward))
+    unusable = sorted(tool for tool in tools if len(tool) > room or _UNSAFE.search(tool))
+    taken = set(tools).difference(unusable)
+    uses = Counter(map(safe, unusable))
     renamed = {}
-    for tool in awkward:
+    for tool in unusable:
         alias, salt = safe(tool), ""
         is_clear = len(alias) <= room and uses[alias] == 1
         while not is_clear or alias in taken:
-            alias, is_clear = f"{safe(tool)[: room - 7]}_{_mark(tool + salt)}", True
+            alias, is_clear = f"{safe(tool)[: room - 7]}_{_short_hash(tool + salt)}", True
             salt += "+"
         taken.add(alias)
         renamed[tool] = prefix + alias
@@ -56,7 +71,7 @@ def is_within(uri: str, whole: str) -> bool:
     return uri == whole or uri.startswith((f"{whole.removesuffix('/')}/", f"{whole}#"))
 
 
-def _mark(name: str) -> str:
+def _short_hash(name: str) -> str:
     return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
 
 

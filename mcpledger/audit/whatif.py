@@ -11,8 +11,9 @@ from msgspec import Struct
 
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.audit.reader import Run, Walk
-from mcpledger.config.documents import Notes, read_given
-from mcpledger.config.settings import Layer, Settings
+from mcpledger.config.documents import Notes, argument_text
+from mcpledger.config.layers import parse_layer
+from mcpledger.config.settings import Settings
 from mcpledger.events.kinds.lifecycle import Configured
 from mcpledger.events.kinds.runs import SegmentOpened
 from mcpledger.events.kinds.traffic import CallStarted
@@ -52,10 +53,12 @@ class Proposal:
 
     def __init__(self, given: str) -> None:
         self.notes = Notes()
-        settings = Settings((Layer("managed", *read_given(given, "SETTINGS", self.notes)),))
+        settings = Settings((parse_layer("managed", *argument_text(given, "SETTINGS"), self.notes),))
         self._policy = Policy(settings, self.notes, Digester(b"what-if"))
         self._rules = read_rules(settings, {}, self.notes)
         self._mode = read_mode(settings, {}, self.notes)
+        if self.notes.stops:
+            raise self.notes.stops[0]
         self._is_sole_source = settings.lock("allowManagedPermissionRulesOnly") is not None
         self._tests_arguments = any(rule.condition for rule in self._rules)
         self._tested = {
@@ -115,8 +118,8 @@ class Proposal:
     def _judge(self, server: str, spec: ServerSpec) -> _Effect | None:
         command = (spec.command, *spec.args) if spec.command else ()
         is_masked = bool(_MASKED.search(" ".join((spec.url, *command))))
-        is_vouched = spec.scope == "managed" and not is_masked
-        verdict = self._policy.judge(server, command, spec.url, is_vouched=is_vouched)
+        is_managed = spec.scope == "managed" and not is_masked
+        verdict = self._policy.judge(server, command, spec.url, is_managed=is_managed)
         is_denied = verdict is not None and verdict.rule.startswith(DENIED)
         if is_masked and not is_denied and ("serverUrl" if spec.url else "serverCommand") in self._tested:
             return _Effect("undecided", "", "its address holds a variable or secret, which the log does not")

@@ -2,8 +2,8 @@
 
 import logging
 import shlex
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import TypeVar
 
 import trio
@@ -20,6 +20,24 @@ from mcpledger.host.options import HostConfig, HostOptions
 T = TypeVar("T")
 
 
+class _WarningPrinter(logging.Handler):
+    """Prints the logger's warnings like a command's own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        output.warn(record.getMessage())
+
+
+@contextmanager
+def _printing_warnings() -> Iterator[None]:
+    """Commands print the plan's warnings themselves, and those that come later through the logger."""
+    config, gates = logging.getLogger("mcpledger.config"), logging.getLogger("mcpledger.gates")
+    config.disabled, gates.handlers, gates.propagate = True, [_WarningPrinter()], False
+    try:
+        yield
+    finally:
+        config.disabled, gates.handlers, gates.propagate = False, [], True
+
+
 def open_real(options: HostOptions) -> AbstractAsyncContextManager[Components]:
     return open_components(HostConfig.parse(options), Environment())
 
@@ -34,23 +52,18 @@ def on_host(
             host = Host(components)
             print_warnings(components.runtime.plan.notes)
             if left := await components.leftovers.found_at_start():
-                names = ", ".join(sorted({one.server for one in left}))
+                names = ", ".join(sorted({process.server for process in left}))
                 where = f" --log {shlex.quote(str(options['log']))}" if options.get("log") else ""
                 output.warn(
                     f"a killed host left {names} running; to end that: mcpledger leftovers --end{where}"
                 )
-            try:
-                return await work(host)
-            finally:
-                for line in components.pins.warnings():
-                    output.warn(line)
+            return await work(host)
 
     return until_signalled(hosted)
 
 
 def until_signalled(work: Callable[[], Awaitable[T]]) -> T:
     """A signal cancels the work, and further ones cannot interrupt its clean-up."""
-    logging.getLogger("mcpledger.config").disabled = True  # Commands print these warnings themselves.
     results: list[T] = []
     failures: list[BaseException] = []
 
@@ -71,7 +84,8 @@ def until_signalled(work: Callable[[], Awaitable[T]]) -> T:
                     failures.append(error)  # Raised outside, where no nursery wraps it.
             nursery.cancel_scope.cancel()
 
-    trio.run(main)
+    with _printing_warnings():
+        trio.run(main)
     if failures:
         raise failures[0]
     return results[0]

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
@@ -21,6 +21,7 @@ from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.limits import MIB
 
 FILE_BYTES_MAX = 256 * MIB
+EMPTY = "it is empty"
 _COMMENT = r"//[^\r\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
 _GAP = rf"(?>\s++|{_COMMENT})*+"
 # One match is a run of strict JSON, then the first thing that is not.
@@ -46,6 +47,11 @@ class Notes:
 
     found: list[tuple[str, Event]] = field(default_factory=list)
     skipped: list[UnreadableFile] = field(default_factory=list)
+    stops: list[UnreadableFile] = field(default_factory=list)  # Restrictions that cannot be read.
+
+    def stop(self, error: UnreadableFile) -> None:
+        self.stops.append(error)
+        self.warn(error.file, f"{error.problem}; no call runs until this is fixed")
 
     def skip(self, error: UnreadableFile) -> None:
         self.skipped.append(error)
@@ -123,7 +129,9 @@ def argument_text(argument: str, label: str) -> tuple[str, str]:
     return str(path), read_text(path, pipes=True)
 
 
-def parse_object(text: str, file: object, notes: Notes) -> dict[str, Any]:
+def parse_object(text: str, file: object, notes: Notes, unique: Collection[str] = ()) -> dict[str, Any]:
+    """A repeated key is an error if it is among `unique`, and otherwise a warning."""
+
     def build(pairs: Any) -> dict[str, Any]:
         built = dict(pairs)
         if len(built) < len(pairs):
@@ -132,7 +140,7 @@ def parse_object(text: str, file: object, notes: Notes) -> dict[str, Any]:
 
     repeated: set[str] = set()
     if not text.strip():
-        raise UnreadableFile(file, "it is empty")
+        raise UnreadableFile(file, EMPTY)
     try:
         value = _loads(text, build)
     except json.JSONDecodeError as error:
@@ -144,6 +152,9 @@ def parse_object(text: str, file: object, notes: Notes) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UnreadableFile(file, f"it holds {kind_of(value)}, not a JSON object")
     for key in sorted(repeated):
+        if key in unique:
+            line = text.count("\n", 0, text.rfind(f'"{key}"')) + 1
+            raise UnreadableFile(file, f"line {line}: the key {key!r} appears twice in one object")
         notes.warn(file, f"the key {key!r} appears twice in one object; only the last is used")
     return value
 

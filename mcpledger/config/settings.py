@@ -1,59 +1,41 @@
-"""The settings files, strongest first, each knowing whether it may grant anything."""
+"""Finds the settings files and combines their values."""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.actors.endpoint import PROXY_VARIABLE
 from mcpledger.config.documents import (
+    EMPTY,
     Notes,
     UnreadableFile,
+    argument_text,
     as_text,
-    kind_of,
-    read_given,
-    read_object,
-    read_or_warn,
+    decode,
+    read_bytes,
 )
-from mcpledger.config.locations import Locations, checkout_root
-
-
-@dataclass(frozen=True)
-class Layer:
-    scope: str  # managed, settings, local, project or user.
-    file: str
-    values: dict[str, Any] = field(repr=False)
-    trusted: bool = True  # A file in a folder that nobody trusted can only restrict.
-
-    def get(self, key: str) -> Any:
-        *outer, last = key.split(".")
-        return object_at(self.values, *outer).get(last)
-
-    def names(self, key: str, notes: Notes) -> list[str]:
-        """A list of text. A lone string counts as a list of one, since dropping it could drop a denial."""
-        value = self.get(key)
-        items = value if isinstance(value, list) else [] if value is None else [value]
-        for item in items:
-            if not isinstance(item, str):
-                notes.warn(self.file, f"{key} holds {kind_of(item)} where text belongs; it is skipped")
-        return [item for item in items if isinstance(item, str)]
+from mcpledger.config.layers import Layer, parse_layer
+from mcpledger.config.locations import Locations, checkout_root, main_checkout
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings files, strongest first."""
+
     layers: tuple[Layer, ...] = ()
-    broken: UnreadableFile | None = None  # A managed file whose policy is unknown.
+    broken: UnreadableFile | None = None  # A file whose restrictions are unknown.
 
     @property
     def managed(self) -> "Settings":
-        return Settings(tuple(layer for layer in self.layers if layer.scope == "managed"), self.broken)
+        return Settings(tuple(layer for layer in self.layers if layer.scope == "managed"))
 
     @property
     def trusted(self) -> "Settings":
-        return Settings(tuple(layer for layer in self.layers if layer.trusted), self.broken)
+        return Settings(tuple(layer for layer in self.layers if layer.trusted))
 
     def having(self, key: str) -> Iterator[Layer]:
         return (layer for layer in self.layers if layer.get(key) is not None)
@@ -86,7 +68,7 @@ class Settings:
         """The `hooks` objects that may run, each with its file."""
         if self.lock("disableAllHooks"):
             return []
-        only_managed = self.broken or self.lock("allowManagedHooksOnly") or self.plugins_only("hooks")
+        only_managed = self.lock("allowManagedHooksOnly") or self.plugins_only("hooks")
         usable = (
             self.managed if only_managed or self.trusted.first("disableAllHooks") is True else self.trusted
         )
@@ -99,54 +81,47 @@ class Settings:
 
 
 def read_settings(
-    locations: Locations, project: Path | None, given: Sequence[str], notes: Notes, *, trusted: bool
+    locations: Locations, project: Path | None, arguments: Sequence[str], notes: Notes, *, trusted: bool
 ) -> Settings:
-    """Without a project, only managed files and those that the caller gave are read."""
-    layers, broken = _managed_layers(locations.managed, notes)
-    layers += [Layer("settings", *read_given(text, "--settings", notes)) for text in reversed(given)]
-    if project is not None:
-        user_dir = locations.user_dir.resolve()
-        files = {
-            project / ".claude" / "settings.local.json": "local",
-            checkout_root(project) / ".claude" / "settings.local.json": "local",
-            project / ".claude" / "settings.json": "project",
-        } | {user_dir / "settings.json": "user"}
-        for path, scope in files.items():
-            if values := read_or_warn(path, notes):
-                layers.append(Layer(scope, str(path), values, trusted or path.parent == user_dir))
-    for layer in layers:
-        _warn_of_misplaced(layer, notes)
-    return Settings(tuple(layers), broken)
+    """Without a project, only managed files and the caller's `arguments` (paths or JSON text) are read."""
+    errors: list[UnreadableFile] = []
 
+    def read(path: Path, scope: str, *, trusted: bool = True) -> list[Layer]:
+        try:
+            data = read_bytes(path)
+            return (
+                []
+                if data is None
+                else [parse_layer(scope, str(path), decode(data, path), notes, trusted=trusted)]
+            )
+        except UnreadableFile as error:
+            if scope != "managed" and error.problem == EMPTY:  # It holds no restriction.
+                notes.skip(error)
+                return []
+            errors.append(error)
+            if scope != "managed":  # A reload keeps its servers, unless an administrator's file broke.
+                notes.skipped.append(error)
+            return []
 
-def _managed_layers(folder: Path, notes: Notes) -> tuple[list[Layer], UnreadableFile | None]:
-    layers: list[Layer] = []
-    broken, drop_ins = None, folder / "managed-settings.d"
+    layers, drop_ins = [], locations.managed / "managed-settings.d"
     try:
         names = sorted(name for name in os.listdir(drop_ins) if name.endswith(".json") and name[0] != ".")
-    except (FileNotFoundError, NotADirectoryError):
-        names = []
     except OSError as error:
-        names, broken = [], UnreadableFile(drop_ins, error.strerror or str(error))
-    for path in (folder / "managed-settings.json", *(drop_ins / name for name in names)):
-        try:
-            if values := read_object(path, notes):
-                layers.insert(0, Layer("managed", str(path), values))
-        except UnreadableFile as error:
-            broken = broken or error
-    if broken:
-        notes.warn(broken.file, f"{broken.problem}; no server starts until this managed file can be read")
-    return layers, broken
-
-
-def _warn_of_misplaced(layer: Layer, notes: Notes) -> None:
-    if layer.get("mcpServers"):
-        notes.warn(layer.file, "mcpServers is not read from a settings file; move it to .mcp.json")
-    for key in ("permissions", "env", "hooks", "enabledPlugins"):
-        if not isinstance(layer.get(key), dict | None):
-            notes.warn(layer.file, f"{key} is {kind_of(layer.get(key))}, not an object; it is ignored")
-    if idle := [key for key in ("env", "hooks", "enabledPlugins") if layer.get(key) and not layer.trusted]:
-        notes.warn(layer.file, f"ignored until this folder is trusted (mcpledger trust): {', '.join(idle)}")
-    for key in ("deny", "ask", "allow"):
-        if layer.get(key):
-            notes.warn(layer.file, f"{key} is ignored here; it belongs inside permissions")
+        names = []
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            errors.append(UnreadableFile(drop_ins, error.strerror or str(error)))
+    for path in (*(drop_ins / name for name in names[::-1]), locations.managed / "managed-settings.json"):
+        layers += read(path, "managed")
+    layers += [parse_layer("settings", *argument_text(text, "--settings"), notes) for text in arguments[::-1]]
+    if project is not None:
+        user_dir, folders = (
+            locations.user_dir.resolve(),
+            (project, checkout_root(project), main_checkout(project)),
+        )
+        files = {folder / ".claude" / "settings.local.json": "local" for folder in folders}
+        files |= {project / ".claude" / "settings.json": "project"} | {user_dir / "settings.json": "user"}
+        for path, scope in files.items():
+            layers += read(path, scope, trusted=trusted or path.parent == user_dir)
+    for problem in errors:
+        notes.stop(problem)
+    return Settings(tuple(layers), errors[0] if errors else None)

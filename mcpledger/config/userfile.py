@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import Notes, read_or_warn
+from mcpledger.config.documents import EMPTY, Notes, UnreadableFile, read_object
+from mcpledger.config.layers import Layer, require_name_lists
 from mcpledger.config.locations import main_checkout
 
 
@@ -16,6 +17,7 @@ class UserFile:
     servers: object = None
     here: Any = None  # The section for the project's own folder.
     checkout: Any = None  # The section for the top of its checkout, if that is another folder.
+    broken: UnreadableFile | None = None  # Why it is unknown which servers the file disables.
 
     @property
     def sections(self) -> list[dict[str, Any]]:
@@ -28,7 +30,17 @@ def project_key(projects: dict[str, Any], folder: Path) -> str:
 
 
 def read_user_file(path: Path, project: Path, notes: Notes) -> UserFile:
-    document, root = read_or_warn(path, notes), main_checkout(project)
-    projects = object_at(document, "projects")
-    here, checkout = (object_at(projects, project_key(projects, folder)) for folder in (project, root))
+    root = main_checkout(project)
+    try:
+        document = read_object(path, notes) or {}
+        projects = object_at(document, "projects")
+        here, checkout = (object_at(projects, project_key(projects, folder)) for folder in (project, root))
+        for section in (here, checkout):
+            require_name_lists(Layer("local", str(path), section))
+    except UnreadableFile as error:
+        if error.problem == EMPTY:
+            notes.skip(error)
+            return UserFile()
+        notes.skipped.append(error)
+        return UserFile(broken=error)
     return UserFile(document.get("mcpServers"), here, checkout if root != project else None)

@@ -5,9 +5,11 @@ import json
 import shlex
 
 from mcpledger.config.documents import Notes
+from mcpledger.config.layers import Layer
 from mcpledger.config.resolver import Resolved
-from mcpledger.config.settings import Layer, Settings
+from mcpledger.config.settings import Settings
 from mcpledger.config.sources import Source
+from mcpledger.config.spelling import folded
 from mcpledger.config.userfile import UserFile
 from mcpledger.events.specs import BlockedState, Verdict
 from mcpledger.store.decisions import Decisions, current_user
@@ -125,7 +127,8 @@ class ApprovalRules:
         return None
 
     def _layers_naming(self, key: str, name: str) -> list[Layer]:
-        return [layer for listed, layer in self._listed[key] if listed == name]
+        spell = str if key == BY_NAME else folded  # A restriction holds across case and separators.
+        return [layer for listed, layer in self._listed[key] if spell(listed) == spell(name)]
 
 
 def _can_be_enabled(resolved: Resolved) -> bool:

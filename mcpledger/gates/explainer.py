@@ -13,14 +13,17 @@ from mcpledger.gates.approval import command_for
 from mcpledger.gates.drift import held
 from mcpledger.gates.permissions import needs_person
 from mcpledger.gates.planner import Plan
+from mcpledger.gates.unmatched import Unmatched
 from mcpledger.store.views import known_items
 
-_UNHINDERED = ("connected", "idle", "closed")
+_USABLE_STATES = ("connected", "idle", "closed")
 
 
 @dataclass(frozen=True)
 class Explanation:
-    gate: str  # Empty if nothing is in the way.
+    """What stops a server or a tool, and how to fix it."""
+
+    gate: str  # Empty if nothing blocks it.
     reason: str
     fix: str = ""
     rule: str = ""
@@ -32,8 +35,10 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Explainer:
+    """Answers `why` from a plan and the servers' states."""
+
     plan: Plan
-    standings: Mapping[str, ServerState]
+    states: Mapping[str, ServerState]
     pages: PageSource
     can_ask: bool = True
 
@@ -42,6 +47,8 @@ class Explainer:
         if server is None:
             return self._unknown(name)
         found = self._server_gate(server)
+        if (stop := self.plan.permissions.stop) and not found.gate:
+            found = _stopped_by(stop)
         if tool and not found.gate:
             found = self._tool_gate(server, tool)
         return replace(found, server=server, tool=tool, notes=self._notes(server))
@@ -66,77 +73,75 @@ class Explainer:
 
     def _prefixes(self) -> dict[str, str]:
         planned = {name: server.spec.prefix for name, server in self.plan.servers.items()}
-        return planned | {name: standing.spec.prefix for name, standing in self.standings.items()}
+        return planned | {name: status.spec.prefix for name, status in self.states.items()}
 
     def _tools(self, server: str) -> dict[str, Item]:
-        return known_items(self.standings[server], "tools", self.pages) if server in self.standings else {}
+        return known_items(self.states[server], "tools", self.pages) if server in self.states else {}
 
     def _server_gate(self, server: str) -> Explanation:
-        planned, standing = self.plan.servers.get(server), self.standings.get(server)
+        planned, status = self.plan.servers.get(server), self.states.get(server)
         if planned and planned.blocked:
             return _stopped_by(planned.verdict)
-        if standing is None:
+        if status is None:
             return Explanation(
                 "", "nothing stops it from starting", file=planned.spec.file if planned else ""
             )
-        file, again = standing.spec.file, command_for("reconnect", server)
-        reason = ": ".join(filter(None, (standing.state, standing.reason)))
-        if standing.state == "needs-auth":
+        file, again = status.spec.file, command_for("reconnect", server)
+        reason = ": ".join(filter(None, (status.state, status.reason)))
+        if status.state == "needs-auth":
             return Explanation(
-                "connection", reason, standing.fix or self.plan.sign_in_advice(server), file=file
+                "connection", reason, status.fix or self.plan.sign_in_advice(server), file=file
             )
-        if standing.state in ("pending", "reconnecting"):
+        if status.state in ("pending", "reconnecting"):
             return Explanation("connection", reason, f"wait, or try at once with: {again}", file=file)
-        if standing.state not in _UNHINDERED:
-            fix = standing.fix or f"mend the server or its entry, then: {again}"
-            return Explanation(standing.gate or "connection", reason, fix, file=file)
-        if standing.lacks_roots:
+        if status.state not in _USABLE_STATES:
+            fix = status.fix or f"fix the server or its entry, then: {again}"
+            return Explanation(status.gate or "connection", reason, fix, file=file)
+        if status.lacks_roots:
             return Explanation(
                 "config", "it asks for roots, and none are offered", advice.ROOTS_FIX, file=file
             )
-        if standing.state == "connected" and standing.reason:
-            return Explanation("discovery", standing.reason, again, file=file)
-        if standing.state != "connected" and "tools" not in standing.known.listings:
+        if status.state == "connected" and status.reason:
+            return Explanation("discovery", status.reason, again, file=file)
+        if status.state != "connected" and "tools" not in status.known.listings:
             return Explanation("", "nothing stops it from starting", file=file)
-        count, hidden = len(self._tools(server)), standing.hidden
+        count, hidden = len(self._tools(server)), status.hidden
         if count and len(hidden) >= count:
             first = _stopped_by(next(iter(hidden.values())))
             return replace(first, reason=f"all its tools are hidden; for the first, {first.reason}")
         offers = f"{count - len(hidden)} of {count}" if hidden else str(count)
-        how = "it is connected" if standing.state == "connected" else "it is not running now"
+        how = "it is connected" if status.state == "connected" else "it is not running now"
         return Explanation("", f"{how}; tools offered: {offers}", file=file)
 
     def _tool_gate(self, server: str, name: str) -> Explanation:
-        standing, tools = self.standings.get(server), self._tools(server)
+        status, tools = self.states.get(server), self._tools(server)
         own_name = name.removeprefix(self._prefixes()[server])
         name = next((full for full, item in tools.items() if item.name == own_name), name)
         item = tools.get(name)
         own_name = item.name if item else own_name
-        if standing and name in standing.hidden:
-            return _stopped_by(standing.hidden[name])
+        if status and name in status.hidden:
+            return _stopped_by(status.hidden[name])
         if (
             item
             and self.plan.holds_drift
             and (hold := held(server, own_name, item.hash, self.plan.decisions))
         ):
             return _stopped_by(hold)
-        if (
-            item is None
-            and standing
-            and (standing.state == "connected" or "tools" in standing.known.listings)
-        ):
-            if flaw := standing.known.listings.get("tools", Listing()).withheld.get(own_name):
+        if item is None and status and (status.state == "connected" or "tools" in status.known.listings):
+            if problem := status.known.listings.get("tools", Listing()).withheld.get(own_name):
                 return Explanation(
-                    "adaptation", f"it is withheld: {flaw}", "the server must mend its definition"
+                    "adaptation", f"it is withheld: {problem}", "the server must fix its definition"
                 )
-            near = difflib.get_close_matches(own_name, [one.name for one in tools.values()], n=1)
-            meant = next((full for full, one in tools.items() if [one.name] == near), "")
+            near = difflib.get_close_matches(own_name, [tool.name for tool in tools.values()], n=1)
+            meant = next((full for full, tool in tools.items() if [tool.name] == near), "")
             reason = f"the server lists no such tool{meant and f'; did you mean {meant}?'}"
             return Explanation("discovery", reason, command_for("why", meant) if meant else "mcpledger tools")
         if server not in self.plan.servers:
             return Explanation("", "it is offered" if item else "its server has not been started")
-        personal = item is not None and needs_person(json.loads(bytes(item.definition)))
-        action, verdict, _ = self.plan.permissions.check(server, own_name, name, {}, needs_person=personal)
+        is_interactive = item is not None and needs_person(json.loads(bytes(item.definition)))
+        action, verdict, _ = self.plan.permissions.check(
+            server, own_name, name, {}, needs_person=is_interactive
+        )
         if action == "deny":
             return _stopped_by(verdict)
         offered = "it is offered" if item else "its server has not been started"
@@ -175,22 +180,26 @@ class Explainer:
         return Explanation("config", reason + hint, fix, notes=self._notes(""))
 
     def _notes(self, server: str) -> tuple[str, ...]:
+        files = {layer.file for layer in self.plan.settings.layers}  # Their warnings concern every server.
         notes = [
             note.describe()
             for about, note in self.plan.notes
-            if about == server and isinstance(note, ConfigWarning | Shadowed)
+            if isinstance(note, ConfigWarning | Shadowed)
+            and (about == server or (not about and note.file in files))
         ]
-        planned, standing = self.plan.servers.get(server), self.standings.get(server)
-        if (source := standing or planned) and not (standing and standing.state == "failed" and standing.fix):
+        unmatched = Unmatched(self.plan, self.states, self.pages).warnings()
+        notes += [warning.describe() for about, warning in unmatched if about in (server, "")]
+        planned, status = self.plan.servers.get(server), self.states.get(server)
+        if (source := status or planned) and not (status and status.state == "failed" and status.fix):
             notes += filter(None, [advice.withheld_fix(source.spec)])
-        if standing:
-            withheld = standing.known.listings.get("tools", Listing()).withheld
-            notes += [f"{tool} is withheld: {flaw}" for tool, flaw in withheld.items()]
+        if status:
+            withheld = status.known.listings.get("tools", Listing()).withheld
+            notes += [f"{tool} is withheld: {problem}" for tool, problem in withheld.items()]
         return (*notes, *(drift.describe() for drift in self.plan.decisions.drifts.get(server, {}).values()))
 
 
 def _label(prefix: str) -> str:
-    """Without what all prefixes share, which would make any two look alike."""
+    """A prefix without the `mcp__` that all share, which would make any two look alike."""
     return prefix.casefold().removeprefix("mcp").strip("_")
 
 

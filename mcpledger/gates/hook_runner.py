@@ -1,48 +1,44 @@
-"""Runs hooks side by side. Whatever one does, it yields an answer and no exception."""
+"""Runs one hook. Whatever the hook does, the outcome is a result and never an exception."""
 
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-import msgspec
 import trio
 
-from mcpledger.actors.concurrency import together
+from mcpledger.actors.codec.decoder import decode_exactly
+from mcpledger.actors.codec.encoder import encode_exactly
 from mcpledger.actors.embedder import callers_loop
 from mcpledger.actors.processes import describe_exit
 from mcpledger.actors.subprocesses import capture
 from mcpledger.events.limits import MIB
-from mcpledger.gates.hooks import Handler, HookResult, failed, interpret
+from mcpledger.gates.hook_results import HookResult, failed, interpret
+from mcpledger.gates.hooks import Handler
 
 _OUTPUT_BYTES_MAX = 64 * MIB
-_BLOCKS = 2
+_BLOCKING_STATUS = 2
+_ANSWER_KEY = re.compile(r"""["'](?:hookSpecificOutput|permissionDecision|decision|continue)["']\s*:""")
 
 
-async def run_hooks(
-    handlers: Sequence[Handler], given: Mapping[str, Any], cwd: str, env: Mapping[str, str]
-) -> list[HookResult]:
-    """The answers are in the order of the handlers. A command that two files name runs once."""
-    commands = [one.action for one in handlers]
-    distinct = [one for at, one in enumerate(handlers) if one.action not in commands[:at]]
-    encoded = msgspec.json.encode(given)
-
-    async def run(handler: Handler) -> HookResult:
-        if callable(handler.action):
-            return await _run_function(handler, handler.action, encoded)
-        return await _run_command(handler, handler.action, encoded, cwd, env)
-
-    return await together(run, distinct)
+async def run_hook(handler: Handler, hook_input: bytes, cwd: str, env: Mapping[str, str]) -> HookResult:
+    if handler.defect:
+        return failed(handler, handler.defect)
+    if callable(handler.action):
+        return await _run_function(handler, handler.action, hook_input)
+    return await _run_command(handler, handler.action, hook_input, cwd, env)
 
 
 async def _run_function(
-    handler: Handler, function: Callable[[dict[str, Any]], Any], given: bytes
+    handler: Handler, function: Callable[[dict[str, Any]], Any], hook_input: bytes
 ) -> HookResult:
-    """Through JSON both ways: no hook shares an object with another, or returns what cannot be sent."""
+    """Values pass through JSON both ways, so hooks share no objects and return only what can be sent."""
     with trio.move_on_after(handler.timeout):
         try:
-            output = await callers_loop().consult(function, msgspec.json.decode(given))
-            return interpret(handler, msgspec.json.decode(msgspec.json.encode(output)))
+            output = await callers_loop().consult(function, decode_exactly(hook_input))
+            return interpret(handler, decode_exactly(encode_exactly(output)))
         except (Exception, SystemExit) as error:
             logging.getLogger("mcpledger").exception("the hook %s raised", handler.name)
             # Only its type: the text could hold the call's arguments, which stay out of the log.
@@ -51,10 +47,10 @@ async def _run_function(
 
 
 async def _run_command(
-    handler: Handler, command: str | tuple[str, ...], given: bytes, cwd: str, env: Mapping[str, str]
+    handler: Handler, command: str | tuple[str, ...], hook_input: bytes, cwd: str, env: Mapping[str, str]
 ) -> HookResult:
     if not isinstance(command, str):  # No shell will expand it.
-        command = tuple(re.sub(r"\$\{CLAUDE_PROJECT_DIR\}", lambda _: cwd, part) for part in command)
+        command = tuple(part.replace("${CLAUDE_PROJECT_DIR}", cwd) for part in command)
     try:
         status, stdout, stderr = await capture(
             command,
@@ -62,7 +58,7 @@ async def _run_command(
             env={**env, "CLAUDE_PROJECT_DIR": cwd},
             seconds=handler.timeout,
             bytes_max=_OUTPUT_BYTES_MAX,
-            stdin=given + b"\n",
+            stdin=hook_input + b"\n",
         )
     except (OSError, ValueError) as error:
         return failed(handler, f"it cannot start: {getattr(error, 'strerror', None) or error}")
@@ -70,17 +66,29 @@ async def _run_command(
         return failed(handler, f"it printed more than {_OUTPUT_BYTES_MAX} bytes")
     if status is None:
         return failed(handler, f"it did not end within {handler.timeout:g} s")
-    printed, complaint = (
-        stdout.decode("utf-8-sig", "replace").strip(),
-        stderr.decode(errors="replace").strip(),
+    result = _read_output(handler, stdout.decode("utf-8-sig", "replace").strip())
+    error_text = stderr.decode(errors="replace").strip()
+    if status == _BLOCKING_STATUS:
+        return replace(result, decision="deny", message=error_text or result.message, failure="")
+    if status and not _is_denial(result):
+        return failed(handler, describe_exit(status), error_text.rpartition("\n")[2])
+    return result
+
+
+def _read_output(handler: Handler, printed: str) -> HookResult:
+    if not (printed.startswith("{") or _ANSWER_KEY.search(printed)):
+        return HookResult(handler)
+    with suppress(ValueError):
+        return interpret(handler, decode_exactly(printed.encode()))
+    # The other text may echo a call's arguments, so the JSON after it is trusted only to deny.
+    with suppress(ValueError):
+        result = interpret(handler, decode_exactly(printed[printed.rindex("\n{") :].encode()))
+        if _is_denial(result):
+            return result
+    return failed(
+        handler, "what it printed is not valid JSON" + "; print other text to stderr" * (printed[0] != "{")
     )
-    try:
-        output = msgspec.json.decode(printed) if printed.startswith("{") else None
-    except (msgspec.DecodeError, RecursionError):
-        if status != _BLOCKS:
-            return failed(handler, "what it printed is not valid JSON")
-        output = None
-    if status not in (0, _BLOCKS) and output is None:
-        last_line = complaint.rpartition("\n")[2]
-        return failed(handler, describe_exit(status) + (last_line and f": {last_line}"))
-    return interpret(handler, output, complaint if status == _BLOCKS else None)
+
+
+def _is_denial(result: HookResult) -> bool:
+    return result.decision == "deny" and not result.failure

@@ -1,19 +1,25 @@
-"""Hooks: which there are, what they apply to, and what their answers mean. They follow Claude Code's."""
+"""Reads hooks from settings files and from `hooks=`, and decides which calls they apply to."""
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from pathlib import Path
+from typing import Any, Literal
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import Notes, kind_of
+from mcpledger.config.documents import Notes, kind_of, read_or_warn
+from mcpledger.config.layers import HOOK_EVENTS, as_list
+from mcpledger.config.spelling import did_you_mean, nearest
 from mcpledger.events.errors import ConfigError
+from mcpledger.gates.matching import ToolName, covers, covers_exactly, is_claude_code_tool
+from mcpledger.gates.rules import Rule, parse_rule
 
-HookEvent = Literal["PreToolUse", "PostToolUse", "PostToolUseFailure", "Elicitation", "ElicitationResult"]
+HookEvent = Literal[
+    "PreToolUse", "PermissionRequest", "PostToolUse", "PostToolUseFailure", "Elicitation", "ElicitationResult"
+]
 HookOutput = Mapping[str, Any] | None
-EVENTS: tuple[HookEvent, ...] = get_args(HookEvent)
 _TIMEOUT_S = 600.0
-_DECISIONS = {"allow": "allow", "approve": "allow", "ask": "ask", "deny": "deny", "block": "deny"}
+_KEYS = ("matcher", "if", "async", "onFailure", "timeout", "args")
 
 
 @dataclass(frozen=True)
@@ -26,47 +32,81 @@ class Hook:
     timeout: float = _TIMEOUT_S
 
     def __post_init__(self) -> None:
-        if self.event not in EVENTS:
-            raise ConfigError(f"there is no hook event {self.event!r}; there are {', '.join(EVENTS)}")
+        if self.event not in HOOK_EVENTS:
+            raise ConfigError(f"there is no hook event {self.event!r}; there are {', '.join(HOOK_EVENTS)}")
         if not callable(self.callback) or not self.timeout > 0:
             raise ConfigError(f"a {self.event} hook needs a function, and a timeout above zero")
         try:
-            matcher_of(self.matcher)
+            Matcher.parse(self.matcher)
+        except ValueError as error:
+            raise ConfigError(f"a {self.event} hook cannot be used: {error}") from None
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """A hook's `matcher`: a list of names, a regular expression, or neither, which matches everything."""
+
+    names: tuple[str, ...] = ()
+    regex: str = ""
+
+    @classmethod
+    def parse(cls, text: object) -> "Matcher":
+        if not isinstance(text, str):
+            raise ValueError(f"its matcher is {kind_of(text)}, not text")
+        if text.strip() == "*" or re.fullmatch(r"[A-Za-z0-9_,| -]*", text):
+            return cls(tuple(name for part in re.split("[|,*]", text) if (name := part.strip())))
+        try:
+            return cls(regex=re.compile(text).pattern)
         except re.error as error:
-            raise ConfigError(f"the matcher {self.matcher!r} is no regular expression: {error}") from None
+            raise ValueError(f"its matcher is not a regular expression ({error})") from None
+
+    def covers(self, tool: ToolName) -> bool:
+        if not self.regex:
+            return not self.names or any(covers(name, tool) for name in self.names)
+        # Case counts in `Write.*`, which is meant for Claude Code's tool and not for a `write_file`.
+        if "mcp" not in self.regex.lower():
+            return any(re.search(self.regex, name) for name in tool.full_names)
+        names = {spelling for name in tool.full_names for spelling in (name, name.replace("-", "_"))}
+        return any(re.search(self.regex, name, re.IGNORECASE) for name in names) or covers(self.regex, tool)
+
+    def covers_exactly(self, tool: ToolName) -> bool:
+        names = (tool.name, tool.prefix + tool.own_name)
+        if self.regex:
+            return any(re.search(self.regex, name) for name in names)
+        return not self.names or any(name in self.names for name in names)
 
 
 @dataclass(frozen=True)
 class Handler:
-    """A hook of either kind, ready to run."""
+    """A command hook or a Python hook, ready to run."""
 
     event: str
     name: str  # For the log, where a command's own text could bring a secret.
-    matches: Callable[[str], object]
-    timeout: float
-    action: Callable[[dict[str, Any]], Any] | str | tuple[str, ...] = field(
-        repr=False
-    )  # A string is for a shell.
+    # A function, a shell command, or a program and its arguments.
+    action: Callable[[dict[str, Any]], Any] | str | tuple[str, ...] = field(repr=False)
+    matcher: Matcher
+    timeout: float = _TIMEOUT_S
     file: str = ""
+    condition: Rule | None = None  # Its `if`.
+    is_async: bool = False
+    fails_open: bool = False
+    defect: str = ""  # Why it cannot run. It then fails wherever it would have run.
 
+    def covers(self, tool: ToolName, arguments: Mapping[str, Any] | None, schema: Any = None) -> bool:
+        """Whether the hook runs for this call or, if `arguments` is None, for any call of the tool."""
+        rule = self.condition
+        if not self.matcher.covers(tool) or (rule and not covers(rule.name, tool)):
+            return False
+        return arguments is None or not (rule and rule.condition) or rule.condition.covers(arguments, schema)
 
-@dataclass(frozen=True)
-class HookResult:
-    """What one hook answered."""
-
-    handler: Handler
-    decision: Literal["", "allow", "ask", "deny"] = ""
-    reason: str = ""
-    specific: Mapping[str, Any] = field(default_factory=dict)  # Its `hookSpecificOutput`.
-    failure: str = ""
-
-
-def matcher_of(text: str) -> Callable[[str], object]:
-    if text.strip() in ("", "*"):
-        return lambda _name: True
-    if re.fullmatch(r"[A-Za-z0-9_,| -]+", text):
-        return {name.strip() for name in re.split("[|,]", text)}.__contains__
-    return re.compile(text).search
+    def may_allow(self, tool: ToolName, arguments: Mapping[str, Any]) -> bool:
+        """A hook that covers a call only by a near miss can stop it, but cannot allow it."""
+        if rule := self.condition:
+            if rule.action != "deny" or not covers_exactly(rule.name, tool):  # An `ask` was not understood.
+                return False
+            if rule.condition and not rule.condition.covers_exactly(arguments):
+                return False
+        return self.matcher.covers_exactly(tool)
 
 
 def function_handlers(hooks: Iterable[Hook]) -> list[Handler]:
@@ -75,124 +115,93 @@ def function_handlers(hooks: Iterable[Hook]) -> list[Handler]:
         if not isinstance(hook, Hook):
             raise ConfigError('hooks= takes a list such as [mcpledger.Hook("PreToolUse", function)]')
         name = getattr(hook.callback, "__name__", type(hook.callback).__name__)
-        handlers.append(Handler(hook.event, name, matcher_of(hook.matcher), hook.timeout, hook.callback))
+        handlers.append(Handler(hook.event, name, hook.callback, Matcher.parse(hook.matcher), hook.timeout))
     return handlers
 
 
 def command_handlers(files: Iterable[tuple[str, dict[str, Any]]], notes: Notes) -> list[Handler]:
-    """In the order of the files. A bad entry is skipped alone, with a warning."""
-    handlers = []
-    for file, hooks in files:
-        for written in hooks.keys() - EVENTS:
-            for event in EVENTS:
-                if re.sub("[^a-z]", "", written.lower()) == event.lower():
-                    notes.warn(file, f"hooks.{written} is ignored; the event is spelled {event}")
-        for event in EVENTS:
-            for place, group, entry in _entries(event, hooks.get(event)):
-                try:
-                    handlers.append(_command_handler(event, place, group, entry, file, notes))
-                except (ValueError, re.error) as error:
-                    notes.warn(file, f"{place} is skipped: {error}")
-    return handlers
+    """The hooks of settings files, in the order of the files."""
+    return [
+        _command_handler(event, place, group, entry, file, notes)
+        for file, hooks in files
+        for event in HOOK_EVENTS
+        for place, group, entry in _entries(event, hooks.get(event))
+    ]
 
 
-def _entries(event: str, groups: Any) -> Iterator[tuple[str, Any, Any]]:
-    for at, group in enumerate(_as_list(groups)):
+def warn_of_plugin_hooks(plugin: Path, notes: Notes) -> None:
+    """A plugin's hooks are not run, so name those that could be guarding a server's tools."""
+    for path in (plugin / "hooks" / "hooks.json", plugin / ".claude-plugin" / "plugin.json"):
+        hooks = object_at(read_or_warn(path, Notes()), "hooks")
+        names = [
+            handler.name
+            for handler in command_handlers([(str(path), hooks)], Notes())
+            if not (handler.matcher.names and all(map(is_claude_code_tool, handler.matcher.names)))
+        ]
+        if names:
+            notes.warn(path, f"plugins' hooks do not run: {', '.join(names)}. To fix: copy them to settings")
+
+
+def _entries(event: str, groups: Any) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+    for number, group in enumerate(as_list(groups)):
         if isinstance(group, dict) and "hooks" in group:
-            for index, entry in enumerate(_as_list(group["hooks"])):
-                yield f"hooks.{event}[{at}].hooks[{index}]", group, entry
+            for index, entry in enumerate(as_list(group["hooks"])):
+                yield (
+                    f"hooks.{event}[{number}].hooks[{index}]",
+                    group,
+                    entry if isinstance(entry, dict) else {},
+                )
         else:
-            yield f"hooks.{event}[{at}]", None, None
+            yield f"hooks.{event}[{number}]", group if isinstance(group, dict) else {}, {}
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _command_handler(event: str, place: str, group: Any, entry: Any, file: str, notes: Notes) -> Handler:
-    if not isinstance(entry, dict):
-        raise ValueError('it must be like {"matcher": "", "hooks": [{"type": "command", "command": "..."}]}')
-    if str(entry.get("type") or "command").strip().lower() != "command":
-        raise ValueError('only hooks of type "command" are run')
-    command, args, matcher = entry.get("command"), entry.get("args"), group.get("matcher") or ""
+def _command_handler(
+    event: str, place: str, group: dict[str, Any], entry: dict[str, Any], file: str, notes: Notes
+) -> Handler:
+    matcher, condition, defect = Matcher(), None, ""
+    action: str | tuple[str, ...] = ""
+    try:
+        matcher = Matcher.parse(group.get("matcher") or "")
+        condition = _condition(entry.get("if"), file)
+        # A misspelled or misplaced `matcher` or `if` would widen a hook that allows calls.
+        for key in (*(group.keys() - {"matcher"}), *(entry.keys() - {"if"})):
+            if nearest(key, ("matcher", "if")):
+                raise ValueError(f"{key!r} is misspelled or misplaced")
+        action = _command(entry)
+    except ValueError as error:
+        defect = str(error)
+    is_async = entry.get("async") is True or entry.get("asyncRewake") is True
+    fails_open = is_async or entry.get("onFailure") == "continue"
+    if defect:
+        outcome = "it is skipped" if fails_open else "what it would apply to is refused"
+        notes.warn(file, f"{place} cannot run, so {outcome}: {defect}")
+    for key in entry:
+        if key not in _KEYS and (meant := nearest(key, _KEYS[2:])):
+            notes.warn(file, f"{place}.{key} is ignored{did_you_mean(meant)}")
     timeout = _TIMEOUT_S if entry.get("timeout") is None else entry["timeout"]
-    if not isinstance(command, str) or not command.strip():
-        raise ValueError("it has no command")
-    if args is not None and not (isinstance(args, list) and all(isinstance(one, str) for one in args)):
-        raise ValueError("its args must be a list of text")
-    if not isinstance(matcher, str):
-        raise ValueError(f"its matcher is {kind_of(matcher)}, not text")
     seconds = float(timeout) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", str(timeout).strip()) else 0
     if not seconds:
-        seconds = _TIMEOUT_S  # A guard is not dropped for that.
-        notes.warn(
-            file, f"{place} has a timeout that is no number of seconds above zero; it gets {seconds:g}"
-        )
+        notes.warn(file, f"{place} needs a timeout in seconds, above zero; it gets {_TIMEOUT_S:g}")
+    return Handler(
+        event, place, action, matcher, seconds or _TIMEOUT_S, file, condition, is_async, fails_open, defect
+    )
+
+
+def _condition(text: object, file: str) -> Rule | None:
+    if not isinstance(text, str | None):
+        raise ValueError(f'its "if" is {kind_of(text)}, not a permission rule')
     try:
-        matches = matcher_of(matcher)
-    except re.error as error:
-        raise ValueError(f"its matcher is no regular expression ({error})") from None
-    return Handler(event, place, matches, seconds, command if args is None else (command, *args), file)
+        return parse_rule("deny", text, file) if text else None
+    except ValueError as error:
+        raise ValueError(f'its "if" cannot be read: {error}') from None
 
 
-def interpret(handler: Handler, output: object, blocked_for: str | None = None) -> HookResult:
-    """`blocked_for` is the stderr of a command that exited with 2, which blocks whatever it printed."""
-    if not isinstance(output, Mapping | None):
-        return failed(handler, f"it returned a {type(output).__name__}, not a dict or None")
-    said = dict(output or {})
-    specific = object_at(said, "hookSpecificOutput")
-    word = specific.get("permissionDecision") or said.get("decision") or ""
-    reason = specific.get("permissionDecisionReason") or said.get("reason") or said.get("systemMessage") or ""
-    if blocked_for is not None:
-        return HookResult(handler, "deny", blocked_for or str(reason), specific)
-    if said.get("continue") is False:
-        return HookResult(handler, "deny", str(said.get("stopReason") or reason), specific)
-    if said.get("decision") in ("block", "deny"):
-        return HookResult(handler, "deny", str(said.get("reason") or reason), specific)
-    if word == "defer":
-        return HookResult(
-            handler, "deny", str(reason) or "it was deferred, and this host cannot resume a call"
-        )
-    if word and str(word) not in _DECISIONS:
-        return failed(handler, "its decision is not allow, ask or deny")
-    if not isinstance(specific.get("updatedInput"), Mapping | None):
-        problem = "its updatedInput is no object"
-        return HookResult(handler, "deny", problem, failure=problem)
-    # A command's failure counts for nothing, so it must not take the place of what was understood.
-    if (callable(handler.action) or not (word or specific.keys() & _SPECIFIC)) and (slip := _slip(said)):
-        return failed(handler, slip)
-    decision: Any = _DECISIONS.get(str(word), "")
-    return HookResult(handler, decision, str(reason), specific)
-
-
-def _slip(said: dict[str, Any]) -> str:
-    """A guard whose word is in the wrong place or spelling must not seem to have had no objection."""
-    if misplaced := said.keys() & _SPECIFIC:
-        return f"{min(misplaced)} belongs inside hookSpecificOutput"
-    if not isinstance(said.get("hookSpecificOutput"), Mapping | None):
-        return "its hookSpecificOutput is no object"
-    for written in (*said, *object_at(said, "hookSpecificOutput")):
-        if (meant := _SPELLINGS.get(written.lower().replace("_", ""), written)) != written:
-            return f"{written} is spelled {meant}"
-    return ""
-
-
-def failed(handler: Handler, failure: str) -> HookResult:
-    """A command that fails blocks nothing, as in Claude Code. The embedder's own function fails closed."""
-    return HookResult(handler, "deny" if callable(handler.action) else "", failure, failure=failure)
-
-
-def strictest(answers: Iterable[HookResult]) -> HookResult | None:
-    decided = [said for said in answers if said.decision]
-    return min(decided, key=lambda said: ("deny", "ask", "allow").index(said.decision), default=None)
-
-
-def first_given(answers: Iterable[HookResult], *keys: str) -> Any:
-    """Hooks run side by side, so of several replacements the one from the strongest file counts."""
-    values = (said.specific.get(key) for said in answers for key in keys)
-    return next((value for value in values if value is not None), None)
-
-
-CHANGES = ("updatedInput", "updatedToolOutput", "updatedMCPToolOutput", "action")
-_SPECIFIC = {*CHANGES, "permissionDecision", "additionalContext"}
-_SPELLINGS = {key.lower(): key for key in (*_SPECIFIC, "hookSpecificOutput", "decision")}
+def _command(entry: dict[str, Any]) -> str | tuple[str, ...]:
+    command, args = entry.get("command"), entry.get("args")
+    if str(entry.get("type") or "command").strip().lower() != "command":
+        raise ValueError('only hooks of type "command" are supported')
+    if not isinstance(command, str) or not command.strip():
+        raise ValueError('write it as {"matcher": "", "hooks": [{"type": "command", "command": "..."}]}')
+    if args is not None and not (isinstance(args, list) and all(isinstance(word, str) for word in args)):
+        raise ValueError("its args must be a list of text")
+    return command if args is None else (command, *args)

@@ -1,26 +1,38 @@
 """The permission engine: deny, then ask, then allow, then the mode. It does no I/O and asks nobody.
 
-A rule is held against a (server, tool) pair. It is cut at the end of that server's name and the rest is
-held against the tool, so `mcp__a__*` says nothing about a server called `a__b`.
+Allow rules are matched exactly, and deny and ask rules as generously as `matching` describes.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 from msgspec import structs
 
 from mcpledger.config.entries import ToolFilter
-from mcpledger.events.names import safe
+from mcpledger.config.spelling import folded
 from mcpledger.events.specs import Verdict
-from mcpledger.gates.globs import glob
-from mcpledger.gates.rules import MCP, Rule
+from mcpledger.gates.globs import glob, loose_glob
+from mcpledger.gates.matching import (
+    MCP,
+    ArgumentTest,
+    ToolName,
+    covers,
+    server_labels,
+    spans_servers,
+    tool_patterns,
+)
+from mcpledger.gates.rules import Rule
 
-_REMEMBERED_MAX = 200_000
+_CACHED_MAX = 200_000
 
 
 class Ruling(NamedTuple):
+    """What the rules and the mode say about a call."""
+
     action: Literal["deny", "ask", "allow", "classify"]
     verdict: Verdict  # Allowed only if the action is allow.
     by_mode: bool = False  # No rule matched.
@@ -42,79 +54,108 @@ _BUILT_IN = Subject("")
 class _Index:
     """The rules that can concern one server, by their position in the order."""
 
-    exact: dict[str, list[int]] = field(default_factory=dict)
-    tool_globs: list[tuple[int, Callable[[str], bool]]] = field(default_factory=list)
-    name_globs: list[tuple[int, Callable[[str], bool]]] = field(default_factory=list)
+    restricted: dict[str, list[int]] = field(default_factory=dict)  # Keyed by a tool's folded name.
+    allowed: dict[str, list[int]] = field(default_factory=dict)  # Keyed by its exact name.
+    others: list[tuple[int, Callable[[ToolName], bool]]] = field(default_factory=list)
 
 
 class Permissions:
+    """Judges calls by a fixed set of rules."""
+
     def __init__(
         self,
         rules: Iterable[Rule],
         servers: Mapping[str, Subject],
         mode: str = "default",
         mode_file: str = "",
+        *,
+        stop: Verdict | None = None,
     ) -> None:
         """`rules` are in the order of `read_rules`. A server not among `servers` holds built-in tools."""
         self.mode = mode
+        self.stop = stop  # Denies every call, because a restriction cannot be read.
         self._mode_file = mode_file
-        self._rules = list(rules)
-        self._servers = servers
-        self._prefixes = {one.prefix for one in servers.values()}
+        self.rules = list(rules)
+        self.servers = servers
+        self._prefixes = {subject.prefix for subject in servers.values()}
         self._indexes: dict[str, _Index] = {}
-        self._remembered: dict[tuple[str, str, str], tuple[list[tuple[Any, Ruling]], Ruling]] = {}
+        self._cache: dict[tuple[str, str, str], tuple[list[tuple[ArgumentTest, Ruling]], Ruling]] = {}
+
+    def stopped_by(self, stop: Verdict | None) -> "Permissions":
+        stopped = copy.copy(self)
+        stopped.stop = stop
+        return stopped
+
+    def tool_name(self, server: str, tool: str, name: str) -> ToolName:
+        return ToolName(server, self.servers.get(server, _BUILT_IN).prefix, tool, name)
 
     def check(
-        self, server: str, tool: str, name: str, arguments: Mapping[str, Any], *, needs_person: bool = False
+        self,
+        server: str,
+        tool: str,
+        name: str,
+        arguments: Mapping[str, Any],
+        *,
+        needs_person: bool = False,
+        schema: Mapping[str, Any] | None = None,
     ) -> Ruling:
-        """`name` is the tool's full name. `needs_person` is its own `requiresUserInteraction`."""
-        conditional, ruling = self._remembered.get((server, tool, name)) or self._work_out(server, tool, name)
+        """`name` is the tool's full name, and `schema` its input schema, for arguments' defaults."""
+        if self.stop:
+            return Ruling("deny", self.stop)
+        conditional, ruling = self._cache.get((server, tool, name)) or self._evaluate(server, tool, name)
         for condition, instead in conditional:
-            if condition(arguments):
+            if condition.covers(arguments, schema):
                 ruling = instead
                 break
         if needs_person and ruling.action != "deny":
             reason = "the tool asks for a person's consent to every call"
             ruling = Ruling("ask", _verdict(False, "requiresUserInteraction", "", reason))
-        return self._unless_unasked(ruling)
+        return self._apply_dont_ask(ruling)
 
     def with_hook(self, ruling: Ruling, hook: Verdict) -> Ruling:
-        """A hook's allow stands in for a missing rule and beats none. Its ask beats all but a denial."""
+        """A hook's allow counts only where no rule matches. Its ask overrides everything but a denial."""
         if hook.allowed:
             return Ruling("allow", hook) if ruling.by_mode else ruling
         asking = Ruling("ask", structs.replace(hook, rule=hook.rule or "PreToolUse"))
-        return ruling if ruling.action == "deny" else self._unless_unasked(asking)
+        return ruling if ruling.action == "deny" else self._apply_dont_ask(asking)
 
     def hides(self, server: str, tool: str, name: str) -> Verdict | None:
         """Why the model is not shown this tool: it is denied whatever its arguments."""
-        _, ruling = self._remembered.get((server, tool, name)) or self._work_out(server, tool, name)
+        _, ruling = self._cache.get((server, tool, name)) or self._evaluate(server, tool, name)
         return ruling.verdict if ruling.action == "deny" else None
 
-    def _unless_unasked(self, ruling: Ruling) -> Ruling:
+    def _apply_dont_ask(self, ruling: Ruling) -> Ruling:
         if ruling.action == "ask" and self.mode == "dontAsk":
             reason = f"{ruling.verdict.reason}, and the mode dontAsk refuses what would be asked"
             verdict = _verdict(False, "dontAsk", self._mode_file, reason, ruling.verdict.fix)
             return Ruling("deny", verdict, ruling.by_mode)
         return ruling
 
-    def _work_out(self, server: str, tool: str, name: str) -> tuple[list[tuple[Any, Ruling]], Ruling]:
+    def _evaluate(
+        self, server: str, tool: str, name: str
+    ) -> tuple[list[tuple[ArgumentTest, Ruling]], Ruling]:
         conditional = []
         ruling = self._filtered(server, tool, name)
-        for rule in () if ruling else self._matching(server, tool, name):
+        for rule in () if ruling else self.matching(self.tool_name(server, tool, name)):
             if rule.condition is None:
                 ruling = _ruling_of(rule)
                 break
             conditional.append((rule.condition, _ruling_of(rule)))
-        if len(self._remembered) >= _REMEMBERED_MAX:
-            self._remembered.clear()
-        found = self._remembered[server, tool, name] = conditional, ruling or self._by_mode(name)
+        if len(self._cache) >= _CACHED_MAX:
+            self._cache.clear()
+        found = self._cache[server, tool, name] = conditional, ruling or self._by_mode(name)
         return found
 
     def _filtered(self, server: str, tool: str, name: str) -> Ruling | None:
-        subject = self._servers.get(server, _BUILT_IN)
+        subject = self.servers.get(server, _BUILT_IN)
         for limit in subject.filters:
-            is_named = any(glob(pattern)(spelling) for pattern in limit.patterns for spelling in (tool, name))
-            if is_named != limit.keeps:
+            if (
+                any(
+                    filter_names(limit, pattern, self.tool_name(server, tool, name))
+                    for pattern in limit.patterns
+                )
+                != limit.keeps
+            ):
                 reason = (
                     f"its server's entry {'leaves it out of' if limit.keeps else 'lists it in'} {limit.key}"
                 )
@@ -122,42 +163,42 @@ class Permissions:
                 return Ruling("deny", _verdict(False, limit.key, subject.file, reason, fix))
         return None
 
-    def _matching(self, server: str, tool: str, name: str) -> list[Rule]:
-        prefix = self._servers.get(server, _BUILT_IN).prefix
-        index = self._indexes.get(server) or self._indexes.setdefault(server, self._index(server, prefix))
-        own = {tool, name.removeprefix(prefix)}
-        found: set[int] = set()
-        # A restriction also catches the spelling that a tool had before a twin made it take another.
-        for spelling in own | {safe(tool)}:
-            hits = index.exact.get(spelling, []) + [
-                at for at, matches in index.tool_globs if matches(spelling)
-            ]
-            found.update(at for at in hits if spelling in own or self._rules[at].action != "allow")
-            for stem in _stems(server, prefix):
-                names = (f"{stem}__{spelling}", stem) if stem else (spelling,)
-                found.update(at for at, matches in index.name_globs if any(map(matches, names)))
-        return [self._rules[at] for at in sorted(found)]
+    def matching(self, tool: ToolName) -> list[Rule]:
+        """The rules that name this tool, whatever they ask of its arguments."""
+        index = self._indexes.get(tool.server) or self._indexes.setdefault(tool.server, self._index(tool))
+        found = {position for name in tool.short_names for position in index.restricted.get(folded(name), ())}
+        found.update(position for position, matches in index.others if matches(tool))
+        found.update(
+            index.allowed.get(tool.own_name, ()), index.allowed.get(tool.name.removeprefix(tool.prefix), ())
+        )
+        return [self.rules[position] for position in sorted(found)]
 
-    def _index(self, server: str, prefix: str) -> _Index:
-        stems = _stems(server, prefix)
-        # An allowance must not reach a server through a spelling that belongs to another.
-        unshared = {stem for stem in stems if f"{stem}__" == prefix or not self._is_anothers(stem, prefix)}
-        index = _Index()
-        for at, rule in enumerate(self._rules):
-            if rule.spans_servers:
-                index.name_globs.append((at, glob(rule.name)))
-                continue
-            for stem in unshared if rule.action == "allow" else stems:
-                pattern = _tool_pattern(rule.name, stem)
-                if pattern and "*" in pattern:
-                    index.tool_globs.append((at, glob(pattern)))
-                elif pattern:
-                    index.exact.setdefault(pattern, []).append(at)
+    def _index(self, sample: ToolName) -> _Index:
+        server, prefix, index = sample.server, sample.prefix, _Index()
+        stems = {MCP + label for label in server_labels(server, prefix)} if prefix else {""}
+        # An allow rule must not reach a server through a spelling that belongs to another.
+        stems = {
+            stem for stem in stems if f"{stem}__" == prefix or not self._belongs_to_another(stem, prefix)
+        }
+        for position, rule in enumerate(self.rules):
+            if rule.action == "allow":
+                for pattern in filter(None, (_allowed_pattern(rule.name, stem) for stem in stems)):
+                    if "*" in pattern:
+                        index.others.append((position, partial(_allows, pattern)))
+                    else:
+                        index.allowed.setdefault(pattern, []).append(position)
+            elif spans_servers(rule.name) or not prefix:
+                index.others.append((position, partial(covers, rule.name)))
+            else:
+                for pattern in tool_patterns(rule.name, server, prefix):
+                    if "*" in pattern:
+                        index.others.append((position, partial(_restricts, pattern)))
+                    else:
+                        index.restricted.setdefault(folded(pattern), []).append(position)
         return index
 
-    def _is_anothers(self, stem: str, own_prefix: str) -> bool:
-        starts = set(accumulate(f"{stem}__"))
-        return bool((starts - {own_prefix}) & self._prefixes)
+    def _belongs_to_another(self, stem: str, own_prefix: str) -> bool:
+        return bool((set(accumulate(f"{stem}__")) - {own_prefix}) & self._prefixes)
 
     def _by_mode(self, name: str) -> Ruling:
         if self.mode == "bypassPermissions":
@@ -172,12 +213,22 @@ def needs_person(definition: Mapping[str, Any]) -> bool:
     return isinstance(meta, dict) and meta.get("anthropic/requiresUserInteraction") is True
 
 
-def _stems(server: str, prefix: str) -> set[str]:
-    """The ways in which a rule can name this server."""
-    return {prefix.removesuffix("__"), MCP + server, MCP + safe(server)} if prefix else {""}
+def filter_names(limit: ToolFilter, pattern: str, tool: ToolName) -> bool:
+    """Whether one item of an entry's list of tools names this tool."""
+    if limit.keeps:
+        return glob(pattern)(tool.own_name) or glob(pattern)(tool.name)
+    return _restricts(pattern, tool) or covers(pattern, tool)
 
 
-def _tool_pattern(rule: str, stem: str) -> str | None:
+def _restricts(pattern: str, tool: ToolName) -> bool:
+    return any(map(loose_glob(pattern), tool.short_names))
+
+
+def _allows(pattern: str, tool: ToolName) -> bool:
+    return glob(pattern)(tool.own_name) or glob(pattern)(tool.name.removeprefix(tool.prefix))
+
+
+def _allowed_pattern(rule: str, stem: str) -> str | None:
     if not stem:
         return None if rule.startswith(MCP) else rule
     if rule in (stem, f"{stem}__"):

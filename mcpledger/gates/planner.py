@@ -1,6 +1,7 @@
-"""From options and files to a plan: every server, and what the gates say of it before anything starts."""
+"""Turns options and files into a plan: every server, and the gates' verdict on it before anything starts."""
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,15 @@ from msgspec import structs
 
 from mcpledger.actors.endpoint import Endpoint
 from mcpledger.config.documents import Notes, UnreadableFile, storable
+from mcpledger.config.layers import Layer
 from mcpledger.config.locations import Locations, decision_store
 from mcpledger.config.options import ConfigOptions, several
+from mcpledger.config.plugins import installed_plugins
 from mcpledger.config.resolver import Resolved, Resolver
 from mcpledger.config.scopes import Scopes, reads_project
-from mcpledger.config.settings import Layer, Settings, read_settings
+from mcpledger.config.settings import Settings, read_settings
 from mcpledger.config.sources import Source
+from mcpledger.config.spelling import did_you_mean, folded, nearest
 from mcpledger.config.tunables import Tunables
 from mcpledger.config.userfile import UserFile, read_user_file
 from mcpledger.events.errors import ConfigError
@@ -23,9 +27,10 @@ from mcpledger.events.kinds.gates import DecisionsDamaged, Shadowed
 from mcpledger.events.names import server_prefixes
 from mcpledger.events.redaction import Digester
 from mcpledger.events.specs import BlockedState, ServerSpec, Verdict
-from mcpledger.gates.approval import ApprovalRules, command_for, folder_trust
+from mcpledger.gates.approval import DECLINED, OFF, ApprovalRules, command_for, folder_trust
+from mcpledger.gates.hooks import Handler, command_handlers, warn_of_plugin_hooks
 from mcpledger.gates.permissions import Permissions, Subject
-from mcpledger.gates.policy import Policy
+from mcpledger.gates.policy import Policy, unreadable_verdict
 from mcpledger.gates.rules import read_mode, read_rules
 from mcpledger.gates.urls import split_url
 from mcpledger.store.decision_store import DecisionStore
@@ -35,6 +40,8 @@ from mcpledger.store.state import DEFAULT_ACCOUNT
 
 @dataclass(frozen=True)
 class PlannedServer:
+    """A server's resolved entry, and whether it may start."""
+
     spec: ServerSpec
     endpoint: Endpoint
     blocked: BlockedState | None = None
@@ -44,6 +51,8 @@ class PlannedServer:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """Everything that a host reads from its options and files."""
+
     project: Path
     locations: Locations
     servers: dict[str, PlannedServer]
@@ -51,6 +60,7 @@ class Plan:
     skipped: list[UnreadableFile]  # Files that were found and could not be used.
     tuning: Tunables
     hooks: list[tuple[str, dict[str, Any]]]  # Each settings file whose hooks may run, and its `hooks`.
+    handlers: list[Handler]  # Those hooks, ready to run. A host adds its Python hooks.
     settings: Settings
     environment: dict[str, str]  # The process's, with the `env` of trusted settings.
     is_trusted: bool
@@ -100,6 +110,9 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
     settings = read_settings(
         locations, discovered, several(options.get("settings")), notes, trusted=is_trusted
     )
+    if user_file.broken:  # It may disable any server.
+        notes.stop(user_file.broken)
+        settings = replace(settings, broken=user_file.broken)
     environment = settings.environment()
     tuning = Tunables(environment, notes)
 
@@ -114,7 +127,17 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
     policy = Policy(settings, notes, digester)
     legacy = [Layer("local", str(locations.user_file), section) for section in user_file.sections]
     approvals = ApprovalRules(settings, legacy, notes, trust_project=trust_project)
-    prefixes = server_prefixes(winners)
+    policy.warn_of_near_misses(winners)
+    plugins = installed_plugins(locations.user_dir, project, settings, Notes()) if discovered else []
+    for folder in (*(root for _, root in plugins), *map(Path, several(options.get("plugins")))):
+        warn_of_plugin_hooks(folder, notes)
+    _warn_of_misspelled_servers([*settings.layers, *legacy], winners, notes)
+    unapproved = {
+        name
+        for name, resolved in winners.items()
+        if resolved.source.scope == "project" and approvals.judge(resolved.source, decisions)[0]
+    }
+    prefixes = server_prefixes(winners, unapproved)
     servers = {}
     for name, resolved in winners.items():
         spec = structs.replace(resolved.spec, prefix=prefixes[name])
@@ -122,6 +145,8 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
     subjects = {
         name: Subject(prefixes[name], one.written.filters, one.spec.file) for name, one in winners.items()
     }
+    rules, mode = read_rules(settings, options, notes), read_mode(settings, options, notes)
+    stop = unreadable_verdict(notes.stops[0], "permission") if notes.stops else None
     return Plan(
         project=project,
         locations=locations,
@@ -130,20 +155,26 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
         skipped=notes.skipped,
         tuning=tuning,
         hooks=settings.hooks(),
+        handlers=command_handlers(settings.hooks(), notes),
         settings=settings,
         environment=environment,
         is_trusted=is_trusted,
         exclusion=exclusion,
         policy=policy,
         approvals=approvals,
-        permissions=Permissions(
-            read_rules(settings, options, notes), subjects, *read_mode(settings, options, notes)
-        ),
+        permissions=Permissions(rules, subjects, *mode, stop=stop),
         holds_drift=_holds_drift(settings, options, notes),
         decisions=decisions,
         decision_store=store,
         token_account=options.get("account") or (None if is_private else DEFAULT_ACCOUNT),
     )
+
+
+def _warn_of_misspelled_servers(layers: list[Layer], servers: Collection[str], notes: Notes) -> None:
+    for layer, key in itertools.product(layers, (DECLINED, OFF)):
+        for name in layer.names(key, notes):
+            if name not in servers and (meant := nearest(name, servers)) and folded(meant) != folded(name):
+                notes.warn(layer.file, f"{name!r} in {key} matches no server{did_you_mean(meant)}", meant)
 
 
 def _winners(sources: list[Source], resolver: Resolver, notes: Notes) -> dict[str, Resolved]:
@@ -197,8 +228,8 @@ def _judge(
         return "policy-rejected", source.excluded
     if resolved.problem is None:
         is_literal = (entry.command_line, entry.url) == (written.command_line, written.url)
-        is_vouched = source.scope == "managed" and is_literal
-        if refusal := policy.judge(source.name, entry.command_line, entry.url, is_vouched=is_vouched):
+        is_managed = source.scope == "managed" and is_literal
+        if refusal := policy.judge(source.name, entry.command_line, entry.url, is_managed=is_managed):
             return "policy-rejected", refusal
     if off := approvals.off(resolved, decisions):
         return "disabled", off

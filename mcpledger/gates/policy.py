@@ -2,16 +2,17 @@
 
 import json
 import re
-import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import Notes, storable
+from mcpledger.config.documents import Notes, UnreadableFile, storable
 from mcpledger.config.entries import BadEntry
+from mcpledger.config.layers import Layer, as_list
 from mcpledger.config.masker import Masker
 from mcpledger.config.scopes import ASK_ADMINISTRATOR
-from mcpledger.config.settings import Layer, Settings
+from mcpledger.config.settings import Settings
+from mcpledger.config.spelling import did_you_mean, folded, nearest
 from mcpledger.config.variables import REFERENCE, Expander
 from mcpledger.events.redaction import Digester
 from mcpledger.events.specs import Verdict
@@ -23,6 +24,8 @@ _KEYS = ("serverName", "serverCommand", "serverUrl")
 
 @dataclass(frozen=True)
 class _Matcher:
+    """One item of an allowlist or a denylist."""
+
     key: str  # serverName, serverCommand or serverUrl.
     value: tuple[str, ...] = field(repr=False)
     shown: str
@@ -31,11 +34,13 @@ class _Matcher:
     def matches(self, name: str, command: Sequence[str], url: str, *, denying: bool) -> bool:
         if self.key == "serverUrl":
             return bool(url) and url_matches(split_url(self.value[0]), split_url(url), denying=denying)
-        return self.value == ((name,) if self.key == "serverName" else tuple(command))
+        if self.key == "serverName":
+            return folded(self.value[0]) == folded(name) if denying else self.value[0] == name
+        return self.value == tuple(command)
 
 
 class Policy:
-    """Needs nothing but settings, so it can also judge recorded servers under a proposed policy."""
+    """The server allowlist and denylist. It needs only settings, so it can judge recorded servers too."""
 
     def __init__(self, settings: Settings, notes: Notes, digester: Digester) -> None:
         self._notes = notes
@@ -49,20 +54,16 @@ class Policy:
         self._denied = [matcher for layer in settings.having(DENIED) for matcher in self._read(layer, DENIED)]
 
     def judge(
-        self, name: str, command: Sequence[str] = (), url: str = "", *, is_vouched: bool = False
+        self, name: str, command: Sequence[str] = (), url: str = "", *, is_managed: bool = False
     ) -> Verdict | None:
-        """Why the server must not run, given its expanded command or URL. The vouched skip the allowlist."""
+        """Why a server with this expanded command or URL must not run. Managed ones skip the allowlist."""
         if self._broken:
-            reason = f"a managed settings file cannot be read: {self._broken.problem}"
-            return Verdict(False, "policy", "", self._broken.file, reason=reason, fix=ASK_ADMINISTRATOR)
+            return unreadable_verdict(self._broken, "policy")
         for matcher in self._denied:
             if matcher.matches(name, command, url, denying=True):
                 rule = f"{DENIED} {matcher.shown}"
                 return _refusal(rule, matcher.layer, f"it matches {rule}", f"remove it from {DENIED}")
-            if matcher.key == "serverName" and _loosely(matcher.value[0]) == _loosely(name):
-                miss = f"{DENIED} {matcher.shown} does not stop it: names must be spelled exactly alike"
-                self._notes.warn(matcher.layer.file, miss, name)
-        if is_vouched or not self._allowlists:
+        if is_managed or not self._allowlists:
             return None
         key = "serverUrl" if url else "serverCommand" if command else "serverName"
         key = key if any(matcher.key == key for matcher in self._allowed) else "serverName"
@@ -71,19 +72,28 @@ class Policy:
         reason = f"no {key} in {ALLOWED} matches it" if self._allowed else f"{ALLOWED} allows no server"
         return _refusal(ALLOWED, self._allowlists[0], reason, f"add its {key} to {ALLOWED}")
 
+    def warn_of_near_misses(self, servers: Collection[str]) -> None:
+        """A denylist mostly names servers that are absent, so only a likely typing error is reported."""
+        for matcher in self._denied:
+            meant = nearest(matcher.value[0], servers) if matcher.key == "serverName" else ""
+            if meant and not matcher.matches(meant, (), "", denying=True):
+                problem = f"{DENIED} {matcher.shown} matches no server{did_you_mean(meant)}"
+                self._notes.warn(matcher.layer.file, problem, meant)
+
     def _read(self, layer: Layer, key: str) -> list[_Matcher]:
-        items = layer.get(key)
-        items = [items] if isinstance(items, dict) and key == DENIED else items
-        if not isinstance(items, list):
-            outcome = "it allows no server" if key == ALLOWED else "it cannot be applied"
-            self._notes.warn(layer.file, f"{key} is not a list, so {outcome}")
+        if key == ALLOWED and not isinstance(layer.get(key), list):
+            self._notes.warn(layer.file, f"{key} is not a list, so it allows no server")
             return []
         matchers = []
-        for index, item in enumerate(items):
+        for index, item in enumerate(as_list(layer.get(key))):
             try:
                 matchers.append(self._matcher(item, layer, denying=key == DENIED))
             except BadEntry as problem:
-                self._notes.warn(layer.file, f"{key}[{index}] is skipped: {problem}")
+                if key == ALLOWED:
+                    self._notes.warn(layer.file, f"{key}[{index}] is skipped: {problem}")
+                else:
+                    self._broken = layer.error(f"{key}[{index}] cannot be read: {problem}", key)
+                    self._notes.stop(self._broken)
         return matchers
 
     def _matcher(self, item: object, layer: Layer, *, denying: bool) -> _Matcher:
@@ -97,25 +107,27 @@ class Policy:
                 shown = json.dumps(self._masker.arguments(tuple(map(_maskable, words))))
             case [("serverUrl" as key, str(url))] if url.strip():
                 value, shown = (expander.expand(url, key),), json.dumps(self._masker.url(_maskable(url)))
-                if not denying and _is_reshaped(url, self._environment):
+                if not denying and _is_widened(url, self._environment):
                     raise BadEntry("a variable in it changes which scheme, host or path it covers")
             case _:
                 raise BadEntry("it needs exactly one of serverName, serverCommand (a list) and serverUrl")
-        if not denying:
-            expander.check()
+        expander.check()
         return _Matcher(key, value, f'{{"{key}": {shown}}}', layer)
 
 
-def _loosely(name: str) -> str:
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
+def unreadable_verdict(error: UnreadableFile, gate: str) -> Verdict:
+    """The refusal that everything gets while a restriction cannot be read."""
+    reason = storable(f"nothing runs while a restriction cannot be read: {error}")
+    fix = storable(f"correct {error.file}, then reload or restart the host")
+    return Verdict(False, gate, "", storable(error.file), reason=reason, fix=fix)
 
 
 def _maskable(text: str) -> str:
     return storable(text).replace("\0", "")
 
 
-def _is_reshaped(pattern: str, environment: Mapping[str, str]) -> bool:
-    """Whoever sets a variable must not turn a narrow allowance into a wide one."""
+def _is_widened(pattern: str, environment: Mapping[str, str]) -> bool:
+    """Whether a variable's value would widen an allowed URL pattern."""
     for found in REFERENCE.finditer(pattern):
         value, before = Expander(environment).expand(found[0]), pattern[: found.start()]
         is_in_path = "/" in before.partition("://")[2]

@@ -1,120 +1,111 @@
-"""Permission rules and the mode, as options and settings files give them."""
+"""Reads permission rules and the mode from options and settings files."""
 
-import json
 import re
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-from mcpledger.config.documents import Notes, storable
+from mcpledger.config.documents import Notes, UnreadableFile, storable
+from mcpledger.config.layers import Layer
 from mcpledger.config.options import ConfigOptions, PermissionMode, several
 from mcpledger.config.settings import Settings
+from mcpledger.config.spelling import nearest
 from mcpledger.events.errors import ConfigError
-from mcpledger.gates.globs import glob
+from mcpledger.gates.matching import MCP, ArgumentTest, is_claude_code_tool, spans_servers
 
 Action = Literal["deny", "ask", "allow"]
 ACTIONS: tuple[Action, ...] = ("deny", "ask", "allow")
-MCP = "mcp__"
 _RULE = re.compile(r"(?P<name>[^()]+)(?:\((?P<inside>.*)\))?", re.DOTALL)
-_CONDITION = re.compile(r"\s*([\w.-]+)\s*:\s*(.*?)\s*", re.DOTALL)
+_ARGUMENT_TEST = re.compile(r"""([\w.-]+)\s*:\s*(["']?)(.*)\2""", re.DOTALL)
 _MODE_LOCKS = {"bypassPermissions": "disableBypassPermissionsMode", "auto": "disableAutoMode"}
+_STRICTNESS = {"bypassPermissions": -2, "auto": -1, "dontAsk": 1}  # The modes that ask are 0.
 
 
 @dataclass(frozen=True)
 class Rule:
+    """One entry of a deny, ask or allow list."""
+
     action: Action
     text: str  # As written.
     file: str  # Empty for an argument of `open_host`.
-    name: str
-    condition: Callable[[Mapping[str, Any]], bool] | None = None
-
-    @property
-    def spans_servers(self) -> bool:
-        """Its first `*` comes before any server's name is complete."""
-        head, star, _ = self.name.partition("*")
-        return bool(star) and (
-            MCP.startswith(head) or (head.startswith(MCP) and "__" not in head[len(MCP) :])
-        )
+    name: str  # The pattern for the tool's name.
+    condition: ArgumentTest | None = None
 
 
 def read_rules(settings: Settings, options: ConfigOptions, notes: Notes) -> list[Rule]:
-    """In the order in which they are tried."""
-    locked = bool(settings.broken or settings.lock("allowManagedPermissionRulesOnly"))
-    written: list[tuple[Action, str, str]] = [("deny", text, "") for text in several(options.get("deny"))]
-    allowed = several(options.get("allow"))
-    if locked and allowed:
-        notes.warn("", "allow= is ignored: managed settings admit only their own permission rules")
-    else:
-        written += [("allow", text, "") for text in allowed]
-    for layer in (settings.managed if locked else settings).layers:
+    """The rules, in the order in which they are tried. An unreadable deny or ask rule stops all calls."""
+    lists = {"deny": several(options.get("deny")), "allow": several(options.get("allow"))}
+    is_managed_only = settings.lock("allowManagedPermissionRulesOnly") is not None
+    rules = []
+    for layer in (Layer("code", "", {"permissions": lists}), *settings.layers):
         for action in ACTIONS:
             texts = layer.names(f"permissions.{action}", notes)
-            if action != "allow" or layer.trusted:
-                written += [(action, text, layer.file) for text in texts]
-            elif any(text.startswith(MCP) for text in texts):
-                notes.warn(
-                    layer.file, "its allow rules count only once this folder is trusted (mcpledger trust)"
-                )
-    rules = [rule for parts in written if (rule := parse_rule(*parts, notes))]
+            place = f"permissions.{action}" if layer.file else f"{action}="
+            if is_managed_only and layer.scope != "managed" and place != "deny=":
+                ignored = "is ignored: managed settings admit only their own permission rules"
+            elif action == "allow" and not layer.trusted:
+                ignored = "counts only once this folder is trusted (mcpledger trust)"
+            else:
+                rules += [rule for text in texts if (rule := _read_rule(action, text, layer, notes))]
+                continue
+            if not all(map(_is_for_claude_code, texts)):
+                notes.warn(layer.file, f"{place} {ignored}")
     return sorted(rules, key=lambda rule: ACTIONS.index(rule.action))
 
 
-def parse_rule(action: Action, text: str, file: str, notes: Notes) -> Rule | None:
-    def warn(problem: str) -> None:
-        # Settings are full of rules for another program's tools, such as Bash(git *).
-        if text.startswith((MCP, "*")):
-            notes.warn(file, f"the {action} rule {text!r} {problem}")
-
+def parse_rule(action: Action, text: str, file: str) -> Rule:
+    """Raises `ValueError` with the reason why the rule cannot be read."""
     text = storable(text.strip())
-    found = _RULE.fullmatch(text)
-    if found is None:
-        warn("is skipped: its parentheses do not match")
+    parts = _RULE.fullmatch(text)
+    inside = ((parts and parts["inside"]) or "").strip()
+    test = _ARGUMENT_TEST.fullmatch(inside)
+    if parts and action == "allow" and spans_servers(parts["name"]):
+        raise ValueError("an allow rule must name its server")
+    if parts and inside in ("", "*"):
+        return Rule(action, text, file, parts["name"].strip())
+    if parts and action == "allow":
+        raise ValueError("only deny and ask rules can test an argument")
+    if parts and test:
+        return Rule(action, text, file, parts["name"].strip(), ArgumentTest(test[1], test[3]))
+    if action != "allow" and _is_for_claude_code(text):
+        # Such as Bash(rm *). If the program has a function of that name, a person must judge its calls.
+        return Rule("ask", text, file, text.partition("(")[0].strip())
+    raise ValueError("write it as tool(argument:value)" if parts else "its parentheses do not match")
+
+
+def _read_rule(action: Action, text: str, layer: Layer, notes: Notes) -> Rule | None:
+    try:
+        return parse_rule(action, text, layer.file) if text.strip() else None
+    except ValueError as error:
+        if action != "allow":
+            problem = f"the {action} rule {text!r} cannot be read: {error}"
+            notes.stop(layer.error(problem, text) if layer.file else UnreadableFile("deny=", problem))
+        elif text.startswith((MCP, "*")):
+            notes.warn(layer.file, f"the allow rule {text!r} is skipped: {error}")
         return None
-    rule = Rule(action, text, file, found["name"].strip())
-    if action == "allow" and rule.spans_servers:
-        warn("is skipped: an allow rule must name its server")
-        return None
-    if found["inside"] in (None, "", "*"):
-        return rule
-    if action == "allow":
-        warn("is skipped: only deny and ask rules can test an argument")
-        return None
-    if condition := _CONDITION.fullmatch(found["inside"]):
-        return Rule(action, text, file, rule.name, _argument_test(*condition.groups()))
-    warn("is not of the form tool(argument:value), so every call to that tool asks")
-    return Rule("ask", text, file, rule.name)
 
 
-def _argument_test(parameter: str, pattern: str) -> Callable[[Mapping[str, Any]], bool]:
-    matches = glob(pattern)
-
-    def test(arguments: Mapping[str, Any]) -> bool:
-        value = arguments.get(parameter)
-        if isinstance(value, float) and value.is_integer() and matches(str(int(value))):
-            return True
-        return isinstance(value, str | int | float) and matches(
-            value if isinstance(value, str) else json.dumps(value)
-        )
-
-    return test
+def _is_for_claude_code(text: str) -> bool:
+    return is_claude_code_tool(text.partition("(")[0].strip())
 
 
 def read_mode(settings: Settings, options: ConfigOptions, notes: Notes) -> tuple[str, str]:
     """The mode, and the file that set it."""
-    modes, file = get_args(PermissionMode), ""
-    mode: str | None = options.get("permission_mode")
-    if mode is not None and mode not in modes:
+    modes = get_args(PermissionMode)
+    option = options.get("permission_mode")
+    if option is not None and option not in modes:
         raise ConfigError(f"permission_mode must be one of {', '.join(modes)}")
-    if mode is None and (layer := next(settings.trusted.having("permissions.defaultMode"), None)):
-        mode, file = layer.get("permissions.defaultMode"), layer.file
-        if mode not in modes:
-            notes.warn(file, f"permissions.defaultMode is ignored: it must be one of {', '.join(modes)}")
-            return "default", ""
-    if lock := _MODE_LOCKS.get(mode or ""):
+    mode, file = str(option or "default"), ""
+    for layer in [] if option else list(settings.having("permissions.defaultMode"))[::-1]:
+        wanted = layer.get("permissions.defaultMode")
+        if wanted not in modes:
+            wanted = "dontAsk" if nearest(str(wanted), modes) == "dontAsk" else "default"
+            notes.warn(layer.file, f"permissions.defaultMode is none of {', '.join(modes)}; {wanted} is used")
+        # A file in an untrusted folder can make the mode stricter, and nothing else.
+        if layer.trusted or _STRICTNESS.get(wanted, 0) > _STRICTNESS.get(mode, 0):
+            mode, file = wanted, layer.file
+    if lock := _MODE_LOCKS.get(mode):
         for layer in settings.layers:
-            if "disable" in (layer.get(f"permissions.{lock}"), layer.get(lock)):
+            if any(layer.get(key) not in (None, False, "enable") for key in (f"permissions.{lock}", lock)):
                 notes.warn(layer.file, f"the mode {mode} is not used: {lock} forbids it")
                 return "default", ""
-        if settings.broken:
-            return "default", ""
-    return mode or "default", file
+    return mode, file

@@ -1,23 +1,25 @@
 """The permission gate in a running host: which tools are hidden, and each call's verdict."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import structs
 
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.actors.embedder import callers_loop
 from mcpledger.config.options import PermissionRequest
-from mcpledger.events.errors import HostError, LogUnavailable
+from mcpledger.events.errors import HostError
 from mcpledger.events.kinds.lifecycle import ToolsHidden
 from mcpledger.events.kinds.traffic import CallWaiting
 from mcpledger.events.records import Record
 from mcpledger.events.specs import Listing, ServerSpec, Verdict
 from mcpledger.gates.explainer import Explainer, Explanation
+from mcpledger.gates.matching import names_server
 from mcpledger.gates.permissions import Ruling, needs_person
 from mcpledger.host.call import Call, Client
 from mcpledger.host.call_log import CallLog
+from mcpledger.host.gate_warnings import GateWarnings
 from mcpledger.host.options import HostConfig
 from mcpledger.host.pins import Pins
 from mcpledger.host.runtime import Runtime
@@ -26,6 +28,7 @@ from mcpledger.store.decisions import current_user
 from mcpledger.tools.values import BUILT_IN, Tool
 
 _BUILT_IN_ALLOWED = Ruling("allow", Verdict(True, "permission", "built-in"), by_mode=True)
+AskHooks = Callable[[Tool, Call], Awaitable[Verdict | None]]
 _CLIENT_CONFIRMS = Verdict(
     True, "permission", who="client", reason="no rule concerns it; the client confirms"
 )
@@ -35,10 +38,16 @@ class Authorizer:
     """Applies the rules, the mode and the pins, and asks somebody where they leave the answer open."""
 
     def __init__(
-        self, runtime: Runtime, config: HostConfig, view: ToolView, pins: Pins, log: CallLog
+        self,
+        runtime: Runtime,
+        config: HostConfig,
+        view: ToolView,
+        pins: Pins,
+        warnings: GateWarnings,
+        log: CallLog,
     ) -> None:
         self._runtime, self._view, self._pins, self._log = runtime, view, pins, log
-        self._functions, self._user = config.functions, current_user()
+        self._warnings, self._functions, self._user = warnings, config.functions, current_user()
         self._ask, self._classifier = config.sources.get("ask"), config.sources.get("classifier")
         self._reviewed: dict[str, tuple[Listing | None, ServerSpec]] = {}
         self._reviewed_version = -1
@@ -64,7 +73,7 @@ class Authorizer:
         planned = plan.servers.get(server)
         # No tool has this name, so only a rule for every tool can match it.
         verdict = planned and plan.permissions.hides(server, "\0", planned.spec.prefix + "\0")
-        return verdict if verdict and verdict.rule.startswith(("mcp_", "*")) else None
+        return verdict if verdict and (names_server(verdict.rule) or verdict.rule[0] == "*") else None
 
     def review(self, server: str) -> None:
         """Judge a server's tools: when its listing has changed, and whenever the rules have."""
@@ -87,7 +96,9 @@ class Authorizer:
 
     # Calls.
 
-    async def check(self, tool: Tool, call: Call) -> Verdict:
+    async def check(self, tool: Tool, call: Call, ask_hooks: AskHooks) -> Verdict:
+        """`ask_hooks` runs the PermissionRequest hooks."""
+        self._warnings.check()
         hook = call.hook_verdict
         if call.is_blocked_by_hook and hook is not None:
             return hook
@@ -97,10 +108,7 @@ class Authorizer:
         if ruling.action in ("allow", "deny"):
             return ruling.verdict
         with self._runtime.while_open(tool.server), call.asking_person():
-            if call.client:
-                verdict = await self._ask_client(call.client, ruling.verdict, tool, call)
-            else:
-                verdict = await self._ask_embedder(ruling, tool, call)
+            verdict = await self._ask_around(ruling, tool, call, ask_hooks)
         now = self._rule(tool, call.arguments)  # The rules may have been reloaded meanwhile.
         return now.verdict if verdict.allowed and now.action == "deny" else verdict
 
@@ -119,48 +127,80 @@ class Authorizer:
                 return converted
         return ruling
 
+    def as_received(self, tool: Tool, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The arguments as the tool will get them: for a Python function, after its type conversions."""
+        function = self._functions.get(tool.name)
+        return function.converted(arguments) if function else arguments
+
     def _apply_rules(self, tool: Tool, arguments: Mapping[str, Any]) -> Ruling:
         return self._runtime.plan.permissions.check(
-            tool.server, tool.own_name, tool.name, arguments, needs_person=needs_person(tool.definition)
+            tool.server,
+            tool.own_name,
+            tool.name,
+            arguments,
+            needs_person=needs_person(tool.definition),
+            schema=tool.input_schema,
         )
 
-    async def _ask_embedder(self, ruling: Ruling, tool: Tool, call: Call) -> Verdict:
-        """Put the question to the classifier, and then to `ask`."""
+    async def _ask_around(self, ruling: Ruling, tool: Tool, call: Call, ask_hooks: AskHooks) -> Verdict:
+        """Put the question to the classifier, then to the hooks, and then to a person."""
+        classifier = self._classifier if ruling.action == "classify" and not call.client else None
+        if classifier and (
+            verdict := await self._consult(classifier, "classifier", ruling.verdict, tool, call)
+        ):
+            return verdict
+        if hook := await ask_hooks(tool, call):
+            now = self._rule(tool, call.arguments)  # The hook may have given other arguments.
+            if not hook.allowed or (ruling.by_mode and (now.by_mode or now.action == "allow")):
+                return hook
+            if now.action == "deny":
+                return now.verdict
+            ruling = now if ruling.by_mode else ruling  # A hook cannot answer for an ask rule.
         question = ruling.verdict
+        if call.client:
+            return await self._ask_client(call.client, question, tool, call)
+        if self._ask is None:
+            return structs.replace(question, reason=f"{question.reason}, and there is nobody to ask")
+        verdict = await self._consult(self._ask, "person", question, tool, call)
+        return verdict or _answered(question, False, self._user, self._user)
+
+    async def _consult(
+        self,
+        callback: Callable[..., Any],
+        role: Literal["classifier", "person"],
+        question: Verdict,
+        tool: Tool,
+        call: Call,
+    ) -> Verdict | None:
+        """The answer of one of the embedder's callbacks, or None if it gave none."""
         request = PermissionRequest(
             tool.name,
             tool.server,
             tool.own_name,
-            deepcopy(call.arguments),
-            question.reason,
+            deepcopy(dict(call.arguments)),
+            call.with_hook_message(question.reason),
             question.rule,
             tool.description,
             deepcopy(object_at(tool.definition, "annotations")),
         )
-        answer, who = None, "classifier"
+        await self._log.write_ahead(call, CallWaiting(call.id, tool.own_name, role))
         try:
-            if self._classifier and ruling.action == "classify":
-                await self._log.write_ahead(call, CallWaiting(call.id, tool.own_name, "classifier"))
-                answer = await callers_loop().consult(self._classifier, request)
-            if answer is None:
-                if self._ask is None:
-                    return structs.replace(question, reason=f"{question.reason}, and there is nobody to ask")
-                await self._log.write_ahead(call, CallWaiting(call.id, tool.own_name, "person"))
-                answer, who = await callers_loop().consult(self._ask, request), self._user
-        except LogUnavailable:
-            raise
+            answer = await callers_loop().consult(callback, request)
         except (Exception, SystemExit) as error:
             # Only its type: the text could hold the call's arguments, which stay out of the log.
             reason = f"{question.reason}, and asking raised {type(error).__name__}"
             return structs.replace(question, reason=reason)
-        return _answered(question, answer is True, who, who)
+        who = self._user if role == "person" else role
+        return None if answer is None else _answered(question, answer is True, who, who)
 
     async def _ask_client(self, client: Client, question: Verdict, tool: Tool, call: Call) -> Verdict:
         if not question.rule:
             return _CLIENT_CONFIRMS
         await self._log.write_ahead(call, CallWaiting(call.id, tool.own_name, "person"))
         try:
-            is_allowed = await client.confirm(tool.name, call.arguments, question.reason)
+            is_allowed = await client.confirm(
+                tool.name, call.arguments, call.with_hook_message(question.reason)
+            )
         except HostError as error:
             return structs.replace(question, reason=f"{question.reason}, and {error.cause}")
         return _answered(question, is_allowed, "client", "the client's user")

@@ -51,6 +51,7 @@ class Call:
     verdict: Verdict = Verdict()  # noqa: RUF009 (it is frozen)
     hook_verdict: Verdict | None = None  # What the PreToolUse hooks decided.
     is_blocked_by_hook: bool = False  # That verdict is a denial, and no request for consent.
+    hook_message: str = ""  # The deciding hook's own words, for the caller and not for the log.
     hook_context: list[str] = field(default_factory=list)  # What hooks have to tell the model.
     open_questions: int = 0  # That a person is being asked about the call.
     failure: str = ""  # Why it failed, for the log, where what the caller is told may quote a payload.
@@ -63,6 +64,11 @@ class Call:
             raise TypeError(f"a tool's arguments are a mapping, not {type(self.arguments).__name__}")
         if self.progress is not None:
             require_plain(self.progress)
+
+    def with_hook_message(self, text: str) -> str:
+        """A message for the caller: the deciding hook's own words go after the reason that was logged."""
+        reason = self.hook_verdict.reason if self.hook_verdict and self.hook_message else ""
+        return text.replace(reason, f"{reason}: {self.hook_message}", 1) if reason else text
 
     @contextmanager
     def asking_person(self) -> Iterator[None]:

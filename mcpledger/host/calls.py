@@ -63,7 +63,7 @@ class Calls:
     async def _call_once(self, call: Call) -> ToolResult:
         tool = await self.registry.resolve(call)
         await self.hooks.before(tool, call)
-        call.verdict = await self.authorizer.check(tool, call)
+        call.verdict = await self.authorizer.check(tool, call, self.hooks.on_permission_request)
         try:
             result = await (
                 self._run_built_in(call.built_in, call) if call.built_in else self._send(tool, call)

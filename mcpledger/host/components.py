@@ -19,6 +19,7 @@ from mcpledger.host.calls import Calls
 from mcpledger.host.channels import Channels
 from mcpledger.host.decisions import SavedDecisions
 from mcpledger.host.environment import Environment
+from mcpledger.host.gate_warnings import GateWarnings
 from mcpledger.host.hooks import Hooks
 from mcpledger.host.leftovers import Leftovers
 from mcpledger.host.maintenance import Maintenance
@@ -48,8 +49,9 @@ class Components:
         self.call_log = log = CallLog(runtime, view)
         self.decisions = decisions = SavedDecisions(runtime)
         self.pins = Pins(runtime, decisions)
-        self.authorizer = authorizer = Authorizer(runtime, config, view, self.pins, log)
-        self.hooks = hooks = Hooks(runtime, config.hooks, authorizer, log)
+        self.gate_warnings = GateWarnings(runtime, self.pins)
+        self.authorizer = authorizer = Authorizer(runtime, config, view, self.pins, self.gate_warnings, log)
+        self.hooks = hooks = Hooks(runtime, authorizer, log, logs_messages=config.capture == "full")
         self.auth = auth = Auth(runtime, config.sign_in)
         self.sign_in_tool = SignInTool(runtime, view, auth, authorizer)
         self.registry = registry = Registry(runtime, view, self.sign_in_tool)
@@ -81,6 +83,7 @@ class Components:
         if (bridge := config.sources.get("bridge")) is not None:
             self._control = ControlServer(bridge, runtime, self.view, self.approvals)
             stack.push_async_callback(self._control.close)
+        stack.push_async_callback(self.hooks.close)
         stack.push_async_callback(self.call_log.wait_until_all_ended)
         stack.push_async_callback(runtime.stop_servers)
         stack.callback(self.channels.close)
@@ -89,6 +92,7 @@ class Components:
         stack.callback(runtime.stop_accepting)
         self.authorizer.start()
         self.pins.start()
+        self.gate_warnings.start()
         self.catalog.start()
         await self.maintenance.start()
         await self.approvals.start()

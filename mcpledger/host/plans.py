@@ -6,10 +6,8 @@ from pathlib import Path
 import msgspec
 
 from mcpledger.actors.endpoint import Endpoint
-from mcpledger.config.documents import Notes
 from mcpledger.events.redaction import Digester
 from mcpledger.events.specs import ServerSpec
-from mcpledger.gates.hooks import command_handlers
 from mcpledger.gates.planner import Plan, PlannedServer, make_plan
 from mcpledger.host.environment import Environment
 from mcpledger.host.options import HostConfig
@@ -19,8 +17,7 @@ def read_plan(
     config: HostConfig, environment: Environment, digester: Digester, project: Path | None = None
 ) -> Plan:
     """Reads files, so run it off the event loop. `project` is that of the first plan, on a reload."""
-    plan, notes = make_plan(config.sources, digester, project), Notes()
-    command_handlers(plan.hooks, notes)
+    plan = make_plan(config.sources, digester, project)
     servers = dict(plan.servers)
     if config.functions:
         name = "functions"
@@ -31,5 +28,5 @@ def read_plan(
         # It is the only server with no prefix, so its tools keep the functions' own names.
         spec = ServerSpec("in-process", "program", identity=identity, probe=False, always_load=True)
         servers[name] = PlannedServer(spec, Endpoint())
-    plan = replace(plan, servers=servers, notes=plan.notes + notes.found)
+    plan = replace(plan, servers=servers, handlers=[*plan.handlers, *config.hooks])
     return environment.adapt_plan(plan, is_first=project is None)

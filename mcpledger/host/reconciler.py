@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from dataclasses import replace
 
 import msgspec
 
@@ -47,6 +48,10 @@ class Reconciler:
         loses_trust = before.is_trusted and not plan.is_trusted  # No broken file may delay that.
         for error in plan.skipped:
             if error.file not in known and not loses_trust:
+                if stop := plan.permissions.stop:  # The file may hold a new restriction.
+                    runtime.plan = replace(
+                        runtime.plan, permissions=runtime.plan.permissions.stopped_by(stop)
+                    )
                 raise ConfigError(str(error))
         return plan
 

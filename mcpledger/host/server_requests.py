@@ -49,7 +49,7 @@ class ServerRequests:
         return await self._elicit(request, CURRENT_CALL.get(None))
 
     def _own_offers(self, server: PlannedServer | None) -> list[str]:
-        can_elicit = self.config.elicit or self.hooks.matching("Elicitation")
+        can_elicit = self.config.elicit or self.hooks.answers_forms()
         offers = {"roots": self._roots(server), "elicitation": can_elicit, "sampling": self.config.sample}
         return [name for name, is_offered in offers.items() if is_offered]
 

@@ -6,7 +6,8 @@ import pytest
 import trio
 
 import mcpledger
-from mcpledger.gates.hooks import Hook, matcher_of
+from mcpledger.gates.hooks import Hook, Matcher
+from mcpledger.gates.matching import ToolName
 from tests.agent.scripted import Scripted, hosted, text, tool, uses
 from tests.agent.test_questions import FORM
 from tests.support import events, is_running, until
@@ -37,7 +38,10 @@ def printing(**specific):
     [
         ("", True),
         ("*", True),
-        ("mcp__s", False),
+        ("mcp__s", True),
+        ("mcp__s2", False),
+        ("mcp__S__.*", True),
+        ("T$", False),
         ("mcp__s__.*", True),
         ("a | mcp__s__t,b", True),
         ("s__t$", True),
@@ -45,7 +49,7 @@ def printing(**specific):
 )
 def test_matchers(matcher, matches):
     """Plain names match whole, and anything else is a regular expression."""
-    assert bool(matcher_of(matcher)("mcp__s__t")) == matches
+    assert Matcher.parse(matcher).covers(ToolName("s", "mcp__s__", "t", "mcp__s__t")) == matches
 
 
 @pytest.mark.parametrize(
@@ -188,28 +192,34 @@ async def test_a_command_with_args_has_no_shell_and_can_replace_output():
 @pytest.mark.parametrize(
     ("command", "more", "reason"),
     [
-        ("echo broken >&2; exit 1", {}, "the process exited with status 1: broken"),
+        ("echo broken >&2; exit 1", {}, "the process exited with status 1"),
         ("echo '{nonsense'", {}, "what it printed is not valid JSON"),
         (
             """echo '{"permissionDecision":"deny"}'""",
             {},
             "permissionDecision belongs inside hookSpecificOutput",
         ),
-        ("printf '\\377 chatter'", {}, ""),
+        (f"echo hello; {printing(permissionDecision='allow')}", {}, "what it printed is not valid JSON"),
+        (f"{printing(permissionDecision='allow')}; exit 1", {}, "the process exited with status 1"),
+        ("", {"type": "http"}, 'only hooks of type "command" are supported'),
         ("head -c 70000000 /dev/zero", {}, "it printed more than 67108864 bytes"),
         ("./absent", {"args": []}, "it cannot start: No such file or directory"),
     ],
 )
-async def test_a_failing_command_blocks_nothing(command, more, reason):
-    """As in Claude Code. It need not even read its large input."""
-    async with hosted(echo(), settings=settings("PreToolUse", command, **more)) as host:
-        assert not (await host.call("mcp__s__echo", {"large": "x" * 200_000})).is_error
-        assert [event.reason for event in events(host, "hook-ran")] == [reason]
+async def test_a_failing_command_denies_unless_told_to_continue(command, more, reason):
+    """The error names the way out. A command need not even read its large input."""
+    async with hosted(server := echo(), settings=settings("PreToolUse", command, **more)) as host:
+        with pytest.raises(mcpledger.PermissionDenied, match='"onFailure": "continue" or "async": true'):
+            await host.call("mcp__s__echo", {"large": "x" * 200_000})
+        assert server.params_of("tools/call") == []
+        assert events(host, "hook-ran")[0].reason.startswith(reason)
+    async with hosted(echo(), settings=settings("PreToolUse", command, onFailure="continue", **more)) as host:
+        assert not (await host.call("mcp__s__echo")).is_error
 
 
 async def test_a_hanging_command_is_ended_with_its_children(scratch):
     """Other calls go on while it hangs."""
-    given = settings("PreToolUse", "sleep 60 & echo $! > pid; wait", timeout=1)
+    given = settings("PreToolUse", "sleep 60 & echo $! > pid; wait", timeout=1, onFailure="continue")
     async with hosted(echo(), settings=given) as host:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(host.call, "mcp__s__echo")
@@ -229,24 +239,25 @@ async def test_a_projects_hooks_run_only_in_a_trusted_folder(scratch, is_trusted
     assert (scratch.project / "ran").exists() == is_trusted
 
 
-async def test_a_bad_entry_is_skipped_alone_with_a_warning():
-    """The one beside it still guards, though its timeout makes no sense."""
-    groups = [
+@pytest.mark.parametrize("event", ["PreToolUse", "post_tool_use"])
+@pytest.mark.parametrize(
+    "group",
+    [
         {"matcher": "(", "hooks": [{"command": "true"}]},
-        {"hooks": [{"type": "prompt"}, {"type": "Command", "command": "exit 2", "timeout": -1}]},
+        {"Matcher": "mcp__s__other", "hooks": [{"command": "true"}]},
+        {"hooks": [{"type": "prompt"}]},
+        {"hooks": [{"command": "true", "if": "mcp__s__echo("}]},
+        {"matcher": "mcp__s__echo", "command": "true"},
         "true",
-    ]
-    given = json.dumps({"hooks": {"PreToolUse": groups, "post_tool_use": [], "Stop": []}})
-    async with hosted(echo(), settings=given) as host:
-        with pytest.raises(mcpledger.PermissionDenied):
+    ],
+)
+async def test_a_hook_that_cannot_run_refuses_the_call_before_it_is_sent(event, group):
+    """Even one that would only have seen the result. It is reported as the host opens."""
+    async with hosted(server := echo(), settings=json.dumps({"hooks": {event: [group], "Stop": 1}})) as host:
+        assert "cannot run" in events(host, "config-warning")[-1].reason
+        with pytest.raises(mcpledger.PermissionDenied, match="a hook failed"):
             await host.call("mcp__s__echo")
-        assert [event.reason.split()[:3] for event in events(host, "config-warning")] == [
-            ["hooks.post_tool_use", "is", "ignored;"],
-            ["hooks.PreToolUse[0].hooks[0]", "is", "skipped:"],
-            ["hooks.PreToolUse[1].hooks[0]", "is", "skipped:"],
-            ["hooks.PreToolUse[1].hooks[1]", "has", "a"],
-            ["hooks.PreToolUse[2]", "is", "skipped:"],
-        ]
+    assert server.params_of("tools/call") == []
 
 
 ADA, BO = ({"action": "accept", "content": {"name": name, "age": 30}} for name in ("Ada", "Bo"))

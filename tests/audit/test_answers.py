@@ -226,5 +226,5 @@ async def test_what_if_reads_captured_arguments_of_a_real_host():
 
 def test_settings_that_would_do_nothing_are_pointed_out(path, command):
     Scribe(path, "a").close()
-    assert "have no permission rule" in command("audit", "what-if", '{"deny": ["x"]}', "--log", path).err
+    assert "have no permission rule" in command("audit", "what-if", '{"allow": ["x"]}', "--log", path).err
     assert "no such file" in command("audit", "what-if", "gone.json", "--log", path, status=2).err

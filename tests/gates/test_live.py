@@ -117,7 +117,10 @@ async def test_a_broken_file_does_not_keep_a_folder_trusted(machine, command):
     async with mcpledger.open_host(project=".", connect=False) as host:
         machine.write(machine.settings_files["local"], "{")
         command("trust", "--revoke")
-        await reaches(host, "needs-approval")
+        await reaches(host, "policy-rejected")
+        machine.settings("local")
+        await host.reload()
+        assert host.status()["s"].state == "needs-approval"
 
 
 async def test_approval_in_code_covers_only_the_entry_that_the_host_has_read(machine, server):

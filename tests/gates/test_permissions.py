@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mcpledger.config.documents import Notes
-from mcpledger.config.settings import Layer, Settings
+from mcpledger.config.layers import Layer
+from mcpledger.config.settings import Settings
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.names import renamed_tools, server_prefixes
 from mcpledger.gates.permissions import Permissions, Subject
@@ -32,9 +33,11 @@ def engine(servers=("db",), mode="default", **lists):
         *((rule, True, True) for rule in ("mcp__db", "mcp__db__*", "mcp__db__get_row", "mcp__db__get_*")),
         *((rule, True, True) for rule in ("mcp__db__*_row", "mcp__db__get_row(*)", " mcp__db ")),
         *((rule, False, True) for rule in ("*", "mcp__*", "mcp__d*", "mcp__*__get_*", "*row", "mcp__*b")),
+        *((rule, False, True) for rule in ("mcp__DB", "get_row", "mcp__db__getRow", "MCP__db__GET-*")),
+        *((rule, False, True) for rule in ("mcp_db_get_row", "mcp__db__.*", "mcp__.*__get.*", "db.get_row")),
         *(
             (rule, False, False)
-            for rule in ("mcp__d", "mcp__DB", "mcp__db__get", "get_row", "mcp__db2", "Bash(*)")
+            for rule in ("mcp__d", "mcp__db__get", "mcp__db2", "Bash(*)", "mcp__db__ge_*")
         ),
     ],
 )
@@ -57,7 +60,7 @@ def test_allowing_one_server_never_allows_another(servers, tool, ending):
 
 
 MATCHING = ["mcp__db", "mcp__db__*", "mcp__db__t", "mcp__db__t*"]
-RULES = st.lists(st.sampled_from([*MATCHING, "mcp__db__u", "mcp__other", "t"]), max_size=3)
+RULES = st.lists(st.sampled_from([*MATCHING, "mcp__db__u", "mcp__other", "u"]), max_size=3)
 
 
 @given(st.fixed_dictionaries(dict.fromkeys(ACTIONS, RULES)))
@@ -86,12 +89,17 @@ def test_a_new_twin_does_not_free_a_server_or_tool_from_its_denial():
         ({"sql": "drop\ntable"}, "deny"),
         ({"force": True}, "ask"),
         ({"limit": 5.0}, "ask"),
-        ({"sql": ["drop"], "force": False}, "allow"),
+        ({"sql": [{"text": " DROP table"}]}, "deny"),
+        ({"SQL": "drop"}, "deny"),
+        ({"force": "yes"}, "ask"),
+        ({"limit": "5e0"}, "ask"),
+        ({"page": [{"size": 9}]}, "ask"),
+        ({"sql": ["select"], "force": False, "limit": 50, "page": {"at": 9}, "size": 9}, "allow"),
         ({}, "allow"),
     ],
 )
 def test_a_rule_can_test_an_argument(arguments, expected):
-    ask = ["mcp__db(force:true)", "mcp__*(limit:5)"]
+    ask = ["mcp__db(force:true)", "mcp__*(limit:5)", "mcp__db(page.size:9)"]
     assert (
         engine(deny=["mcp__db__t(sql:drop*)"], ask=ask, allow=["mcp__db"])("db", "t", arguments) == expected
     )
@@ -139,13 +147,12 @@ def test_fault_50_keys_that_restrict_tools_are_enforced(machine, keys, hidden):
 
 
 def test_fault_50_what_cannot_be_enforced_is_warned_of(machine):
-    machine.settings("user", deny=["mcp__db"], permissions={"allow": ["mcp__*", "Bash(git *)"], "ask": [1]})
+    machine.settings("user", deny=["mcp__db"], permissions={"allow": ["mcp__*", "Bash(git *)"]})
     found = warnings(machine.plan(servers={"db": {"command": "x", "toolFilter": ["read"]}}))
     for part in (
         "'toolFilter' is ignored and restricts no tool",
         "inside permissions",
         "must name its",
-        "ask holds",
     ):
         assert part in found
     assert "Bash" not in found

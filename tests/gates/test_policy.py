@@ -37,7 +37,10 @@ def running(machine, servers=SERVERS, **options):
         ([*NAMES, {"serverUrl": "https://other.example/*"}], None, {"db"}),
         ([*NAMES, {"serverCommand": ["npx", "db", "-v"]}], None, {"web"}),
         ([{"serverUrl": "https://*.example.com/*"}, {"serverCommand": ["npx", "db"]}], None, {"db", "web"}),
-        ([{"serverName": "db", "serverUrl": "*"}, {"serverName": "web"}], [7], {"web"}),
+        ([{"serverName": "db", "serverUrl": "*"}, {"serverName": "web"}], None, {"web"}),
+        (None, [7], set()),
+        (None, [{"serverUrl": "https://${UNSET}/*"}], set()),
+        (None, [{"serverName": "DB "}], {"web"}),
         (None, {"serverName": "db", "why": "a remark"}, {"web"}),
     ],
 )
@@ -55,8 +58,8 @@ def test_a_refusal_names_its_rule_and_file_and_judges_expanded_values(machine, m
 
 
 def test_a_denial_that_just_misses_is_warned_of(machine):
-    machine.settings("user", deniedMcpServers=[{"serverName": "DB "}])
-    assert "does not stop it" in warnings(machine.plan(servers=SERVERS))
+    machine.settings("user", deniedMcpServers=[{"serverName": "webb"}])
+    assert "matches no server; did you mean web?" in warnings(machine.plan(servers=SERVERS))
 
 
 def test_lists_merge_unless_the_managed_one_stands_alone(machine):
