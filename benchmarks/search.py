@@ -83,7 +83,8 @@ async def speed():
 
 
 def context_tokens(box):
-    return estimate_tokens(json.dumps(box.definitions(), separators=(",", ":")) + box.instructions())
+    upfront = [definition for definition in box.definitions() if not definition.get("defer_loading")]
+    return estimate_tokens(json.dumps(upfront, separators=(",", ":")) + box.instructions())
 
 
 async def savings(programs, project):
@@ -103,10 +104,10 @@ async def savings(programs, project):
         after, misses = [], []
         for query, meant in NEEDS.items():
             box = host.toolbox()
-            box.instructions()
+            before = context_tokens(box)
             if f"- {meant}:" not in (found := (await box.call("ToolSearch", {"query": query})).text):
                 misses.append(query)
-            after.append(context_tokens(box) + estimate_tokens(found))
+            after.append(before + estimate_tokens(found))  # The result holds the definitions.
         print(f"Estimated tokens for the {len(host.tools())} tools of the three reference servers:")
     searched = round(statistics.mean(after))
     print(f"  {upfront:,} upfront; {deferred:,} deferred ({1 - deferred / upfront:.0%} saved)")

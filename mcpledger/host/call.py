@@ -43,6 +43,8 @@ class Call:
     tool_use_id: str = ""  # The model's id for the call, which hooks are given.
     client: Client | None = None
     built_in: BuiltIn | None = None
+    # A toolbox's look at the tool, before any gate. It may replace the arguments, or raise `HostError`.
+    prepare: "Callable[[Tool, Call], None] | None" = None
 
     # Filled in on the way.
     id: int = 0

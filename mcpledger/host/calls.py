@@ -62,6 +62,8 @@ class Calls:
 
     async def _call_once(self, call: Call) -> ToolResult:
         tool = await self.registry.resolve(call)
+        if call.prepare:
+            call.prepare(tool, call)
         await self.hooks.before(tool, call)
         call.verdict = await self.authorizer.check(tool, call, self.hooks.on_permission_request)
         try:

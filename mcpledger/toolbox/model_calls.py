@@ -4,6 +4,7 @@ import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from mcpledger.actors.codec.decoder import valid_unicode
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.events import errors
 from mcpledger.events.kinds.model import CallBackgrounded
@@ -48,9 +49,9 @@ class ModelCalls:
     ) -> ToolResult:
         """The flags say whether the result may hold `tool_reference` blocks, and an error images."""
         use, runtime = self._unwrapped(use), self._host.runtime
-        given = arguments.as_object(use.arguments)
-        call = Call(use.name, given or {}, progress=progress, tool_use_id=use.id)
-        problem = _CUT_OFF if use.is_cut else _NO_OBJECT if given is None else ""
+        parsed = arguments.as_object(use.arguments)
+        call = Call(use.name, parsed or {}, progress=progress, tool_use_id=use.id, prepare=self._prepare)
+        problem = _CUT_OFF if use.is_cut else _NO_OBJECT if parsed is None else ""
         perform = partial(self._perform, call, problem, may_refer, may_move_images)
         if problem or use.name in self._handlers or not runtime.is_open:
             return await perform()
@@ -71,11 +72,11 @@ class ModelCalls:
 
     def _unwrapped(self, use: ToolUse) -> ToolUse:
         """Hooks, rules and the log see a call through `CALL_BY_NAME` as a call of the tool that it names."""
-        name, given = str(use.name), use.arguments
+        name, written = str(use.name), use.arguments
         if name == CALL_BY_NAME.name and name in self._conversation.tools.loaded:
-            envelope = arguments.as_object(given) or {}
-            name, given = str(envelope.get("name", name)), envelope.get("arguments")
-        return use._replace(name=_NAMESPACE.sub("", name), arguments=given)
+            envelope = arguments.as_object(written) or {}
+            name, written = str(envelope.get("name", name)), envelope.get("arguments")
+        return use._replace(name=_NAMESPACE.sub("", name), arguments=written)
 
     async def _perform(self, call: Call, problem: str, may_refer: bool, may_move_images: bool) -> ToolResult:
         conversation, catalog, name = self._conversation, self._host.catalog, call.name
@@ -107,24 +108,18 @@ class ModelCalls:
         )
         raw = {"content": fitted.blocks + context or [text_block("(no output)")], "isError": result.is_error}
         if result.structured_content is not None and not fitted.is_cut:
-            raw["structuredContent"] = result.structured_content
+            raw["structuredContent"] = valid_unicode(result.structured_content)
         return ToolResult(raw)
 
     async def _call(self, call: Call, problem: str) -> ToolResult:
         host, name = self._host, call.name
         host.runtime.require_open()
+        if problem:
+            await host.calls.refuse(call, errors.ConfigError(problem))
         if name in self._handlers:
             call.built_in = BuiltIn(builtins.BUILT_INS[name], self._handlers[name])
-        try:
-            if problem:
-                raise errors.ConfigError(problem)
-            if (server := host.view.owner(name)) and not self._conversation.includes(server):
-                raise _unknown(name)  # Before the registry starts that server.
-            self._prepare(await host.registry.resolve(call), call)
-        except BaseException as error:  # A call that is refused or cancelled here has its row too.
-            await host.call_log.begin(call)
-            await host.call_log.end(call, error)
-            raise
+        elif (server := host.view.owner(name)) and not self._conversation.includes(server):
+            await host.calls.refuse(call, _unknown(name))  # Before the registry starts that server.
         return await host.calls.call_tool(call)
 
     def _prepare(self, tool: Tool, call: Call) -> None:

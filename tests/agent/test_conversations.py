@@ -142,10 +142,10 @@ async def test_only_results_are_sent_while_a_tool_of_anthropics_is_pending():
         assert "no tool named absent" in await agent.turn(search("select:t"))
 
 
-async def test_another_worker_continues_a_conversation(tmp_path, autojump_clock):
+async def test_another_worker_continues_a_conversation(autojump_clock):
     """Even before its servers connect, and with changed tools. A call left behind is reported as unknown."""
     first_server = Scripted(tool("query", "Old words."), tool("build"), tool("other"), build=takes_long)
-    async with hosted(first_server, log=tmp_path / "first.db") as host:
+    async with hosted(first_server) as host:
         agent = Agent(host.toolbox())
         await agent.turn(search("select:query,build"))
         await agent.turn(("mcp__s__build", {}))
@@ -286,6 +286,16 @@ async def test_a_tool_for_an_app_alone_is_kept_from_the_model(autojump_clock):
         assert (await host.call("mcp__s__refresh")).text == "refresh ran"
         await change_tools(server, tool("show", _meta=app))
         assert "mcp__s__show" not in names(upfront) and (await upfront.call("mcp__s__show")).is_error
+
+
+async def test_a_cached_listing_does_not_open_a_tool_that_is_now_for_an_app(autojump_clock):
+    async with hosted(Scripted(tool("refresh"))):
+        pass
+    server = Scripted(tool("refresh", _meta={"ui": {"visibility": ["app"]}}))
+    server.delay = 20
+    async with hosted(server, ready=False) as host:
+        assert host.components.view.find("mcp__s__refresh")
+        assert (await host.toolbox().call("mcp__s__refresh")).is_error and not was_used(server)
 
 
 async def test_each_call_of_a_model_has_one_audit_row(tmp_path, autojump_clock):
