@@ -1,7 +1,7 @@
 """A piece of a log as one text file, which reads like any other log.
 
 Each line is a JSON object: a header, then listings and records, then an end. Each ends in a `sum`, the
-CRC-32 of the text before it, so that the first changed or lost line can be named. It is no signature.
+CRC-32 of the text before it, so that the first changed or lost line can be named. It is not a signature.
 """
 
 import bisect
@@ -31,15 +31,17 @@ LINE_BYTES_MAX = 128 * 1024 * 1024
 _SQLITE = b"SQLite format"
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04")  # gzip and zip, which bug trackers ask for.
 _SUM = b',"sum":"%08x"}'
-_TAIL = len(_SUM % 0)
+_SUM_BYTES = len(_SUM % 0)
 _BYTES_AT_ONCE = 64 * 1024
-_HEAD = 256  # A checkpoint says what it is within so many bytes.
+_CHECKPOINT_MARK_BYTES = 256  # A checkpoint says what it is within so many bytes.
 _RECORD = b'{"seq":'
 _LISTING = b'{"listing":'
 _CHECKPOINT = b'"input":{"type":"checkpoint"'  # Inside a string, its quotes would be escaped.
 
 
 class Header(Struct, frozen=True):
+    """A bundle's first line."""
+
     mcpledger_bundle: int
     format: int = FORMAT  # Of the records.
     version: str = ""
@@ -47,6 +49,8 @@ class Header(Struct, frozen=True):
 
 
 class _Line(Struct, omit_defaults=True, gc=False):
+    """Any later line: a record, a listing or the end."""
+
     seq: int = 0
     run: str = ""
     record: Raw = Raw()
@@ -64,10 +68,10 @@ def is_checkpoint(row: Row) -> bool:
 
 
 def write_bundle(out: BinaryIO, rows: Iterable[Row], pages: PageSource, about: str = "") -> int:
-    """Returns how many records it holds."""
+    """Write rows and their listings as a bundle. Returns the number of records."""
     last_sum, count, written = 0, 0, set()
 
-    def put(line: Struct) -> None:
+    def write_line(line: Struct) -> None:
         nonlocal last_sum
         content = encode(line)[:-1]
         last_sum = crc32(content, last_sum)
@@ -75,25 +79,25 @@ def write_bundle(out: BinaryIO, rows: Iterable[Row], pages: PageSource, about: s
         last_sum = crc32(ending, last_sum)
         out.write(content + ending)
 
-    put(Header(BUNDLE_FORMAT, FORMAT, __version__, about))
+    write_line(Header(BUNDLE_FORMAT, FORMAT, __version__, about))
     for row in rows:
         for digest in pages_named(row.body):
             if digest not in written:
                 written.add(digest)
                 # A damaged log is worth reporting too, and replay says which listing it misses.
                 with suppress(LogUnavailable):
-                    put(_Line(listing=digest, items=Raw(encode_page(pages(digest)))))
-        put(_Line(row.seq, row.run, Raw(row.body)))
+                    write_line(_Line(listing=digest, items=Raw(encode_page(pages(digest)))))
+        write_line(_Line(row.seq, row.run, Raw(row.body)))
         count += 1
-    put(_Line(end=count))
+    write_line(_Line(end=count))
     return count
 
 
 def save_bundle(path: Path, rows: Iterable[Row], pages: PageSource, about: str = "") -> int:
-    """For its owner only, and in one step: a failure leaves what was at `path` as it was."""
+    """Write a bundle atomically, readable only by its owner. Returns the number of records."""
     try:
         if path.exists() and not (path.is_file() and (is_bundle(path) or not path.stat().st_size)):
-            raise LogUnavailable(f"{path} exists and is no bundle, so it is left alone")
+            raise LogUnavailable(f"{path} exists and is not a bundle, so it is left alone")
         with replacing(path) as draft, draft.open("wb") as out:
             return write_bundle(out, rows, pages, about)
     except OSError as error:
@@ -101,7 +105,7 @@ def save_bundle(path: Path, rows: Iterable[Row], pages: PageSource, about: str =
 
 
 class Bundle:
-    """A `Log`. Opening it checks every line. Nothing in it is ever run or connected to."""
+    """A bundle, read as a `Log`. Opening it checks every line. Nothing in it is ever run or connected to."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -109,7 +113,7 @@ class Bundle:
         self.page = lru_cache(maxsize=256)(self._read_page)
         self._page_offsets: dict[str, int] = {}
         self._segments: dict[str, list[int]] = {}  # By run.
-        self._places = [(0, 0)]  # The `seq` and offset of the first line and of each checkpoint.
+        self._positions = [(0, 0)]  # The `seq` and offset of the first line and of each checkpoint.
         with self._opened() as file:
             self.header = self._check(file)
 
@@ -126,29 +130,31 @@ class Bundle:
         return []
 
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
-        """They have no `hash`: records may have been left out, so the log's chain is gone."""
+        """The rows have no `hash`: records may have been left out, so the log's chain is gone."""
         if run is not None:
             after = max(after, self._segments.get(run, [0])[0] - 1)
         # Start at the last checkpoint that is not past the wanted record.
-        place = bisect.bisect_right(self._places, max(0, after + 1), key=lambda place: place[0]) - 1
+        position = (
+            bisect.bisect_right(self._positions, max(0, after + 1), key=lambda position: position[0]) - 1
+        )
         with self._opened() as file:
-            file.seek(self._places[place][1])
+            file.seek(self._positions[position][1])
             while lines := file.read(_BYTES_AT_ONCE) + file.readline():
                 for line in _decode_lines(lines):
                     if line.seq > after and line.record and run in (None, line.run):
                         yield Row(line.seq, line.run, bytes(line.record), b"")
 
     def last_seq(self) -> int:
-        return max((row.seq for row in self.rows(after=self._places[-1][0] - 1)), default=0)
+        return max((row.seq for row in self.rows(after=self._positions[-1][0] - 1)), default=0)
 
     def checkpoints(self, after: int, until: int) -> set[int]:
-        return {seq for seq, _ in self._places if after < seq <= until}
+        return {seq for seq, _ in self._positions if after < seq <= until}
 
     def segment_start(self, run: str, at: int | None = None) -> int:
         return max((seq for seq in self._segments.get(run, ()) if at is None or seq <= at), default=0)
 
     def close(self) -> None:
-        """It holds no file open."""
+        """Do nothing, since no file stays open."""
 
     def _read_page(self, digest: str) -> Page:
         if digest not in self._page_offsets:
@@ -161,7 +167,7 @@ class Bundle:
     def _opened(self) -> Iterator[BinaryIO]:
         try:
             if self.path.exists() and not self.path.is_file():
-                raise LogUnavailable(f"{self.path} is not a bundle: it is no regular file")
+                raise LogUnavailable(f"{self.path} is not a bundle: it is not a regular file")
             with self.path.open("rb", _BYTES_AT_ONCE) as file:
                 yield file
         except OSError as error:
@@ -172,9 +178,9 @@ class Bundle:
     def _check(self, file: BinaryIO) -> Header:
         header, last_sum, number, end = None, 0, 0, None
         offset = file.seek(3 if file.read(3) == codecs.BOM_UTF8 else 0)
-        self._places[0] = (0, offset)
+        self._positions[0] = (0, offset)
         while chunk := file.read(_BYTES_AT_ONCE) + file.readline(LINE_BYTES_MAX):
-            if header is not None and end is None and (new_sum := _sum_if_plain(chunk, last_sum)):
+            if header is not None and end is None and (new_sum := _sum_of_plain_records(chunk, last_sum)):
                 last_sum, number, offset = new_sum, number + chunk.count(b"\n"), offset + len(chunk)
                 continue
             for read in io.BytesIO(chunk):
@@ -183,29 +189,29 @@ class Bundle:
                     continue
                 header = header or self._header_of(text, number)
                 if end is not None:
-                    raise self._flaw(number, "there is more after the bundle's end")
-                last_sum = crc32(text[:-_TAIL], last_sum)
-                if text[-_TAIL:] != _SUM % last_sum:
-                    raise self._flaw(number, _why_no_match(read))
-                last_sum = crc32(text[-_TAIL:] + b"\n", last_sum)
-                if not text.startswith(_RECORD) or text.find(_CHECKPOINT, 0, _HEAD) >= 0:
+                    raise self._error_at(number, "there is more after the bundle's end")
+                last_sum = crc32(text[:-_SUM_BYTES], last_sum)
+                if text[-_SUM_BYTES:] != _SUM % last_sum:
+                    raise self._error_at(number, _checksum_problem(read))
+                last_sum = crc32(text[-_SUM_BYTES:] + b"\n", last_sum)
+                if not text.startswith(_RECORD) or text.find(_CHECKPOINT, 0, _CHECKPOINT_MARK_BYTES) >= 0:
                     end = self._index(text, number, offset - len(read))
         if header is None:
             raise LogUnavailable(f"{self.path} is not an mcpledger log or bundle: it is empty")
         if end is None:
-            raise self._flaw(number, "the bundle is cut short: its end is missing")
+            raise self._error_at(number, "the bundle is cut short: its end is missing")
         self.records = end
         return header
 
     def _index(self, text: bytes, number: int, offset: int) -> int | None:
-        """Notes where a checkpoint or a listing is. Returns the count of records, if this is the end."""
+        """Index where a checkpoint or a listing is. Returns the count of records, if this is the end."""
         try:
             line = _decode_line(text)
         except (ValueError, RecursionError) as error:
-            raise self._flaw(number, f"it is no line of a bundle: {error}") from None
+            raise self._error_at(number, f"it is not a line of a bundle: {error}") from None
         if line.record:
             self._segments.setdefault(line.run, []).append(line.seq)
-            self._places.append((line.seq, offset))
+            self._positions.append((line.seq, offset))
         elif line.listing:
             self._page_offsets[line.listing] = offset
         return line.end
@@ -214,10 +220,10 @@ class Bundle:
         try:
             header = msgspec.json.decode(text, type=Header)
         except (ValueError, RecursionError):
-            if cause := _why_no_header(text):
-                raise self._flaw(number, cause) from None
+            if cause := _header_problem(text):
+                raise self._error_at(number, cause) from None
             cause = (
-                "unpack it first" if text.startswith(_ARCHIVES) else f"line {number} is no bundle's header"
+                "unpack it first" if text.startswith(_ARCHIVES) else f"line {number} is not a bundle's header"
             )
             raise LogUnavailable(f"{self.path} is not an mcpledger log or bundle: {cause}") from None
         for what, found, known in (
@@ -228,10 +234,10 @@ class Bundle:
                 writer = (
                     f"mcpledger {' '.join(header.version[:32].split())} wrote it in {what} format {found}"
                 )
-                raise self._flaw(number, f"{writer}, and this one reads up to {known}: upgrade")
+                raise self._error_at(number, f"{writer}, and this one reads up to {known}: upgrade")
         return header
 
-    def _flaw(self, number: int, cause: str) -> LogUnavailable:
+    def _error_at(self, number: int, cause: str) -> LogUnavailable:
         return LogUnavailable(f"{self.path}, line {number}: {cause}")
 
 
@@ -240,7 +246,7 @@ def is_bundle(path: Path) -> bool:
 
 
 def open_recording(path: Path) -> Log:
-    """A bundle, or a log in SQLite. A file that is missing or empty gets the complaint that fits its name."""
+    """A bundle, or a log in SQLite. A file that is missing or empty gets the error that fits its suffix."""
     head = _head(path)
     is_log = head.startswith(_SQLITE) if head else path.suffix not in (".jsonl", ".json", ".txt")
     return SqliteLog(path) if is_log else Bundle(path)
@@ -256,17 +262,17 @@ def _head(path: Path) -> bytes:
         return b""
 
 
-def _sum_if_plain(lines: bytes, last_sum: int) -> int | None:
-    """The sum after these lines, if their last one vouches for all, and none belongs in the index."""
+def _sum_of_plain_records(lines: bytes, last_sum: int) -> int | None:
+    """The checksum after these lines, or None unless all are intact and none belongs in the index."""
     ends_in_record = lines.startswith(_RECORD, lines.rfind(b"\n", 0, -1) + 1)
     if not ends_in_record or _CHECKPOINT in lines or _LISTING in lines:
         return None
-    last_sum = crc32(memoryview(lines)[: -_TAIL - 1], last_sum)
+    last_sum = crc32(memoryview(lines)[: -_SUM_BYTES - 1], last_sum)
     ending = _SUM % last_sum + b"\n"
     return crc32(ending, last_sum) if lines.endswith(ending) else None
 
 
-def _why_no_match(read: bytes) -> str:
+def _checksum_problem(read: bytes) -> str:
     if len(read) >= LINE_BYTES_MAX:
         return f"it is longer than the limit of {LINE_BYTES_MAX} bytes"
     if not read.endswith((b"\n", b'"}')):
@@ -274,10 +280,10 @@ def _why_no_match(read: bytes) -> str:
     return "its checksum is wrong: this line was edited, or one before it was removed"
 
 
-def _why_no_header(text: bytes) -> str:
-    """Empty if nothing suggests that it ever was a bundle."""
+def _header_problem(text: bytes) -> str:
+    """What is wrong with a first line, or "" if nothing suggests that the file ever was a bundle."""
     if b"mcpledger_bundle" in text[:64].replace(b"\0", b"") and b"\0" in text[:64]:
-        return "it was saved as UTF-16, and a bundle is UTF-8; export it with -o, not with >"
+        return "it was saved as UTF-16, and a bundle is UTF-8. To fix: export it with -o, not with >"
     if text.startswith(b'{"mcpledger_bundle"'):
         return "the bundle's header is cut short or damaged"
     return ""

@@ -12,7 +12,7 @@ from mcpledger.events.kinds import Event as Stored
 from mcpledger.events.kinds import lifecycle, runs, traffic
 from mcpledger.events.pages import items_of
 from mcpledger.store.base import Log
-from mcpledger.store.history import Event, events_of
+from mcpledger.store.history import Event, typed_events_of
 
 _MILESTONES = {
     *BLOCKED,
@@ -49,8 +49,7 @@ class Comparison:
 def lives_in(log: Log, run: str) -> dict[str, ServerHistory]:
     lives: dict[str, ServerHistory] = {}
     host: dict[str, Any] = {}
-    for event in events_of(log.rows(run)):
-        stored = event._stored
+    for event, stored in typed_events_of(log.rows(run)):
         if isinstance(stored, runs.SegmentOpened):
             host = {"mcpledger": stored.header.version} | stored.header.limits
             for name, standing in stored.servers.items():

@@ -18,13 +18,13 @@ from mcpledger.replay.replayer import RunReplayer
 from mcpledger.store.base import Log, Row
 from mcpledger.store.views import RunView
 
-_AFTERMATH_MS = 300_000
+_AFTER_FAILURE_MS = 300_000
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 @dataclass(frozen=True)
 class ExportScope:
-    """An empty part lets all through. Times are milliseconds since 1970."""
+    """What to export. An empty field matches everything. Times are milliseconds since 1970."""
 
     servers: Collection[str] = ()
     run: str | None = None
@@ -34,54 +34,54 @@ class ExportScope:
     keeps_payloads: bool = False
 
 
-def last_failure(log: Log, cut: ExportScope) -> Failure | None:
+def last_failure(log: Log, scope: ExportScope) -> Failure | None:
     def last_in(rows: Iterator[Row]) -> Failure | None:
         found = None
         for failure in failures_in(rows):
-            is_in_time = (cut.since or 0) <= failure.time <= (cut.until or failure.time)
-            if is_in_time and (not cut.servers or failure.server in cut.servers):
+            is_in_time = (scope.since or 0) <= failure.time <= (scope.until or failure.time)
+            if is_in_time and (not scope.servers or failure.server in scope.servers):
                 found = failure
         return found
 
-    for run in reversed([cut.run] if cut.run else log.runs()):
+    for run in reversed([scope.run] if scope.run else log.runs()):
         if found := last_in(log.rows(run)):
             # A host that began earlier may have failed later.
-            return last_in(log.rows(cut.run, after=found.seq)) or found
+            return last_in(log.rows(scope.run, after=found.seq)) or found
     return None
 
 
 def around(log: Log, failure: Failure, keeps_payloads: bool) -> ExportScope:
-    """Its server, from the start of the segment before its own until a few minutes after it."""
+    """The scope around a failure: its server, from the previous segment until a few minutes later."""
     start = log.segment_start(failure.run, failure.seq)
     start = log.segment_start(failure.run, start - 1) or start
     return ExportScope(
-        [failure.server], failure.run, None, failure.time + _AFTERMATH_MS, start, keeps_payloads
+        [failure.server], failure.run, None, failure.time + _AFTER_FAILURE_MS, start, keeps_payloads
     )
 
 
-def cut_rows(log: Log, cut: ExportScope) -> Iterator[Row]:
-    chosen = [cut.run] if cut.run else log.runs()
-    spans = {run: span for run in chosen if (span := _span(log, run, cut))}
+def cut_rows(log: Log, scope: ExportScope) -> Iterator[Row]:
+    chosen = [scope.run] if scope.run else log.runs()
+    spans = {run: span for run in chosen if (span := _span(log, run, scope))}
     openings = sorted(opening for opening, _ in spans.values())
     rest = (
         row
-        for row in log.rows(cut.run, after=openings[0].seq if openings else 2**62)
+        for row in log.rows(scope.run, after=openings[0].seq if openings else 2**62)
         if row.run in spans and spans[row.run][0].seq < row.seq <= spans[row.run][1]
     )
     for row in merge(openings, rest):
-        if not cut.servers or row.entry().server in ("", *cut.servers):
-            yield row._replace(body=_trimmed(row, cut))
+        if not scope.servers or row.entry().server in ("", *scope.servers):
+            yield row._replace(body=_trimmed(row, scope))
 
 
-def _span(log: Log, run: str, cut: ExportScope) -> tuple[Row, int] | None:
+def _span(log: Log, run: str, scope: ExportScope) -> tuple[Row, int] | None:
     """The row that opens the run's part, and the `seq` that ends it. None if it has nothing of interest."""
     first = last = 0
-    has_server = not cut.servers
-    for row in log.rows(run, after=cut.from_seq - 1):
+    has_server = not scope.servers
+    for row in log.rows(run, after=scope.from_seq - 1):
         entry = row.entry()
-        if entry.time >= (cut.since or 0) and (cut.until is None or entry.time <= cut.until):
+        if entry.time >= (scope.since or 0) and (scope.until is None or entry.time <= scope.until):
             first, last = first or row.seq, row.seq
-            has_server = has_server or entry.server in cut.servers
+            has_server = has_server or entry.server in scope.servers
     return (_opening(log, run, first), last) if first and has_server else None
 
 
@@ -104,16 +104,18 @@ def _opening(log: Log, run: str, first: int) -> Row:
     return before._replace(body=encode(Record(record.time, record.mono, "", saved, (opened,))))
 
 
-def _trimmed(row: Row, cut: ExportScope) -> bytes:
-    """Edited as plain JSON, so that what a later release wrote stays as it is."""
-    if cut.servers and is_checkpoint(row):
+def _trimmed(row: Row, scope: ExportScope) -> bytes:
+    """A row without other servers and payloads. It is edited as JSON, to keep a later release's fields."""
+    if scope.servers and is_checkpoint(row):
         record: dict[str, Any] = msgspec.json.decode(row.body)
         for holder, key in (
             (record["input"], "machines"),
             *((event, "servers") for event in record["events"]),
         ):
-            holder[key] = {name: value for name, value in holder.get(key, {}).items() if name in cut.servers}
+            holder[key] = {
+                name: value for name, value in holder.get(key, {}).items() if name in scope.servers
+            }
         return encode(record)
-    if not cut.keeps_payloads and b'"payload":' in row.body:
+    if not scope.keeps_payloads and b'"payload":' in row.body:
         return encode({key: value for key, value in _decode_members(row.body).items() if key != "payload"})
     return row.body

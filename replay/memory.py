@@ -1,4 +1,4 @@
-"""A short run that was made up or shrunk, as a log."""
+"""A log in memory, for a short run that was simulated or shrunk."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -10,6 +10,7 @@ from mcpledger.store.base import Row
 
 
 def copy_pages(digests: Iterable[str], source: PageSource) -> PageSource:
+    """A source of these pages that outlives the log they came from."""
     pages = {}
     for digest in set(digests):
         with suppress(LogUnavailable):
@@ -24,6 +25,8 @@ def copy_pages(digests: Iterable[str], source: PageSource) -> PageSource:
 
 
 class MemoryLog:
+    """A `Log` over rows in memory."""
+
     def __init__(self, rows: Iterable[Row], pages: PageSource) -> None:
         self._rows, self._pages = list(rows), pages
 

@@ -23,6 +23,8 @@ DIVERGENCES_KEPT = 100
 
 @dataclass(frozen=True)
 class Divergence:
+    """A record that today's machine decides differently."""
+
     seq: int
     run: str
     record: Record
@@ -32,15 +34,17 @@ class Divergence:
 
 @dataclass
 class Report:
+    """The totals of a replay."""
+
     records: int = 0
     diverged: int = 0
-    skipped: int = 0  # Those that follow a divergence on their server, or that nothing leads up to.
+    skipped: int = 0  # Records whose server's state is unknown, as after a divergence.
     divergences: list[Divergence] = field(default_factory=list)  # The first hundred.
     other_rules: set[int] = field(default_factory=set)
 
 
 @dataclass
-class _Joined:
+class _LateStart:
     """A machine that began at an attempt's opening, and so knows nothing of what came before."""
 
     attempt: int
@@ -48,7 +52,7 @@ class _Joined:
 
 
 class RunReplayer:
-    """Follows one run. After a divergence, a server is taken up again where its state is next on record.
+    """Replays one run. After a divergence, a server resumes where its state is next logged.
 
     That is a checkpoint, or under other rules, where checkpoints cannot be read, the opening of an attempt.
     """
@@ -61,26 +65,26 @@ class RunReplayer:
         self.has_ended = False
         self.machines: dict[str, machine.Machine | None] = {}  # None while its state is unknown.
         self._pages = pages
-        self._joined: dict[str, _Joined] = {}
+        self._late_starts: dict[str, _LateStart] = {}
 
     def feed(self, row: Row, record: Record) -> Divergence | None:
-        given = record.input
+        stimulus = record.input
         self.report.records += 1
-        if type(given) is inputs.Observed:
+        if type(stimulus) is inputs.Observed:
             self.has_ended = not record.server and runs.RunEnded() in record.events
             return None
-        if type(given) is inputs.Checkpoint:
-            self._open_segment(row, record, given)
+        if type(stimulus) is inputs.Checkpoint:
+            self._open_segment(row, record, stimulus)
             return None
         m = self.machines.get(record.server) or self._new_machine(record)
         if m is None:
             self.report.skipped += 1
             return None
-        if self._joined and record.server in self._joined:
-            return self._feed_joined(row, record, m)
-        return self._judge(row, record, *machine.step(m, given, record.time, record.mono))
+        if self._late_starts and record.server in self._late_starts:
+            return self._feed_late_start(row, record, m)
+        return self._compare(row, record, *machine.step(m, stimulus, record.time, record.mono))
 
-    def _judge(
+    def _compare(
         self, row: Row, record: Record, events: list[Event], effects: list[Effect]
     ) -> Divergence | None:
         encoded = encode(effects) if self.has_same_rules else None
@@ -88,35 +92,35 @@ class RunReplayer:
             return None
         return self._diverge(Divergence(row.seq, row.run, record, tuple(events), encoded))
 
-    def _feed_joined(self, row: Row, record: Record, m: machine.Machine) -> Divergence | None:
-        given, joined = record.input, self._joined[record.server]
-        if isinstance(given, inputs.AttemptInput) and given.attempt < joined.attempt:
+    def _feed_late_start(self, row: Row, record: Record, m: machine.Machine) -> Divergence | None:
+        stimulus, late_start = record.input, self._late_starts[record.server]
+        if isinstance(stimulus, inputs.AttemptInput) and stimulus.attempt < late_start.attempt:
             self.report.skipped += 1
-            # An earlier attempt may hand a call over to this one. Nothing then says what it asked.
+            # An earlier attempt may hand a call over to this one. Its parameters are then unknown.
             if any(type(event) is CallDeferred for event in record.events):
-                self._lose(record.server)
+                self._forget(record.server)
             return None
-        if isinstance(given, inputs.Call):
-            joined.calls.add(given.call)
-        events = tuple(machine.step(m, given, record.time, record.mono)[0])
-        if any(_is_of_other_call(event, joined) for event in record.events):
+        if isinstance(stimulus, inputs.Call):
+            late_start.calls.add(stimulus.call)
+        events = tuple(machine.step(m, stimulus, record.time, record.mono)[0])
+        if any(_is_of_other_call(event, late_start) for event in record.events):
             self.report.skipped += 1
-            self._lose(record.server)
+            self._forget(record.server)
         elif events != record.events:
             return self._diverge(Divergence(row.seq, row.run, record, events, None))
-        joined.calls.intersection_update(m.calls)
+        late_start.calls.intersection_update(m.calls)
         return None
 
     def _diverge(self, divergence: Divergence) -> Divergence:
-        self._lose(divergence.record.server)
+        self._forget(divergence.record.server)
         self.report.diverged += 1
         if len(self.report.divergences) < DIVERGENCES_KEPT:
             self.report.divergences.append(divergence)
         return divergence
 
-    def _lose(self, server: str) -> None:
+    def _forget(self, server: str) -> None:
         self.machines[server] = None
-        self._joined.pop(server, None)
+        self._late_starts.pop(server, None)
 
     def _open_segment(self, row: Row, record: Record, checkpoint: inputs.Checkpoint) -> None:
         opened = record.events[0] if record.events else None
@@ -128,27 +132,29 @@ class RunReplayer:
             self.report.other_rules.add(opened.header.rules)
         for server, saved in checkpoint.machines.items():
             if self.has_same_rules:
-                self._lose(server)
+                self._forget(server)
                 with suppress(msgspec.ValidationError):
                     self.machines[server] = machine.restore(
                         saved, self.limits, self._pages, opened.header.rules
                     )
             elif server not in self.machines or isinstance(opened, runs.Gap):
-                self._lose(server)
+                self._forget(server)
 
     def _new_machine(self, record: Record) -> machine.Machine | None:
-        given, server = record.input, record.server
+        stimulus, server = record.input, record.server
         if self.header is None:
             return None
         if server in self.machines:
             # An opening that led to nothing came too late for its attempt.
-            is_opening = isinstance(given, inputs.Begin) and record.effects != NO_EFFECTS
+            is_opening = isinstance(stimulus, inputs.Begin) and record.effects != NO_EFFECTS
             if self.has_same_rules or not is_opening:
                 return None
-            assert isinstance(given, inputs.Begin)
-            if given.state not in CONNECTING:
+            assert isinstance(stimulus, inputs.Begin)
+            if stimulus.state not in CONNECTING:
                 return None
-            self._joined[server] = _Joined(given.attempt, {call.command.call for call in given.waiting})
+            self._late_starts[server] = _LateStart(
+                stimulus.attempt, {call.command.call for call in stimulus.waiting}
+            )
         m = self.machines[server] = machine.Machine(
             limits=self.limits, pages=self._pages, rules=self.header.rules
         )
@@ -159,13 +165,13 @@ def _is_same_json(a: bytes, b: msgspec.Raw) -> bool:
     return a == bytes(b) or bool(msgspec.json.decode(a) == msgspec.json.decode(b))
 
 
-def _is_of_other_call(event: Event, joined: _Joined) -> bool:
+def _is_of_other_call(event: Event, late_start: _LateStart) -> bool:
     is_about_call = isinstance(event, CallEnded | CallAnswered | CallDeferred | CallResumed | InputGiven)
-    return is_about_call and getattr(event, "call", None) not in (None, *joined.calls)
+    return is_about_call and getattr(event, "call", None) not in (None, *late_start.calls)
 
 
 class LogReplayer:
-    """Follows the interleaved runs of a log, and forgets each as it ends."""
+    """Replays the interleaved runs of a log, and forgets each as it ends."""
 
     def __init__(self, pages: PageSource) -> None:
         self.report = Report()

@@ -1,4 +1,4 @@
-"""What every store offers to those who read it."""
+"""The interfaces for reading a log, and the row type that they share."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -19,15 +19,17 @@ T = TypeVar("T")
 
 RETENTION = "retention-"  # Starts the name of a run that holds one `pruned` event and had no host.
 COMMAND = "command-"  # Starts the name of a run that holds decisions made without a host.
-_DIGEST_LENGTH = 32
-_NO_VERDICT = Call(0, "", Handle(0, "")).verdict  # Only this very object is left out when it is encoded.
+_HEX_DIGITS = "0123456789abcdef"
+_NO_VERDICT = Call(0, "", Handle(0, "")).verdict  # The encoder omits this object, but not an equal one.
 
 
 class LogDamaged(LogUnavailable):
-    """It is a log, and could be reached, but a part of it cannot be read."""
+    """The log can be reached, but a part of it cannot be read."""
 
 
 class Row(NamedTuple):
+    """A record as it is stored: its number, its run, its JSON and its hash in the chain."""
+
     seq: int
     run: str
     body: bytes
@@ -35,7 +37,7 @@ class Row(NamedTuple):
 
     def record(self) -> Record:
         record = self._decoded(decode_record)
-        restore_verdict(record)
+        _restore_verdict(record)
         return record
 
     def entry(self) -> RecordEvents:
@@ -49,16 +51,16 @@ class Row(NamedTuple):
 
 
 class Log(Protocol):
-    """Every method raises `LogUnavailable`, and nothing else, when the store fails."""
+    """A readable log or bundle. Every method raises `LogUnavailable`, and nothing else, when it fails."""
 
     def runs(self) -> list[str]:
-        """Those of hosts, oldest first."""
+        """The names of hosts' runs, oldest first."""
 
     def live_runs(self) -> list[str]:
-        """Those whose host is running now, oldest first."""
+        """The runs whose host is running now, oldest first."""
 
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
-        """By `seq`, in constant memory."""
+        """The rows after a `seq`, in order and in constant memory."""
 
     def segment_start(self, run: str, at: int | None = None) -> int:
         """The `seq` of the run's last checkpoint, or of the last one not after `at`. 0 if there is none."""
@@ -69,7 +71,7 @@ class Log(Protocol):
 
 
 class EmptyLog:
-    """Of a project in which no host has run."""
+    """The log of a project in which no host has run."""
 
     def runs(self) -> list[str]:
         return []
@@ -97,7 +99,7 @@ class Head(NamedTuple):
 
 
 class Removals(NamedTuple):
-    """What retention has taken from a log, by its own account."""
+    """What retention has removed from a log, according to its last `pruned` event."""
 
     anchors: set[tuple[str, str]]  # A run, and the hash of a removed record that a remaining one follows.
     total: int = 0
@@ -106,7 +108,7 @@ class Removals(NamedTuple):
 
 @runtime_checkable
 class Store(Log, Protocol):
-    """A log where it is kept, in SQLite or PostgreSQL. A bundle is only an excerpt of one."""
+    """A whole log, in SQLite or PostgreSQL, as opposed to a bundle."""
 
     def last_run(self) -> str | None: ...
 
@@ -117,27 +119,27 @@ class Store(Log, Protocol):
     def removals(self) -> Removals: ...
 
     def integrity_error(self) -> str:
-        """What the store's own check of its files finds, if it has one. Any thread may ask."""
+        """The first error that the database's own check finds, or "". Any thread may call this."""
 
     def snapshot(self) -> AbstractContextManager[None]:
-        """All reads inside it see the log of one moment."""
+        """A context in which all reads see the log as it was at one moment."""
 
 
 def as_stored(record: Record) -> Record:
-    """A call's verdict is a large part of it, so it is stored only in its event."""
-    given, first = record.input, record.events[0] if record.events else None
-    if type(given) is Call and type(first) is CallStarted and given.verdict == first.verdict:
-        return replace(record, input=replace(given, verdict=_NO_VERDICT))
+    """The record without its call's verdict, which is large and is stored in the event too."""
+    call, first = record.input, record.events[0] if record.events else None
+    if type(call) is Call and type(first) is CallStarted and call.verdict == first.verdict:
+        return replace(record, input=replace(call, verdict=_NO_VERDICT))
     return record
 
 
-def restore_verdict(record: Record) -> None:
-    """In a record that has just been decoded."""
-    given = record.input
-    if type(given) is Call and given.verdict is _NO_VERDICT:
+def _restore_verdict(record: Record) -> None:
+    """Undo `as_stored` in a record that has just been decoded."""
+    call = record.input
+    if type(call) is Call and call.verdict is _NO_VERDICT:
         for event in record.events:
             if type(event) is CallStarted:
-                force_setattr(given, "verdict", event.verdict)
+                force_setattr(call, "verdict", event.verdict)
 
 
 def pages_named(body: bytes) -> list[str]:
@@ -159,7 +161,10 @@ def pages_named(body: bytes) -> list[str]:
             pending += value.values()
         elif isinstance(value, list):
             pending += value
-    return [name for name in named if isinstance(name, str) and len(name) == _DIGEST_LENGTH]
+    # A tool may be called "page" too, and then it is a key with other text for its value.
+    return [
+        name for name in named if isinstance(name, str) and len(name) == 32 and not name.strip(_HEX_DIGITS)
+    ]
 
 
 def fell_behind(after: int, removed_to: int) -> LogUnavailable:

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class RunClock:
-    """Trio's clock has a random offset, so the log counts from the start of the run."""
+    """A run's wall clock, and its monotonic clock, which starts at 0 whatever Trio's random offset."""
 
     def __init__(self, wall: Callable[[], float] = time.time) -> None:
         self._wall = wall
@@ -30,7 +30,7 @@ class RunClock:
 
 
 def is_time_virtual() -> bool:
-    """Trio's clock jumps ahead whenever all tasks wait."""
+    """Whether Trio's clock jumps ahead whenever all tasks wait."""
     return getattr(trio.lowlevel.current_clock(), "autojump_threshold", math.inf) < math.inf
 
 

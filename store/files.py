@@ -3,7 +3,7 @@
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,10 +35,13 @@ def file_lock(path: Path) -> "BaseFileLock":
 
 
 @contextmanager
-def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
+def replacing(
+    path: Path, *, overwrite: bool = True, only_if: Callable[[], bool] = lambda: True
+) -> Iterator[Path]:
     """Write a file atomically: yields an empty private draft, which takes the place of `path` at the end.
 
-    An exception leaves `path` as it was. Without `overwrite`, an existing file raises `FileExistsError`.
+    An exception leaves `path` as it was. It raises `FileExistsError` if there is a file that it may not
+    `overwrite`, or if `only_if` is false at the last moment.
     """
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name[:100]}.", suffix=".tmp")
     try:
@@ -47,6 +50,8 @@ def replacing(path: Path, *, overwrite: bool = True) -> Iterator[Path]:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+        if not only_if():
+            raise FileExistsError(path)
         (os.replace if overwrite else os.link)(name, path)
     finally:
         Path(name).unlink(missing_ok=True)

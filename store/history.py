@@ -1,4 +1,4 @@
-"""Events as users meet them: each with its place in the log."""
+"""Events as the public API gives them, each with its position in the log."""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ _FRACTIONS = [f".{ms:03}Z" for ms in range(1000)]
 
 @dataclass(frozen=True)
 class Event:
-    """`(seq, index)` names it for good. The fields of its `type` are in `data`, and are attributes too."""
+    """One event, identified by `(seq, index)`. Its fields are in `data`, and are attributes too."""
 
     seq: int
     index: int
@@ -31,7 +31,7 @@ class Event:
 
     @property
     def summary(self) -> str:
-        """For a person. Its wording may change."""
+        """One line for a person to read. Its wording may change."""
         return self._stored.describe()
 
     def __getattr__(self, name: str) -> Any:
@@ -41,11 +41,16 @@ class Event:
 
 
 def events_of(rows: Iterable[Row]) -> Iterator[Event]:
+    return (event for event, _ in typed_events_of(rows))
+
+
+def typed_events_of(rows: Iterable[Row]) -> Iterator[tuple[Event, kinds.Event]]:
+    """Each public event, beside the typed one that it wraps."""
     for row in rows:
         entry = row.entry()
         for index, stored in enumerate(entry.events):
             tag = str(stored.fields.get("type")) if isinstance(stored, UnknownEvent) else kinds.tag_of(stored)
-            yield Event(row.seq, index, entry.time / 1000, row.run, entry.server, tag, stored)
+            yield Event(row.seq, index, entry.time / 1000, row.run, entry.server, tag, stored), stored
 
 
 def as_json(event: Event) -> dict[str, Any]:
@@ -68,7 +73,7 @@ def _iso_second(second: int) -> str:
 
 @dataclass(frozen=True)
 class Selection:
-    """Which events somebody wants. An empty part lets all through."""
+    """A filter on events. An empty field matches every event."""
 
     servers: Collection[str] = ()
     types: Collection[str] = ()

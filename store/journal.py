@@ -1,4 +1,4 @@
-"""One run's way into the log: group commit, the hash chain, segments, and gaps."""
+"""Writes one host's records to the log: group commit, the hash chain, segments, and gaps."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,35 +25,36 @@ from mcpledger.store.writer import RunMissing, SqliteWriter
 
 _INLINE_BYTES_MAX = 256 * 1024
 _JUST_BEGUN_MS = 10
-_NO_MEMORY = ServerCache()
+_EMPTY_CACHE = ServerCache()
 
 
 class Batch:
-    """Records that share a transaction, with the listings and memories that they bring."""
+    """Records that share a transaction, with the listings and server caches to store beside them."""
 
-    __slots__ = ("bodies", "is_committed", "memories", "needs_check", "pages", "segments", "size")
+    __slots__ = ("bodies", "caches", "is_committed", "needs_check", "pages", "segments", "size")
 
     def __init__(self, is_committed: bool | None = None, *lost: "Batch") -> None:
         self.bodies: list[bytes] = []
         self.segments: dict[int, int] = {}
         self.pages: dict[str, bytes] = {}
-        self.memories: dict[str, ServerCache] = {}
+        self.caches: dict[str, ServerCache] = {}
         self.size = 0
-        self.needs_check = False  # Of the log's path. Only the end of a call that has just begun needs none.
+        self.needs_check = False  # Of the log's path. A very short call's end relies on its start's.
         self.is_committed = is_committed  # None until it has been tried.
         for batch in lost:  # Later records still name these.
             self.pages |= batch.pages
-            self.memories |= batch.memories
+            self.caches |= batch.caches
 
     @property
-    def weight(self) -> int:
+    def total_size(self) -> int:
         return self.size + sum(map(len, self.pages.values())) if self.pages else self.size
 
 
 class Journal:
-    """Commits happen on the event loop when that needs no lock wait and no sync, and in a thread otherwise.
+    """Appends a host's records, folds them into its view, and commits them in batches.
 
-    A thread hop costs more than such a commit does.
+    A commit that needs no lock wait and no sync runs on the event loop, because a thread hop would cost more.
+    Any other runs in a thread.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class Journal:
         self.failure = ""  # Why the log cannot be written, while it cannot.
         self.expected = 0  # Actors that are about to append. A commit lets them join it.
         self.machines: Callable[[], dict[str, Raw]] = dict
-        self.observers: list[Callable[[Record], None]] = []  # Told of each record as it is appended.
+        self.observers: list[Callable[[Record], None]] = []  # Called with each record as it is appended.
         self.commits = 0
         self.committed = ParkingLot()  # Woken by every commit.
         self.changed = ParkingLot()  # Woken when the view has changed.
@@ -82,9 +83,9 @@ class Journal:
         self._batch = Batch()
         self._writing: trio.Event | None = None
         self._pages: dict[str, Page] = {}
-        self._segment_room = 0
+        self._segment_bytes_left = 0
         self._lost = 0
-        self._announced_version = 0
+        self._published_version = 0
         self._open_segment(runs.RunStarted(header))
 
     def append(self, record: Record) -> None:
@@ -93,9 +94,9 @@ class Journal:
         view.apply(record.time, record.server, record.events)
         if view.version != version:
             after = view.servers.get(record.server)
-            # An entry that starts from its memory writes it again, which keeps it from expiring.
-            if after is not None and after.known != (_NO_MEMORY if before is None else before.known):
-                self._batch.memories[after.spec.cache_key] = after.known
+            # An entry that starts from its cache writes it again, which keeps it from expiring.
+            if after is not None and after.known != (_EMPTY_CACHE if before is None else before.known):
+                self._batch.caches[after.spec.cache_key] = after.known
         batch = self._batch
         if batch.is_committed is None:
             body = encode(as_stored(record))
@@ -137,7 +138,7 @@ class Journal:
                 return is_committed
             else:
                 await self._commit_in_thread()
-        self._announce()
+        self._wake_view_readers()
         return batch.is_committed
 
     def _commit_inline(self) -> bool | None:
@@ -145,11 +146,11 @@ class Journal:
         batch = self._batch
         if self._writing is not None or batch.is_committed is not None:
             return None
-        if batch.size >= self._segment_room and not self.view.has_ended:
+        if batch.size >= self._segment_bytes_left and not self.view.has_ended:
             self._open_segment(runs.Checkpointed(self._header, dict(self.view.servers)))
         if not batch.bodies:
             return True
-        if self._fsync or batch.weight > _INLINE_BYTES_MAX:
+        if self._fsync or batch.total_size > _INLINE_BYTES_MAX:
             return None
         try:
             head = self._write(batch, wait=False)
@@ -161,7 +162,7 @@ class Journal:
         else:
             self._batch = Batch()
             self._succeed(batch, head)
-        self._announce()
+        self._wake_view_readers()
         return batch.is_committed
 
     async def require_writable(self) -> None:
@@ -169,7 +170,7 @@ class Journal:
         if self._batch.is_committed is False:
             self._batch = Batch(None, self._batch)
             self._open_segment(runs.Gap(self._header, dict(self.view.servers), self._lost, self.failure))
-            self._lost -= 1  # Should it fail, the gap's own record is no loss.
+            self._lost -= 1  # If this fails too, the gap's own record does not count as lost.
         if self.failure and not await self.commit():
             raise LogUnavailable(self.failure)
 
@@ -177,11 +178,11 @@ class Journal:
         """Notice a log that was deleted, renamed or replaced, without waiting for the next record."""
         if self._writing is None and not self.failure and not self._writer.is_in_place():
             await self._commit_in_thread()
-            self._announce()
+            self._wake_view_readers()
 
     def end_segment(self) -> None:
         """Have the next commit open a new segment, so that retention can take this one."""
-        self._segment_room = 0
+        self._segment_bytes_left = 0
 
     async def close(self) -> None:
         with suppress(LogUnavailable):
@@ -246,7 +247,7 @@ class Journal:
             pending.segments = {}
         batch.bodies.insert(0, encode(opening))
         batch.segments[0] = time
-        batch.memories |= {state.spec.cache_key: state.known for state in self.view.servers.values()}
+        batch.caches |= {state.spec.cache_key: state.known for state in self.view.servers.values()}
         for digest in {digest for body in batch.bodies + self._batch.bodies for digest in pages_named(body)}:
             with suppress(LogUnavailable):
                 batch.pages[digest] = encode_page(self.page(digest))
@@ -266,8 +267,8 @@ class Journal:
             records,
             batch.segments,
             batch.pages,
-            batch.memories,
-            batch.weight,
+            batch.caches,
+            batch.total_size,
             wait=wait,
             check=batch.needs_check,
         )
@@ -282,14 +283,14 @@ class Journal:
             self.segment_opened.set()
             self.segment_opened = trio.Event()
         batch.is_committed, self._head = True, head
-        self._segment_room -= batch.weight
+        self._segment_bytes_left -= batch.total_size
         self.commits += 1
         if self.committed:
             self.committed.unpark_all()
 
-    def _announce(self) -> None:
-        if self.view.version != self._announced_version:
-            self._announced_version = self.view.version
+    def _wake_view_readers(self) -> None:
+        if self.view.version != self._published_version:
+            self._published_version = self.view.version
             self.changed.unpark_all()
 
     def _fail(self, batch: Batch, error: Exception) -> None:
@@ -306,6 +307,6 @@ class Journal:
         batch.segments[len(batch.bodies)] = self.segment_time = time
         self.append(Record(time, self.clock.mono_ms(), "", Checkpoint(self.machines()), (event,)))
         # A host of many servers has large checkpoints, which must stay a small part of its log.
-        self._segment_room = batch.size + max(
+        self._segment_bytes_left = batch.size + max(
             self._header.limits["segment_bytes"], 10 * len(batch.bodies[-1])
         )

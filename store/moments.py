@@ -1,12 +1,12 @@
-"""Turns a point in a log into a run and the last of its records that counts. None for that means all."""
+"""Finds the run and the record that a time or a `seq` refers to."""
 
 from mcpledger.store.base import COMMAND, RETENTION, Log, Store
 
-Moment = tuple[str, int | None]
+Moment = tuple[str, int | None]  # A run, and its last record that counts, or None for all.
 
 
 def at_seq(log: Log, seq: int, run: str | None = None) -> Moment | None:
-    """Unless a run is given, that of the record itself."""
+    """The moment at a record, by default in that record's own run."""
     row = next(log.rows(after=seq - 1), None)
     if run is None and row is not None and row.seq == seq:
         if row.run.startswith((RETENTION, COMMAND)):
@@ -16,7 +16,10 @@ def at_seq(log: Log, seq: int, run: str | None = None) -> Moment | None:
 
 
 def at_time(log: Log, time: float, run: str | None = None) -> Moment | None:
-    """Unless a run is given, the newest that was live then, or else the last before. In milliseconds."""
+    """The moment at a time in milliseconds, by default in the newest run that had begun by then.
+
+    A run that was live at that time is preferred to one that had ended.
+    """
     live, last_before = log.live_runs(), None
     for candidate in [run] if run else reversed(log.runs()):
         seq, goes_on = _last_until(log, candidate, time)
@@ -28,7 +31,7 @@ def at_time(log: Log, time: float, run: str | None = None) -> Moment | None:
 
 
 def whole_since(log: Log, run: str | None = None) -> int | None:
-    """The time before which retention has removed records, if it has taken any of this log or run."""
+    """The time before which retention has removed records, if it has removed any of this log or run."""
     if not isinstance(log, Store):
         return None
     anchors, total, horizon = log.removals()

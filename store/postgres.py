@@ -1,4 +1,4 @@
-"""The fleet's log in PostgreSQL: the records of many hosts, copied there by `shipping`."""
+"""The fleet's log in PostgreSQL: the records of many hosts, copied there by `shipper`."""
 
 import functools
 import importlib.util
@@ -14,7 +14,7 @@ from mcpledger.store.base import COMMAND, RETENTION, Head, Removals, Row, batch_
 from mcpledger.store.database import refuse_newer
 
 _ROWS_AT_ONCE = 2_000
-_PATIENCE = {
+_DEFAULT_PARAMETERS = {
     "connect_timeout": 5,
     "keepalives_idle": 15,
     "keepalives_interval": 5,
@@ -34,7 +34,7 @@ def check_url(url: object) -> None:
     if not (isinstance(url, str) and is_url(url)):
         raise ConfigError("the fleet's log needs a URL that starts with postgresql://")
     if importlib.util.find_spec("psycopg") is None:
-        raise ConfigError("PostgreSQL needs psycopg: install mcpledger with its extra `postgres`")
+        raise ConfigError("PostgreSQL needs psycopg. To fix: install mcpledger with its extra `postgres`")
 
 
 class Database:
@@ -47,18 +47,18 @@ class Database:
         self._errors = (psycopg.Error, msgspec.DecodeError)
         # libpq would take the rest of a password with a bare @ or / for the host, and quote it in its error.
         try:
-            given = psycopg.conninfo.conninfo_to_dict(url)
+            parameters = psycopg.conninfo.conninfo_to_dict(url)
         except (psycopg.Error, UnicodeError):
-            given = {"host": "@"}
-        if any("@" in str(given.get(part, "")) for part in ("host", "port", "dbname")):
+            parameters = {"host": "@"}
+        if any("@" in str(parameters.get(part, "")) for part in ("host", "port", "dbname")):
             raise ConfigError(
-                "the fleet's URL cannot be read; write @, / and % in a password as %40, %2F and %25"
+                "the fleet's URL cannot be read. To fix: write @, / and % in a password as %40, %2F and %25"
             )
-        place = ":".join(str(given[part]) for part in ("host", "port") if part in given)
-        self.name = f"the fleet's log at {place or 'the default host'}/{given.get('dbname', '')}"
+        address = ":".join(str(parameters[part]) for part in ("host", "port") if part in parameters)
+        self.name = f"the fleet's log at {address or 'the default host'}/{parameters.get('dbname', '')}"
         with self.translated("reach"):
             # Without an encoding, text comes back as bytes from a SQL_ASCII database.
-            options: dict[str, Any] = _PATIENCE | given | {"client_encoding": "UTF8"}
+            options: dict[str, Any] = _DEFAULT_PARAMETERS | parameters | {"client_encoding": "UTF8"}
             self.connection: psycopg.Connection[Any] = psycopg.connect(autocommit=True, **options)
 
     def query(self, sql: str, values: Sequence[object] | None = None) -> list[Any]:
@@ -101,7 +101,7 @@ class PostgresLog:
         return next((name for (name,) in self._db.query(f"{_HOST_RUNS} ORDER BY id DESC LIMIT 1")), None)
 
     def live_runs(self) -> list[str]:
-        """As their shippers last said, not long ago."""
+        """The runs that a shipper has reported as live within the last minute."""
         return [name for (name,) in self._db.query(f"{_HOST_RUNS} AND live_until > now() ORDER BY id")]
 
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
@@ -129,12 +129,12 @@ class PostgresLog:
         return [digest for (digest,) in self._db.query("SELECT digest FROM mcpledger_pages")]
 
     def removals(self) -> Removals:
-        """Nothing is removed here, but a host's retention may have come before its shipper."""
+        """The records that hosts' retention removed before they were shipped. The fleet removes none."""
         query = "SELECT name, follows FROM mcpledger_segments JOIN mcpledger_runs ON id = run"
         return Removals(set(self._db.query(f"{query} WHERE follows <> ''")))
 
     def heads_from(self, source: str, runs: list[str]) -> dict[str, Head]:
-        """Of all runs that came from one log: known by its place, or by some of its runs if it has moved."""
+        """The heads of all runs from one log, which is found by its path or, if it moved, by its runs."""
         query = (
             "SELECT name, shipped, head FROM mcpledger_runs"
             " WHERE source = %s OR source IN (SELECT source FROM mcpledger_runs WHERE name = ANY(%s))"

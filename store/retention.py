@@ -19,14 +19,14 @@ from mcpledger.store.presence import Presence
 from mcpledger.store.sqlite import last_pruning
 from mcpledger.store.sqlite_file import SqliteFile
 
-_STEP_BYTES = 4 * MIB  # Of one transaction, for which other writers wait.
+_STEP_BYTES = 4 * MIB  # The most that one transaction removes, since other writers wait for it.
 _STEP_SEGMENTS = 250
-_FILL_AFTER = 0.9  # Removing more than is needed makes retention rare.
+_FILL_AFTER_PRUNING = 0.9  # Removing more than is needed makes retention rare.
 _AGE_SLACK = 1.01  # So does waiting a little past the age.
 _ROW_OVERHEAD_BYTES = 80
-_MEMORY_AGE_MS = 30 * 86_400_000
+_CACHE_AGE_MS = 30 * 86_400_000
 
-# By their ends, since a quiet run's segment may have begun long before its last record.
+# Ordered by their ends, since a quiet run's segment may have begun long before its last record.
 _SEGMENTS = """
 SELECT s.seq, s.run, name FROM segments s JOIN runs ON runs.id = s.run ORDER BY coalesce(
     (SELECT min(seq) - 1 FROM segments WHERE run = s.run AND seq > s.seq),
@@ -36,12 +36,16 @@ SELECT s.seq, s.run, name FROM segments s JOIN runs ON runs.id = s.run ORDER BY 
 
 
 class _Segment(NamedTuple):
+    """A segment's first `seq`, and its run's id and name."""
+
     seq: int
     run: int
     name: str
 
 
 class _Extent(NamedTuple):
+    """What a closed segment holds. `is_final` says that it is the last of its run."""
+
     last: Row
     records: int
     size: int
@@ -50,18 +54,18 @@ class _Extent(NamedTuple):
 
 
 def is_due(path: Path) -> bool:
-    """Takes the same time for a log of any size."""
+    """Whether the log is past its size or age. This takes the same time for a log of any size."""
     with translated(path, "read"), closing(database.connect_to_read(path)) as db:
         settings = database.read_settings(db)
         oldest = db.value("SELECT time FROM segments ORDER BY seq LIMIT 1")
         is_old = oldest is not None and time.time() - oldest / 1000 > settings.max_age * _AGE_SLACK
-        return is_old or _used_bytes(db) > _room(settings)
+        return is_old or _used_bytes(db) > _max_data_bytes(settings)
 
 
 def prune(path: Path, who: str, *, dry_run: bool = False, **bounds: float) -> Iterator[Pruned]:
-    """Each step is a transaction with its own record, so the caller may stop after any.
+    """Remove old segments in steps. Each is a transaction with its own record, so the caller may stop.
 
-    `bounds` stand in for the log's own `max_bytes` and `max_age`. A dry run estimates the sizes.
+    `bounds` override the log's own `max_bytes` and `max_age`. A dry run estimates the sizes.
     """
     with translated(path, "prune"), closing(database.connect_to_write(path)) as db:
         pruning = _Pruning(
@@ -79,19 +83,21 @@ def prune(path: Path, who: str, *, dry_run: bool = False, **bounds: float) -> It
 
 
 class _Pruning:
+    """One pass of retention over the segments that the log had when it began."""
+
     def __init__(self, db: SqliteFile, presence: Presence, settings: LogSettings, dry_run: bool) -> None:
         self._db, self._settings, self._dry_run = db, settings, dry_run
         self.queue = [_Segment(*found) for found in db.execute(_SEGMENTS)][::-1]
-        # Asked second: a run that starts in between is then not in the queue.
+        # Read second: a run that starts in between is then not in the queue.
         # A killed run stays announced until a later host has found that none of its processes is left.
-        self._announced = set(presence.announced())
+        self._open_runs = set(presence.announced())
         self._cutoff_ms = (time.time() - settings.max_age) * 1000
-        is_large = _used_bytes(db) > _room(settings)
-        self._target = _room(settings) * _FILL_AFTER if is_large else float("inf")
-        self._imagined = 0  # Bytes that a dry run would have freed.
+        is_large = _used_bytes(db) > _max_data_bytes(settings)
+        self._target = _max_data_bytes(settings) * _FILL_AFTER_PRUNING if is_large else float("inf")
+        self._freed_by_dry_run = 0
 
     def step(self, who: str) -> Pruned | None:
-        excess = _used_bytes(self._db) - self._imagined - self._target
+        excess = _used_bytes(self._db) - self._freed_by_dry_run - self._target
         chosen: list[tuple[_Segment, _Extent]] = []
         freed, reason = 0, ""
         while self.queue and freed < _STEP_BYTES and len(chosen) < _STEP_SEGMENTS:
@@ -109,19 +115,19 @@ class _Pruning:
             freed += extent.size
         if not chosen:
             return None
-        pruned = self._account(chosen, reason, who)
+        pruned = self._pruned_event(chosen, reason, who)
         if self._dry_run:
-            self._imagined += freed
+            self._freed_by_dry_run += freed
         else:
             self._remove(chosen, pruned)
         return pruned
 
     def _extent(self, segment: _Segment) -> _Extent | None:
-        """None if it is still open, or if another process has removed it."""
+        """Measure a segment. Returns None if it is still open, or if another process has removed it."""
         db = self._db
         query = "SELECT min(seq) FROM segments WHERE run = ? AND seq > ?"
         following = db.value(query, (segment.run, segment.seq))
-        if following is None and segment.name in self._announced:
+        if following is None and segment.name in self._open_runs:
             return None
         last, records, size, unshipped = db.execute(
             "SELECT max(seq), count(*), sum(length(body)), sum(seq > ?)"
@@ -134,7 +140,7 @@ class _Pruning:
         row = Row(last, segment.name, *db.execute(query, (last,))[0])
         return _Extent(row, records, size + records * _ROW_OVERHEAD_BYTES, unshipped, following is None)
 
-    def _account(self, chosen: list[tuple[_Segment, _Extent]], reason: str, who: str) -> Pruned:
+    def _pruned_event(self, chosen: list[tuple[_Segment, _Extent]], reason: str, who: str) -> Pruned:
         before = last_pruning(self._db)
         anchors, cuts = dict(before.anchors), dict[str, Cut]()
         for segment, extent in chosen:
@@ -169,7 +175,7 @@ class _Pruning:
             db.execute("DELETE FROM uses WHERE segment = ?", (segment.seq,))
             if extent.is_final:
                 db.execute("DELETE FROM runs WHERE id = ?", (segment.run,))
-        db.execute("DELETE FROM memories WHERE time < ?", (now - _MEMORY_AGE_MS,))
+        db.execute("DELETE FROM memories WHERE time < ?", (now - _CACHE_AGE_MS,))
         cached = {
             digest
             for (memory,) in db.execute("SELECT memory FROM memories")
@@ -180,8 +186,8 @@ class _Pruning:
         db.executemany("DELETE FROM pages WHERE digest = ?", [row for row in unused if row[0] not in cached])
 
 
-def _room(settings: LogSettings) -> float:
-    """The WAL counts with its share, not its size: a reader that pins it must not cost any history."""
+def _max_data_bytes(settings: LogSettings) -> float:
+    """The size limit less the WAL's share. Its actual size would let a slow reader cost history."""
     return max(settings.max_bytes - settings.wal_bytes * 1.25, settings.max_bytes / 2)
 
 

@@ -42,7 +42,7 @@ def _salvage(file: BinaryIO, size: int, after: int) -> Iterator[Salvaged]:
 
 
 def _records_in(file: BinaryIO, number: int) -> Iterator[Salvaged]:
-    """Nothing, if this is no leaf of the table of records."""
+    """The records in one page, or none if it is not a leaf of the table of records."""
     with suppress(IndexError, KeyError, struct.error):
         page = _page(file, number)
         count = struct.unpack_from(">H", page, 3)[0] if page[0] == _TABLE_LEAF else 0

@@ -1,4 +1,4 @@
-"""Copies a local log to the fleet's. How far that has come is read from the fleet, so it is never stale."""
+"""Copies a local log to the fleet's. The position is read from the fleet, so it is never stale."""
 
 import bisect
 import itertools
@@ -23,7 +23,7 @@ _HEARTBEAT_S = 20
 _CREATION_LOCK = 0x4D43504C
 
 # A sequence would hand out numbers in another order than that of the commits, and a reader that follows the
-# log would miss records. So `last_seq` is a counter, whose row lock makes shipments take turns.
+# log would miss records. So `last_seq` is a counter, whose row lock serializes shipments.
 _SCHEMA = f"""
 CREATE TABLE mcpledger_log (format integer NOT NULL, last_seq bigint NOT NULL);
 INSERT INTO mcpledger_log VALUES ({FORMAT}, 0);
@@ -41,8 +41,8 @@ CREATE TABLE mcpledger_pages (digest text PRIMARY KEY, content bytea NOT NULL);
 """
 _ADD_RUNS = """
 INSERT INTO mcpledger_runs (source, name)
-SELECT %s, given FROM unnest(%s::text[]) WITH ORDINALITY AS names (given, place)
-WHERE NOT EXISTS (SELECT FROM mcpledger_runs WHERE name = given) ORDER BY place
+SELECT %s, new_name FROM unnest(%s::text[]) WITH ORDINALITY AS names (new_name, place)
+WHERE NOT EXISTS (SELECT FROM mcpledger_runs WHERE name = new_name) ORDER BY place
 """
 _MOVE_RUNS = """
 UPDATE mcpledger_runs SET shipped = moved.shipped, head = moved.head
@@ -57,6 +57,8 @@ WHERE name = ANY(%s)
 
 
 class _Shipment(NamedTuple):
+    """The rows of one transaction, with what the fleet needs to read and verify them."""
+
     rows: list[Row]
     checkpoints: set[int]
     pages: dict[str, bytes]
@@ -64,13 +66,15 @@ class _Shipment(NamedTuple):
 
 
 class _Run(NamedTuple):
+    """A run as the fleet has it."""
+
     id: int
     shipped: int  # The local `seq` of its last record in the fleet.
     head: bytes | None
 
 
 class Shipper:
-    """Every method blocks. After `LogUnavailable`, the next `ship` connects again."""
+    """Ships one log. Every method blocks. After `LogUnavailable`, the next `ship` connects again."""
 
     def __init__(self, path: Path, url: str) -> None:
         self._path, self._url = path, url
@@ -80,7 +84,7 @@ class Shipper:
         self._heartbeat_at = 0.0
 
     def announce(self) -> None:
-        """From now on, retention tells of records that it takes before they are shipped."""
+        """Mark the log as shipped, so that retention reports records that it removes too early."""
         with closing(SqliteLog(self._path)) as log:
             if log.settings().shipped == float("inf"):
                 self._move_to(log, 0)
@@ -115,7 +119,7 @@ class Shipper:
         if not db.has_log():
             with db.translated("create"), db.connection.transaction():
                 db.query("SELECT pg_advisory_xact_lock(%s)", (_CREATION_LOCK,))
-                # Asked of the catalogue itself, since this session's cache of names may be stale.
+                # Query the catalogue itself, since this session's cache of names may be stale.
                 query = "SELECT 1 FROM pg_class WHERE relname = 'mcpledger_log' AND pg_table_is_visible(oid)"
                 if not db.query(query):
                     db.connection.execute(_SCHEMA)
@@ -131,13 +135,13 @@ class Shipper:
         return db
 
     def _read(self, log: SqliteLog) -> _Shipment:
-        rows, room, digests = [], _BATCH_BYTES, set[str]()
+        rows, bytes_left, digests = [], _BATCH_BYTES, set[str]()
         with log.snapshot():
             with suppress(LogUnavailable):  # What precedes damage is shipped. The next read meets it first.
                 for row in itertools.islice(log.rows(after=self._position), _BATCH_ROWS):
                     rows.append(row)
                     digests.update(pages_named(row.body))
-                    if (room := room - len(row.body)) < 0:
+                    if (bytes_left := bytes_left - len(row.body)) < 0:
                         break
             if not rows:
                 next(log.rows(after=self._position), None)
@@ -165,18 +169,19 @@ class Shipper:
 
 
 def source_of(path: Path) -> str:
+    """The name by which the fleet knows a local log."""
     return f"{socket.gethostname()}:{path.resolve().as_uri().removeprefix('file://')}"
 
 
 def _store(db: Database, source: str, shipment: _Shipment) -> int:
-    # A shipper that freezes in its turn must not hold up the rest of the fleet.
+    # A shipper that freezes while it holds the lock must not hold up the rest of the fleet.
     db.query("SET LOCAL idle_in_transaction_session_timeout = '30s'")
     first = seq = db.query("SELECT last_seq FROM mcpledger_log FOR UPDATE")[0][0]
     names = list(dict.fromkeys(row.run for row in shipment.rows))
     db.query(_ADD_RUNS, (source, names))
     found = db.query("SELECT name, id, shipped, head FROM mcpledger_runs WHERE name = ANY(%s)", (names,))
     runs = {name: _Run(*state) for name, *state in found}
-    lasts: dict[str, Row] = {}
+    last_rows: dict[str, Row] = {}
     segments = []
     with db.connection.cursor().copy("COPY mcpledger_records FROM STDIN (FORMAT BINARY)") as copy:
         copy.set_types(["bigint", "bigint", "bigint", "bytea", "bytea"])
@@ -186,14 +191,18 @@ def _store(db: Database, source: str, shipment: _Shipment) -> int:
                 seq += 1
                 copy.write_row((seq, run.id, row.seq, row.body, row.hash))
                 if row.seq in shipment.checkpoints:
-                    head = lasts[row.run].hash if row.run in lasts else run.head or chain_start(row.run)
+                    head = (
+                        last_rows[row.run].hash if row.run in last_rows else run.head or chain_start(row.run)
+                    )
                     is_joined = chain(head, row.body) == row.hash
                     segments.append((run.id, seq, "" if is_joined else shipment.anchors.get(row.run, "")))
-                lasts[row.run] = row
+                last_rows[row.run] = row
     if segments:
         db.query(_ADD_SEGMENTS, _columns(segments))
-    if lasts:
-        db.query(_MOVE_RUNS, _columns([(runs[name].id, row.seq, row.hash) for name, row in lasts.items()]))
+    if last_rows:
+        db.query(
+            _MOVE_RUNS, _columns([(runs[name].id, row.seq, row.hash) for name, row in last_rows.items()])
+        )
         db.query("UPDATE mcpledger_log SET last_seq = %s", (seq,))
     _store_pages(db, shipment.pages)
     return int(seq - first)

@@ -103,7 +103,7 @@ class SqliteLog:
     def last_seq(self) -> int:
         return int(self._column("SELECT max(seq) FROM records")[0] or 0)
 
-    def memory(self, key: str) -> ServerCache:
+    def server_cache(self, key: str) -> ServerCache:
         """A server's cached listings: a fold over all runs, kept up to date by their writers."""
         found = self._column("SELECT memory FROM memories WHERE key = ?", key)
         with translated(self.path, "read"):

@@ -16,6 +16,8 @@ OFFERING_STATES = ("idle", "connected")
 
 
 class RunView:
+    """The state of a run's servers, as far as its events have been applied."""
+
     def __init__(self) -> None:
         self.header: runs.RunHeader | None = None
         self.servers: dict[str, ServerState] = {}
@@ -49,18 +51,18 @@ class RunView:
             self.version += 1
 
     def interrupt(self) -> None:
-        """The host died without closing: whatever was running then is not running now."""
+        """Mark every active server as closed, because the host died without closing."""
         self._is_interrupted = True
         reason = "interrupted: the host ended without closing"
-        for name, standing in self.servers.items():
-            if standing.state in ACTIVE_STATES:
-                self.servers[name] = replace(standing, state="closed", reason=reason, gate="", fix="")
+        for name, server in self.servers.items():
+            if server.state in ACTIVE_STATES:
+                self.servers[name] = replace(server, state="closed", reason=reason, gate="", fix="")
         self.version += 1
 
 
 def fold_run(log: Log, run: str, until: int | None = None) -> RunView:
-    """The view after record `until`, or as it stands now. It reads one segment, however long the run."""
-    # Asked before reading: a host that closes in between has then written its last records.
+    """The view after record `until`, or after the last one. It reads one segment, however long the run."""
+    # Checked before reading: a host that closes in between has then written its last records.
     is_live = until is None and run in log.live_runs()
     view = RunView()
     for row in log.rows(run, after=log.segment_start(run, until) - 1):
@@ -73,10 +75,10 @@ def fold_run(log: Log, run: str, until: int | None = None) -> RunView:
     return view
 
 
-def known_items(standing: ServerState, kind: ListKind, pages: PageSource) -> dict[str, Item]:
-    """What the server last listed, by the name that callers use, whether or not it is connected."""
-    listing = standing.known.listings.get(kind, Listing())
-    prefix = standing.spec.prefix if kind == "tools" else ""
+def known_items(server: ServerState, kind: ListKind, pages: PageSource) -> dict[str, Item]:
+    """The items that the server last listed, by the name that callers use, whether or not it is connected."""
+    listing = server.known.listings.get(kind, Listing())
+    prefix = server.spec.prefix if kind == "tools" else ""
     return {
         listing.renamed.get(name, prefix + name): item
         for name, item in items_of(listing.pages, pages).items()
@@ -84,20 +86,20 @@ def known_items(standing: ServerState, kind: ListKind, pages: PageSource) -> dic
     }
 
 
-def offered_items(standing: ServerState, kind: ListKind, pages: PageSource) -> dict[str, Item]:
+def offered_items(server: ServerState, kind: ListKind, pages: PageSource) -> dict[str, Item]:
     """The registry: what can be used now, or after a start on demand."""
-    items = known_items(standing, kind, pages) if standing.state in OFFERING_STATES else {}
-    return {name: item for name, item in items.items() if kind != "tools" or name not in standing.hidden}
+    items = known_items(server, kind, pages) if server.state in OFFERING_STATES else {}
+    return {name: item for name, item in items.items() if kind != "tools" or name not in server.hidden}
 
 
-def tool_count(standing: ServerState) -> int:
-    listing = standing.known.listings.get("tools")
-    return listing.count - len(standing.hidden) if listing and standing.state in OFFERING_STATES else 0
+def tool_count(server: ServerState) -> int:
+    listing = server.known.listings.get("tools")
+    return listing.count - len(server.hidden) if listing and server.state in OFFERING_STATES else 0
 
 
-def _entered(standing: ServerState, event: Any, time: int) -> ServerState:
+def _entered(server: ServerState, event: Any, time: int) -> ServerState:
     gate, fix = getattr(event, "gate", ""), getattr(event, "fix", "")
-    return replace(standing, state=tag_of(event), since=time, reason=event.reason, gate=gate, fix=fix)
+    return replace(server, state=tag_of(event), since=time, reason=event.reason, gate=gate, fix=fix)
 
 
 def _failed(server: ServerState, event: lifecycle.Failed, time: int) -> ServerState:
@@ -110,42 +112,40 @@ def _stderr(server: ServerState, event: traffic.Stderr, _time: int) -> ServerSta
     return replace(server, lacks_roots=True) if advice.lacks_roots(server.spec, event.text) else server
 
 
-def _connected(standing: ServerState, event: lifecycle.Connected, time: int) -> ServerState:
-    listings = standing.known.listings
+def _connected(server: ServerState, event: lifecycle.Connected, time: int) -> ServerState:
+    listings = server.known.listings
     declared = {kind: listings[kind] for kind in listings if LIST_CAPABILITIES[kind] in event.capabilities}
-    known = replace(standing.known, instructions=event.instructions, listings=declared)
-    standing = _entered(standing, event, time)
-    return replace(standing, revision=event.revision, capabilities=event.capabilities, known=known)
+    known = replace(server.known, instructions=event.instructions, listings=declared)
+    server = _entered(server, event, time)
+    return replace(server, revision=event.revision, capabilities=event.capabilities, known=known)
 
 
-def _listed(standing: ServerState, event: lifecycle.Listed, _time: int) -> ServerState:
-    known = replace(standing.known, listings=standing.known.listings | {event.kind: event.listing})
-    has_recovered = event.kind == "tools" and standing.state == "connected"
-    return replace(standing, known=known, reason="" if has_recovered else standing.reason)
+def _listed(server: ServerState, event: lifecycle.Listed, _time: int) -> ServerState:
+    known = replace(server.known, listings=server.known.listings | {event.kind: event.listing})
+    has_recovered = event.kind == "tools" and server.state == "connected"
+    return replace(server, known=known, reason="" if has_recovered else server.reason)
 
 
-def _list_failed(standing: ServerState, event: lifecycle.ListFailed, _time: int) -> ServerState:
-    listings = {k: v for k, v in standing.known.listings.items() if event.kept or k != event.kind}
-    return replace(standing, known=replace(standing.known, listings=listings))
+def _list_failed(server: ServerState, event: lifecycle.ListFailed, _time: int) -> ServerState:
+    listings = {k: v for k, v in server.known.listings.items() if event.kept or k != event.kind}
+    return replace(server, known=replace(server.known, listings=listings))
 
 
-def _learned(standing: ServerState, event: lifecycle.RevisionLearned, time: int) -> ServerState:
-    return replace(standing, known=replace(standing.known, revision=event.revision, learned_at=time))
+def _learned(server: ServerState, event: lifecycle.RevisionLearned, time: int) -> ServerState:
+    return replace(server, known=replace(server.known, revision=event.revision, learned_at=time))
 
 
-def _account_changed(standing: ServerState, event: auth.SignedIn | auth.SignedOut, _time: int) -> ServerState:
-    spec = replace(standing.spec, account=event.account if isinstance(event, auth.SignedIn) else "")
-    return replace(standing, spec=spec, known=ServerCache(standing.known.revision, standing.known.learned_at))
+def _account_changed(server: ServerState, event: auth.SignedIn | auth.SignedOut, _time: int) -> ServerState:
+    spec = replace(server.spec, account=event.account if isinstance(event, auth.SignedIn) else "")
+    return replace(server, spec=spec, known=ServerCache(server.known.revision, server.known.learned_at))
 
 
-def _process_started(standing: ServerState, event: lifecycle.ProcessStarted, _time: int) -> ServerState:
-    return replace(standing, processes=standing.processes | {event.pid: event.started})
+def _process_started(server: ServerState, event: lifecycle.ProcessStarted, _time: int) -> ServerState:
+    return replace(server, processes=server.processes | {event.pid: event.started})
 
 
-def _process_ended(standing: ServerState, event: lifecycle.ProcessEnded, _time: int) -> ServerState:
-    return replace(
-        standing, processes={pid: at for pid, at in standing.processes.items() if pid != event.pid}
-    )
+def _process_ended(server: ServerState, event: lifecycle.ProcessEnded, _time: int) -> ServerState:
+    return replace(server, processes={pid: at for pid, at in server.processes.items() if pid != event.pid})
 
 
 _STRUCTURAL = {
@@ -172,7 +172,7 @@ _FOLDS: dict[type[Event], Callable[[ServerState, Any, int], ServerState]] = {
     lifecycle.Connected: _connected,
     lifecycle.Listed: _listed,
     lifecycle.ListFailed: _list_failed,
-    lifecycle.ToolsHidden: lambda standing, event, _time: replace(standing, hidden=event.tools),
+    lifecycle.ToolsHidden: lambda server, event, _time: replace(server, hidden=event.tools),
     lifecycle.RevisionLearned: _learned,
     auth.SignedIn: _account_changed,
     auth.SignedOut: _account_changed,

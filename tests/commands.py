@@ -16,7 +16,7 @@ def _program(build):
 
 @pytest.fixture
 def command(monkeypatch, capsys):
-    """Runs a command, checks its exit status, and returns its `out` and `err`."""
+    """Runs a command, checks its exit status against one or a tuple, and returns its `out` and `err`."""
     monkeypatch.setattr(app, "build", functools.partial(_program, app.build))
 
     def run(*args, status=0):
@@ -24,7 +24,7 @@ def command(monkeypatch, capsys):
         with pytest.raises(SystemExit) as ended:
             app.main()
         printed = capsys.readouterr()
-        assert (ended.value.code or 0) == status, printed
+        assert (ended.value.code or 0) in (status if isinstance(status, tuple) else [status]), printed
         return printed
 
     return run

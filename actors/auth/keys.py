@@ -10,7 +10,7 @@ from pathlib import Path
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.notes import FileNote, name_for
 from mcpledger.events.errors import LogUnavailable
-from mcpledger.store.files import key_file, make_private_folder
+from mcpledger.store.files import file_lock, key_file, make_private_folder
 
 KEY_VARIABLE = "MCPLEDGER_TOKEN_KEY"
 KEYRING_S = 10.0
@@ -79,10 +79,8 @@ class Key:
 
     def _create(self) -> str:
         """Create the key in the keyring, or else in a file. Returns "" if another process did so first."""
-        from filelock import FileLock
-
         make_private_folder(self.folder)
-        with FileLock(self.folder / "key.lock", timeout=3 * KEYRING_S, mode=0o600):
+        with file_lock(self.folder / "key.lock").acquire(timeout=3 * KEYRING_S):
             if self._location.read():
                 return ""
             # A unique name, so that a late write by a keyring that timed out cannot replace a key.

@@ -2,13 +2,11 @@
 
 import hashlib
 import json
-import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from mcpledger.actors.auth.failures import AuthFailure
-from mcpledger.store.files import make_private_folder
+from mcpledger.store.files import make_private_folder, replacing
 
 
 class FileNote:
@@ -39,9 +37,8 @@ class FileNote:
                 self.path.unlink(missing_ok=True)
                 return
             make_private_folder(self.path.parent)
-            with tempfile.NamedTemporaryFile(dir=self.path.parent, delete=False) as draft:
-                draft.write(text.encode(errors="replace"))
-            os.replace(draft.name, self.path)
+            with replacing(self.path) as draft:
+                draft.write_bytes(text.encode(errors="replace"))
         except OSError as error:
             raise AuthFailure(f"{self.path} cannot be written: {error.strerror}", "refused") from None
 

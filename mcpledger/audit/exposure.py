@@ -43,7 +43,7 @@ def exposure(walk: Walk) -> list[Exposure]:
     calls: Counter[tuple[str, str]] = Counter()
 
     def add_span(span: Span) -> None:
-        standing = span.standing
+        standing = span.server_state
         listing = standing.known.listings.get("tools")
         if listing and standing.state in OFFERING_STATES:
             key = (span.server, standing.spec.prefix, listing.pages, frozenset(standing.hidden))

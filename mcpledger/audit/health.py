@@ -69,7 +69,7 @@ def health(walk: Walk) -> list[Health]:
     outages: defaultdict[Run, dict[str, int]] = defaultdict(dict)  # When each began.
 
     def add_span(span: Span) -> None:
-        tally, state, began = tallies[span.server], span.standing.state, outages[span.run]
+        tally, state, began = tallies[span.server], span.server_state.state, outages[span.run]
         # Starting is no outage, unless it follows one.
         if state in _DOWN or (state == "pending" and span.server in began):
             tally.outages += span.server not in began

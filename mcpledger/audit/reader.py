@@ -24,7 +24,7 @@ _NAMES_MAX = 10_000
 
 @dataclass(frozen=True)
 class Scope:
-    """What a question is about. An empty part lets all through. Times are milliseconds since 1970."""
+    """The filter of an audit. An empty field matches everything. Times are milliseconds since 1970."""
 
     servers: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()  # Own or full names, in which `*` is any text.
@@ -41,16 +41,18 @@ class Scope:
 
 @dataclass(slots=True, eq=False)
 class Run:
+    """A run as the reader has seen it so far."""
+
     name: str
     is_live: bool
     began: int
     time: int  # Of its latest record.
     seq: int = 0  # Of that record.
-    is_cut: bool = False  # By damage, so that nothing is known of its end.
+    is_cut: bool = False  # Damage hides the rest, so nothing is known of its end.
     host: str = ""  # user@hostname
     view: RunView = field(default_factory=RunView)
     spans: dict[str, tuple[ServerState, int]] = field(default_factory=dict)
-    names: dict[tuple[str, str], str] = field(default_factory=dict)  # Full ones, until the view changes.
+    names: dict[tuple[str, str], str] = field(default_factory=dict)  # Full names, until the view changes.
 
     def full_name(self, server: str, tool: str) -> str:
         try:
@@ -61,26 +63,24 @@ class Run:
             return self.names.setdefault((server, tool), self._full_name(server, tool))
 
     def _full_name(self, server: str, tool: str) -> str:
-        standing = self.view.servers.get(server)
-        if standing is None:
+        state = self.view.servers.get(server)
+        if state is None:
             return tool
-        return (
-            standing.known.listings.get("tools", _NO_LISTING).renamed.get(tool) or standing.spec.prefix + tool
-        )
+        return state.known.listings.get("tools", _NO_LISTING).renamed.get(tool) or state.spec.prefix + tool
 
 
 class Span(NamedTuple):
-    """A time through which nothing changed for a server, cut to the scope."""
+    """A period in which a server's state did not change, clipped to the scope."""
 
     run: Run
     server: str
-    standing: ServerState
+    server_state: ServerState
     start: int
     end: int
 
 
 class Walk:
-    """It stops at damage, and leaves that in `damage`, so that what precedes it can still be reported."""
+    """One pass over a log. It stops at damage and keeps it in `damage`, so the rest can be reported."""
 
     def __init__(self, log: Log, scope: Scope) -> None:
         self.log, self.scope = log, scope
@@ -144,7 +144,7 @@ class Walk:
 
     def _end_span(self, run: Run, server: str, end: int, on_span: Callable[[Span], None] | None) -> None:
         if server in run.spans and on_span is not None:
-            standing, start = run.spans.pop(server)
+            state, start = run.spans.pop(server)
             start, end = int(max(start, self.scope.since)), int(min(max(start, end), self.scope.until))
             if start <= end and self.scope.covers(server, start):
-                on_span(Span(run, server, standing, start, end))
+                on_span(Span(run, server, state, start, end))

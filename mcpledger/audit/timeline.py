@@ -73,7 +73,7 @@ def timeline(walk: Walk) -> Page:
                 layout.add_interruption(run)
     for span in spans:
         layout.add_span(
-            span.run, span.server, span.start, span.end, span.standing.state, span.standing.reason
+            span.run, span.server, span.start, span.end, span.server_state.state, span.server_state.reason
         )
     for run, time, call in calls:
         layout.add_call(run, time, call)

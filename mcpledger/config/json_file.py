@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 from mcpledger.actors.platforms import keep_owner
 from mcpledger.config.documents import Notes, UnreadableFile, decode, has_comments, parse_object, read_bytes
 from mcpledger.events.errors import ConfigError
+from mcpledger.store.files import replacing
 
 Result = TypeVar("Result")
 
@@ -77,24 +77,17 @@ def _dump(document: dict[str, Any], *, original: str) -> str:
 def _replace_if_unchanged(target: Path, before: bytes | None, after: bytes, mode: int) -> bool:
     if before is not None and not os.access(target, os.W_OK):
         raise PermissionError("it is read-only")
-    handle, temporary = tempfile.mkstemp(dir=target.parent, prefix=f"{target.name}.", suffix=".tmp")
-    try:
-        with open(handle, "wb") as file:
-            file.write(after)
-            file.flush()
-            os.fsync(handle)
-        if before is not None:
-            old = target.stat()
-            mode = old.st_mode
-            keep_owner(temporary, old)
-        os.chmod(temporary, mode)
-        # Some writers take no lock.
-        if read_bytes(target) != before:
-            return False
-        os.replace(temporary, target)
+    # Some writers take no lock, so the file is compared once more.
+    with contextlib.suppress(FileExistsError):
+        with replacing(target, only_if=lambda: read_bytes(target) == before) as draft:
+            draft.write_bytes(after)
+            if before is not None:
+                old = target.stat()
+                mode = old.st_mode
+                keep_owner(str(draft), old)
+            draft.chmod(mode)
         return True
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+    return False
 
 
 @contextlib.contextmanager

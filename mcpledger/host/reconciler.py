@@ -78,7 +78,7 @@ class Reconciler:
     def _configure(self, name: str, server: PlannedServer, account: str) -> None:
         runtime = self._runtime
         spec = msgspec.structs.replace(server.spec, account=account, offers=self._requests.offers(server))
-        cached = runtime.journal.log.memory(spec.cache_key)
+        cached = runtime.journal.log.server_cache(spec.cache_key)
         starts = self._config.connect or not spec.prefix  # The host's own functions cost nothing to start.
         entry = inputs.Configure(spec, server.verdict, server.blocked, cached, secrets.randbits(32), starts)
         runtime.post(name, runtime.environment.adapt_entry(name, entry), server.endpoint)

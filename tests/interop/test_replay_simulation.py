@@ -38,7 +38,7 @@ def test_the_checks_can_fail(name):
     assert simulate([seed]).violation is None
 
 
-def overlooking_calls_that_wait(actor, work, real=Actor._only_endings):
+def overlooking_calls_that_wait(actor, work, real=Actor._without_new_work):
     """A call whose record is lost waits for a reconnect, and then runs."""
     return real(actor, [(None, *rest) for _given, *rest in work])
 
@@ -46,7 +46,7 @@ def overlooking_calls_that_wait(actor, work, real=Actor._only_endings):
 @pytest.mark.parametrize(
     ("place", "name", "bug", "check"),
     [
-        (Actor, "_only_endings", overlooking_calls_that_wait, "on-record"),
+        (Actor, "_without_new_work", overlooking_calls_that_wait, "on-record"),
         (SqliteFile, "_is_untouched", lambda _file: True, "on-record"),
         (LockableFile, "share", lambda *_args: None, "on-record"),
         (drift, "held", lambda *_args: None, "gates"),

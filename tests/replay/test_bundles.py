@@ -2,7 +2,7 @@ import codecs
 import gzip
 import json
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -98,8 +98,7 @@ def test_a_bundle_survives_mail_and_editors(command, save, any_chunks):
 def test_nonsense_with_right_checksums_is_no_crash(command, old, new):
     path = forged(CRASH, old, new)
     for args in (["replay", "--explain"], ["shrink"], ["stand-in", "--cues"], ["diff", CRASH]):
-        with suppress(AssertionError):  # Any exit status will do, and no other exception.
-            command(*args, path)
+        command(*args, path, status=(0, 1, 2))
 
 
 def test_recorded_text_cannot_drive_the_terminal(command):

@@ -10,6 +10,7 @@ import trio
 import trio.testing
 
 import mcpledger
+from mcpledger.events.kinds.runs import Gap
 from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import fold_run
 from mcpledger.store.writer import SqliteWriter
@@ -69,7 +70,9 @@ async def test_a_held_lock_holds_back_the_call_and_not_the_loop():
 
 async def test_a_full_disk_stops_new_calls_ends_old_ones_and_leaves_a_gap():
     async with hosting() as (host, server):
-        results = []
+        results, appended = [], []
+        stored_before = len(events(host))
+        host.components.runtime.journal.observers.append(appended.append)
 
         async def slow_call():
             results.append(await host.call("mcp__s__sleep", {"seconds": 0.3}))
@@ -85,7 +88,10 @@ async def test_a_full_disk_stops_new_calls_ends_old_ones_and_leaves_a_gap():
         assert server.runs("count") == 0
         assert (await host.call("mcp__s__count")).text == "1"
     [gap] = events(host, "gap")
-    assert (gap.lost, gap.servers["s"]["state"]) == (3, "connected")  # A call, its cancellation, an answer.
+    expected = [event for record in appended for event in record.events if not isinstance(event, Gap)]
+    lost = len(expected) - len([event for event in events(host)[stored_before:] if event.type != "gap"])
+    assert gap.lost == lost >= 3  # A call, its cancellation and an answer, at least.
+    assert gap.servers["s"]["state"] == "connected"
     assert "cannot write the log" in gap.reason
     verified(host.log_path)
 

@@ -6,6 +6,11 @@ import pytest
 
 from mcpledger.audit.verifier import verify
 from mcpledger.events.inputs import Call
+from mcpledger.events.kinds.lifecycle import Listed
+from mcpledger.events.kinds.traffic import Stderr
+from mcpledger.events.records import encode
+from mcpledger.events.specs import Listing
+from mcpledger.store.base import pages_named
 from mcpledger.store.sqlite import SqliteLog
 from tests.store.logs import Scribe, sql
 from tests.support import hosting
@@ -56,3 +61,11 @@ async def test_a_calls_verdict_is_stored_once_and_read_back_whole():
     assert row.body.count(b'"verdict"') == 1
     assert record.input.verdict == record.events[0].verdict
     assert record.input.verdict.gate == "permission"
+
+
+def test_only_real_digests_count_as_the_listings_that_a_record_names():
+    first, second = "a" * 32, "0" * 32
+    listing = Listing((first,), withheld={"page": "x" * 32}, renamed={"pages": second})
+    quoted = Stderr(f'"page":"{second}"')
+    assert pages_named(encode([Listed("tools", listing), quoted])) == [first]
+    assert pages_named(encode({"input": {"page": second}})) == [second]

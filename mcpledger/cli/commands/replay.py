@@ -24,7 +24,9 @@ def register(app: typer.Typer) -> None:
 
 def replay(
     bundle: Bundle = None,
-    explain: Annotated[bool, typer.Option("--explain", help="Tell the story, input by input.")] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Show each input, and what the host did about it.")
+    ] = False,
     until: Annotated[
         int | None, typer.Option("--until", metavar="SEQ", min=1, help="Stop after this record.")
     ] = None,
@@ -33,18 +35,18 @@ def replay(
     log: flags.Log = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Decide a bundle, or every run in the log, again and compare. Exits with 1 if a decision differs.
+    """Replay a bundle, or every run in the log, and compare. Exits with 1 if a decision differs.
 
     Example: mcpledger replay bug.jsonl --explain
     """
-    given = source(bundle, log)
-    if explain or servers or run or until or is_url(given or ""):
-        with open_log(given) as opened:
+    location = source(bundle, log)
+    if explain or servers or run or until or is_url(location or ""):
+        with open_log(location) as opened:
             report = _replay_part(opened, run, servers or (), until, explain, as_json)
     else:
         from mcpledger.replay.parallel import replay_file  # It imports multiprocessing.
 
-        report = replay_file(log_path(given))
+        report = replay_file(log_path(location))
     if until is not None and not report.records:
         raise LogUnavailable(f"the recording begins after record {until}, so nothing was replayed")
     if explain:
@@ -66,10 +68,10 @@ def _replay_part(
         chosen = (row for row in rows if row.entry().server in ("", *servers)) if servers else rows
         return replay_rows(chosen, log.page)
     if not as_json and isinstance(log, BundleFile):
-        _introduce(log.header)
+        _print_header(log.header)
     return tell(log, rows, servers, as_json)
 
 
-def _introduce(header: Header) -> None:
+def _print_header(header: Header) -> None:
     about = header.about and f" for {header.about}"
     output.say((output.one_line(f"written by mcpledger {header.version}{about}"), "dim"))

@@ -61,16 +61,18 @@ def verify_log(
     heads = (
         [] if findings.damage else [f"{run}:{seq}:{digest}" for run, (seq, digest) in findings.heads.items()]
     )
-    is_ok = findings.damage is None and (allow_pruned or not findings.retired)
+    is_ok = findings.damage is None and (allow_pruned or not findings.pruned_heads)
     if as_json:
         result = {"records": findings.records, "ok": is_ok, "removed": findings.removed}
-        compared = {} if against is None else {"confirmed": findings.confirmed, "retired": findings.retired}
+        compared = (
+            {} if against is None else {"confirmed": findings.confirmed, "retired": findings.pruned_heads}
+        )
         output.print_json(
             result | compared | {"damage": findings.damage and findings.damage._asdict(), "heads": heads}
         )
     elif findings.damage:
         output.say(("damaged: ", "bold red"), findings.damage.reason)
-        output.say(f"{counted(findings.records, 'record')} checked without fault before that.")
+        output.say(f"Intact before that: {counted(findings.records, 'record')}.")
     else:
         _show_undamaged(findings, heads, against is not None, is_ok)
     if not is_ok:
@@ -82,15 +84,15 @@ def _show_undamaged(findings: Findings, heads: list[str], was_compared: bool, is
     verdict = ("ok: ", "bold green") if is_ok else ("not confirmed: ", "bold red")
     output.say(verdict, ", ".join(counts if heads else counts[:1]))
     if findings.removed:
-        output.say(f"Retention has removed {counted(findings.removed, 'record')}, by the log's own account.")
+        output.say(f"The log says that retention has removed {counted(findings.removed, 'record')}.")
     elif findings.resumed:
         output.say(
-            f"In {counted(findings.resumed, 'place')}, retention took records before they were shipped."
+            f"In {counted(findings.resumed, 'place')}, retention removed records before they were shipped."
         )
     if was_compared:
         output.say(f"{counted(findings.confirmed, 'saved head')} found in the log.")
-    if findings.retired:
-        unchecked = f"{counted(findings.retired, 'saved head')} could not be checked"
+    if findings.pruned_heads:
+        unchecked = f"{counted(findings.pruned_heads, 'saved head')} could not be checked"
         fix = "" if is_ok else ". To fix: compare with newer heads, or pass --allow-pruned if you expect this"
         output.warn(f"{unchecked}, because the log says that retention removed those records{fix}")
     shown = heads[-_HEADS_ON_A_TERMINAL:] if sys.stdout.isatty() else heads
@@ -107,26 +109,26 @@ def _verify_bundle(path: Path) -> Findings:
         return Findings(damage=Damage(error.cause))
 
 
-def _heads_in(given: str, log: Log) -> Collection[tuple[str, Head]]:
-    if is_url(given) and isinstance(log, SqliteLog):
-        with open_log(given) as fleet:
+def _heads_in(source: str, log: Log) -> Collection[tuple[str, Head]]:
+    if is_url(source) and isinstance(log, SqliteLog):
+        with open_log(source) as fleet:
             assert isinstance(fleet, PostgresLog)
             heads = fleet.heads_from(source_of(log.path), log.runs())
         if not heads:
-            raise ConfigError("nothing of this log has been shipped to the fleet's")
+            raise ConfigError("nothing of this log has been shipped to the fleet's log")
         return heads.items()
-    if is_url(given) or _is_database(log_path(given)):
-        with open_log(given) as other:
+    if is_url(source) or _is_database(log_path(source)):
+        with open_log(source) as other:
             assert isinstance(other, Store)
             findings = verify(other)
         if findings.damage:
             raise LogUnavailable(f"the log to compare with is itself damaged: {findings.damage.reason}")
         return findings.heads.items()
-    path = log_path(given)
+    path = log_path(source)
     text = read_text(path, pipes=True)
     saved = {(run, Head(int(seq), digest)) for run, seq, digest in _HEAD.findall(text)}
     if not saved:
-        raise ConfigError(f"{path} holds no heads; save them with `mcpledger verify > FILE`")
+        raise ConfigError(f"{path} holds no heads. To fix: save them with `mcpledger verify > FILE`")
     return saved
 
 
