@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import trio
 
+from mcpledger.actors.codec.decoder import map_scalars
 from mcpledger.actors.codec.encoder import encode_received
 from mcpledger.actors.embedder import callers_loop
 from mcpledger.actors.transports.channel import name_failure
@@ -60,10 +61,14 @@ class Function:
 
     def converted(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return the arguments as the function would get them, in JSON's types."""
+        import pydantic
+
         try:
             checked = self._model.model_validate(dict(arguments))
-            as_json: Mapping[str, Any] = checked.model_dump(
-                mode="json", by_alias=True, exclude_unset=True, warnings=False, fallback=str
+            # Not mode="json", which masks a `SecretStr`: a hook may hand these arguments back.
+            values = checked.model_dump(by_alias=True, exclude_unset=True, warnings=False)
+            as_json: Mapping[str, Any] = pydantic.TypeAdapter(Any).dump_python(
+                map_scalars(values, _unmasked), mode="json", fallback=str
             )
         except Exception:
             return arguments  # `run` says what is wrong with them.
@@ -114,6 +119,10 @@ def _parameters(function: Callable[..., Any]) -> list[tuple[inspect.Parameter, A
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         and parameter.name not in bound
     ]
+
+
+def _unmasked(value: Any) -> Any:
+    return value.get_secret_value() if hasattr(value, "get_secret_value") else value
 
 
 def _as_result(value: Any) -> ToolResult:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Annotated, Literal
 
+import pydantic
 import pytest
 import trio
 
@@ -147,6 +148,20 @@ async def test_rules_also_judge_the_arguments_as_converted(arguments):
         with pytest.raises(mcpledger.PermissionDenied, match="deny rule"):
             await host.call("wipe", arguments)
         assert (await host.call("wipe", {"force": "no", "days": "7"})).text == "False 7"
+
+
+async def test_hooks_see_the_arguments_as_converted_and_can_hand_them_back():
+    def wipe(force: bool, key: pydantic.SecretStr):
+        return f"{force} {key.get_secret_value()}"
+
+    def hook(event):
+        seen.append(event["tool_input"])
+        return {"hookSpecificOutput": {"hookEventName": "PreToolUse", "updatedInput": event["tool_input"]}}
+
+    seen = []
+    async with hosted(functions=[wipe], allow=["wipe"], hooks=[mcpledger.Hook("PreToolUse", hook)]) as host:
+        assert (await host.call("wipe", {"force": "yes", "key": "k"})).text == "True k"
+    assert seen == [{"force": True, "key": "k"}]
 
 
 async def async_lines():
