@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
-import msgspec
 import trio
 from msgspec.structs import replace
 
@@ -142,8 +141,8 @@ class Edge:
         method, caller = self.awaited.pop(exchange or 0, ("", None))
         self.challenge = challenge or self.challenge
         try:
-            message = decoder.decode(body, self._limits.nesting_max)
-        except (decoder.NotJson, decoder.TooDeep):
+            message = decoder.decode(body, self._limits)
+        except (decoder.NotJson, decoder.Refused):
             message = None
         error = object_at(message, "error")
         # Gateways have `error` objects of their own, and those say nothing of whether a call ran.
@@ -186,17 +185,16 @@ class Edge:
             self._noise(data, exchange)
             return False
         try:
-            value = decoder.decode(data, self._limits.nesting_max)
-        except decoder.TooDeep:
-            cause = f"it sent a message nested deeper than the limit of {self._limits.nesting_max}"
-            self._unreadable(exchange or decoder.request_of(data, data), cause, "too-deep")
+            value = decoder.decode(data, self._limits)
+        except decoder.Refused as refusal:
+            self._unreadable(exchange or decoder.request_of(data, data), refusal.cause, refusal.kind)
             return True
         except decoder.NotJson:
             return self._salvage(data, exchange)
         if type(value) is dict and "jsonrpc" in value:
             self._noise_filter.is_inside_json = False
         if type(value) is list and value and all(type(part) is dict for part in value):
-            answers = [self._take(part, msgspec.json.encode(part), exchange) for part in value]
+            answers = [self._take(part, encoder.encode_received(part), exchange) for part in value]
             return any(answers)
         return self._take(value, data, exchange)
 
@@ -293,7 +291,7 @@ class Edge:
         if len(entries) > self._limits.items_max:
             return reply(shape_error=f"more than the limit of {self._limits.items_max} {key}")
         if cursor is not None:
-            handle = self._services.digester.handle(msgspec.json.encode(cursor))
+            handle = self._services.digester.handle(encoder.encode_received(cursor))
             self.cursors[method] = cursor
         page = listings.page_of(method, entries, self._services.redactor.redact)
         content = encode_page(page)
@@ -322,7 +320,7 @@ class Edge:
             self._cancelled(params.get("requestId"))
         elif method == "notifications/message":
             content = params.get("data")
-            text = content if isinstance(content, str) else msgspec.json.encode(content).decode()
+            text = content if isinstance(content, str) else encoder.encode_received(content).decode()
             self._output.logged(self.scrub(text_at(params, "level"))[:16] or "info", self.scrub(text))
         elif method == "notifications/claude/channel":
             if self._budget.allows(Priority.NORMAL):

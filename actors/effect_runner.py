@@ -7,6 +7,7 @@ import msgspec
 import trio
 
 from mcpledger.actors.codec.decoder import decode
+from mcpledger.actors.codec.encoder import encode_exactly
 from mcpledger.actors.codec.facts import object_at, text_at, url_elicitations
 from mcpledger.actors.connection import Connection, WireEffect
 from mcpledger.actors.edge import Edge, Intake, Mailbox, Received
@@ -151,7 +152,7 @@ class EffectRunner:
         caller.answer = effect
         caller.done.set()
         if effect.kept:
-            caller.reply = decode(self._kept[effect.kept], self._services.limits.nesting_max)
+            caller.reply = decode(self._kept[effect.kept], self._services.limits)
         elif type(payload) is Received:
             caller.reply = payload.message
             if payload.unmasked[0]:
@@ -188,7 +189,7 @@ class EffectRunner:
             )
             if method == "elicitation/create":
                 actions.append(str(answer.get("action")))
-            self._payloads.remember(msgspec.json.encode({"content": answer.get("content")}))
+            self._payloads.remember(encode_exactly({"content": answer.get("content")}))
             return answer
 
         try:
@@ -198,7 +199,7 @@ class EffectRunner:
                 answer = await _visit_urls(visits, ask)
             else:
                 answer = await _continuation(message, ask)
-            encoded = msgspec.json.encode(answer)
+            encoded = encode_exactly(answer)
         except (Exception, SystemExit) as error:
             code = error.code if isinstance(error, Refusal) else 0
             reason = str(error) if code else f"the host's callback failed: {name_failure(error)}"

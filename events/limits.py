@@ -28,6 +28,7 @@ class Limits(Constants, frozen=True, kw_only=True):
     # Sizes.
     message_bytes_max: int = 64 * MIB
     nesting_max: int = 200
+    values_max: int = 2_000_000  # JSON values in one message.
     pages_max: int = 1_000
     items_max: int = 20_000  # Tools, prompts or resources of one server.
     calls_max: int = 10_000  # In flight or waiting, on one server.

@@ -17,7 +17,7 @@ import msgspec
 
 from mcpledger.actors.codec.decoder import SURROGATE, decode_exactly, map_scalars
 from mcpledger.actors.codec.header_params import Mirrored, mirrored_values
-from mcpledger.actors.codec.numbers import ExactFloat, quote_number, unquote_numbers
+from mcpledger.actors.codec.numbers import ExactFloat, quote_number, unquote_number, unquote_numbers
 from mcpledger.actors.machine.state import MODERN
 from mcpledger.events.effects import Send
 from mcpledger.events.version import __version__
@@ -58,8 +58,18 @@ def encode_received(value: Any) -> bytes:
 
 def dump_json(value: Any, **options: Any) -> str:
     """Like `json.dumps`, but without rounding an `ExactFloat`."""
-    text = json.dumps(map_scalars(value, quote_number), **options)
+    text = json.dumps(quoted(value), **options)
     return unquote_numbers(text.encode(errors="backslashreplace")).decode()
+
+
+def quoted(value: Any) -> Any:
+    """Return a value that passes through another JSON library without being rounded."""
+    return map_scalars(value, quote_number)
+
+
+def unquoted(value: Any) -> Any:
+    """Undo `quoted`."""
+    return map_scalars(value, unquote_number)
 
 
 def _place(path: list[str | int]) -> str:

@@ -17,7 +17,7 @@ SHAPES = {
     "resources/list": ("resources", "uri"),
     "resources/templates/list": ("resourceTemplates", "uriTemplate"),
 }
-_canonical = msgspec.json.Encoder(order="sorted").encode
+_canonical = msgspec.json.Encoder(order="sorted", enc_hook=float).encode
 
 
 def page_of(method: str, entries: list[Any], redact: Callable[[str], str]) -> Page:
@@ -36,9 +36,9 @@ def _item(method: str, entry: Any, redact: Callable[[str], str]) -> Item:
     name = entry.get(key) if isinstance(entry, dict) else None
     if not isinstance(name, str) or not name:
         return Item(f"(unnamed {digest[:6]})", digest, msgspec.Raw(b"{}"), f"it has no {key}")
-    definition = msgspec.json.encode(entry)
+    definition = msgspec.json.encode(entry, enc_hook=float)
     if redact(text := definition.decode()) != text:
-        definition = msgspec.json.encode(_map_strings(entry, redact))
+        definition = msgspec.json.encode(_map_strings(entry, redact), enc_hook=float)
     if method != "tools/list":
         return Item(name if key == "name" else redact(name), digest, msgspec.Raw(definition))
     schema = entry.get("inputSchema")

@@ -5,13 +5,15 @@ import sys
 import time
 import webbrowser
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import trio
 
 from mcpledger.actors.codec.facts import object_at, text_at
+from mcpledger.actors.codec.numbers import parse_float
 from mcpledger.cli import output
 from mcpledger.cli.confirm import YES_OR_NO, read_line
 from mcpledger.tools.server_requests import ElicitAnswer, ElicitRequest, form_content
@@ -158,11 +160,12 @@ def _parsed(text: str, kind: str, choices: list[tuple[Any, str]]) -> Any:
         return next((value for value, _ in choices if value == text), spellings[text.lower()])
     if kind == "boolean":
         return YES_OR_NO.get(text.lower(), text)
-    for number in (int, float) if kind in ("integer", "number") else ():
-        try:
-            return value if math.isfinite(value := number(text)) else text
-        except (ValueError, OverflowError):
-            continue
+    if kind in ("integer", "number"):
+        with suppress(ValueError):
+            return int(text)
+        with suppress(ArithmeticError):
+            if (number := Decimal(text)).is_finite():
+                return parse_float(str(number))
     return text
 
 

@@ -1,7 +1,6 @@
 """Results go to stdout and the rest to stderr. Whatever a server or a file says stays plain text."""
 
 import functools
-import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -11,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from mcpledger.actors.codec.encoder import dump_json
+from mcpledger.actors.codec.numbers import ExactFloat
 from mcpledger.store.history import Event
 
 if TYPE_CHECKING:
@@ -104,9 +105,19 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Styled]]) -> None:
 
 
 def print_json(value: Any, *, as_line: bool = False) -> None:
-    """ASCII only, so it is safe in any terminal and any locale. `NaN` becomes null, as JSON has none."""
-    plain = msgspec.json.decode(msgspec.json.encode(value))
-    print(json.dumps(plain, indent=None if as_line else 2))
+    """Print JSON in ASCII, which is safe in any terminal and any locale."""
+    plain = msgspec.to_builtins(value, builtin_types=(ExactFloat,), str_keys=True)
+    print(dump_json(plain, indent=None if as_line else 2))
+
+
+def write_exactly(text: str) -> None:
+    """Write UTF-8 to stdout whatever the locale, with a server's undecodable bytes as it sent them."""
+    try:
+        data = text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        data = text.encode(errors="surrogatepass")
+    sys.stdout.flush()
+    sys.stdout.buffer.write(data)
 
 
 def print_event(event: Event, server_width: int = 12) -> None:

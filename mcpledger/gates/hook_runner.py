@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from mcpledger.actors.codec.decoder import decode_exactly
+from mcpledger.actors.codec.decoder import decode_exactly, decode_received
 from mcpledger.actors.codec.encoder import encode_exactly
 from mcpledger.actors.embedder import callers_loop
 from mcpledger.actors.processes import describe_exit
@@ -37,7 +37,7 @@ async def _run_function(
     """Values pass through JSON both ways, so hooks share no objects and return only what can be sent."""
     with trio.move_on_after(handler.timeout):
         try:
-            output = await callers_loop().consult(function, decode_exactly(hook_input))
+            output = await callers_loop().consult(function, decode_received(hook_input))
             return interpret(handler, decode_exactly(encode_exactly(output)))
         except (Exception, SystemExit) as error:
             logging.getLogger("mcpledger").exception("the hook %s raised", handler.name)

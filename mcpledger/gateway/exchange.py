@@ -5,7 +5,6 @@ A client of the handshake era is sent a question as a request. One of revision 2
 """
 
 import itertools
-import json
 import math
 import secrets
 from collections import deque
@@ -20,6 +19,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 from trio.lowlevel import ParkingLot
 
+from mcpledger.actors.codec.encoder import dump_json, quoted, unquoted
 from mcpledger.events.errors import HostError
 from mcpledger.host.call import Call
 from mcpledger.tools.server_requests import ElicitRequest
@@ -64,6 +64,10 @@ class Exchange:
     def has_ended(self) -> bool:
         return self._outcome is not None
 
+    async def wait_ended(self) -> None:
+        while not self.has_ended:
+            await self._news.park()
+
     async def run(self, work: Work) -> None:
         outcome: Result | Exception = MCPError(types.INTERNAL_ERROR, "The request was given up")
         try:
@@ -97,10 +101,7 @@ class Exchange:
                 await self._news.park()
 
     def input_required(self, state: str) -> Result:
-        requests = {
-            key: {"method": "elicitation/create", "params": one} for key, one in self._questions.items()
-        }
-        return {"resultType": "input_required", "inputRequests": requests, "requestState": state}
+        return {"resultType": "input_required", "inputRequests": dict(self._questions), "requestState": state}
 
     async def elicit(self, request: ElicitRequest) -> Result:
         # The client names the gateway as the asker, and its user must know who really gets the answer.
@@ -117,7 +118,7 @@ class Exchange:
         return {"action": answer.get("action"), "content": answer.get("content")}
 
     async def confirm(self, tool: str, arguments: Mapping[str, Any], reason: str) -> bool:
-        shown = json.dumps(arguments, indent=2, ensure_ascii=False)
+        shown = dump_json(arguments, indent=2, ensure_ascii=False)
         if len(shown) > _SHOWN_CHARS_MAX:
             shown = f"{shown[:_SHOWN_CHARS_MAX]}\n[and {len(shown) - _SHOWN_CHARS_MAX:,} more characters]"
         message = f"Allow this call to {tool}? You are asked because {reason}.\n{shown}"
@@ -131,19 +132,21 @@ class Exchange:
         if not self.context.session.check_client_capability(needed):
             raise HostError(f"the client cannot be asked: it has not declared {mode} elicitation")
         try:
-            request = types.ElicitRequest.model_validate({"params": params})
+            request = types.ElicitRequest.model_validate({"params": quoted(params)})
             if is_modern(self.context):
-                return await self._await_retry(params)
+                return await self.ask_in_result("elicitation/create", params)
             metadata = ServerMessageMetadata(related_request_id=self.context.request_id)
             result = await self.context.session.send_request(request, types.ElicitResult, metadata=metadata)
         except (MCPError, ValidationError) as error:
             # Only its type: the text could hold what a person typed, which stays out of the log.
             raise HostError(f"asking the client failed with {type(error).__name__}") from None
-        return result.model_dump(by_alias=True, exclude_none=True)
+        answer: Result = unquoted(result.model_dump(by_alias=True, exclude_none=True))
+        return answer
 
-    async def _await_retry(self, params: Result) -> Result:
+    async def ask_in_result(self, method: str, params: Result) -> Result:
+        """Ask a stateless client through an `input_required` result, and wait for its retry."""
         key = f"question-{next(self._numbers)}"
-        self._questions[key] = params
+        self._questions[key] = {"method": method, "params": params}
         self._news.unpark_all()
         try:
             while key not in self._answers:
@@ -180,9 +183,12 @@ class Exchanges:
             raise
         return exchange.input_required(self._set_aside(exchange)) if result is None else result
 
+    def open_on(self, server: str) -> list[Exchange]:
+        return [exchange for exchange in self._open if exchange.server == server]
+
     async def ask_any(self, request: ElicitRequest) -> Result:
         """A server on stdio does not say which call its question is about. It must not reach a stranger."""
-        callers = [exchange for exchange in self._open if exchange.server == request.server]
+        callers = self.open_on(request.server)
         contexts = (exchange.context for exchange in callers)
         clients = {session_of(context) or id(context.request) for context in contexts}
         if len(clients) != 1:

@@ -8,8 +8,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
+import trio
 from msgspec import structs
 
+from mcpledger.actors.services import ServerRequest
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.names import suggestion
 from mcpledger.events.specs import Verdict
@@ -34,7 +36,10 @@ class GatewayHost(Environment):
 
     components: Components
 
-    def __init__(self, identity: Identity, fronted: str | None = None) -> None:
+    def __init__(self, identity: Identity, fronted: str | None = None, *, passes_roots: bool = False) -> None:
+        self.offers = ("roots",) if passes_roots else ()
+        self.ask_roots: Callable[[ServerRequest], Awaitable[dict[str, Any]]]
+        self.has_gateway = trio.Event()  # It has set `ask_roots`.
         self.fronted, self.identity = fronted, identity
         self.ask_any_client: Callable[[ElicitRequest], Awaitable[ElicitAnswer] | None] = lambda _request: None
 
@@ -47,6 +52,10 @@ class GatewayHost(Environment):
         }
         async with open_components(HostConfig.parse(options | own), self) as self.components:
             yield self.components
+
+    async def answer(self, request: ServerRequest) -> dict[str, Any]:
+        await self.has_gateway.wait()
+        return await self.ask_roots(request)
 
     async def mcpledger_status(self) -> dict[str, Any]:
         """Show each MCP server behind this gateway: its state, the reason, and how many tools it has."""

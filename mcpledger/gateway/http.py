@@ -10,9 +10,11 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from mcpledger.gateway.listener import PATH, Listener, bracketed
+from mcpledger.actors.codec.numbers import unquote_numbers
+from mcpledger.gateway.codec import from_client
+from mcpledger.gateway.listener import BACKLOG, PATH, Listener, bracketed
 from mcpledger.gateway.server import Gateway
 
 _KEEP_ALIVE_S = 300  # Longer than clients keep an idle connection, so that no call meets one as it closes.
@@ -21,7 +23,8 @@ _KEEP_ALIVE_S = 300  # Longer than clients keep an idle connection, so that no c
 class _RequestGuard:
     """Nothing of a request's body is read before its headers have passed."""
 
-    def __init__(self, listener: Listener, sessions: StreamableHTTPSessionManager) -> None:
+    def __init__(self, listener: Listener, sessions: StreamableHTTPSessionManager, bytes_max: int) -> None:
+        self._bytes_max = bytes_max
         self._sessions, self._token = sessions, listener.token.encode()
         hosts = [bracketed(name) + port for name in listener.names for port in ("", ":*")]
         origins = [f"{scheme}://{host}" for host in hosts for scheme in ("http", "https")]
@@ -31,13 +34,32 @@ class _RequestGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             refusal = await self._refusal(Request(scope))
-            await (refusal or self._sessions.handle_request)(scope, receive, send)
+            await (refusal or self._handle)(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
             for phase in ("startup", "shutdown"):
                 await receive()
                 await send({"type": f"lifespan.{phase}.complete"})
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def receive_whole() -> Message:
+            body = bytearray()
+            while (message := await receive())["type"] == "http.request":
+                body += message.get("body", b"")
+                if len(body) > self._bytes_max:  # The SDK refuses it.
+                    return {**message, "body": bytes(body)}
+                if not message.get("more_body"):
+                    return {**message, "body": from_client(bytes(body))}
+            return message
+
+        async def send_exactly(message: Message) -> None:
+            # The SDK sends each message in one piece, and has already stated its length.
+            if message.get("body"):
+                message = {**message, "body": unquote_numbers(message["body"], keep_length=True)}
+            await send(message)
+
+        await self._sessions.handle_request(scope, receive_whole, send_exactly)
 
     async def _refusal(self, request: Request) -> Response | None:
         if refusal := await self._security.validate_request(request):
@@ -55,8 +77,9 @@ async def serve_http(gateway: Gateway, listener: Listener, request_bytes_max: in
     """Until it is cancelled."""
     config = Config()
     config.bind = [f"fd://{listener.socket.detach()}"]
+    config.backlog = BACKLOG
     config.errorlog = logging.getLogger("mcpledger.gateway")
     config.keep_alive_timeout = _KEEP_ALIVE_S
     sessions = StreamableHTTPSessionManager(gateway, max_request_body_size=request_bytes_max)
     async with sessions.run():
-        await serve(cast(Any, _RequestGuard(listener, sessions)), config, mode="asgi")
+        await serve(cast(Any, _RequestGuard(listener, sessions, request_bytes_max)), config, mode="asgi")

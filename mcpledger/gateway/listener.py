@@ -13,6 +13,7 @@ from mcpledger.events.errors import ConfigError
 from mcpledger.store.files import key_file
 
 PATH = "/mcp"
+BACKLOG = 4096  # Connections that may wait to be accepted. The system may lower it.
 TOKEN_VARIABLE = "MCPLEDGER_SERVE_TOKEN"
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 
@@ -65,9 +66,8 @@ def listen(where: str, further_names: Sequence[str]) -> Listener:
         raise ConfigError(f"to listen on {host}, say with --allow-host NAME which name clients will use")
     token = take_token()
     try:
-        bound = socket.create_server(
-            (host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        bound = socket.create_server((host, int(port)), family=family, backlog=BACKLOG)
     except (OSError, TypeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise ConfigError(f"cannot listen on {bracketed(host)}:{port}: {cause}") from None

@@ -2,6 +2,8 @@
 
 import socket
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,16 +13,18 @@ from mcp.server.context import CallNext, HandlerResult
 from mcp.server.lowlevel import NotificationOptions, Server
 from mcp.server.models import InitializationOptions
 
+from mcpledger.actors.codec.encoder import quoted
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.events import errors
 from mcpledger.events.names import suggestion
 from mcpledger.events.specs import LIST_METHODS, ListKind, Verdict
 from mcpledger.events.version import __version__
-from mcpledger.gateway import wire
+from mcpledger.gateway import codec, wire
 from mcpledger.gateway.catalogue import Catalogue
-from mcpledger.gateway.exchange import Context, Exchanges, Result
+from mcpledger.gateway.exchange import Context, Exchanges, Result, is_modern
 from mcpledger.gateway.host import GatewayHost
 from mcpledger.gateway.notices import Notices
+from mcpledger.gateway.roots import Roots
 from mcpledger.host.call import Call
 from mcpledger.toolbox import server_notes
 from mcpledger.tools.content import Prompt, Resource
@@ -29,6 +33,8 @@ from mcpledger.tools.values import text_block, text_result
 _PROBE_WAIT_S = 2  # A client that hears nothing takes the gateway for a server of the handshake era.
 # In `_meta`: the HTTP gateways that a definition or a request has passed, so that it cannot circle.
 _VIA = "mcpledger/via"
+# A relayed result as its handler returned it, for the middleware, which otherwise sees only the SDK's copy.
+_relayed: ContextVar[Result | None] = ContextVar("relayed", default=None)
 
 
 class Gateway(Server[Any]):
@@ -37,7 +43,9 @@ class Gateway(Server[Any]):
         self._host, self._catalogue = host, Catalogue(host)
         self._components, runtime = host.components, host.components.runtime
         self._exchanges = Exchanges(runtime.spawn, names_servers=host.fronted is None)
-        host.ask_any_client = self._exchanges.ask_any
+        self._roots = Roots(runtime, self._exchanges)
+        host.ask_any_client, host.ask_roots = self._exchanges.ask_any, self._roots.answer
+        host.has_gateway.set()
         self.requests_open = 0
         address = host.identity.address
         self._mark = address and runtime.digester.digest(f"{socket.gethostname()} {address}".encode())
@@ -60,18 +68,29 @@ class Gateway(Server[Any]):
         self.add_notification_handler(
             "notifications/initialized", types.NotificationParams, notices.attend_session
         )
+        self.add_notification_handler(
+            "notifications/roots/list_changed", types.NotificationParams, self._roots.changed
+        )
 
     def create_initialization_options(self, *_args: Any, **_kwargs: Any) -> InitializationOptions:
         return super().create_initialization_options(NotificationOptions(True, True, True))
 
     async def _around(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+        if is_modern(ctx) and ctx.method != "server/discover":  # After that, it may still shake hands.
+            self._roots.client_arrived(None)
+        elif ctx.method == "notifications/initialized":
+            self._roots.client_arrived(ctx)
         if ctx.request_id is None or ctx.method == "subscriptions/listen":
             return await call_next(ctx)
         self.requests_open += 1
         try:
             if ctx.method in ("initialize", "server/discover"):
                 return await self._introduce(ctx, call_next)
-            return await call_next(ctx)
+            _relayed.set(None)
+            rebuilt = await call_next(replace(ctx, params=codec.exact_params(ctx.params)))
+            own = {key: value for key, value in (_relayed.get() or {}).items() if key not in wire.UNCACHED}
+            result: HandlerResult = quoted(codec.restored(rebuilt, own)) if own else rebuilt
+            return result
         except errors.HostError as failure:
             raise wire.error(ctx, failure) from None
         finally:
@@ -180,7 +199,9 @@ class Gateway(Server[Any]):
         async def shaped(call: Call) -> Result:
             return wire.result(context, await work(call), server)
 
-        return await self._exchanges.serve(context, call, server, shaped)
+        result = await self._exchanges.serve(context, call, server, shaped)
+        _relayed.set(result)
+        return result
 
     def _via(self, message: Result) -> Result:
         return {_VIA: [*_passed(message), self._mark]}

@@ -1,6 +1,5 @@
 """What a server said, in the form that a client's revision of the protocol allows."""
 
-import json
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -9,13 +8,15 @@ from mcp import MCPError, types
 from mcp.types.methods import serialize_server_result
 from pydantic import ValidationError
 
+from mcpledger.actors.codec.decoder import valid_unicode
+from mcpledger.actors.codec.encoder import dump_json, encode_exactly, quoted
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.events.errors import HostError, ServerError, UnknownTool
 from mcpledger.gateway.exchange import Context, Result, is_modern
-from mcpledger.tools.values import text_block
+from mcpledger.tools.values import ToolResult, text_block, text_result
 
 # Lists change with every server's state, and the host has a cache of its own.
-_UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 # These are about the connection to the server, and a client would take them to be about its own.
 _RESERVED_ERRORS = range(-32099, -32019)
 _LEGACY_NOT_FOUND, _VISIT_REQUIRED = -32002, -32042
@@ -38,24 +39,30 @@ def listing(context: Context, key: str, definitions: list[Result]) -> Result:
     """A client refuses a whole list for one flawed item, so that item is left out."""
     if not is_modern(context):
         definitions = list(map(_without_modern_output, definitions))
-    if _flaw(context, {key: definitions} | _UNCACHED):
-        flaws = [(one, _flaw(context, {key: [one]} | _UNCACHED)) for one in definitions]
+    if _flaw(context, {key: definitions} | UNCACHED):
+        flaws = [(one, _flaw(context, {key: [one]} | UNCACHED)) for one in definitions]
         definitions = [one for one, flaw in flaws if not flaw]
         for one, flaw in flaws:
             if flaw:
                 _logger.warning("%s is left out of %s: %s", one.get("name"), context.method, flaw)
-    return {key: definitions} | _UNCACHED
+    return {key: definitions} | UNCACHED
 
 
 def result(context: Context, raw: Result, server: str) -> Result:
-    shaped: Result = {key: value for key, value in raw.items() if key != "_meta"} | _UNCACHED
+    if reason := _unsendable(raw):
+        if context.method != "tools/call":
+            raise ServerError(f"its answer cannot be passed on exactly: {reason}", server=server)
+        notice = f"The tool ran, but its result cannot be passed on exactly: {reason}. Its text, repaired:"
+        raw = text_result(f"{notice}\n{ToolResult(raw).text}", is_error=True).raw
+    shaped: Result = {key: value for key, value in raw.items() if key != "_meta"} | UNCACHED
     if meta := passable(object_at(raw, "_meta")):
         shaped["_meta"] = meta
     if context.method == "tools/call":
         shaped["content"] = shaped.get("content") or []
         if not is_modern(context) and not isinstance(shaped.get("structuredContent", {}), dict):
-            text = json.dumps(shaped.pop("structuredContent"))
-            shaped["content"] = shaped["content"] or [{"type": "text", "text": text}]
+            structured = shaped.pop("structuredContent")
+            if structured is not None and not shaped["content"]:
+                shaped["content"] = [text_block(dump_json(structured))]
     if flaw := _flaw(context, shaped):
         raise ServerError(f"it answered, but not with a valid result: {flaw}", server=server)
     if context.method == "tools/call":
@@ -68,6 +75,8 @@ def result(context: Context, raw: Result, server: str) -> Result:
 
 
 def completion(found: Result) -> Result:
+    if reason := _unsendable(found):
+        raise ServerError(f"the completions cannot be passed on exactly: {reason}")
     values, total = found["values"], found.get("total")
     has_more = found.get("hasMore") is True or len(values) > _COMPLETIONS_MAX
     shaped = {"values": values[:_COMPLETIONS_MAX], "hasMore": has_more}
@@ -82,18 +91,30 @@ def not_found(context: Context, uri: str) -> MCPError:
 
 
 def error(context: Context, failure: HostError) -> MCPError:
+    message = valid_unicode(str(failure))
     if isinstance(failure, UnknownTool):
-        return MCPError(types.INVALID_PARAMS, str(failure))
+        return MCPError(types.INVALID_PARAMS, message)
     code = failure.code if isinstance(failure, ServerError) else None
     is_passable = code not in _RESERVED_ERRORS or (code, context.protocol_version) == (
         _VISIT_REQUIRED,
         "2025-11-25",
     )
     if not isinstance(failure, ServerError) or type(code) is not int or not is_passable:
-        return MCPError(types.INTERNAL_ERROR, str(failure))
+        return MCPError(types.INTERNAL_ERROR, message)
     if code == _LEGACY_NOT_FOUND and is_modern(context):
         code = types.INVALID_PARAMS
-    return MCPError(code, str(failure), failure.data)
+    if reason := _unsendable({"data": failure.data}):
+        return MCPError(code, f"{message} (its data is left out, because {reason})")
+    return MCPError(code, message, quoted(failure.data))
+
+
+def _unsendable(value: Result) -> str:
+    """Say why a value is not valid JSON. A client that was sent it would drop the message, and wait."""
+    try:
+        encode_exactly(value)
+    except ValueError as reason:
+        return str(reason)
+    return ""
 
 
 def _known_block(context: Context, block: Result) -> Result:

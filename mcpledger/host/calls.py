@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 import trio
 
-from mcpledger.actors.codec.decoder import decode_exactly
+from mcpledger.actors.codec.decoder import decode_exactly, valid_unicode
 from mcpledger.actors.codec.encoder import encode_exactly
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.actors.services import Caller
@@ -188,7 +188,9 @@ class Calls:
             )
         error = object_at(caller.reply, "error")
         if isinstance(error.get("message"), str):  # The machine's reason has only what the log may hold.
-            reason = f"{self.runtime.redactor.redact(error['message'])} (error {error.get('code')})"
+            reason = (
+                f"{self.runtime.redactor.redact(valid_unicode(error['message']))} (error {error.get('code')})"
+            )
         raise errors.ServerError(
             f"{subject}: {reason}", server=call.server, code=error.get("code"), data=error.get("data")
         )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from mcpledger.actors.codec.decoder import valid_unicode
 from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.tools.values import ToolResult, objects_at
 
@@ -54,7 +55,7 @@ class ResourceResult:
 
     @property
     def text(self) -> str:
-        return "\n".join(filter(None, (text_at(part, "text") for part in self.contents)))
+        return valid_unicode("\n".join(filter(None, (text_at(part, "text") for part in self.contents))))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import trio
 
 from mcpledger.actors.codec.decoder import map_scalars
-from mcpledger.actors.codec.encoder import encode_received
+from mcpledger.actors.codec.encoder import encode_received, quoted, unquoted
 from mcpledger.actors.embedder import callers_loop
 from mcpledger.actors.transports.channel import name_failure
 from mcpledger.events.errors import ConfigError
@@ -133,6 +133,7 @@ def _as_result(value: Any) -> ToolResult:
     if value is None or isinstance(value, str):
         return ToolResult({"content": [] if value is None else [text_block(value)]})
     keep_nan = pydantic.ConfigDict(ser_json_inf_nan="constants")  # The default turns NaN into null.
-    as_json = pydantic.TypeAdapter(Any, config=keep_nan).dump_python(value, mode="json", fallback=str)
+    adapter = pydantic.TypeAdapter[Any](Any, config=keep_nan)
+    as_json = unquoted(adapter.dump_python(quoted(value), mode="json", fallback=str))
     result = {"content": [text_block(encode_received(as_json).decode())]}
     return ToolResult(result | {"structuredContent": as_json} if isinstance(as_json, dict) else result)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import msgspec
-
+from mcpledger.actors.codec.decoder import valid_unicode
+from mcpledger.actors.codec.encoder import encode_received
 from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.events.specs import ServerState
 from mcpledger.store.views import tool_count
@@ -109,8 +109,8 @@ class ToolResult:
             text_at(block, "text") or text_at(object_at(block, "resource"), "text") for block in self.content
         ]
         if any(texts) or self.structured_content is None:
-            return "\n".join(filter(None, texts))
-        return msgspec.json.encode(self.structured_content).decode()
+            return valid_unicode("\n".join(filter(None, texts)))
+        return encode_received(self.structured_content).decode()
 
 
 def text_block(text: str) -> dict[str, Any]:

@@ -29,7 +29,7 @@ async def gateway(servers, *, http=False, listener=None, fronted=None, **options
     """Yields the `host`, and `client(era, **options)`, which connects one."""
     listener = listener or (listen("0", []) if http else None)
     identity = Identity((), listener.address, listener.names) if listener else Identity()
-    host = GatewayHost(identity, fronted)
+    host = GatewayHost(identity, fronted, passes_roots=not listener)
     async with host.open({"servers": servers, **options}) as components, trio.open_nursery() as nursery:
         served = Gateway(host)
         if listener:

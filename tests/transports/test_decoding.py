@@ -6,12 +6,11 @@ import random
 from contextlib import suppress
 from types import SimpleNamespace
 
-import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcpledger.actors.codec import decoder, facts
+from mcpledger.actors.codec import decoder, encoder, facts
 from mcpledger.actors.edge import Edge, Intake
 from mcpledger.actors.log_budget import LogBudget
 from mcpledger.actors.payload_filter import PayloadFilter
@@ -44,14 +43,14 @@ SPLINTERS = [
 
 @given(VALUES, st.booleans())
 def test_json_decodes_to_what_was_encoded(value, as_ascii):
-    assert decoder.decode(json.dumps(value, ensure_ascii=as_ascii).encode(), 200) == value
+    assert decoder.decode(json.dumps(value, ensure_ascii=as_ascii).encode(), Limits()) == value
 
 
 @given(VALUES, st.sampled_from(SPLINTERS) | st.binary(), st.integers(0, 40))
 def test_damaged_bytes_are_refused_by_name_or_give_a_value_that_can_be_stored(value, splinter, at):
     data = json.dumps([value, "text"]).encode()
     with suppress(decoder.NotJson):
-        msgspec.json.encode(decoder.decode(data[:at] + splinter + data[at:], 200))
+        encoder.encode_received(decoder.decode(data[:at] + splinter + data[at:], Limits()))
 
 
 @pytest.mark.parametrize("innermost", [b"", b"NaN"])
@@ -59,10 +58,10 @@ def test_damaged_bytes_are_refused_by_name_or_give_a_value_that_can_be_stored(va
 def test_nesting_is_refused_just_past_the_limit(depth, innermost):
     data = b"[" * depth + innermost + b"]" * depth
     if depth <= 200:
-        assert decoder.decode(data, 200)
+        assert decoder.decode(data, Limits())
     else:
-        with pytest.raises(decoder.TooDeep):
-            decoder.decode(data, 200)
+        with pytest.raises(decoder.Refused):
+            decoder.decode(data, Limits())
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -156,6 +155,8 @@ async def test_the_edge_turns_any_json_into_inputs_that_the_log_can_hold(nursery
     for method, message in MESSAGES:
         for changed in oddly_changed({"jsonrpc": "2.0"} | message):
             recorder.feed(method, json.dumps(changed).encode())
+        for odd in ("1e400", "0.10000000000000000001", "-0"):
+            recorder.feed(method, json.dumps(message).replace(": 5", ": " + odd).replace('"d"', odd).encode())
         recorder.feed(method, json.dumps([message, message]).encode())
     assert recorder.kinds >= {"reply", "rejected", "notified", "asked", "observed"}
 

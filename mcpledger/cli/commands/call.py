@@ -1,11 +1,13 @@
 """`call`: one call, starting only its server."""
 
+import os
 import sys
 from typing import Annotated, Any
 
-import msgspec
 import typer
 
+from mcpledger.actors.codec.decoder import decode_exactly
+from mcpledger.actors.codec.encoder import encode_received
 from mcpledger.cli import completion, flags, output
 from mcpledger.cli.blocks import show_blocks
 from mcpledger.cli.forms import terminal
@@ -54,7 +56,7 @@ def call(
             output.say((output.one_line(f"To fix: {fix}"), "dim"), stderr=True)
         return result
 
-    parsed = _parse(sys.stdin.buffer.read() if arguments == "-" else arguments)
+    parsed = _parse(sys.stdin.buffer.read() if arguments == "-" else os.fsencode(arguments))
     options.update({"ask": lambda _request: True, "capture": "full" if capture_full else "facts"})
     try:
         with terminal() as person:
@@ -73,11 +75,14 @@ def call(
         raise typer.Exit(1)
 
 
-def _parse(text: str | bytes) -> dict[str, Any]:
+def _parse(data: bytes) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError) as error:
+        arguments = decode_exactly(data)
+    except ValueError as error:
         raise ConfigError(f"the arguments must be a JSON object: {error}") from None
+    if not isinstance(arguments, dict):
+        raise ConfigError("""the arguments must be a JSON object, such as '{"name": "value"}'""")
+    return arguments
 
 
 def _show(result: ToolResult, as_json: bool) -> None:
@@ -86,4 +91,4 @@ def _show(result: ToolResult, as_json: bool) -> None:
     elif result.structured_content is None or any(block.get("text") for block in result.content):
         show_blocks(result.content)
     else:
-        show_blocks([text_block(msgspec.json.encode(result.structured_content).decode()), *result.content])
+        show_blocks([text_block(encode_received(result.structured_content).decode()), *result.content])

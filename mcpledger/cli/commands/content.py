@@ -76,11 +76,14 @@ def read(
         output.print_json(result.raw)
     elif raw:
         for part in result.contents:
-            if (data := outputs.decoded(part) if "blob" in part else text_at(part, "text").encode()) is None:
+            if "blob" not in part:
+                output.write_exactly(text_at(part, "text"))
+            elif (data := outputs.decoded(part)) is None:
                 raise ServerError("its blob is not valid base64", server=server)
-            sys.stdout.buffer.write(data)
+            else:
+                sys.stdout.buffer.write(data)
     else:
-        show_blocks(blocks_in(result))
+        show_blocks(blocks_in(result), end_line=False)
 
 
 @flags.with_options

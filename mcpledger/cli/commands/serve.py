@@ -5,6 +5,7 @@ import json
 import logging
 import sys
 from functools import partial
+from io import BufferedReader
 from typing import Annotated
 
 import typer
@@ -16,6 +17,7 @@ from mcpledger.events.errors import ConfigError
 from mcpledger.gateway.host import GatewayHost
 from mcpledger.gateway.listener import Listener, listen, take_token
 from mcpledger.gateway.recursion import Identity
+from mcpledger.gateway.stdin import may_have_roots, open_stdin
 from mcpledger.host.options import HostOptions
 from mcpledger.host.runtime import Runtime
 from mcpledger.store.clock import off_loop
@@ -75,8 +77,10 @@ def serve(
     arguments = sys.argv[sys.argv.index("serve") + 1 :]
     identity = Identity(arguments, listener.address, listener.names) if listener else Identity(arguments)
     logging.getLogger().addHandler(_Warnings(logging.WARNING))
-    gateway_host = GatewayHost(identity, server)
-    on_host(options, lambda _host: _serve(listener, gateway_host), gateway_host.open)
+    source = listener or open_stdin()
+    passes_roots = not isinstance(source, Listener) and may_have_roots(source)
+    gateway_host = GatewayHost(identity, server, passes_roots=passes_roots)
+    on_host(options, lambda _host: _serve(source, gateway_host), gateway_host.open)
 
 
 def _entry(target: list[str]) -> dict[str, object]:
@@ -86,28 +90,28 @@ def _entry(target: list[str]) -> dict[str, object]:
     return {"command": target[0], "args": target[1:], "inheritEnv": True}
 
 
-async def _serve(listener: Listener | None, host: GatewayHost) -> None:
+async def _serve(source: Listener | BufferedReader, host: GatewayHost) -> None:
     runtime = host.components.runtime
     runtime.spawn(_report_trouble, runtime)
     await off_loop(partial(importlib.import_module, "mcp"))  # The servers start meanwhile.
     from mcpledger.gateway.server import Gateway
 
     gateway = Gateway(host)
-    if listener is None:
+    if not isinstance(source, Listener):
         from mcpledger.gateway.stdio import serve_stdio
 
         if sys.stdin.isatty():
             output.say(
                 "Waiting for an MCP client on standard input. --http PORT listens instead.", stderr=True
             )
-        await serve_stdio(gateway)
+        await serve_stdio(gateway, source)
     else:
         from mcpledger.gateway.http import serve_http
 
-        if not listener.is_loopback:
+        if not source.is_loopback:
             output.warn("the token and all calls cross the network unencrypted; put a TLS proxy in front")
-        print(listener.url, flush=True)
-        await serve_http(gateway, listener, runtime.limits.message_bytes_max)
+        print(source.url, flush=True)
+        await serve_http(gateway, source, runtime.limits.message_bytes_max)
 
 
 async def _report_trouble(runtime: Runtime) -> None:
