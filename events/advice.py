@@ -5,7 +5,7 @@ import re
 
 from mcpledger.events.specs import ServerSpec, ServerState
 
-ROOTS_FIX = 'to offer it the whole project folder, add "roots": true to its entry'
+ROOTS_FIX = 'name its folders in args, or to offer it the whole project, add "roots": true to its entry'
 _ASKS_FOR_ROOTS = re.compile(
     r"\b(?:provide|require|need|waiting for|no|without)[sd]?\b.{0,30}\broots\b", re.I
 )

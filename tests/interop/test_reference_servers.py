@@ -7,6 +7,9 @@ import subprocess
 
 import pytest
 
+import mcpledger
+from tests.support import events, until
+
 
 @pytest.fixture
 def everything_over_http():
@@ -55,3 +58,24 @@ def test_list_call_log_and_replay(cli, scratch, everything_over_http):
     ] == [ada]
     assert len(cli("log", "--type", "call-ended").stdout.splitlines()) == 5
     assert json.loads(cli("replay", "--json").stdout)["diverged"] == 0
+
+
+def test_the_filesystem_server_gets_no_roots_by_default_and_advice_only_if_it_needs_them(cli, scratch):
+    (scratch.project / "shared").mkdir()
+    (scratch.project / ".env").write_text("private")
+
+    def read(**keys):
+        config = json.dumps({"files": {"command": "mcp-server-filesystem"} | keys})
+        arguments = json.dumps({"path": str(scratch.project / ".env")})
+        return cli("call", "mcp__files__read_text_file", arguments, "--mcp-config", config, status=1)
+
+    assert '"roots": true' in read().stderr
+    assert "roots" not in read(args=["shared"]).stderr
+
+
+async def test_the_filesystem_server_serves_the_project_with_that_line(scratch):
+    entry = {"command": "mcp-server-filesystem", "roots": True}
+    async with mcpledger.open_host(servers={"files": entry}, allow=["mcp__files"]) as host:
+        # It takes on roots in the background, and says so when it has.
+        await until(lambda: any("Updated allowed" in event.text for event in events(host, "stderr")))
+        assert str(scratch.project) in (await host.call("mcp__files__list_allowed_directories")).text
