@@ -211,6 +211,6 @@ def _syntax_error(text: str, error: json.JSONDecodeError) -> str:
     elif found in "\r\n" or error.msg.startswith("Unterminated"):
         cause = "a quote is not closed"
     else:
-        cause = f"unexpected {found!r}" + ("; is a comma missing before it?" if "','" in error.msg else "")
+        cause = f"unexpected {found!r}" + (" (is a comma missing before it?)" if "','" in error.msg else "")
     line, column = text.count("\n", 0, position) + 1, position - text.rfind("\n", 0, position)
     return f"line {line}, column {column}: {cause}"

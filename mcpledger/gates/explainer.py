@@ -144,6 +144,12 @@ class Explainer:
         )
         if action == "deny":
             return _stopped_by(verdict)
+        tool = self.plan.permissions.tool_name(server, own_name, name)
+        for hook in self.plan.handlers:
+            is_fatal = hook.defect and not hook.fails_open and hook.event in ("PreToolUse", "PostToolUse")
+            if is_fatal and hook.covers(tool, {}):
+                reason = f"a hook cannot run: {hook.defect}"
+                return Explanation("hook", reason, hook.fix, hook.name, hook.file)
         offered = "it is offered" if item else "its server has not been started"
         if action == "allow":
             return Explanation("", f"{offered}, and {verdict.rule} allows it", "", verdict.rule, verdict.file)

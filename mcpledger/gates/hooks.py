@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import Notes, kind_of, read_or_warn
+from mcpledger.config.documents import Notes, kind_of, read_or_warn, storable
 from mcpledger.config.layers import HOOK_EVENTS, as_list
 from mcpledger.config.spelling import did_you_mean, nearest
 from mcpledger.events.errors import ConfigError
@@ -91,6 +91,14 @@ class Handler:
     is_async: bool = False
     fails_open: bool = False
     defect: str = ""  # Why it cannot run. It then fails wherever it would have run.
+
+    @property
+    def fix(self) -> str:
+        """How to get past a command hook that fails; empty for a Python hook."""
+        options = '"onFailure": "continue" or "async": true'
+        return self.file and storable(
+            f"repair {self.name} in {self.file} or, if it guards nothing, give it {options}"
+        )
 
     def covers(self, tool: ToolName, arguments: Mapping[str, Any] | None, schema: Any = None) -> bool:
         """Whether the hook runs for this call or, if `arguments` is None, for any call of the tool."""

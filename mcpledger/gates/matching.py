@@ -5,10 +5,12 @@ a near miss would let a call through. Whatever allows a call is read exactly.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -71,7 +73,8 @@ def names_server(pattern: str) -> bool:
     return bool(_MCP_IN_ANY_SPELLING.match(pattern))
 
 
-def tool_patterns(pattern: str, server: str, prefix: str) -> list[str]:
+@lru_cache(maxsize=16_384)
+def tool_patterns(pattern: str, server: str, prefix: str) -> Sequence[str]:
     """What a restriction asks of the own names of this server's tools; empty if it concerns none of them.
 
     The pattern is cut at the end of the server's name, so `mcp__a__*` says nothing of a server `a__b`.
@@ -115,10 +118,10 @@ class ArgumentTest:
         """Whether any value under the argument matches, in any spelling that a server would accept."""
         properties = object_at(schema, "properties")
         defaults = {name: object_at(definition).get("default") for name, definition in properties.items()}
-        matches, wanted = glob(self.pattern.casefold()), _canonical(self.pattern)
+        matches, wanted = glob(_caseless(self.pattern)), _canonical(self.pattern)
         for value in _values_at(defaults | dict(arguments), self.argument):
             text = _as_text(value).strip()
-            if matches(text.casefold()) or _canonical(text) == wanted:
+            if matches(_caseless(text)) or _canonical(text) == wanted:
                 return True
             if isinstance(value, float) and value.is_integer() and matches(str(int(value))):
                 return True
@@ -148,6 +151,10 @@ def _values_at(arguments: Mapping[str, Any], path: str) -> Iterator[object]:
 
 def _as_text(value: object) -> str:
     return value if isinstance(value, str) else encode_received(value).decode()
+
+
+def _caseless(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def _canonical(text: str) -> object:

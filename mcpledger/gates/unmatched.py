@@ -3,8 +3,8 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from mcpledger.actors.codec.facts import object_at
@@ -22,10 +22,12 @@ from mcpledger.store.views import known_items
 
 
 class _Restriction(NamedTuple):
+    """A rule, or a hook's matcher or `if`, with the known tools that it covers."""
+
     label: str  # What a message calls it.
     file: str
     pattern: str
-    covers: Callable[[ToolName], bool]
+    covered: Sequence[ToolName]
     condition: ArgumentTest | None = None
 
 
@@ -40,9 +42,9 @@ class Unmatched:
         """Each warning with the server that it concerns, or with ""."""
         found = list(self._in_entries())
         without_near_miss = defaultdict(list)  # Shared files are full of rules for other projects' servers.
-        for restriction in self._restrictions():
+        for restriction in (*self._rules(), *self._hooks()):
             server, problem = self._check(restriction)
-            if problem and (server or "did you mean" in problem):
+            if problem and server:
                 found.append((server, f"{restriction.label} {problem}", restriction.file))
             elif problem:
                 without_near_miss[restriction.file].append(restriction.label)
@@ -62,6 +64,14 @@ class Unmatched:
             if server in self._prefixes and "tools" in state.known.listings
         }
 
+    @cached_property
+    def _all_tools(self) -> list[ToolName]:
+        return [tool for tools in self._tools.values() for tool in tools]
+
+    @cached_property
+    def _by_own_name(self) -> dict[str, ToolName]:
+        return {tool.own_name: tool for tool in self._all_tools}
+
     def _in_entries(self) -> Iterator[tuple[str, str, str]]:
         for server, subject in self._plan.permissions.servers.items():
             for limit in subject.filters if subject.filters and server in self._tools else ():
@@ -71,53 +81,53 @@ class Unmatched:
                         hint = did_you_mean(nearest(pattern, (tool.own_name for tool in tools)))
                         yield server, f"{pattern!r} in {limit.key} matches no tool{hint}", subject.file
 
-    def _restrictions(self) -> Iterator[_Restriction]:
-        def by_name(label: str, file: str, name: str, test: ArgumentTest | None = None) -> list[_Restriction]:
-            is_ours = name != "*" and not matching.is_claude_code_tool(name)
-            return [_Restriction(label, file, name, partial(matching.covers, name), test)] * is_ours
+    def _rules(self) -> Iterator[_Restriction]:
+        permissions, covered = self._plan.permissions, defaultdict(list)
+        rules = [rule for rule in permissions.rules if rule.action != "allow" and _is_checked(rule.name)]
+        for tool in self._all_tools if rules else ():
+            for rule in permissions.matching(tool):
+                covered[rule].append(tool)
+        for rule in rules:
+            label = f"the {rule.action} rule {rule.text!r}"
+            yield _Restriction(label, rule.file, rule.name, covered[rule], rule.condition)
 
-        for rule in self._plan.permissions.rules:
-            if rule.action != "allow":
-                yield from by_name(
-                    f"the {rule.action} rule {rule.text!r}", rule.file, rule.name, rule.condition
-                )
+    def _hooks(self) -> Iterator[_Restriction]:
         for hook in self._plan.handlers:
-            if hook.event.startswith("Elicitation"):
-                continue
-            for name in hook.matcher.names:
-                yield from by_name(f"the matcher {name!r} of {hook.name}", hook.file, name)
+            parts = [("matcher", name, Matcher((name,)), None) for name in hook.matcher.names]
             if (regex := hook.matcher.regex) and ("mcp" in regex.lower() or not hook.file):
-                label = f"the matcher {regex!r} of {hook.name}"
-                yield _Restriction(label, hook.file, regex, Matcher(regex=regex).covers)
-            if test := hook.condition:
-                yield from by_name(
-                    f'the "if" {test.text!r} of {hook.name}', hook.file, test.name, test.condition
-                )
+                parts.append(("matcher", regex, hook.matcher, None))
+            rule = hook.condition
+            condition = [('"if"', rule.name, Matcher((rule.name,)), rule.condition)] if rule else []
+            for key, pattern, matcher, test in (*parts, *condition):
+                if _is_checked(pattern) and not hook.event.startswith("Elicitation"):
+                    covered = list(filter(matcher.covers, self._all_tools))
+                    yield _Restriction(
+                        f"the {key} {pattern!r} of {hook.name}", hook.file, pattern, covered, test
+                    )
 
     def _check(self, restriction: _Restriction) -> tuple[str, str]:
         """The server that a restriction seems to be meant for, and its problem if it has one."""
-        pattern, servers = restriction.pattern, self._prefixes
-        asked = {name: matching.tool_patterns(pattern, name, prefix) for name, prefix in servers.items()}
-        named = [name for name in servers if set(asked[name]) - {pattern}]
-        tools = {tool: item for name in named or servers for tool, item in self._tools.get(name, {}).items()}
-        covered = (tool for tool in tools if restriction.covers(tool))
-        if first := next(covered, None):
-            items = [tools[tool] for tool in (first, *covered)] if restriction.condition else []
-            return first.server, _check_argument(
+        pattern, covered, prefixes = restriction.pattern, restriction.covered, self._prefixes
+        if covered:
+            items = (self._tools[tool.server][tool] for tool in covered)
+            return covered[0].server, _check_argument(
                 restriction.condition, items
             ) if restriction.condition else ""
-        if any("*" in asked[name] for name in named) or self._may_yet_match(pattern, named):
+        tails = {name: matching.tool_patterns(pattern, name, prefix) for name, prefix in prefixes.items()}
+        named = [name for name in prefixes if set(tails[name]) - {pattern}]
+        if any("*" in tails[name] for name in named) or self._may_yet_match(pattern, named):
             return "", ""
-        by_spelling = {tool.name if matching.names_server(pattern) else tool.own_name: tool for tool in tools}
-        if named:  # Without the prefix that they share, which would make all of them look alike.
-            by_spelling, pattern = {tool.own_name: tool for tool in tools}, asked[named[0]][-1]
-        elif matching.names_server(pattern) or not nearest(pattern, by_spelling):
-            head, _, tail = pattern.removeprefix(matching.MCP).partition("__")
-            server = nearest(head, (name for name in servers if servers[name]), cutoff=0.65)
-            meant = server and (servers[server] + tail).removesuffix("__")
-            return server, f"matches no server{did_you_mean(meant)}"
-        near = by_spelling.get(nearest(pattern, by_spelling))
-        return near.server if near else named[0], f"matches no tool{did_you_mean(near.name if near else '')}"
+        if named:  # Tools are compared without the prefix, which would make all of them look alike.
+            tools = {tool.own_name: tool.name for tool in self._tools[named[0]]}
+            meant = tools.get(nearest(tails[named[0]][-1], tools), "")
+            return named[0], f"matches no tool{did_you_mean(meant)}"
+        if not matching.names_server(pattern) and (own_name := nearest(pattern, self._by_own_name)):
+            tool = self._by_own_name[own_name]
+            return tool.server, f"matches no tool{did_you_mean(tool.name)}"
+        head, _, tail = pattern.removeprefix(matching.MCP).partition("__")
+        server = nearest(head, (name for name in prefixes if prefixes[name]), cutoff=0.65)
+        meant = server and (prefixes[server] + tail).removesuffix("__")
+        return server, f"matches no server{did_you_mean(meant)}"
 
     def _may_yet_match(self, pattern: str, named: Sequence[str]) -> bool:
         """Whether a server whose tools are unknown could have what the pattern names."""
@@ -134,7 +144,11 @@ class Unmatched:
         return server in self._states and self._states[server].state in ("failed", "needs-auth", "connected")
 
 
-def _check_argument(test: ArgumentTest, tools: Sequence[Item]) -> str:
+def _is_checked(pattern: str) -> bool:
+    return pattern != "*" and not matching.is_claude_code_tool(pattern)
+
+
+def _check_argument(test: ArgumentTest, tools: Iterable[Item]) -> str:
     schemas = (object_at(json.loads(bytes(item.definition)), "inputSchema") for item in tools)
     known = {name for schema in schemas for name in object_at(schema, "properties")}
     if {folded(test.argument), folded(test.argument.partition(".")[0])} & set(map(folded, known)):

@@ -70,6 +70,8 @@ class Authorizer:
     def denies_server(self, server: str) -> Verdict | None:
         """A rule that denies a whole server keeps its resources and instructions from the model too."""
         plan = self._runtime.plan
+        if plan.permissions.stop:
+            return plan.permissions.stop
         planned = plan.servers.get(server)
         # No tool has this name, so only a rule for every tool can match it.
         verdict = planned and plan.permissions.hides(server, "\0", planned.spec.prefix + "\0")

@@ -21,6 +21,7 @@ class GateWarnings:
         self._runtime, self._pins = runtime, pins
         self._warned: set[object] = set()
         self._checked: tuple[object, ...] = ()
+        self._checked_version: tuple[object, ...] = ()
         self._version = -1
         self._changes: Counter[str] = Counter()
 
@@ -31,10 +32,14 @@ class GateWarnings:
     def check(self) -> None:
         """Compare the restrictions with the tools, unless neither has changed."""
         runtime, plan = self._runtime, self._runtime.plan
-        current = (plan.permissions, runtime.journal.view.version)
-        if current == self._checked or runtime.environment.is_playback:
+        version = (plan.permissions, runtime.journal.view.version)
+        if version == self._checked_version or runtime.environment.is_playback:
             return
-        self._checked = current
+        lists = [(state.state, state.known.listings.get("tools")) for state in runtime.servers.values()]
+        is_unchanged = self._checked == (plan.permissions, lists)
+        self._checked_version, self._checked = version, (plan.permissions, lists)
+        if is_unchanged:
+            return
         for server, warning in Unmatched(plan, runtime.servers, runtime.journal.page).warnings():
             if self._is_new(warning):
                 runtime.observe(server, warning)

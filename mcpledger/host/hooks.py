@@ -113,7 +113,8 @@ class Hooks:
                 return _withheld(tool, call, "its hooks could not run", error.cause)
             # The hook that failed may be the one that takes secrets out. Its stderr could quote them.
             for failed in (ran for ran in results if ran.failure and ran.decision):
-                return _withheld(tool, call, "a hook failed", f"{failed.failure}{_advice(handler)}")
+                advice = handler.fix and f". To fix: {handler.fix}"
+                return _withheld(tool, call, "a hook failed", failed.failure + advice)
             self._note_context(results, call, with_objections=True)
             if (updated := first_value(results, *OUTPUT_KEYS)) is not None:
                 result = _as_result(updated)
@@ -183,7 +184,7 @@ class Hooks:
         reason = ": ".join(
             filter(None, (f"a hook {'failed' if result.failure else did}", self._logged(result)))
         )
-        handler, fix = result.handler, _fix(result.handler) if result.failure else ""
+        handler, fix = result.handler, result.handler.fix if result.failure else ""
         return Verdict(result.decision == "allow", "hook", handler.name, handler.file, reason=reason, fix=fix)
 
     def _logged(self, result: HookResult) -> str:
@@ -275,18 +276,6 @@ def _distinct(handlers: list[Handler]) -> list[Handler]:
 
 def _failure(error: str) -> dict[str, Any]:
     return {"error": error, "is_interrupt": False}
-
-
-def _fix(handler: Handler) -> str:
-    """How to get past a command hook that fails."""
-    if not handler.file:
-        return ""
-    options = '"onFailure": "continue" or "async": true'
-    return storable(f"repair {handler.name} in {handler.file} or, if it guards nothing, give it {options}")
-
-
-def _advice(handler: Handler) -> str:
-    return f". To fix: {_fix(handler)}" if handler.file else ""
 
 
 def _withheld(tool: Tool, call: Call, reason: str, detail: str) -> ToolResult:

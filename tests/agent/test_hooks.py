@@ -255,6 +255,7 @@ async def test_a_hook_that_cannot_run_refuses_the_call_before_it_is_sent(event, 
     """Even one that would only have seen the result. It is reported as the host opens."""
     async with hosted(server := echo(), settings=json.dumps({"hooks": {event: [group], "Stop": 1}})) as host:
         assert "cannot run" in events(host, "config-warning")[-1].reason
+        assert host.why("mcp__s__echo").gate == "hook"
         with pytest.raises(mcpledger.PermissionDenied, match="a hook failed"):
             await host.call("mcp__s__echo")
     assert server.params_of("tools/call") == []

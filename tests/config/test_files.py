@@ -67,7 +67,7 @@ def test_fault_48_every_way_of_saving_reads_as_the_clean_file(machine, form):
         ("", "it is empty"),
         ('{"a": {"command": "x"}} /* "b": {}', "ends too early"),
         ("//" + "-" * 40_000 + '\n{"a": {} "b": {}}', "line 2, column 10"),
-        ("{a: {b: 'say \"x\"'} c: 1}", "line 1, column 20: unexpected 'c'; is a comma missing"),
+        ("{a: {b: 'say \"x\"'} c: 1}", "line 1, column 20: unexpected 'c'"),
         ('{"a": {"command": "x},\n "b": 1}', "line 1, column 23: a quote is not closed"),
         ("[1]", "it holds a list, not a JSON object"),
         ('{"name": "pkg", "scripts": {}}', "it holds no servers"),

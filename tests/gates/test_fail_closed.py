@@ -207,6 +207,7 @@ class Database(enum.Enum):
         ("2026-*", datetime.date(2026, 1, 2)),
         (str(uuid.UUID(int=10**30)), uuid.UUID(int=10**30)),
         (str(uuid.UUID(int=10**30)), uuid.UUID(int=10**30).hex),
+        ("cafe\u0301*", "caf\u00e9s"),
         ("1000", 1e3),
         ("1.50", 1.5),
     ],
