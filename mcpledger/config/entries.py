@@ -54,7 +54,7 @@ class ToolFilter:
 
     key: str
     patterns: tuple[str, ...]
-    keeps: bool  # True for an allowlist, False for a denylist.
+    is_allowlist: bool
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,7 +85,7 @@ class Entry:
     roots: bool | None = None  # True offers the project folder, and False not even the host's roots.
     idempotent_tools: tuple[str, ...] = ()
     filters: tuple[ToolFilter, ...] = ()
-    off: str = ""  # Why the entry itself says not to start.
+    disabled_reason: str = ""  # Why the entry itself says not to start.
 
     @property
     def command_line(self) -> tuple[str, ...]:
@@ -108,11 +108,11 @@ def transport_of(url: str) -> str:
     return "ws" if address.startswith(("ws:", "wss:")) else "sse" if address.endswith("/sse") else "http"
 
 
-def quietly(_warning: str) -> None:
+def ignore_warning(_warning: str) -> None:
     """The `Warn` of a caller that shows no warnings."""
 
 
-def read_entry(raw: object, warn: Warn = quietly, *, from_code: bool = False) -> Entry:
+def read_entry(raw: object, warn: Warn = ignore_warning, *, from_code: bool = False) -> Entry:
     """Parse and check an entry. Raises `BadEntry`."""
     if from_code and any(kind.__module__.startswith("mcp.server") for kind in type(raw).__mro__):
         return Entry("in-process", peer=raw)
@@ -130,7 +130,7 @@ def read_entry(raw: object, warn: Warn = quietly, *, from_code: bool = False) ->
     else:
         transport_fields = _peer_fields(fields, transport, from_code)
     if fields.flag("disabled") | (not fields.flag("enabled", default=True)):
-        transport_fields["off"] = "its entry switches it off"
+        transport_fields["disabled_reason"] = "its entry switches it off"
     entry = Entry(
         transport,
         call_ms=_call_timeout(fields),
@@ -148,43 +148,6 @@ def read_entry(raw: object, warn: Warn = quietly, *, from_code: bool = False) ->
     )
     fields.warn_of_unknown_keys(transport)
     return entry
-
-
-def to_raw(entry: Entry) -> dict[str, Any]:
-    """An entry as `.mcp.json` spells it, with a type and text for every value, as Claude Code requires."""
-    allowlists = [set(tools.patterns) for tools in entry.filters if tools.keeps]
-    if len(allowlists) > 1:
-        raise BadEntry("it has several lists of allowed tools; keep one")
-    values = {
-        "type": entry.transport,
-        "command": entry.command,
-        "args": list(entry.args),
-        "env": entry.env,
-        "envFile": entry.env_file,
-        "inheritEnv": entry.inherit_env is True or list(entry.inherit_env),
-        "cwd": entry.cwd,
-        "url": entry.url,
-        "headers": entry.headers,
-        "headersHelper": entry.headers_helper,
-        "oauth": entry.oauth,
-        "timeout": entry.call_ms,
-        "startupTimeout": entry.start_ms,
-        "restart": entry.restart,
-        "lazy": entry.lazy,
-        "required": entry.required,
-        "alwaysLoad": entry.always_load,
-        "idempotentTools": list(entry.idempotent_tools),
-        "disabledTools": [name for tools in entry.filters if not tools.keeps for name in tools.patterns],
-        "disabled": bool(entry.off),
-    }
-    optional = {  # For these an empty value has a meaning.
-        "idleTimeout": entry.silence_ms,
-        "idleStop": entry.idle_stop_ms,
-        "roots": entry.roots,
-        "allowedTools": sorted(allowlists[0]) if allowlists else None,
-    }
-    present = {key: value for key, value in optional.items() if value is not None}
-    return {key: value for key, value in values.items() if value} | present
 
 
 class _FieldReader:
@@ -372,7 +335,7 @@ def _remote_fields(fields: _FieldReader, transport: str, url_key: str) -> dict[s
         "headers_helper": fields.text("headersHelper"),
         "oauth": oauth,
         "peer_name": fields.text("id") if transport == "claudeai-proxy" else "",
-        "off": "" if url else "it is not configured: its url is empty",
+        "disabled_reason": "" if url else "it is not configured: its url is empty",
     }
 
 

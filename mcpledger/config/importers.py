@@ -12,7 +12,7 @@ from mcpledger.actors.auth.settings import OAuthSettings
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.actors.platforms import HOME_VARIABLE
 from mcpledger.config.documents import Notes, UnreadableFile, parse_object, read_object, read_text
-from mcpledger.config.entries import BadEntry, Warn, read_entry, to_raw
+from mcpledger.config.entries import BadEntry, Entry, Warn, read_entry
 from mcpledger.config.sources import server_map, sources_of, wrappers_in
 from mcpledger.config.variables import REFERENCE, variable_for
 
@@ -159,7 +159,46 @@ def _convert(host: OtherHost, name: str, raw: object, document: dict[str, Any], 
     if unknown := sorted(oauth.keys() - OAuthSettings.__struct_encode_fields__):
         warn(f"these keys of oauth are not copied: {', '.join(unknown)}; `mcpledger login` signs in again")
         entry["oauth"] = {key: value for key, value in oauth.items() if key not in unknown}
-    return to_raw(read_entry(_map_strings(entry, lambda text: REFERENCE.sub(convert_variable, text)), warn))
+    return _to_raw(read_entry(_map_strings(entry, lambda text: REFERENCE.sub(convert_variable, text)), warn))
+
+
+def _to_raw(entry: Entry) -> RawEntry:
+    """An entry as `.mcp.json` spells it, with a type and text for every value, as Claude Code requires."""
+    allowlists = [set(tools.patterns) for tools in entry.filters if tools.is_allowlist]
+    if len(allowlists) > 1:
+        raise BadEntry("it has several lists of allowed tools; keep one")
+    values = {
+        "type": entry.transport,
+        "command": entry.command,
+        "args": list(entry.args),
+        "env": entry.env,
+        "envFile": entry.env_file,
+        "inheritEnv": entry.inherit_env is True or list(entry.inherit_env),
+        "cwd": entry.cwd,
+        "url": entry.url,
+        "headers": entry.headers,
+        "headersHelper": entry.headers_helper,
+        "oauth": entry.oauth,
+        "timeout": entry.call_ms,
+        "startupTimeout": entry.start_ms,
+        "restart": entry.restart,
+        "lazy": entry.lazy,
+        "required": entry.required,
+        "alwaysLoad": entry.always_load,
+        "idempotentTools": list(entry.idempotent_tools),
+        "disabledTools": [
+            name for tools in entry.filters if not tools.is_allowlist for name in tools.patterns
+        ],
+        "disabled": bool(entry.disabled_reason),
+    }
+    optional = {  # For these an empty value has a meaning.
+        "idleTimeout": entry.silence_ms,
+        "idleStop": entry.idle_stop_ms,
+        "roots": entry.roots,
+        "allowedTools": sorted(allowlists[0]) if allowlists else None,
+    }
+    present = {key: value for key, value in optional.items() if value is not None}
+    return {key: value for key, value in values.items() if value} | present
 
 
 def _seconds_to_ms(entry: RawEntry, seconds_key: str, ms_key: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mcpledger.config.entries import BadEntry, Entry, check_remote, quietly, read_entry
+from mcpledger.config.entries import BadEntry, Entry, check_remote, ignore_warning, read_entry
 from mcpledger.config.variables import Expander, project_variables
 from mcpledger.events.specs import Verdict
 from mcpledger.gates.planner import Plan
@@ -19,7 +19,7 @@ def admit(name: str, raw: object, plan: Plan) -> Verdict | None:
     except BadEntry:
         return None  # It is judged when it starts.
     if entry.url:
-        check_remote(entry, quietly)
+        check_remote(entry, ignore_warning)
     return plan.policy.judge(name, entry.command_line, entry.url)
 
 
@@ -32,4 +32,4 @@ def oauth_client(raw: object, plan: Plan) -> tuple[str, Mapping[str, Any]]:
 
 
 def _expanded(entry: Entry, plan: Plan) -> Entry:
-    return Expander(plan.environment | project_variables(plan.project)).expand_entry(entry, quietly)
+    return Expander(plan.environment | project_variables(plan.project)).expand_entry(entry, ignore_warning)

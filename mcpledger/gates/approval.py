@@ -63,10 +63,12 @@ class ApprovalRules:
     def off_in_files(self, resolved: Resolved) -> Verdict | None:
         source = resolved.source
         fix = command_for("enable", source.name) if _can_be_enabled(resolved) else ""
-        if resolved.written.off:
+        if resolved.written.disabled_reason:
             if resolved.written.is_remote and not resolved.written.url:
                 fix = f"give it a url in {source.file}"
-            return Verdict(False, "config", file=source.file, reason=resolved.written.off, fix=fix)
+            return Verdict(
+                False, "config", file=source.file, reason=resolved.written.disabled_reason, fix=fix
+            )
         for layer in self._layers_naming(OFF, source.name):
             reason = f"it is listed in {OFF}"
             return Verdict(False, "config", OFF, layer.file, reason=reason, fix=fix)
@@ -134,7 +136,9 @@ class ApprovalRules:
 def _can_be_enabled(resolved: Resolved) -> bool:
     """Whether `enable` may override a file that switches the server off."""
     entry = resolved.written
-    return not entry.off or not (resolved.source.scope == "managed" or (entry.is_remote and not entry.url))
+    return not entry.disabled_reason or not (
+        resolved.source.scope == "managed" or (entry.is_remote and not entry.url)
+    )
 
 
 def _blocked(verdict: Verdict, reason: str, fix: str) -> Verdict:

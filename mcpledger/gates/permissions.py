@@ -154,11 +154,10 @@ class Permissions:
                     filter_names(limit, pattern, self.tool_name(server, tool, name))
                     for pattern in limit.patterns
                 )
-                != limit.keeps
+                != limit.is_allowlist
             ):
-                reason = (
-                    f"its server's entry {'leaves it out of' if limit.keeps else 'lists it in'} {limit.key}"
-                )
+                verb = "leaves it out of" if limit.is_allowlist else "lists it in"
+                reason = f"its server's entry {verb} {limit.key}"
                 fix = f"change {limit.key} in {subject.file or 'the entry'}"
                 return Ruling("deny", _verdict(False, limit.key, subject.file, reason, fix))
         return None
@@ -215,7 +214,7 @@ def needs_person(definition: Mapping[str, Any]) -> bool:
 
 def filter_names(limit: ToolFilter, pattern: str, tool: ToolName) -> bool:
     """Whether one item of an entry's list of tools names this tool."""
-    if limit.keeps:
+    if limit.is_allowlist:
         return glob(pattern)(tool.own_name) or glob(pattern)(tool.name)
     return _restricts(pattern, tool) or covers(pattern, tool)
 
