@@ -5,6 +5,7 @@ import sys
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from datetime import datetime
 from typing import NoReturn
 
@@ -17,9 +18,11 @@ from mcpledger.cli import output
 from mcpledger.cli.logs import find_moment, find_run
 from mcpledger.cli.reports import duration
 from mcpledger.cli.statuses import print_statuses
+from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted
 from mcpledger.store.base import Log, Row
 from mcpledger.store.history import Event, events_of
+from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import RunView
 from mcpledger.tools.values import ServerStatus, status_of
 
@@ -85,6 +88,12 @@ def watch_status(log: Log, run: str | None, as_json: bool) -> NoReturn:
 def _poll(log: Log, run: str | None) -> Iterator[_Follower]:
     follower = None
     while True:
+        if isinstance(log, SqliteLog) and not run and not log.is_current():
+            # The log was rotated. Its successor may not exist yet, or may hold no run yet.
+            with suppress(LogUnavailable), closing(SqliteLog(log.path)) as successor:
+                find_run(successor, "last")
+                log.close()
+                log, follower = SqliteLog(log.path), None
         # A live run is kept, so that each short command beside a host does not take the screen.
         if follower is None or follower.view.fate != "live":
             chosen = run or find_moment(log, None)[0]

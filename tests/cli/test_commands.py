@@ -127,6 +127,25 @@ def test_follow_shows_what_another_process_does_and_ends_with_its_reader(cli, sc
         assert follower.stderr.read() == b""
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [["log", "--follow"], ["status", "--watch"]])
+def test_following_goes_on_in_a_log_that_replaces_the_first(cli, scratch, words):
+    def wait_for(name):
+        assert any(name in line for line in follower.stdout)
+
+    cli("list", "--no-connect", "--log", "a.db", *configure(scratch, before={"command": "x"}))
+    command = [sys.executable, "-m", "mcpledger", *words, "--log", "a.db"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as follower:
+        try:
+            wait_for("before")
+            for file in scratch.project.glob("a.db*"):
+                file.rename(f"old-{file.name}")
+            cli("list", "--no-connect", "--log", "a.db", *configure(scratch, after={"command": "x"}))
+            wait_for("after")
+        finally:
+            follower.kill()
+
+
 def test_the_demo_tells_its_story_and_touches_nothing_of_the_users(cli, scratch):
     said = cli("demo", "--log", "demo.db").stdout
     assert all(word in said for word in ("expired", "reconnecting", "OutcomeUnknown", "replay matches"))

@@ -11,6 +11,8 @@ from mcpledger.cli.logs import find_run, open_log
 from mcpledger.events.names import suggestion
 from mcpledger.events.records import EVENT_TYPES
 from mcpledger.store import history
+from mcpledger.store.follower import Follower
+from mcpledger.store.sqlite import SqliteLog
 
 _POLL_S = 0.1
 
@@ -43,8 +45,9 @@ def show_log(
     selection, position = history.Selection(servers or (), wanted, since, until), 0
     with open_log(log) as opened:
         chosen = find_run(opened, run) if run else None
+        follower = Follower(opened, chosen) if follow and isinstance(opened, SqliteLog) else None
         while True:
-            for row in opened.rows(chosen, position):
+            for row in follower.read(chosen) if follower else opened.rows(chosen, position):
                 position = row.seq
                 for event in filter(selection.holds, history.events_of([row])):
                     if as_json:
