@@ -67,16 +67,17 @@ _encode = msgspec.json.Encoder().encode
 
 
 def encode(value: Any) -> bytes:
+    """Encode for the log. This may alter a value, so payloads go through `encode_exactly` instead."""
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        # A lone surrogate, as in a file's name, must not cost the record.
+        # A lone surrogate, as in a file name, must not stop the record from being written.
         plain = msgspec.to_builtins(value, builtin_types=(Raw,), str_keys=True)
         return json.dumps(plain, ensure_ascii=False, default=msgspec.json.decode).encode(errors="replace")
 
 
 def decode_record(body: bytes) -> Record:
-    """Raises `msgspec.DecodeError` if it is no record. An input from a later release reads as observed."""
+    """Decode a record, or raise `msgspec.DecodeError`. A later release's input becomes `Observed`."""
     try:
         return KNOWN_RECORDS.decode(body)
     except msgspec.ValidationError:
@@ -108,7 +109,7 @@ def chain_start(run: str) -> bytes:
 
 
 def chain(previous: bytes, body: bytes) -> bytes:
-    digest = _SHA256.copy()  # A third quicker than making one.
+    digest = _SHA256.copy()  # A third faster than a new hash object.
     digest.update(previous + body)
     return digest.digest()
 
@@ -117,6 +118,8 @@ _INPUT_TAGS = {kind.__struct_config__.tag for kind in AnyInput.__args__}
 
 
 class _LooseRecord(Struct):
+    """A record whose input and events may come from a later release."""
+
     time: int
     mono: int
     server: str

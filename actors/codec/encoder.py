@@ -1,4 +1,4 @@
-"""From an effect and the bytes behind its handles to a body and headers. It does no I/O."""
+"""Encodes values exactly, and builds the bodies and headers of outgoing messages. No I/O."""
 
 import base64
 import dataclasses
@@ -157,6 +157,8 @@ _encode = msgspec.json.Encoder(enc_hook=_convert, decimal_format="number").encod
 
 
 class Encoder:
+    """Encodes a connection's requests, with the client capabilities that its server is offered."""
+
     def __init__(self, offers: tuple[str, ...]) -> None:
         self._capabilities = {name: _CAPABILITIES[name] for name in offers}
         self._modern_meta: dict[str, Any] = {
@@ -165,7 +167,7 @@ class Encoder:
         }
 
     def request(self, send: Send, cursor: Any, uris: list[str]) -> bytes:
-        """One of the host's own requests."""
+        """Encode one of the host's own requests."""
         params: dict[str, Any] = {} if cursor is None else {"cursor": cursor}
         if send.method == "initialize":
             params = {
@@ -186,7 +188,7 @@ class Encoder:
         return _encode(message | {"params": params} if params else message)
 
     def call(self, send: Send, params: bytes, continuation: bytes, meta: Mapping[str, Any]) -> bytes:
-        """`params` and `continuation` are encoded objects: large arguments are encoded only once."""
+        """Encode a call. `params` and `continuation` are JSON already, so they are not encoded again."""
         full_meta = {**meta, "progressToken": send.request}
         if send.revision in MODERN:
             full_meta[f"{META}protocolVersion"] = send.revision

@@ -1,4 +1,4 @@
-"""`x-mcp-header`: tool arguments that the modern era repeats in HTTP headers."""
+"""`x-mcp-header`: tool arguments that revision 2026-07-28 repeats in HTTP headers."""
 
 from typing import Any
 
@@ -11,12 +11,12 @@ _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions", "de
 _INSTANCES = ("const", "default", "enum", "examples")
 
 
-class BadMirror(Exception):
-    pass
+class InvalidHeaderParam(Exception):
+    """An `x-mcp-header` annotation breaks the specification."""
 
 
 def find_mirrored(schema: Any) -> Mirrored:
-    """Raises `BadMirror` for an annotation that the specification forbids."""
+    """Return the annotated arguments, or raise for an annotation that the specification forbids."""
     found: Mirrored = {}
     _visit(schema, (), found)
     return found
@@ -36,7 +36,7 @@ def mirrored_values(mirrored: Mirrored, arguments: Any) -> dict[str, str]:
 
 
 def _visit(node: Any, path: tuple[str, ...] | None, found: Mirrored) -> None:
-    """`path` is None once the way from the root has left `properties`."""
+    """`path` is None once the path from the root has left `properties`."""
     if isinstance(node, list):
         for child in node:
             _visit(child, None, found)
@@ -56,11 +56,13 @@ def _take(node: dict[str, Any], path: tuple[str, ...] | None, found: Mirrored) -
     header, declared = node[KEYWORD], node.get("type")
     types = [name for name in declared if name != "null"] if isinstance(declared, list) else [declared]
     if not isinstance(header, str) or not HEADER_NAME.fullmatch(header):
-        raise BadMirror(f"its {KEYWORD} {header!r} is no header name")
+        raise InvalidHeaderParam(f"its {KEYWORD} {header!r} is no header name")
     if not path:
-        raise BadMirror(f"its {KEYWORD} {header!r} is not on a plain property")
+        raise InvalidHeaderParam(f"its {KEYWORD} {header!r} is not on a plain property")
     if not types or any(name not in ("string", "integer", "boolean") for name in types):
-        raise BadMirror(f"its {KEYWORD} {header!r} is on a property that is no string, integer or boolean")
+        raise InvalidHeaderParam(
+            f"its {KEYWORD} {header!r} is on a property that is no string, integer or boolean"
+        )
     if header.lower() in map(str.lower, found):
-        raise BadMirror(f"its {KEYWORD} {header!r} is used twice")
+        raise InvalidHeaderParam(f"its {KEYWORD} {header!r} is used twice")
     found[header] = path

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 
-from mcpledger.actors.codec.header_params import KEYWORD, BadMirror, find_mirrored
+from mcpledger.actors.codec.header_params import KEYWORD, InvalidHeaderParam, find_mirrored
 from mcpledger.events.pages import Item, Page, content_digest
 
 T = TypeVar("T")
@@ -80,6 +80,6 @@ def _schema_error(schema: Any) -> str:
 def _header_error(schema: Any) -> str:
     try:
         find_mirrored(schema)
-    except BadMirror as error:
+    except InvalidHeaderParam as error:
         return str(error)
     return ""

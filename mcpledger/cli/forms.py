@@ -1,4 +1,4 @@
-"""A server's questions and progress in the terminal. All of it goes to stderr."""
+"""Shows a server's forms and progress in the terminal, on stderr."""
 
 import math
 import sys
@@ -26,15 +26,17 @@ _LINE_EVERY_S = 1
 
 
 class Terminal:
+    """Shows a call's progress and asks a server's forms, one at a time."""
+
     def __init__(self) -> None:
-        self._turn = trio.Lock()  # One form at a time.
+        self._form_lock = trio.Lock()  # One form at a time.
         self._bar: rich.progress.Progress | None = None
         self._last_line = -math.inf
 
     def progress(self, progress: Progress) -> None:
         message = output.one_line(progress.message)[:80]
         count = f"{progress.progress:g}" + (f"/{progress.total:g}" if progress.total else "")
-        if self._turn.locked():
+        if self._form_lock.locked():
             return
         if sys.stderr.isatty():
             bar = self._bar = self._bar or _started_bar()
@@ -45,7 +47,7 @@ class Terminal:
             output.say(f"progress: {count} {message}".strip(), stderr=True)
 
     async def elicit(self, request: ElicitRequest) -> ElicitAnswer:
-        async with self._turn:
+        async with self._form_lock:
             self.clear()
             output.say((f"{output.one_line(request.server)} asks: ", "bold"), request.message, stderr=True)
             try:
@@ -140,7 +142,9 @@ def _choices(schema: dict[str, Any]) -> list[tuple[Any, str]]:
     titled = objects_at(schema, "oneOf") or objects_at(schema, "anyOf")
     if titled:
         return [
-            (one["const"], text_at(one, "title") or str(one["const"])) for one in titled if "const" in one
+            (choice["const"], text_at(choice, "title") or str(choice["const"]))
+            for choice in titled
+            if "const" in choice
         ]
     values, names = schema.get("enum"), schema.get("enumNames")
     if not isinstance(values, list):
@@ -150,12 +154,12 @@ def _choices(schema: dict[str, Any]) -> list[tuple[Any, str]]:
 
 
 def _parsed(text: str, kind: str, choices: list[tuple[Any, str]]) -> Any:
-    """What cannot be read stays text, and the form's own check then says what is wrong."""
+    """Parse a typed answer. If that fails it stays text, and the form's check says what is wrong."""
     if kind == "array":
         return [_parsed(part.strip(), "", choices) for part in text.split(",") if part.strip()]
     # A choice that is itself a number beats the choice in that place.
     spellings = {str(number): value for number, (value, _) in enumerate(choices, 1)}
-    spellings |= {spelt.lower(): value for value, label in choices for spelt in (label, str(value))}
+    spellings |= {spelling.lower(): value for value, label in choices for spelling in (label, str(value))}
     if text.lower() in spellings:
         return next((value for value, _ in choices if value == text), spellings[text.lower()])
     if kind == "boolean":
@@ -176,7 +180,9 @@ def _shown(value: Any) -> str:
 
 
 async def _choose(prompt: str, words: dict[str, str], default: str) -> str:
-    letters = {spelt: letter for letter, word in words.items() for spelt in (letter, word)} | {"": default}
+    letters = {spelling: letter for letter, word in words.items() for spelling in (letter, word)} | {
+        "": default
+    }
     while (typed := (await read_line(prompt)).lower()) not in letters:
         pass
     return letters[typed]

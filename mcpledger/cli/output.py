@@ -31,7 +31,7 @@ _STYLE_OF = {word: style for style, words in _STYLES.items() for word in words.s
 
 
 def printable(text: str) -> str:
-    """Newlines and tabs stay. Other control characters are shown as escapes."""
+    """Escape all control characters except newlines and tabs."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -52,9 +52,9 @@ def console(*, stderr: bool = False) -> "Console":
 
 
 def say(*parts: Styled, stderr: bool = False) -> None:
-    """One line, never wrapped."""
+    """Print one line, with control characters escaped and without wrapping."""
     stream = sys.stderr if stderr else sys.stdout
-    if stderr:  # Where both go to one file, a remark must not overtake what it is about.
+    if stderr:  # Where both go to one file, a message must follow the output that it is about.
         with suppress(OSError):
             sys.stdout.flush()
     pairs = [
@@ -77,14 +77,14 @@ def warn(message: str) -> None:
 
 
 def section(heading: str, body: str, *, stderr: bool = False) -> None:
-    """The body is indented, and coloured where it is a diff."""
+    """Print a heading and an indented body, coloured where it is a diff."""
     say((one_line(heading), "bold"), stderr=stderr)
     for line in body.split("\n"):
         say(("  " + line, {"+": "green", "-": "red"}.get(line[:1], "")), stderr=stderr)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Styled]]) -> None:
-    """On a terminal, long cells fold. In a pipe each row is one line, for `grep`."""
+    """Print a table. Long cells fold on a terminal; in a pipe each row is one line, for `grep`."""
     cells = [
         [(one_line(c), "") if isinstance(c, str) else (one_line(c[0]), c[1]) for c in row] for row in rows
     ]

@@ -1,1 +1,1 @@
-"""The reverse role: a host offered to MCP clients as one server."""
+"""The gateway, which offers a host to MCP clients as one server."""

@@ -1,4 +1,4 @@
-"""What a gateway lists, under which names, and which server each name leads to."""
+"""The tools, prompts and resources that a gateway lists, and the server behind each name."""
 
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
@@ -21,7 +21,7 @@ from mcpledger.tools.values import Tool
 
 Definition = dict[str, Any]
 
-# From the gateway's start. A slower server's tools follow with a notice that the list has changed.
+# From the gateway's start. A slower server's tools follow with a notification that the list has changed.
 _START_WAIT_S, _FRONTED_START_WAIT_S = 10, 25
 _LINKS_MAX = 10_000
 _QUALIFIED = "mcpledger://"
@@ -29,49 +29,55 @@ _URI_KEYS: dict[ListKind, str] = {"resources": "uri", "templates": "uriTemplate"
 
 
 class Catalogue:
+    """Builds a gateway's lists from its servers' listings, and finds the server for a URI."""
+
     def __init__(self, host: GatewayHost) -> None:
         self._host, self._components, self._runtime = host, host.components, host.components.runtime
-        self._patience_ends = trio.current_time() + (_FRONTED_START_WAIT_S if host.fronted else _START_WAIT_S)
+        self._start_deadline = trio.current_time() + (
+            _FRONTED_START_WAIT_S if host.fronted else _START_WAIT_S
+        )
         self._links: dict[str, str] = {}  # URIs that results have named, with their servers.
-        for name, standing in self._runtime.servers.items():
-            if standing.state == "idle" and not standing.known.listings:
+        for name, status in self._runtime.servers.items():
+            if status.state == "idle" and not status.known.listings:
                 self._runtime.post(
                     name, inputs.Start()
                 )  # A lazy server must run once, or nobody could name a tool.
 
     async def settle(self) -> None:
         """Wait for the servers' first lists, since many clients ask only once."""
-        with trio.move_on_at(self._patience_ends):
+        with trio.move_on_at(self._start_deadline):
             await self._runtime.wait_settled(self._runtime.servers)
-        self._patience_ends = 0
+        self._start_deadline = 0
         self._runtime.refresh_lists()
 
     def instructions(self) -> str:
-        said = {
+        by_server = {
             name: self._runtime.redactor.restore(self._runtime.servers[name].known.instructions)
             for name in self._servers()
         }
         if self._host.fronted is not None:
-            return said.get(self._host.fronted, "")
+            return by_server.get(self._host.fronted, "")
         own = "If a tool is missing or refused, mcpledger_status and mcpledger_why say why."
-        return "\n\n".join([own, *(f"# {name}\n{text}" for name, text in said.items() if text)])
+        return "\n\n".join([own, *(f"# {name}\n{text}" for name, text in by_server.items() if text)])
 
     def tools(self) -> dict[str, Tool]:
         host = self._host
         found = self._components.registry.tools()
         for server in self._servers():
-            standing = self._runtime.servers[server]
-            if standing.state not in OFFERING_STATES:
+            status = self._runtime.servers[server]
+            if status.state not in OFFERING_STATES:
                 found += (
-                    one
-                    for one in self._components.view.known(server).values()
-                    if one.name not in standing.hidden
+                    tool
+                    for tool in self._components.view.known(server).values()
+                    if tool.name not in status.hidden
                 )
         found.sort(key=lambda tool: tool.name)
         if host.fronted is None:
             return {tool.name: tool for tool in found}
         # The gateway's own tools stand in while the fronted server has none, to say why.
-        return {tool.own_name: tool for tool in [one for one in found if one.server == host.fronted] or found}
+        return {
+            tool.own_name: tool for tool in [item for item in found if item.server == host.fronted] or found
+        }
 
     def prompts(self) -> dict[str, Prompt]:
         found = (
@@ -92,7 +98,7 @@ class Catalogue:
         return list(found.values())
 
     def version(self, kind: ListKind) -> Hashable:
-        """It changes when `definitions` does."""
+        """Return a value that changes whenever `definitions` does."""
         if kind == "tools":
             return tuple(
                 (name, tool.digest, self._components.hooks.runs_after(tool))
@@ -109,7 +115,7 @@ class Catalogue:
         server, _, own = uri.removeprefix(_QUALIFIED).partition("/")
         if uri.startswith(_QUALIFIED) and unquote(server) in self._runtime.servers:
             return unquote(server), own
-        for server in self._claimants(uri):
+        for server in self._servers_with(uri):
             return server, uri
         raise wire.not_found(context, uri)
 
@@ -127,7 +133,7 @@ class Catalogue:
             definition.pop("outputSchema", None)  # A client would refuse a result that does not fit it.
         return definition
 
-    def _claimants(self, uri: str) -> Iterable[str]:
+    def _servers_with(self, uri: str) -> Iterable[str]:
         for kind, key in _URI_KEYS.items():
             yield from (server for server, definition in self._listed(kind) if definition[key] == uri)
         if self._links.get(uri) in self._runtime.servers:
@@ -136,23 +142,25 @@ class Catalogue:
             with suppress(ValueError):
                 if UriTemplate.parse(definition["uriTemplate"]).match(uri) is not None:
                     yield server
-        able = [name for name in self._servers() if "resources" in self._runtime.servers[name].known.listings]
-        if len(able) == 1:
-            yield able[0]
+        with_resources = [
+            name for name in self._servers() if "resources" in self._runtime.servers[name].known.listings
+        ]
+        if len(with_resources) == 1:
+            yield with_resources[0]
 
     def _listed(self, kind: ListKind) -> Iterable[tuple[str, Definition]]:
         return (
-            (server, one)
+            (server, definition)
             for server in self._servers()
-            for one in self._components.resources.definitions(server, kind)
+            for definition in self._components.resources.definitions(server, kind)
         )
 
     def _servers(self) -> list[str]:
-        listed = (name for name, standing in self._runtime.servers.items() if _is_listed(standing))
+        listed = (name for name, status in self._runtime.servers.items() if _is_listed(status))
         return sorted(name for name in listed if not self._components.authorizer.denies_server(name))
 
 
-def _is_listed(standing: ServerState) -> bool:
-    """A server on its way back keeps its place, and so does one that the next call would try again."""
-    is_retried = standing.state == "failed" and WIRES.get(standing.spec.transport) in REMOTE_WIRES
-    return standing.state in OFFERING_STATES or standing.state in CONNECTING or is_retried
+def _is_listed(status: ServerState) -> bool:
+    """A server stays listed while it reconnects, or if the next call would retry it."""
+    is_retried = status.state == "failed" and WIRES.get(status.spec.transport) in REMOTE_WIRES
+    return status.state in OFFERING_STATES or status.state in CONNECTING or is_retried

@@ -1,7 +1,7 @@
-"""One request of a client while the host works on it, with its progress and its questions.
+"""A client's request in progress, with its progress reports and the server's requests for input.
 
-A client of the handshake era is sent a question as a request. One of revision 2026-07-28 gets it as an
-`input_required` result and asks again, so the work is a task that outlives any one request.
+A legacy client is asked for input with a request. A client of revision 2026-07-28 gets an `input_required`
+result and retries, so the work is a task that outlives any single request.
 """
 
 import itertools
@@ -29,7 +29,7 @@ Context = ServerRequestContext[Any, Any]
 Result = dict[str, Any]
 Work = Callable[[Call], Awaitable[Result]]
 
-ANSWER_WAIT_S = 900  # For a client that was given a question to come back.
+ANSWER_WAIT_S = 900  # How long a client has to retry after an `input_required` result.
 _UNANSWERED_MAX = 256
 _PROGRESS_BACKLOG_MAX = 256  # A client that reads too slowly misses the oldest.
 _SHOWN_CHARS_MAX = 4_000
@@ -40,23 +40,25 @@ def is_modern(context: Context) -> bool:
 
 
 def session_of(context: Context) -> str:
-    """Empty over stdio, which has one client, and in revision 2026-07-28, which has no sessions."""
+    """Return the session id. There is none over stdio, or in revision 2026-07-28."""
     return context.request.headers.get("mcp-session-id", "") if context.request else ""
 
 
 class Exchange:
+    """One client request, which may span several retries."""
+
     def __init__(self, context: Context, call: Call, server: str, names_server: bool) -> None:
         self.context, self.call, self.server = context, call, server
-        self.request = _essence(context)
+        self.request = _request_key(context)
         self.scope = trio.CancelScope()
         self._names_server = names_server
         self._outcome: Result | Exception | None = None
         self._progress: deque[Progress] = deque(maxlen=_PROGRESS_BACKLOG_MAX)
-        self._reached = -math.inf
+        self._last_progress = -math.inf
         self._numbers = itertools.count(1)
-        self._questions: dict[str, Result] = {}
-        self._answers: dict[str, Result] = {}
-        self._news = ParkingLot()
+        self._input_requests: dict[str, Result] = {}
+        self._input_responses: dict[str, Result] = {}
+        self._changed = ParkingLot()
         call.progress = self._report
         call.client = self
 
@@ -66,10 +68,10 @@ class Exchange:
 
     async def wait_ended(self) -> None:
         while not self.has_ended:
-            await self._news.park()
+            await self._changed.park()
 
     async def run(self, work: Work) -> None:
-        outcome: Result | Exception = MCPError(types.INTERNAL_ERROR, "The request was given up")
+        outcome: Result | Exception = MCPError(types.INTERNAL_ERROR, "The request was cancelled")
         try:
             with self.scope:
                 outcome = await work(self.call)
@@ -77,31 +79,35 @@ class Exchange:
             outcome = error
         finally:
             self._outcome = outcome
-            self._news.unpark_all()
+            self._changed.unpark_all()
 
-    async def attend(self, context: Context) -> Result | None:
-        """The result, or None if there are questions first."""
-        self.context, self._reached = context, -math.inf
+    async def wait_result(self, context: Context) -> Result | None:
+        """Report progress until there is a result. Return None if the client must give input first."""
+        self.context, self._last_progress = context, -math.inf
         answers = (context.params or {}).get("inputResponses") or {}
-        for key in answers.keys() & self._questions.keys():
-            del self._questions[key]
-            self._answers[key] = answers[key]
-        self._news.unpark_all()
+        for key in answers.keys() & self._input_requests.keys():
+            del self._input_requests[key]
+            self._input_responses[key] = answers[key]
+        self._changed.unpark_all()
         while True:
             if self._progress:
                 step = self._progress.popleft()
                 # It must rise, though a call that is continued or sent again counts from the start.
-                self._reached = max(step.progress, math.nextafter(self._reached, math.inf))
-                await context.session.report_progress(self._reached, step.total, step.message or None)
+                self._last_progress = max(step.progress, math.nextafter(self._last_progress, math.inf))
+                await context.session.report_progress(self._last_progress, step.total, step.message or None)
             elif isinstance(self._outcome, Exception):
                 raise self._outcome
-            elif self._outcome is not None or self._questions:
+            elif self._outcome is not None or self._input_requests:
                 return self._outcome
             else:
-                await self._news.park()
+                await self._changed.park()
 
     def input_required(self, state: str) -> Result:
-        return {"resultType": "input_required", "inputRequests": dict(self._questions), "requestState": state}
+        return {
+            "resultType": "input_required",
+            "inputRequests": dict(self._input_requests),
+            "requestState": state,
+        }
 
     async def elicit(self, request: ElicitRequest) -> Result:
         # The client names the gateway as the asker, and its user must know who really gets the answer.
@@ -146,48 +152,50 @@ class Exchange:
     async def ask_in_result(self, method: str, params: Result) -> Result:
         """Ask a stateless client through an `input_required` result, and wait for its retry."""
         key = f"question-{next(self._numbers)}"
-        self._questions[key] = {"method": method, "params": params}
-        self._news.unpark_all()
+        self._input_requests[key] = {"method": method, "params": params}
+        self._changed.unpark_all()
         try:
-            while key not in self._answers:
+            while key not in self._input_responses:
                 if self.has_ended:
                     raise HostError("the client's request ended before it answered")
-                await self._news.park()
-            return self._answers.pop(key)
+                await self._changed.park()
+            return self._input_responses.pop(key)
         finally:
-            self._questions.pop(key, None)
+            self._input_requests.pop(key, None)
 
     def _report(self, progress: Progress) -> None:
         self._progress.append(progress)
-        self._news.unpark_all()
+        self._changed.unpark_all()
 
 
 class Exchanges:
+    """All requests in progress, including those that wait for a client's retry."""
+
     def __init__(self, spawn: Callable[..., None], *, names_servers: bool) -> None:
         self._spawn, self._names_servers = spawn, names_servers
         self._open: dict[Exchange, None] = {}
         self._unanswered: dict[str, Exchange] = {}
 
     async def serve(self, context: Context, call: Call, server: str, work: Work) -> Result:
-        """Cancelling this cancels the work."""
+        """Start or resume the work for a request. Cancelling this call cancels the work."""
         state = (context.params or {}).get("requestState") if is_modern(context) else None
         if state is None:
             exchange = Exchange(context, call, server, self._names_servers)
             self._spawn(self._run, exchange, work)
         else:
-            exchange = self._resumed(state, context)
+            exchange = self._resume(state, context)
         try:
-            result = await exchange.attend(context)
+            result = await exchange.wait_result(context)
         except BaseException:
             exchange.scope.cancel()
             raise
-        return exchange.input_required(self._set_aside(exchange)) if result is None else result
+        return exchange.input_required(self._suspend(exchange)) if result is None else result
 
     def open_on(self, server: str) -> list[Exchange]:
         return [exchange for exchange in self._open if exchange.server == server]
 
     async def ask_any(self, request: ElicitRequest) -> Result:
-        """A server on stdio does not say which call its question is about. It must not reach a stranger."""
+        """Show a form that belongs to no known call, but only if a single client is using its server."""
         callers = self.open_on(request.server)
         contexts = (exchange.context for exchange in callers)
         clients = {session_of(context) or id(context.request) for context in contexts}
@@ -202,8 +210,8 @@ class Exchanges:
         finally:
             del self._open[exchange]
 
-    def _set_aside(self, exchange: Exchange) -> str:
-        """The state is a random name that works once. All that it stands for stays here."""
+    def _suspend(self, exchange: Exchange) -> str:
+        """Keep an exchange for the retry, under a random `requestState` that works once."""
         if len(self._unanswered) >= _UNANSWERED_MAX:
             self._unanswered.pop(next(iter(self._unanswered))).scope.cancel()
         exchange.scope.deadline = trio.current_time() + ANSWER_WAIT_S
@@ -211,15 +219,15 @@ class Exchanges:
         self._unanswered[state] = exchange
         return state
 
-    def _resumed(self, state: str, context: Context) -> Exchange:
+    def _resume(self, state: str, context: Context) -> Exchange:
         exchange = self._unanswered.get(state)
-        if exchange is None or exchange.request != _essence(context) or exchange.scope.cancel_called:
+        if exchange is None or exchange.request != _request_key(context) or exchange.scope.cancel_called:
             raise MCPError(types.INVALID_PARAMS, "This requestState has expired, or is for another request")
         del self._unanswered[state]
         exchange.scope.deadline = math.inf
         return exchange
 
 
-def _essence(context: Context) -> tuple[object, ...]:
+def _request_key(context: Context) -> tuple[object, ...]:
     params = context.params or {}
     return context.method, params.get("name"), params.get("uri"), params.get("arguments") or {}

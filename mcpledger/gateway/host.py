@@ -69,7 +69,7 @@ class GatewayHost(Environment):
         return dataclasses.asdict(self.components.authorizer.why(subject))
 
     def full_name(self, name: str) -> str:
-        """A fronted server's tools go by their own names."""
+        """Return the host's name for a tool that the client knows by the fronted server's own name."""
         view, servers = self.components.view, self.components.runtime.servers
         if self.fronted not in servers:
             return name
@@ -90,7 +90,9 @@ class GatewayHost(Environment):
                 raise ConfigError(f"no server is named {fronted!r}{suggestion(fronted, plan.servers)}")
             if self.identity.is_named_by(plan.servers[fronted], plan.project):
                 raise ConfigError(f"{_ITSELF.reason}; {_ITSELF.fix}", server=fronted)
-        servers = {name: one for name, one in plan.servers.items() if name == fronted or not one.spec.prefix}
+        servers = {
+            name: server for name, server in plan.servers.items() if name == fronted or not server.spec.prefix
+        }
         notes = [(server, note) for server, note in plan.notes if not server or server in servers]
         return dataclasses.replace(plan, servers=servers, notes=notes)
 

@@ -17,11 +17,11 @@ from mcpledger.gateway.codec import from_client
 from mcpledger.gateway.listener import BACKLOG, PATH, Listener, bracketed
 from mcpledger.gateway.server import Gateway
 
-_KEEP_ALIVE_S = 300  # Longer than clients keep an idle connection, so that no call meets one as it closes.
+_KEEP_ALIVE_S = 300  # Longer than clients keep an idle connection, so that none closes under a call.
 
 
 class _RequestGuard:
-    """Nothing of a request's body is read before its headers have passed."""
+    """Checks a request's Host, Origin and token before any of its body is read."""
 
     def __init__(self, listener: Listener, sessions: StreamableHTTPSessionManager, bytes_max: int) -> None:
         self._bytes_max = bytes_max
@@ -74,7 +74,7 @@ class _RequestGuard:
 
 
 async def serve_http(gateway: Gateway, listener: Listener, request_bytes_max: int) -> None:
-    """Until it is cancelled."""
+    """Serve until cancelled."""
     config = Config()
     config.bind = [f"fd://{listener.socket.detach()}"]
     config.backlog = BACKLOG

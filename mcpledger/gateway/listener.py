@@ -1,4 +1,4 @@
-"""Where an HTTP gateway listens and whom it lets in. All is checked before any server starts."""
+"""An HTTP gateway's socket and token, which are checked before any server starts."""
 
 import importlib.util
 import ipaddress
@@ -20,9 +20,11 @@ _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 
 @dataclass(frozen=True)
 class Listener:
+    """A bound socket, with the host names and the token that requests must have."""
+
     socket: socket.socket
     address: tuple[str, int]
-    names: Sequence[str]  # That the Host and Origin headers may have.
+    names: Sequence[str]  # The host names allowed in the Host and Origin headers.
     token: str = field(repr=False)
 
     @property
@@ -39,7 +41,7 @@ def bracketed(name: str) -> str:
 
 
 def take_token() -> str:
-    """The variable is removed, so that no server behind the gateway inherits it."""
+    """Return the bearer token, and remove its variable so that no server inherits it."""
     token = os.environ.pop(TOKEN_VARIABLE, None)
     if token is None:
         return key_file(Locations.from_environment().state / "serve.key").hex()
@@ -49,7 +51,7 @@ def take_token() -> str:
 
 
 def listen(where: str, further_names: Sequence[str]) -> Listener:
-    """`where` is `PORT` or `HOST:PORT`."""
+    """Bind `where`, which is `PORT` or `HOST:PORT`."""
     if importlib.util.find_spec("hypercorn") is None:
         raise ConfigError("--http needs Hypercorn: install mcpledger with its extra `http`")
     host, _, port = where.lower().rpartition(":")

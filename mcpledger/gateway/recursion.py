@@ -1,4 +1,4 @@
-"""A gateway reads the same files as its client, so it often finds itself among its own servers."""
+"""Detects entries that name the gateway itself, which is common since it reads its client's files."""
 
 import hashlib
 import ipaddress
@@ -45,7 +45,7 @@ class Identity:
 
 
 def with_chain(name: str, server: PlannedServer, project: Path) -> PlannedServer:
-    """Raises if a gateway above this one started it through this very entry."""
+    """Add the entry to the server's chain, or raise if a parent gateway was started by that entry."""
     endpoint = server.endpoint
     if not endpoint.command or server.blocked:
         return server

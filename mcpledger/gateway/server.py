@@ -1,4 +1,4 @@
-"""The MCP server that stands for a host. The SDK speaks the protocol, in either era."""
+"""The MCP server in front of a host. The SDK speaks the protocol, in every revision."""
 
 import socket
 from collections.abc import Awaitable, Callable
@@ -23,21 +23,23 @@ from mcpledger.gateway import codec, wire
 from mcpledger.gateway.catalogue import Catalogue
 from mcpledger.gateway.exchange import Context, Exchanges, Result, is_modern
 from mcpledger.gateway.host import GatewayHost
-from mcpledger.gateway.notices import Notices
+from mcpledger.gateway.notifications import Notifications
 from mcpledger.gateway.roots import Roots
 from mcpledger.host.call import Call
 from mcpledger.toolbox import server_notes
 from mcpledger.tools.content import Prompt, Resource
 from mcpledger.tools.values import text_block, text_result
 
-_PROBE_WAIT_S = 2  # A client that hears nothing takes the gateway for a server of the handshake era.
-# In `_meta`: the HTTP gateways that a definition or a request has passed, so that it cannot circle.
+_PROBE_WAIT_S = 2  # A client that gets no answer soon falls back to the legacy handshake.
+# In `_meta`: the HTTP gateways that a definition or a request has passed, to detect loops.
 _VIA = "mcpledger/via"
 # A relayed result as its handler returned it, for the middleware, which otherwise sees only the SDK's copy.
 _relayed: ContextVar[Result | None] = ContextVar("relayed", default=None)
 
 
 class Gateway(Server[Any]):
+    """Handles a client's requests by passing them to the host."""
+
     def __init__(self, host: GatewayHost) -> None:
         super().__init__(host.fronted or "mcpledger", version=__version__, get_tool_input_schema=self._schema)
         self._host, self._catalogue = host, Catalogue(host)
@@ -49,24 +51,24 @@ class Gateway(Server[Any]):
         self.requests_open = 0
         address = host.identity.address
         self._mark = address and runtime.digester.digest(f"{socket.gethostname()} {address}".encode())
-        self.middleware = [self._around]
-        notices = Notices(host, self._catalogue)
-        runtime.spawn(notices.run)
+        self.middleware = [self._middleware]
+        notifications = Notifications(host, self._catalogue)
+        runtime.spawn(notifications.run)
         handlers: dict[str, tuple[Any, Any]] = {
             "tools/call": (types.CallToolRequestParams, self._call_tool),
             "prompts/get": (types.GetPromptRequestParams, self._get_prompt),
             "resources/read": (types.ReadResourceRequestParams, self._read_resource),
             "completion/complete": (types.CompleteRequestParams, self._complete),
-            "resources/subscribe": (types.SubscribeRequestParams, notices.subscribe),
-            "resources/unsubscribe": (types.UnsubscribeRequestParams, notices.unsubscribe),
-            "subscriptions/listen": (types.SubscriptionsListenRequestParams, notices.listen),
+            "resources/subscribe": (types.SubscribeRequestParams, notifications.subscribe),
+            "resources/unsubscribe": (types.UnsubscribeRequestParams, notifications.unsubscribe),
+            "subscriptions/listen": (types.SubscriptionsListenRequestParams, notifications.listen),
         }
         for kind, method in LIST_METHODS.items():
             handlers[method] = types.PaginatedRequestParams, partial(self._list, kind)
         for method, (params_type, handler) in handlers.items():
             self.add_request_handler(method, params_type, handler)
         self.add_notification_handler(
-            "notifications/initialized", types.NotificationParams, notices.attend_session
+            "notifications/initialized", types.NotificationParams, notifications.serve_session
         )
         self.add_notification_handler(
             "notifications/roots/list_changed", types.NotificationParams, self._roots.changed
@@ -75,7 +77,7 @@ class Gateway(Server[Any]):
     def create_initialization_options(self, *_args: Any, **_kwargs: Any) -> InitializationOptions:
         return super().create_initialization_options(NotificationOptions(True, True, True))
 
-    async def _around(self, ctx: Context, call_next: CallNext) -> HandlerResult:
+    async def _middleware(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         if is_modern(ctx) and ctx.method != "server/discover":  # After that, it may still shake hands.
             self._roots.client_arrived(None)
         elif ctx.method == "notifications/initialized":
@@ -85,7 +87,7 @@ class Gateway(Server[Any]):
         self.requests_open += 1
         try:
             if ctx.method in ("initialize", "server/discover"):
-                return await self._introduce(ctx, call_next)
+                return await self._handshake(ctx, call_next)
             _relayed.set(None)
             rebuilt = await call_next(replace(ctx, params=codec.exact_params(ctx.params)))
             own = {key: value for key, value in (_relayed.get() or {}).items() if key not in wire.UNCACHED}
@@ -96,9 +98,9 @@ class Gateway(Server[Any]):
         finally:
             self.requests_open -= 1
 
-    async def _introduce(self, context: Context, call_next: CallNext) -> HandlerResult:
-        is_patient = self._host.fronted and context.method == "initialize"
-        with trio.move_on_after(float("inf") if is_patient else _PROBE_WAIT_S):
+    async def _handshake(self, context: Context, call_next: CallNext) -> HandlerResult:
+        can_wait = self._host.fronted and context.method == "initialize"
+        with trio.move_on_after(float("inf") if can_wait else _PROBE_WAIT_S):
             await self._catalogue.settle()
         result = await call_next(context)
         assert isinstance(result, dict)
@@ -111,8 +113,8 @@ class Gateway(Server[Any]):
         await self._catalogue.settle()
         definitions = self._catalogue.definitions(kind)
         if self._mark:
-            fresh = (one for one in definitions if self._mark not in _passed(one))
-            definitions = [one | {"_meta": object_at(one, "_meta") | self._via(one)} for one in fresh]
+            fresh = (item for item in definitions if self._mark not in _gateways_passed(item))
+            definitions = [item | {"_meta": object_at(item, "_meta") | self._via(item)} for item in fresh]
         return wire.listing(context, "resourceTemplates" if kind == "templates" else kind, definitions)
 
     async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> Result:
@@ -125,8 +127,8 @@ class Gateway(Server[Any]):
         async def call_tool(call: Call) -> Result:
             result = await self._components.calls.call_tool(call)
             self._catalogue.note_links(server, result.content)
-            said_by_hooks = [text_block(text) for text in call.hook_context]
-            return result.raw | {"content": result.content + said_by_hooks} if said_by_hooks else result.raw
+            from_hooks = [text_block(text) for text in call.hook_context]
+            return result.raw | {"content": result.content + from_hooks} if from_hooks else result.raw
 
         try:
             return await self._relay(context, Call(name, params.arguments or {}), server, call_tool)
@@ -153,7 +155,9 @@ class Gateway(Server[Any]):
         async def read(call: Call) -> Result:
             call.verdict = self._components.authorizer.denies_server(server) or Verdict(who="client")
             found = await self._components.resources.read(server, call)
-            contents = [one | {"uri": params.uri} if one.get("uri") == uri else one for one in found.contents]
+            contents = [
+                part | {"uri": params.uri} if part.get("uri") == uri else part for part in found.contents
+            ]
             return found.raw | {"contents": contents}
 
         return await self._relay(context, Call(uri, {}), server, read)
@@ -167,10 +171,10 @@ class Gateway(Server[Any]):
             target = Resource(*self._catalogue.locate(context, params.ref.uri), "", "", "", {})
         if self._components.authorizer.denies_server(target.server):
             return wire.completion({"values": []})
-        given = params.context.arguments if params.context else None
+        chosen = params.context.arguments if params.context else None
         argument = params.argument
         return wire.completion(
-            await self._components.resources.complete(target, argument.name, argument.value, given)
+            await self._components.resources.complete(target, argument.name, argument.value, chosen)
         )
 
     async def _prompt(self, name: str) -> Prompt:
@@ -188,29 +192,29 @@ class Gateway(Server[Any]):
         work: Callable[[Call], Awaitable[Result]],
     ) -> Result:
         params = dict(context.params or {})
-        call.meta = wire.passable(object_at(params, "_meta"))
+        call.meta = wire.forwarded_meta(object_at(params, "_meta"))
         if self._mark:
-            if self._mark in _passed(params):
+            if self._mark in _gateways_passed(params):
                 raise MCPError(
                     types.INVALID_REQUEST, "This request has come back to a gateway that it passed"
                 )
             call.meta |= self._via(params)
 
-        async def shaped(call: Call) -> Result:
+        async def convert(call: Call) -> Result:
             return wire.result(context, await work(call), server)
 
-        result = await self._exchanges.serve(context, call, server, shaped)
+        result = await self._exchanges.serve(context, call, server, convert)
         _relayed.set(result)
         return result
 
     def _via(self, message: Result) -> Result:
-        return {_VIA: [*_passed(message), self._mark]}
+        return {_VIA: [*_gateways_passed(message), self._mark]}
 
     def _schema(self, name: str) -> dict[str, Any] | None:
         tool = self._components.view.find(self._host.full_name(name))
         return tool.input_schema if tool else None
 
 
-def _passed(message: Result) -> list[Any]:
+def _gateways_passed(message: Result) -> list[Any]:
     marks = object_at(message, "_meta").get(_VIA)
     return marks if isinstance(marks, list) else []

@@ -17,7 +17,7 @@ _POLL_S = 0.05
 
 
 class _Pipes:
-    """The SDK's own files cannot be cancelled, so a signal would have to wait for the client's next line."""
+    """Standard input and output. Unlike the SDK's own files, a read from these can be cancelled."""
 
     def __init__(self, gateway: Gateway, stdin: BufferedReader, scope: trio.CancelScope) -> None:
         self._gateway, self._scope = gateway, scope
@@ -47,7 +47,7 @@ class _Pipes:
 
 
 async def serve_stdio(gateway: Gateway, stdin: BufferedReader) -> None:
-    """Until the client closes either pipe."""
+    """Serve until the client closes either pipe."""
     with trio.CancelScope() as scope:
         pipes = cast(Any, _Pipes(gateway, stdin, scope))
         async with stdio_server(pipes, pipes) as (reader, writer):

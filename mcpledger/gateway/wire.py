@@ -1,4 +1,4 @@
-"""What a server said, in the form that a client's revision of the protocol allows."""
+"""Converts a server's results and errors to what the client's protocol revision allows."""
 
 import logging
 from collections.abc import Mapping
@@ -22,12 +22,12 @@ _RESERVED_ERRORS = range(-32099, -32019)
 _LEGACY_NOT_FOUND, _VISIT_REQUIRED = -32002, -32042
 _BLOCKS_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
 _COMPLETIONS_MAX = 100
-_SUBSTANCE = {"tools/call": "content", "resources/read": "contents", "prompts/get": "messages"}
+_PAYLOAD_KEYS = {"tools/call": "content", "resources/read": "contents", "prompts/get": "messages"}
 _logger = logging.getLogger("mcpledger.gateway")
 
 
-def passable(meta: Mapping[str, Any]) -> Result:
-    """The part of `_meta` that is not about one connection."""
+def forwarded_meta(meta: Mapping[str, Any]) -> Result:
+    """Return the part of `_meta` that is not specific to a connection."""
     return {
         key: value
         for key, value in meta.items()
@@ -36,15 +36,15 @@ def passable(meta: Mapping[str, Any]) -> Result:
 
 
 def listing(context: Context, key: str, definitions: list[Result]) -> Result:
-    """A client refuses a whole list for one flawed item, so that item is left out."""
+    """Build a list result without invalid items, since a client would refuse the whole list."""
     if not is_modern(context):
         definitions = list(map(_without_modern_output, definitions))
-    if _flaw(context, {key: definitions} | UNCACHED):
-        flaws = [(one, _flaw(context, {key: [one]} | UNCACHED)) for one in definitions]
-        definitions = [one for one, flaw in flaws if not flaw]
-        for one, flaw in flaws:
-            if flaw:
-                _logger.warning("%s is left out of %s: %s", one.get("name"), context.method, flaw)
+    if _validation_error(context, {key: definitions} | UNCACHED):
+        checked = [(item, _validation_error(context, {key: [item]} | UNCACHED)) for item in definitions]
+        definitions = [item for item, problem in checked if not problem]
+        for item, problem in checked:
+            if problem:
+                _logger.warning("%s is left out of %s: %s", item.get("name"), context.method, problem)
     return {key: definitions} | UNCACHED
 
 
@@ -54,24 +54,25 @@ def result(context: Context, raw: Result, server: str) -> Result:
             raise ServerError(f"its answer cannot be passed on exactly: {reason}", server=server)
         notice = f"The tool ran, but its result cannot be passed on exactly: {reason}. Its text, repaired:"
         raw = text_result(f"{notice}\n{ToolResult(raw).text}", is_error=True).raw
-    shaped: Result = {key: value for key, value in raw.items() if key != "_meta"} | UNCACHED
-    if meta := passable(object_at(raw, "_meta")):
-        shaped["_meta"] = meta
+    converted: Result = {key: value for key, value in raw.items() if key != "_meta"} | UNCACHED
+    if meta := forwarded_meta(object_at(raw, "_meta")):
+        converted["_meta"] = meta
     if context.method == "tools/call":
-        shaped["content"] = shaped.get("content") or []
-        if not is_modern(context) and not isinstance(shaped.get("structuredContent", {}), dict):
-            structured = shaped.pop("structuredContent")
-            if structured is not None and not shaped["content"]:
-                shaped["content"] = [text_block(dump_json(structured))]
-    if flaw := _flaw(context, shaped):
-        raise ServerError(f"it answered, but not with a valid result: {flaw}", server=server)
+        converted["content"] = converted.get("content") or []
+        if not is_modern(context) and not isinstance(converted.get("structuredContent", {}), dict):
+            structured = converted.pop("structuredContent")
+            if structured is not None and not converted["content"]:
+                converted["content"] = [text_block(dump_json(structured))]
+    if problem := _validation_error(context, converted):
+        raise ServerError(f"it answered, but not with a valid result: {problem}", server=server)
     if context.method == "tools/call":
-        shaped["content"] = [_known_block(context, block) for block in shaped["content"]]
+        converted["content"] = [_known_block(context, block) for block in converted["content"]]
     elif context.method == "prompts/get":
-        shaped["messages"] = [
-            one | {"content": _known_block(context, one["content"])} for one in shaped["messages"]
+        converted["messages"] = [
+            message | {"content": _known_block(context, message["content"])}
+            for message in converted["messages"]
         ]
-    return shaped
+    return converted
 
 
 def completion(found: Result) -> Result:
@@ -79,8 +80,11 @@ def completion(found: Result) -> Result:
         raise ServerError(f"the completions cannot be passed on exactly: {reason}")
     values, total = found["values"], found.get("total")
     has_more = found.get("hasMore") is True or len(values) > _COMPLETIONS_MAX
-    shaped = {"values": values[:_COMPLETIONS_MAX], "hasMore": has_more}
-    return {"resultType": "complete", "completion": shaped | ({"total": total} if type(total) is int else {})}
+    converted = {"values": values[:_COMPLETIONS_MAX], "hasMore": has_more}
+    return {
+        "resultType": "complete",
+        "completion": converted | ({"total": total} if type(total) is int else {}),
+    }
 
 
 def not_found(context: Context, uri: str) -> MCPError:
@@ -95,11 +99,11 @@ def error(context: Context, failure: HostError) -> MCPError:
     if isinstance(failure, UnknownTool):
         return MCPError(types.INVALID_PARAMS, message)
     code = failure.code if isinstance(failure, ServerError) else None
-    is_passable = code not in _RESERVED_ERRORS or (code, context.protocol_version) == (
+    can_forward = code not in _RESERVED_ERRORS or (code, context.protocol_version) == (
         _VISIT_REQUIRED,
         "2025-11-25",
     )
-    if not isinstance(failure, ServerError) or type(code) is not int or not is_passable:
+    if not isinstance(failure, ServerError) or type(code) is not int or not can_forward:
         return MCPError(types.INTERNAL_ERROR, message)
     if code == _LEGACY_NOT_FOUND and is_modern(context):
         code = types.INVALID_PARAMS
@@ -118,7 +122,7 @@ def _unsendable(value: Result) -> str:
 
 
 def _known_block(context: Context, block: Result) -> Result:
-    """The SDK treats all revisions of the handshake era alike, but a client refuses a kind that is newer."""
+    """Replace a block with text if its type is newer than the client's revision."""
     if context.protocol_version >= _BLOCKS_SINCE.get(block.get("type", ""), ""):
         return block
     if block["type"] == "audio":
@@ -127,18 +131,18 @@ def _known_block(context: Context, block: Result) -> Result:
 
 
 def _without_modern_output(definition: Result) -> Result:
-    """Before revision 2026-07-28, structured output is always an object."""
+    """Drop an `outputSchema` that is not for an object, which only revision 2026-07-28 allows."""
     if "outputSchema" in definition and object_at(definition, "outputSchema").get("type") != "object":
         return {key: value for key, value in definition.items() if key != "outputSchema"}
     return definition
 
 
-def _flaw(context: Context, shaped: Result) -> str:
+def _validation_error(context: Context, converted: Result) -> str:
     try:
-        sieved = serialize_server_result(context.method, context.protocol_version, shaped)
+        validated = serialize_server_result(context.method, context.protocol_version, converted)
     except ValidationError as invalid:
         first = invalid.errors()[0]
         return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-    # The SDK takes what is no complete result for an `input_required` one, and drops its substance.
-    substance = _SUBSTANCE.get(context.method)
-    return f"{substance}: malformed" if substance and substance not in sieved else ""
+    # The SDK reads a malformed result as an `input_required` one, and drops its payload.
+    payload_key = _PAYLOAD_KEYS.get(context.method)
+    return f"{payload_key}: malformed" if payload_key and payload_key not in validated else ""

@@ -37,13 +37,13 @@ def resources(
     Example: mcpledger resources --server docs
     """
     plain, templates = _listed(options, servers, lambda host: (host.resources(), host.resource_templates()))
-    found = [(one, one_of is templates) for one_of in (plain, templates) for one in one_of]
-    found = [(one, is_template) for one, is_template in found if not servers or one.server in servers]
+    found = [(item, items is templates) for items in (plain, templates) for item in items]
+    found = [(item, is_template) for item, is_template in found if not servers or item.server in servers]
     if as_json:
         keys = ("server", "uri", "name", "description", "mime_type")
-        output.print_json([{key: getattr(one, key) for key in keys} | {"template": t} for one, t in found])
+        output.print_json([{key: getattr(item, key) for key in keys} | {"template": t} for item, t in found])
     elif found:
-        rows = [(one.server, (one.uri, "bold"), one.mime_type, one.name) for one, _ in found]
+        rows = [(item.server, (item.uri, "bold"), item.mime_type, item.name) for item, _ in found]
         output.table(("SERVER", "URI", "TYPE", "NAME"), rows)
     else:
         output.say("No server lists any resources.", stderr=True)
@@ -96,12 +96,14 @@ def prompts(
 
     Example: mcpledger prompts --json
     """
-    found = [one for one in _listed(options, servers, Host.prompts) if not servers or one.server in servers]
+    found = [
+        item for item in _listed(options, servers, Host.prompts) if not servers or item.server in servers
+    ]
     if as_json:
         keys = ("name", "server", "description", "arguments")
-        output.print_json([{key: getattr(one, key) for key in keys} for one in found])
+        output.print_json([{key: getattr(item, key) for key in keys} for item in found])
     elif found:
-        rows = [((one.name, "bold"), user_input.usage(one), one.description[:160]) for one in found]
+        rows = [((item.name, "bold"), user_input.usage(item), item.description[:160]) for item in found]
         output.table(("PROMPT", "ARGUMENTS", "DESCRIPTION"), rows)
     else:
         output.say("No server offers any prompts.", stderr=True)
@@ -153,7 +155,7 @@ def _listed(options: HostOptions, only: list[str] | None, view: Callable[[Host],
 
 
 def _split(mention: str, host: Host) -> tuple[str, str]:
-    """A server's name may itself hold colons."""
+    """Split SERVER:URI, where the server's name may itself hold colons."""
     text = mention.removeprefix("@")
     for server in sorted(host.status(), key=len, reverse=True):
         if re.match(f"{re.escape(server)}:.", text):

@@ -24,7 +24,7 @@ from mcpledger.store.clock import off_loop
 from mcpledger.tools.values import statuses
 
 _WRAPPED = "server"  # The name of a server that is given after `--` without `--server`.
-_UNTROUBLED = ("idle", "pending", "connected", "disabled", "closed")
+_HEALTHY_STATES = ("idle", "pending", "connected", "disabled", "closed")
 
 
 def register(app: typer.Typer) -> None:
@@ -92,7 +92,7 @@ def _entry(target: list[str]) -> dict[str, object]:
 
 async def _serve(source: Listener | BufferedReader, host: GatewayHost) -> None:
     runtime = host.components.runtime
-    runtime.spawn(_report_trouble, runtime)
+    runtime.spawn(_report_failures, runtime)
     await off_loop(partial(importlib.import_module, "mcp"))  # The servers start meanwhile.
     from mcpledger.gateway.server import Gateway
 
@@ -114,20 +114,22 @@ async def _serve(source: Listener | BufferedReader, host: GatewayHost) -> None:
         await serve_http(gateway, source, runtime.limits.message_bytes_max)
 
 
-async def _report_trouble(runtime: Runtime) -> None:
-    """Clients show a server's standard error in their own logs."""
-    said: set[str] = set()
+async def _report_failures(runtime: Runtime) -> None:
+    """Write each server's failure to stderr, which clients keep in their own logs."""
+    reported: set[str] = set()
     while True:
-        troubled = (one for one in statuses(runtime.servers).values() if one.state not in _UNTROUBLED)
-        lines = {f"{one.name} is {one.state}: {one.reason}" for one in troubled}
-        for line in sorted(lines - said):
+        unhealthy = (
+            status for status in statuses(runtime.servers).values() if status.state not in _HEALTHY_STATES
+        )
+        lines = {f"{status.name} is {status.state}: {status.reason}" for status in unhealthy}
+        for line in sorted(lines - reported):
             output.warn(output.one_line(line))
-        said = lines
+        reported = lines
         await runtime.journal.changed.park()
 
 
 class _Warnings(logging.Handler):
-    """The SDK logs what clients get wrong, with tracebacks."""
+    """Prints each of the SDK's warnings as one line, without its traceback."""
 
     def emit(self, record: logging.LogRecord) -> None:
         cause = f": {record.exc_info[1]!r}" if record.exc_info else ""

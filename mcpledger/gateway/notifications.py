@@ -1,4 +1,4 @@
-"""Tells clients of both eras that a list or a resource has changed."""
+"""Notifies legacy and stateless clients that a list or a resource has changed."""
 
 import math
 from collections import Counter
@@ -20,7 +20,7 @@ from mcpledger.gateway.catalogue import Catalogue
 from mcpledger.gateway.exchange import Context, Result, session_of
 from mcpledger.gateway.host import GatewayHost
 
-_GATHER_S = 0.05  # Servers that connect together make one notice.
+_GATHER_S = 0.05  # Servers that connect together cause one notification.
 _CHANGED: dict[ListKind, ServerEvent] = {
     "tools": subscriptions.ToolsListChanged(),
     "prompts": subscriptions.PromptsListChanged(),
@@ -29,7 +29,9 @@ _CHANGED: dict[ListKind, ServerEvent] = {
 }
 
 
-class Notices:
+class Notifications:
+    """Watches the host's log for changes, and tracks the resources that clients subscribe to."""
+
     def __init__(self, host: GatewayHost, catalogue: Catalogue) -> None:
         self._host, self._catalogue = host.components, catalogue
         self._bus = InMemorySubscriptionBus()
@@ -38,26 +40,26 @@ class Notices:
         self._watched: dict[str, tuple[str, str]] = {}  # That URI's server, and the server's URI.
         self._sessions: dict[str, set[str]] = {}
         self._updated: set[tuple[str, str]] = set()
-        self._has_news = trio.Event()
+        self._has_changes = trio.Event()
         self._seen_version = -1
 
     async def run(self) -> None:
-        self._host.runtime.journal.observers.append(self._notice)
+        self._host.runtime.journal.observers.append(self._on_record)
         await self._catalogue.settle()
         announced = {kind: self._catalogue.version(kind) for kind in _CHANGED}
         while True:
-            await self._has_news.wait()
+            await self._has_changes.wait()
             await trio.sleep(_GATHER_S)
-            self._has_news, updated, self._updated = trio.Event(), self._updated, set()
+            self._has_changes, updated, self._updated = trio.Event(), self._updated, set()
             now = {kind: self._catalogue.version(kind) for kind in _CHANGED}
-            news = [event for kind, event in _CHANGED.items() if now[kind] != announced[kind]]
-            news += (
+            events = [event for kind, event in _CHANGED.items() if now[kind] != announced[kind]]
+            events += (
                 ResourceUpdated(uri)
                 for uri, (server, own) in self._watched.items()
                 if any(source == server and is_within(changed, own) for source, changed in updated)
             )
             announced = now
-            for event in dict.fromkeys(news):
+            for event in dict.fromkeys(events):
                 await self._bus.publish(event)
 
     async def listen(
@@ -69,8 +71,8 @@ class Notices:
                     await self._watch(context, uri, watched)
             return await self._listen(context, params)
 
-    async def attend_session(self, context: Context, _params: object) -> None:
-        """Begins with a session of the handshake era, and is cancelled with it."""
+    async def serve_session(self, context: Context, _params: object) -> None:
+        """Send notifications to a legacy session until the session ends and cancels this."""
         session = session_of(context)
         if session in self._sessions:
             return
@@ -118,14 +120,14 @@ class Notices:
     async def _watch(self, context: Context, uri: str, watched: set[str]) -> None:
         await self._catalogue.settle()
         if uri not in watched:
-            place = self._watched.get(uri) or self._catalogue.locate(context, uri)
-            if barred := self._host.authorizer.denies_server(place[0]):
-                raise MCPError(types.INVALID_PARAMS, f"{place[0]}: {barred.reason}")
-            self._watched[uri] = place
+            target = self._watched.get(uri) or self._catalogue.locate(context, uri)
+            if denial := self._host.authorizer.denies_server(target[0]):
+                raise MCPError(types.INVALID_PARAMS, f"{target[0]}: {denial.reason}")
+            self._watched[uri] = target
             watched.add(uri)
             self._watchers[uri] += 1
             with suppress(HostError):
-                await self._host.resources.subscribe(*place, wanted=True)
+                await self._host.resources.subscribe(*target, wanted=True)
 
     async def _release(self, uris: Iterable[str], watched: set[str]) -> None:
         for uri in watched.intersection(uris):
@@ -133,14 +135,14 @@ class Notices:
             self._watchers[uri] -= 1
             if not self._watchers[uri]:
                 del self._watchers[uri]
-                if (place := self._watched.pop(uri)) not in self._watched.values():
+                if (target := self._watched.pop(uri)) not in self._watched.values():
                     with suppress(HostError):
-                        await self._host.resources.subscribe(*place, wanted=False)
+                        await self._host.resources.subscribe(*target, wanted=False)
 
-    def _notice(self, record: Record) -> None:
+    def _on_record(self, record: Record) -> None:
         for event in record.events:
             if type(event) is traffic.ResourceUpdated:
                 self._updated.add((record.server, self._host.runtime.redactor.restore(event.uri)))
         if self._updated or self._seen_version != self._host.runtime.journal.view.version:
             self._seen_version = self._host.runtime.journal.view.version
-            self._has_news.set()
+            self._has_changes.set()
