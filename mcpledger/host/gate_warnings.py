@@ -59,9 +59,8 @@ class GateWarnings:
                 self._warn_of_drift(record.server)
 
     def _warn_of_drift(self, server: str) -> None:
-        for line in self._pins.warnings():
-            if line.startswith(f"{server}: ") and self._is_new((line, self._changes[server])):
-                _logger.warning("%s", visible(line))
+        if (line := self._pins.warning(server)) and self._is_new((line, self._changes[server])):
+            _logger.warning("%s", visible(line))
 
     def _is_new(self, warning: object) -> bool:
         is_new = warning not in self._warned

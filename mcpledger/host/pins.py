@@ -42,16 +42,14 @@ class Pins:
             return None
         return drift.held(tool.server, tool.own_name, tool.digest, self._decisions.current)
 
-    def warnings(self) -> list[str]:
-        """A line for each server whose changed tools nobody has approved."""
-        plan = self._runtime.plan
-        state = "held" if plan.holds_drift else "still offered"
-        return [
-            f"{server}: {', '.join(sorted(drifts)[:5])}{' and more' * (len(drifts) > 5)} changed since first "
-            f"seen ({state}); review with: {command_for('approve', server)}"
-            for server, drifts in self._decisions.current.drifts.items()
-            if drifts and server in plan.servers
-        ]
+    def warning(self, server: str) -> str:
+        """A line about the server's changed tools that nobody has approved; empty if there are none."""
+        if not (drifts := self._decisions.current.drifts.get(server)):
+            return ""
+        tools = ", ".join(sorted(drifts)[:5]) + " and more" * (len(drifts) > 5)
+        state = "held" if self._runtime.plan.holds_drift else "still offered"
+        review = command_for("approve", server)
+        return f"{server}: {tools} changed since first seen ({state}); review with: {review}"
 
     def _on_record(self, record: Record) -> None:
         """Compare a listing that the server has just sent. A cached one does not count."""
