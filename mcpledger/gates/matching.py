@@ -42,10 +42,12 @@ class ToolName(NamedTuple):
     name: str  # The full name, which differs from prefix + own_name after a collision or a cut.
 
     @property
+    @lru_cache(maxsize=64)  # noqa: B019 (one tool is compared with many rules in a row)
     def short_names(self) -> set[str]:
         return {self.own_name, safe(self.own_name), self.name.removeprefix(self.prefix)}
 
     @property
+    @lru_cache(maxsize=64)  # noqa: B019
     def full_names(self) -> set[str]:
         """The name that the tool has, and those that it would have without collisions or a length limit."""
         if not self.prefix:

@@ -35,7 +35,7 @@ class GateWarnings:
         version = (plan.permissions, runtime.journal.view.version)
         if version == self._checked_version or runtime.environment.is_playback:
             return
-        lists = [(state.state, state.known.listings.get("tools")) for state in runtime.servers.values()]
+        lists = [state.known.listings.get("tools") or state.state for state in runtime.servers.values()]
         is_unchanged = self._checked == (plan.permissions, lists)
         self._checked_version, self._checked = version, (plan.permissions, lists)
         if is_unchanged:
