@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -238,6 +239,8 @@ def test_a_fork_waits_for_a_write_and_the_child_can_write_too(path):
     is_writing.wait()
     if not (child := os.fork()):
         try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)  # A lock that it inherited would never be released.
             with db.transaction():
                 db.execute("INSERT INTO settings SELECT 'child', value + 1 FROM settings")
         finally:
