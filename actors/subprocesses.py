@@ -1,4 +1,4 @@
-"""Runs a short-lived command to its end, within a time and a size."""
+"""Runs a short-lived command to its end, with limits on its time and output."""
 
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -9,11 +9,13 @@ import trio
 
 from mcpledger.actors import platforms
 
-_LAST_OUTPUT_S = 0.5  # Something that it left running may hold the pipes open for good.
+_DRAIN_S = 0.5  # A child that the command left running may keep the pipes open.
 
 
 class Captured(NamedTuple):
-    status: int | None  # None if it was killed, for its time or for printing too much.
+    """A command's exit status and output."""
+
+    status: int | None  # None if it was killed, for timing out or printing too much.
     stdout: bytes  # Longer than the limit, if it printed too much.
     stderr: bytes
 
@@ -27,13 +29,13 @@ async def capture(
     bytes_max: int,
     stdin: bytes = b"",
 ) -> Captured:
-    """A string goes to a shell. Raises `OSError` or `ValueError` if the command cannot start."""
+    """Run a command; a string runs in a shell. Raises `OSError` or `ValueError` if it cannot start."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     options: dict[str, Any] = {"shell": isinstance(command, str), "cwd": cwd, "env": env}
     options |= pipes | platforms.own_group()
     process: trio.Process = await trio.lowlevel.open_process(command, **options)
     assert process.stdin is not None and process.stdout is not None and process.stderr is not None
-    printed, complaints = bytearray(), bytearray()
+    stdout, stderr = bytearray(), bytearray()
 
     async def write(stream: trio.abc.SendStream) -> None:
         async with stream:
@@ -43,18 +45,18 @@ async def capture(
     async def read(stream: trio.abc.ReceiveStream, into: bytearray) -> None:
         async for chunk in stream:
             into += chunk if len(into) <= bytes_max else b""
-            if len(printed) > bytes_max:
+            if len(stdout) > bytes_max:
                 nursery.cancel_scope.cancel()
 
     try:
         async with trio.open_nursery() as nursery:
             nursery.cancel_scope.relative_deadline = seconds
             nursery.start_soon(write, process.stdin)
-            nursery.start_soon(read, process.stdout, printed)
-            nursery.start_soon(read, process.stderr, complaints)
+            nursery.start_soon(read, process.stdout, stdout)
+            nursery.start_soon(read, process.stderr, stderr)
             await process.wait()
-            nursery.cancel_scope.relative_deadline = _LAST_OUTPUT_S
-        return Captured(process.returncode, bytes(printed), bytes(complaints))
+            nursery.cancel_scope.relative_deadline = _DRAIN_S
+        return Captured(process.returncode, bytes(stdout), bytes(stderr))
     finally:
         with trio.CancelScope(shield=True):
             if process.returncode is None:

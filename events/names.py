@@ -49,7 +49,7 @@ def _hashed_prefix(server: str, salt: str = "") -> str:
 
 
 def renamed_tools(prefix: str, tools: Collection[str]) -> dict[str, str]:
-    """The full names of those tools that cannot go by `prefix + tool`."""
+    """The full names of the tools for which `prefix + tool` is too long or has other characters."""
     room = NAME_CHARS_MAX - len(prefix)
     unusable = sorted(tool for tool in tools if len(tool) > room or _UNSAFE.search(tool))
     taken = set(tools).difference(unusable)
@@ -57,9 +57,9 @@ def renamed_tools(prefix: str, tools: Collection[str]) -> dict[str, str]:
     renamed = {}
     for tool in unusable:
         alias, salt = safe(tool), ""
-        is_clear = len(alias) <= room and uses[alias] == 1
-        while not is_clear or alias in taken:
-            alias, is_clear = f"{safe(tool)[: room - 7]}_{_short_hash(tool + salt)}", True
+        is_free = len(alias) <= room and uses[alias] == 1
+        while not is_free or alias in taken:
+            alias, is_free = f"{safe(tool)[: room - 7]}_{_short_hash(tool + salt)}", True
             salt += "+"
         taken.add(alias)
         renamed[tool] = prefix + alias
@@ -67,7 +67,7 @@ def renamed_tools(prefix: str, tools: Collection[str]) -> dict[str, str]:
 
 
 def is_within(uri: str, whole: str) -> bool:
-    """A server may tell of a change to a resource by naming the part of it that changed."""
+    """Whether `uri` is the resource `whole` or a part of it, as a change notification may name."""
     return uri == whole or uri.startswith((f"{whole.removesuffix('/')}/", f"{whole}#"))
 
 

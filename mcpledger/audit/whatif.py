@@ -1,4 +1,4 @@
-"""Holds recorded servers and calls against proposed settings, with the same gates that a host uses."""
+"""Judges recorded servers and calls under proposed settings, with the same gates that a host uses."""
 
 import dataclasses
 import math
@@ -25,11 +25,13 @@ from mcpledger.gates.policy import ALLOWED, DENIED, Policy
 from mcpledger.gates.rules import read_mode, read_rules
 from mcpledger.store.history import iso_ms
 
-_REMEMBERED_MAX = 10_000
+_CACHED_MAX = 10_000
 _MASKED = re.compile(r"\$\{|\[secret:")
 
 
 class Finding(Struct, gc=False):
+    """A recorded server or call that the proposed settings would have treated differently."""
+
     seq: int
     time: str
     run: str
@@ -43,6 +45,8 @@ class Finding(Struct, gc=False):
 
 
 class _Effect(NamedTuple):
+    """The last three fields of a `Finding`."""
+
     effect: str
     rule: str
     reason: str
@@ -51,9 +55,9 @@ class _Effect(NamedTuple):
 class Proposal:
     """Settings, taken as a managed file laid over those that were in force."""
 
-    def __init__(self, given: str) -> None:
+    def __init__(self, argument: str) -> None:
         self.notes = Notes()
-        settings = Settings((parse_layer("managed", *argument_text(given, "SETTINGS"), self.notes),))
+        settings = Settings((parse_layer("managed", *argument_text(argument, "SETTINGS"), self.notes),))
         self._policy = Policy(settings, self.notes, Digester(b"what-if"))
         self._rules = read_rules(settings, {}, self.notes)
         self._mode = read_mode(settings, {}, self.notes)
@@ -84,25 +88,25 @@ class Proposal:
 
     def on_call(self, entry: RecordEvents, run: Run, started: CallStarted) -> _Effect | None:
         server = entry.server
-        standing = run.view.servers.get(server)
-        if standing is None:
+        state = run.view.servers.get(server)
+        if state is None:
             return None
         # A call is mostly judged as the last one to its tool was, unless its arguments count.
         key = (server, started.name, started.method, started.verdict.who)
         last = self._calls.get(key)
-        if last is None or last[0] is not standing or self._tests_arguments:
-            if len(self._calls) >= _REMEMBERED_MAX:
+        if last is None or last[0] is not state or self._tests_arguments:
+            if len(self._calls) >= _CACHED_MAX:
                 self._calls.clear()
-            last = self._calls[key] = standing, self._judge_call(entry, run, started)
+            last = self._calls[key] = state, self._judge_call(entry, run, started)
         return last[1]
 
     def _judge_call(self, entry: RecordEvents, run: Run, started: CallStarted) -> _Effect | None:
         server = entry.server
-        standing = run.view.servers[server]
-        of_server = self.on_server(server, standing.spec)
-        if started.method != "tools/call" or (of_server and of_server.effect == "refused"):
-            return of_server
-        exact, widened = self._engines_for(server, standing.spec.prefix)
+        state = run.view.servers[server]
+        server_effect = self.on_server(server, state.spec)
+        if started.method != "tools/call" or (server_effect and server_effect.effect == "refused"):
+            return server_effect
+        exact, widened = self._engines_for(server, state.spec.prefix)
         subject = (server, started.name, run.full_name(server, started.name))
         effect = self._effect_of(exact.check(*subject, {}), started)
         at_worst = self._effect_of(widened.check(*subject, {}), started) if self._tests_arguments else effect
@@ -113,7 +117,7 @@ class Proposal:
                     "undecided", at_worst.rule, "the rule tests an argument, which the log does not hold"
                 )
             effect = self._effect_of(exact.check(*subject, arguments), started)
-        return effect or of_server
+        return effect or server_effect
 
     def _judge(self, server: str, spec: ServerSpec) -> _Effect | None:
         command = (spec.command, *spec.args) if spec.command else ()
@@ -126,7 +130,7 @@ class Proposal:
         return None if verdict is None else _Effect("refused", verdict.rule, verdict.reason)
 
     def _engines_for(self, server: str, prefix: str) -> tuple[Permissions, Permissions]:
-        """The second takes every test of an argument as met."""
+        """Two engines: one with the rules as written, and one that takes every argument test as met."""
         if (server, prefix) not in self._engines:
             subjects = {server: Subject(prefix)}
             widened = [dataclasses.replace(rule, condition=None) for rule in self._rules]
@@ -147,25 +151,27 @@ class Proposal:
 
 
 def what_if(walk: Walk, proposal: Proposal) -> Iterator[Finding]:
-    """Each server once, and each call that was allowed then."""
+    """Yield a finding for each affected server, once, and for each affected call that was allowed."""
     scope = walk.scope
     reported: set[Hashable] = set()
 
-    def of_server(seq: int, run: Run, server: str, spec: ServerSpec, time: int) -> Iterator[Finding]:
+    def server_effect(seq: int, run: Run, server: str, spec: ServerSpec, time: int) -> Iterator[Finding]:
         effect, key = proposal.on_server(server, spec), _identity(server, spec)
         if effect and key not in reported and scope.covers(server, time):
             reported.add(key)
             yield Finding(seq, iso_ms(time), run.name, run.host, "server", server, "", *effect)
 
-    early: set[Run] = set()  # Runs that began before the period, whose servers stand into it.
+    early: set[Run] = (
+        set()
+    )  # Runs that began before the period, whose servers are still configured during it.
     for seq, run, entry in walk.entries():
         server, time = entry.server, entry.time
         if time < scope.since:
             (early.discard if run.view.has_ended else early.add)(run)
         elif early and run in early:
             early.remove(run)
-            for name, standing in run.view.servers.items():
-                yield from of_server(seq, run, name, standing.spec, math.ceil(scope.since))
+            for name, state in run.view.servers.items():
+                yield from server_effect(seq, run, name, state.spec, math.ceil(scope.since))
         for event in entry.events:
             if type(event) is CallStarted:
                 tool = event.name
@@ -176,10 +182,10 @@ def what_if(walk: Walk, proposal: Proposal) -> Iterator[Finding]:
                 if effect := proposal.on_call(entry, run, event):
                     yield Finding(seq, iso_ms(time), run.name, run.host, "call", server, tool, *effect)
             elif type(event) is Configured:
-                yield from of_server(seq, run, server, event.spec, time)
+                yield from server_effect(seq, run, server, event.spec, time)
             elif not server and isinstance(event, SegmentOpened):
-                for name, standing in event.servers.items():
-                    yield from of_server(seq, run, name, standing.spec, time)
+                for name, state in event.servers.items():
+                    yield from server_effect(seq, run, name, state.spec, time)
 
 
 def _identity(server: str, spec: ServerSpec) -> Hashable:

@@ -13,21 +13,21 @@ PermissionMode = Literal["default", "manual", "acceptEdits", "plan", "auto", "do
 
 @dataclass(frozen=True)
 class PermissionRequest:
-    """A call that no rule settles."""
+    """A call that needs somebody's consent."""
 
     name: str  # As the model sees it.
     server: str
     own_name: str  # The server's name for it.
     arguments: Mapping[str, Any] = field(repr=False)
     reason: str  # Why somebody is asked.
-    rule: str = ""  # What demands the question; empty if it is only that no rule allows the call.
+    rule: str = ""  # The rule that requires consent; empty if it is only that no rule allows the call.
     description: str = ""
     annotations: Mapping[str, Any] = field(default_factory=dict)  # The server's own claims.
 
 
 @dataclass(frozen=True)
 class ApprovalRequest:
-    """A project's server that nobody has approved as it stands."""
+    """A project's server whose current entry nobody has approved."""
 
     server: str
     file: str
@@ -37,18 +37,24 @@ class ApprovalRequest:
 
 
 class Connector(TypedDict):
+    """A remote server that is reached through the connectors' proxy."""
+
     name: str
     id: str
     url: str  # The server behind the proxy: what policy judges and what duplicates are found by.
 
 
 class Connectors(TypedDict):
+    """The value of `connectors=`."""
+
     proxy_url: str  # A connector's id replaces `{id}`, or else is added as the last path segment.
     token: str
     servers: Sequence[Connector]
 
 
 class ConfigOptions(TypedDict, total=False):
+    """The options that `make_plan` reads."""
+
     # Which servers there are.
     project: StrPath | None
     servers: Mapping[str, Any] | None
@@ -76,20 +82,21 @@ class ConfigOptions(TypedDict, total=False):
 
 
 def several(value: StrPath | Sequence[StrPath] | None) -> list[str]:
-    """An option that takes a list also takes one item: a lone string is never read letter by letter."""
+    """The items of an option that takes a list or a single string or path."""
     return [os.fspath(item) for item in ([value] if isinstance(value, str | os.PathLike) else value or ())]
 
 
-def is_json_text(given: str) -> bool:
-    return given.lstrip().startswith("{")
+def is_json_text(argument: str) -> bool:
+    return argument.lstrip().startswith("{")
 
 
 def anchored(options: ConfigOptions) -> ConfigOptions:
-    """With absolute paths, so that a reload reads the same files after the program has changed folder."""
+    """The options with absolute paths, so that a reload finds the same files after a change of folder."""
 
     def absolute(paths: StrPath | Sequence[StrPath] | None) -> list[str]:
         return [
-            one if is_json_text(one) else os.path.abspath(os.path.expanduser(one)) for one in several(paths)
+            path if is_json_text(path) else os.path.abspath(os.path.expanduser(path))
+            for path in several(paths)
         ]
 
     return options | {

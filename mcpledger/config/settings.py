@@ -44,7 +44,7 @@ class Settings:
         return next((layer.get(key) for layer in self.having(key)), None)
 
     def lock(self, key: str) -> Layer | None:
-        """The managed file that turns on a restriction. A value that is not plainly false turns it on."""
+        """The managed file that turns this restriction on, which any value other than `false` does."""
         layer = next(self.managed.having(key), None)
         return layer if layer and layer.get(key) is not False else None
 

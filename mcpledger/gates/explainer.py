@@ -46,12 +46,12 @@ class Explainer:
         server, tool = self.subject(name)
         if server is None:
             return self._unknown(name)
-        found = self._server_gate(server)
-        if (stop := self.plan.permissions.stop) and not found.gate:
-            found = _stopped_by(stop)
-        if tool and not found.gate:
-            found = self._tool_gate(server, tool)
-        return replace(found, server=server, tool=tool, notes=self._notes(server))
+        explanation = self._server_gate(server)
+        if (stop := self.plan.permissions.stop) and not explanation.gate:
+            explanation = _stopped_by(stop)
+        if tool and not explanation.gate:
+            explanation = self._tool_gate(server, tool)
+        return replace(explanation, server=server, tool=tool, notes=self._notes(server))
 
     def subject(self, name: str) -> tuple[str | None, str]:
         """The server that a name concerns, and the tool's full name if it is a tool's."""
@@ -83,28 +83,26 @@ class Explainer:
         if planned and planned.blocked:
             return _stopped_by(planned.verdict)
         if status is None:
-            return Explanation(
-                "", "nothing stops it from starting", file=planned.spec.file if planned else ""
-            )
-        file, again = status.spec.file, command_for("reconnect", server)
+            return Explanation("", "it can start", file=planned.spec.file if planned else "")
+        file, reconnect = status.spec.file, command_for("reconnect", server)
         reason = ": ".join(filter(None, (status.state, status.reason)))
         if status.state == "needs-auth":
             return Explanation(
                 "connection", reason, status.fix or self.plan.sign_in_advice(server), file=file
             )
         if status.state in ("pending", "reconnecting"):
-            return Explanation("connection", reason, f"wait, or try at once with: {again}", file=file)
+            return Explanation("connection", reason, f"wait, or try at once with: {reconnect}", file=file)
         if status.state not in _USABLE_STATES:
-            fix = status.fix or f"fix the server or its entry, then: {again}"
+            fix = status.fix or f"fix the server or its entry, then: {reconnect}"
             return Explanation(status.gate or "connection", reason, fix, file=file)
         if status.lacks_roots:
             return Explanation(
                 "config", "it asks for roots, and none are offered", advice.ROOTS_FIX, file=file
             )
         if status.state == "connected" and status.reason:
-            return Explanation("discovery", status.reason, again, file=file)
+            return Explanation("discovery", status.reason, reconnect, file=file)
         if status.state != "connected" and "tools" not in status.known.listings:
-            return Explanation("", "nothing stops it from starting", file=file)
+            return Explanation("", "it can start", file=file)
         count, hidden = len(self._tools(server)), status.hidden
         if count and len(hidden) >= count:
             first = _stopped_by(next(iter(hidden.values())))
@@ -155,7 +153,7 @@ class Explainer:
             return Explanation("", f"{offered}, and {verdict.rule} allows it", "", verdict.rule, verdict.file)
         if action == "ask" and not self.can_ask:
             return replace(_stopped_by(verdict), reason=f"{verdict.reason}, and there is nobody to ask")
-        reason = f"{offered}; each call asks first, as {verdict.reason}"
+        reason = f"{offered}; each call needs consent, because {verdict.reason}"
         return Explanation("", reason, verdict.fix, verdict.rule, verdict.file)
 
     def _unknown(self, name: str) -> Explanation:

@@ -120,7 +120,7 @@ class Permissions:
         return ruling if ruling.action == "deny" else self._apply_dont_ask(asking)
 
     def hides(self, server: str, tool: str, name: str) -> Verdict | None:
-        """Why the model is not shown this tool: it is denied whatever its arguments."""
+        """The denial that hides this tool from the model, if it is denied whatever its arguments."""
         _, ruling = self._cache.get((server, tool, name)) or self._evaluate(server, tool, name)
         return ruling.verdict if ruling.action == "deny" else None
 
@@ -148,18 +148,18 @@ class Permissions:
 
     def _filtered(self, server: str, tool: str, name: str) -> Ruling | None:
         subject = self.servers.get(server, _BUILT_IN)
-        for limit in subject.filters:
+        for tool_filter in subject.filters:
             if (
                 any(
-                    filter_names(limit, pattern, self.tool_name(server, tool, name))
-                    for pattern in limit.patterns
+                    filter_names(tool_filter, pattern, self.tool_name(server, tool, name))
+                    for pattern in tool_filter.patterns
                 )
-                != limit.is_allowlist
+                != tool_filter.is_allowlist
             ):
-                verb = "leaves it out of" if limit.is_allowlist else "lists it in"
-                reason = f"its server's entry {verb} {limit.key}"
-                fix = f"change {limit.key} in {subject.file or 'the entry'}"
-                return Ruling("deny", _verdict(False, limit.key, subject.file, reason, fix))
+                verb = "leaves it out of" if tool_filter.is_allowlist else "lists it in"
+                reason = f"its server's entry {verb} {tool_filter.key}"
+                fix = f"change {tool_filter.key} in {subject.file or 'the entry'}"
+                return Ruling("deny", _verdict(False, tool_filter.key, subject.file, reason, fix))
         return None
 
     def matching(self, tool: ToolName) -> list[Rule]:
@@ -212,9 +212,9 @@ def needs_person(definition: Mapping[str, Any]) -> bool:
     return isinstance(meta, dict) and meta.get("anthropic/requiresUserInteraction") is True
 
 
-def filter_names(limit: ToolFilter, pattern: str, tool: ToolName) -> bool:
+def filter_names(tool_filter: ToolFilter, pattern: str, tool: ToolName) -> bool:
     """Whether one item of an entry's list of tools names this tool."""
-    if limit.is_allowlist:
+    if tool_filter.is_allowlist:
         return glob(pattern)(tool.own_name) or glob(pattern)(tool.name)
     return _restricts(pattern, tool) or covers(pattern, tool)
 

@@ -69,7 +69,7 @@ class Plan:
     approvals: ApprovalRules
     permissions: Permissions
     holds_drift: bool
-    decisions: Decisions  # As they stood when the plan was made.
+    decisions: Decisions  # As they were when the plan was made.
     decision_store: DecisionStore
     token_account: str | None  # Whose tokens are used. With None, they stay in the host's memory.
 
@@ -83,7 +83,7 @@ class Plan:
         return advice
 
     def under(self, decisions: Decisions) -> "Plan":
-        """The same entries judged again, with no file read."""
+        """This plan with its entries judged under new decisions. No file is read."""
         servers = dict(self.servers)
         for name, server in servers.items():
             if server.resolved:
@@ -92,7 +92,7 @@ class Plan:
 
 
 def make_plan(options: ConfigOptions, digester: Digester, project: Path | None = None) -> Plan:
-    """Reads files and starts nothing. Raises `ConfigError` only for what the caller named and is unusable."""
+    """Read the files, and start nothing. Raises `ConfigError` only for unusable options and named files."""
     project = project or Path(options.get("project") or ".").expanduser().resolve()
     if not project.is_dir():
         raise ConfigError(f"{project}: there is no such project folder")
@@ -120,30 +120,31 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
     resolver = Resolver(
         options, project, locations, environment, tuning, digester, is_trusted, is_trusted_here
     )
-    winners = _winners(sources, resolver, notes)
+    entries = _resolve_strongest(sources, resolver, notes)
     for name in several(options.get("channels")):
-        if name not in winners:
+        if name not in entries:
             notes.warn("", f"channels= names {name!r}, but no server has that name")
     policy = Policy(settings, notes, digester)
     legacy = [Layer("local", str(locations.user_file), section) for section in user_file.sections]
     approvals = ApprovalRules(settings, legacy, notes, trust_project=trust_project)
-    policy.warn_of_near_misses(winners)
+    policy.warn_of_near_misses(entries)
     plugins = installed_plugins(locations.user_dir, project, settings, Notes()) if discovered else []
     for folder in (*(root for _, root in plugins), *map(Path, several(options.get("plugins")))):
         warn_of_plugin_hooks(folder, notes)
-    _warn_of_misspelled_servers([*settings.layers, *legacy], winners, notes)
+    _warn_of_misspelled_servers([*settings.layers, *legacy], entries, notes)
     unapproved = {
         name
-        for name, resolved in winners.items()
+        for name, resolved in entries.items()
         if resolved.source.scope == "project" and approvals.judge(resolved.source, decisions)[0]
     }
-    prefixes = server_prefixes(winners, unapproved)
+    prefixes = server_prefixes(entries, unapproved)
     servers = {}
-    for name, resolved in winners.items():
+    for name, resolved in entries.items():
         spec = structs.replace(resolved.spec, prefix=prefixes[name])
         servers[name] = _planned(spec, resolved, policy, approvals, decisions)
     subjects = {
-        name: Subject(prefixes[name], one.written.filters, one.spec.file) for name, one in winners.items()
+        name: Subject(prefixes[name], entry.written.filters, entry.spec.file)
+        for name, entry in entries.items()
     }
     rules, mode = read_rules(settings, options, notes), read_mode(settings, options, notes)
     stop = unreadable_verdict(notes.stops[0], "permission") if notes.stops else None
@@ -177,29 +178,29 @@ def _warn_of_misspelled_servers(layers: list[Layer], servers: Collection[str], n
                 notes.warn(layer.file, f"{name!r} in {key} matches no server{did_you_mean(meant)}", meant)
 
 
-def _winners(sources: list[Source], resolver: Resolver, notes: Notes) -> dict[str, Resolved]:
-    winners: dict[str, Resolved] = {}
-    reached: dict[Hashable, Source] = {}
+def _resolve_strongest(sources: list[Source], resolver: Resolver, notes: Notes) -> dict[str, Resolved]:
+    entries: dict[str, Resolved] = {}
+    by_target: dict[Hashable, Source] = {}
     for source in sources:
-        stronger = winners[source.name].source if source.name in winners else None
+        stronger = entries[source.name].source if source.name in entries else None
         if stronger is None:
             found = Notes()
             resolved = resolver.resolve(source, found)
             target, env = _target(resolved), frozenset(resolved.expanded.env.items())
             if source.scope in ("plugin", "connector"):
-                stronger = reached.get(target) or reached.get((target, env))
+                stronger = by_target.get(target) or by_target.get((target, env))
         if stronger is not None:
             notes.found.append(
                 (source.name, Shadowed(source.scope, source.file, stronger.name, stronger.scope))
             )
             continue
-        winners[source.name] = resolved
+        entries[source.name] = resolved
         notes.found += found.found
         # An untrusted project's entry displaces no plugin's server or connector.
         if target and not source.excluded and (source.scope != "project" or resolver.is_trusted):
             # Two plugins may run one program with different settings.
-            reached.setdefault((target, env) if source.scope == "plugin" else target, source)
-    return winners
+            by_target.setdefault((target, env) if source.scope == "plugin" else target, source)
+    return entries
 
 
 def _target(resolved: Resolved) -> Hashable:
@@ -214,9 +215,9 @@ def _planned(
     spec: ServerSpec, resolved: Resolved, policy: Policy, approvals: ApprovalRules, decisions: Decisions
 ) -> PlannedServer:
     blocked, verdict = _judge(resolved, policy, approvals, decisions)
-    # An entry that nobody approved could name any words as its secrets, and so blot them out of the log.
-    is_mute = blocked is not None and spec.scope == "project"
-    endpoint = replace(resolved.endpoint, secrets=()) if is_mute else resolved.endpoint
+    # An unapproved entry could declare any text a secret, and so have it redacted from the log.
+    is_unapproved = blocked is not None and spec.scope == "project"
+    endpoint = replace(resolved.endpoint, secrets=()) if is_unapproved else resolved.endpoint
     return PlannedServer(spec, endpoint, blocked, verdict, resolved)
 
 
@@ -240,7 +241,7 @@ def _judge(
 
 
 def _holds_drift(settings: Settings, options: ConfigOptions, notes: Notes) -> bool:
-    """Whoever asks to hold gets it. A value that is misspelled holds too, and says so."""
+    """Whether any option or file says "hold". A misspelled value counts as "hold", with a warning."""
     if options.get("drift") not in (None, "warn", "hold"):
         raise ConfigError('drift must be "warn" or "hold"')
     holding = [layer for layer in settings.having("mcpToolDrift") if layer.get("mcpToolDrift") != "warn"]

@@ -67,7 +67,7 @@ class Policy:
             return None
         key = "serverUrl" if url else "serverCommand" if command else "serverName"
         key = key if any(matcher.key == key for matcher in self._allowed) else "serverName"
-        if any(one.key == key and one.matches(name, command, url, denying=False) for one in self._allowed):
+        if any(item.key == key and item.matches(name, command, url, denying=False) for item in self._allowed):
             return None
         reason = f"no {key} in {ALLOWED} matches it" if self._allowed else f"{ALLOWED} allows no server"
         return _refusal(ALLOWED, self._allowlists[0], reason, f"add its {key} to {ALLOWED}")

@@ -74,12 +74,12 @@ class Unmatched:
 
     def _in_entries(self) -> Iterator[tuple[str, str, str]]:
         for server, subject in self._plan.permissions.servers.items():
-            for limit in subject.filters if subject.filters and server in self._tools else ():
+            for tool_filter in subject.filters if subject.filters and server in self._tools else ():
                 tools = self._tools[server]
-                for pattern in limit.patterns:
-                    if not any(filter_names(limit, pattern, tool) for tool in tools):
+                for pattern in tool_filter.patterns:
+                    if not any(filter_names(tool_filter, pattern, tool) for tool in tools):
                         hint = did_you_mean(nearest(pattern, (tool.own_name for tool in tools)))
-                        yield server, f"{pattern!r} in {limit.key} matches no tool{hint}", subject.file
+                        yield server, f"{pattern!r} in {tool_filter.key} matches no tool{hint}", subject.file
 
     def _rules(self) -> Iterator[_Restriction]:
         permissions, covered = self._plan.permissions, defaultdict(list)

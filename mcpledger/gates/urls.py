@@ -1,4 +1,4 @@
-"""Matching a URL against a policy's pattern, part by part, so that no `*` reaches from one into the next."""
+"""Matches a URL against a policy's pattern, part by part, so that no `*` reaches from one into the next."""
 
 import contextlib
 import ipaddress
@@ -19,6 +19,8 @@ _DEFAULT_PORTS = {"http": "80", "ws": "80", "https": "443", "wss": "443"}
 
 
 class Url(NamedTuple):
+    """The parts of a URL, or of a pattern for URLs."""
+
     scheme: str
     host: str
     port: str
@@ -35,7 +37,7 @@ def split_url(text: str) -> Url:
 
 
 def url_matches(pattern: Url, url: Url, *, denying: bool) -> bool:
-    """Where a server might read a URL in two ways, a denial needs one to match and an allowance both."""
+    """Match a URL. If its path can be read in two ways, a denial needs one and an allowance both."""
     default_port = _DEFAULT_PORTS.get(url.scheme, "")
     any_port = pattern.host.endswith("*") or denying
     port = pattern.port or ("*" if any_port else default_port)
@@ -46,15 +48,17 @@ def url_matches(pattern: Url, url: Url, *, denying: bool) -> bool:
         return False
     if not pattern.path:
         return True
-    sent, served = url.path or "/", _plain_path(url.path)
+    sent, served = url.path or "/", _normalized_path(url.path)
     if denying:
-        wanted_plainly = glob(_plain_path(pattern.path).rstrip("/"))
-        return glob(pattern.path)(sent) or any(wanted_plainly(served.rstrip("/") + end) for end in ("", "/"))
-    return glob(pattern.path)(sent) and glob(_plain_path(pattern.path))(served)
+        matches_normalized = glob(_normalized_path(pattern.path).rstrip("/"))
+        return glob(pattern.path)(sent) or any(
+            matches_normalized(served.rstrip("/") + end) for end in ("", "/")
+        )
+    return glob(pattern.path)(sent) and glob(_normalized_path(pattern.path))(served)
 
 
 def _host(host: str) -> str:
-    """One spelling for each host: case, a final dot, Unicode, and the many ways to write an address."""
+    """Normalize a host: its case, a final dot, Unicode, and the many ways to write an IP address."""
     host = unquote(host)
     with contextlib.suppress(UnicodeError):
         host = host if host.isascii() else host.encode("idna").decode()
@@ -67,6 +71,6 @@ def _host(host: str) -> str:
     return host
 
 
-def _plain_path(path: str) -> str:
-    plain = posixpath.normpath("/" + unquote(path).replace("\\", "/").lstrip("/"))
-    return plain + "/" if path.endswith("/") and plain != "/" else plain
+def _normalized_path(path: str) -> str:
+    normalized = posixpath.normpath("/" + unquote(path).replace("\\", "/").lstrip("/"))
+    return normalized + "/" if path.endswith("/") and normalized != "/" else normalized

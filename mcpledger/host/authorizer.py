@@ -110,7 +110,7 @@ class Authorizer:
         if ruling.action in ("allow", "deny"):
             return ruling.verdict
         with self._runtime.while_open(tool.server), call.asking_person():
-            verdict = await self._ask_around(ruling, tool, call, ask_hooks)
+            verdict = await self._seek_consent(ruling, tool, call, ask_hooks)
         now = self._rule(tool, call.arguments)  # The rules may have been reloaded meanwhile.
         return now.verdict if verdict.allowed and now.action == "deny" else verdict
 
@@ -144,7 +144,7 @@ class Authorizer:
             schema=tool.input_schema,
         )
 
-    async def _ask_around(self, ruling: Ruling, tool: Tool, call: Call, ask_hooks: AskHooks) -> Verdict:
+    async def _seek_consent(self, ruling: Ruling, tool: Tool, call: Call, ask_hooks: AskHooks) -> Verdict:
         """Put the question to the classifier, then to the hooks, and then to a person."""
         classifier = self._classifier if ruling.action == "classify" and not call.client else None
         if classifier and (

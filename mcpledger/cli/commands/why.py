@@ -1,4 +1,4 @@
-"""`why`: which gate stops a server or a tool, and what mends it."""
+"""`why`: which gate stops a server or a tool, and how to fix it."""
 
 import dataclasses
 from typing import Annotated, get_args
@@ -31,87 +31,100 @@ def why(
     name: Annotated[
         str, typer.Argument(help="A server, or a tool.", autocompletion=completion.servers_and_tools)
     ],
-    no_connect: Annotated[bool, typer.Option("--no-connect", help="Start nothing; go by the log.")] = False,
+    no_connect: Annotated[
+        bool, typer.Option("--no-connect", help="Start nothing; answer from the log.")
+    ] = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Name the gate that stops a server or tool, its rule and file, and what mends it.
+    """Name the gate that stops a server or tool, its rule and file, and how to fix it.
 
-    Exits with 1 if something is in the way.
+    Exits with 1 if it is blocked.
 
     Example: mcpledger why mcp__db__query
     """
 
-    async def try_it(host: Host) -> Explanation:
+    async def connect_and_explain(host: Host) -> Explanation:
         if (server := host.why(name).server) in host.status():
             await host.components.runtime.bring_up([server])
         return host.why(name)
 
     plan = read_plan(options, quiet=True)
-    found, is_live = Explainer(plan, {}, lambda _digest: ()).explain(name), False
+    explanation, is_live = Explainer(plan, {}, lambda _digest: ()).explain(name), False
     with existing_log(plan, flags.log_option(options)) as opened:
         if opened:
-            found, is_live = _from_log(name, plan, opened) or (found, False)
-    planned = plan.servers.get(found.server)
-    if planned and is_live and found.gate and not planned.blocked and "reconnect" not in found.fix:
-        again = command_for("reconnect", found.server)
-        note = f"this is how a running host has it; `{again}` makes it read its files again"
-        found = dataclasses.replace(found, notes=(*found.notes, note))
+            explanation, is_live = _from_log(name, plan, opened) or (explanation, False)
+    planned = plan.servers.get(explanation.server)
+    if (
+        planned
+        and is_live
+        and explanation.gate
+        and not planned.blocked
+        and "reconnect" not in explanation.fix
+    ):
+        again = command_for("reconnect", explanation.server)
+        note = f"this is the state in a running host; `{again}` makes it read its files again"
+        explanation = dataclasses.replace(explanation, notes=(*explanation.notes, note))
     if planned and not (planned.blocked or is_live or no_connect):
         options["ask"] = lambda _request: False
-        name = found.tool or found.server
-        found = on_host(options, try_it)
-    _show(found, as_json)
-    if found.gate:
+        name = explanation.tool or explanation.server
+        explanation = on_host(options, connect_and_explain)
+    _show(explanation, as_json)
+    if explanation.gate:
         raise typer.Exit(1)
 
 
 def _from_log(name: str, plan: Plan, log: Log) -> tuple[Explanation, bool] | None:
-    """By a running host, or else the newest run that tried the server; and whether that host is running."""
+    """Explain from a running host, or else the newest run that tried the server. Also: is it running?"""
     live, near_miss = log.live_runs(), None
     for run in dict.fromkeys([*live[::-1], *log.runs()[: -_RUNS_SEARCHED - 1 : -1]]):
-        standings = {
-            server: standing
+        states = {
+            server: status
             if run in live or server not in plan.servers
-            else structs.replace(standing, hidden={})
-            for server, standing in fold_run(log, run).servers.items()
-            if _is_telling(standing, plan.servers.get(server), is_live=run in live)
+            else structs.replace(status, hidden={})
+            for server, status in fold_run(log, run).servers.items()
+            if _is_relevant(status, plan.servers.get(server), is_live=run in live)
         }
-        found = Explainer(plan, standings, log.page).explain(name)
-        if found.server in standings:
-            if run in live or found.server in plan.servers:
-                return found, run in live
-            note = f"no file here has it; this is how it stood in run {run}"
-            return dataclasses.replace(found, notes=(*found.notes, note)), False
-        if near_miss is None and standings:
-            near_miss = found, False
+        explanation = Explainer(plan, states, log.page).explain(name)
+        if explanation.server in states:
+            if run in live or explanation.server in plan.servers:
+                return explanation, run in live
+            note = f"no file here configures it; this was its state in run {run}"
+            return dataclasses.replace(explanation, notes=(*explanation.notes, note)), False
+        if near_miss is None and states:
+            near_miss = explanation, False
     return near_miss
 
 
-def _is_telling(standing: ServerState, planned: PlannedServer | None, *, is_live: bool) -> bool:
+def _is_relevant(status: ServerState, planned: PlannedServer | None, *, is_live: bool) -> bool:
     if planned is None:
-        # Of another scope, it would be in the plan if it were still configured.
-        return is_live or standing.spec.scope in ("code", "mcp-config", "connector")
-    was_tried = standing.state not in ("idle", "closed") or "tools" in standing.known.listings
+        # A server of any other scope would be in the plan if it were still configured.
+        return is_live or status.spec.scope in ("code", "mcp-config", "connector")
+    was_tried = status.state not in ("idle", "closed") or "tools" in status.known.listings
     if is_live:
         return was_tried
-    # What the files say has been judged afresh; only what became of the same entry still counts.
+    # The files have just been judged again, so only a connection attempt with the same entry counts.
     return (
         was_tried
-        and standing.spec.identity == planned.spec.identity
-        and standing.state not in get_args(BlockedState)
+        and status.spec.identity == planned.spec.identity
+        and status.state not in get_args(BlockedState)
     )
 
 
-def _show(found: Explanation, as_json: bool) -> None:
+def _show(explanation: Explanation, as_json: bool) -> None:
     if as_json:
-        output.print_json(dataclasses.asdict(found))
+        output.print_json(dataclasses.asdict(explanation))
         return
-    subject = output.one_line(found.tool or found.server)
+    subject = output.one_line(explanation.tool or explanation.server)
     verdict = (
-        (f"stopped at the {found.gate} gate", "red") if found.gate else ("nothing is in the way", "green")
+        (f"blocked at the {explanation.gate} gate", "red") if explanation.gate else ("not blocked", "green")
     )
     output.say((subject and f"{subject}: ", "bold"), verdict)
-    rows = [("reason", found.reason), ("rule", found.rule), ("file", found.file), ("fix", found.fix)]
-    for label, text in (*rows, *(("note", note) for note in found.notes)):
+    rows = [
+        ("reason", explanation.reason),
+        ("rule", explanation.rule),
+        ("file", explanation.file),
+        ("fix", explanation.fix),
+    ]
+    for label, text in (*rows, *(("note", note) for note in explanation.notes)):
         if text:
             output.say((f"  {label:<8}", "dim"), output.one_line(text))
