@@ -11,7 +11,7 @@ from mcp import MCPError
 from mcpledger import ConfigError
 from mcpledger.gateway import catalogue
 from mcpledger.gateway.listener import TOKEN_VARIABLE, listen, take_token
-from tests.gateway.rig import gateway, names, text
+from tests.gateway.harness import gateway, names, text
 from tests.support import FaultyServer, until
 
 CLIENT = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}

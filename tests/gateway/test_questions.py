@@ -7,7 +7,7 @@ import trio
 from mcp import MCPError, types
 
 from mcpledger.gateway import exchange
-from tests.gateway.rig import answering, either_era, every_way, gateway, names, text, through
+from tests.gateway.harness import answering, either_era, every_way, gateway, names, text, through
 from tests.support import Fault, FaultyServer, events, until
 
 FORM = {

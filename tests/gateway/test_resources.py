@@ -5,7 +5,7 @@ import json
 import pytest
 from mcp import MCPError, types
 
-from tests.gateway.rig import either_era, gateway, library, through
+from tests.gateway.harness import either_era, gateway, library, through
 from tests.support import Fault, FaultyServer, until
 
 SUBSCRIBABLE = {"capabilities": {"tools": {}, "resources": {"subscribe": True}}}

@@ -9,7 +9,7 @@ from mcp import MCPError, types
 from mcpledger.actors.transports.inprocess import serve_in_memory
 from mcpledger.gateway.server import Gateway
 from tests.agent.scripted import Refusal, Scripted, text, tool
-from tests.gateway.rig import either_era, gateway
+from tests.gateway.harness import either_era, gateway
 from tests.support import until
 
 LINK = {"type": "resource_link", "uri": "tmp://1", "name": "draft"}

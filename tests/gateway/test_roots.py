@@ -13,7 +13,7 @@ import trio
 from mcp import Client, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.gateway.rig import either_era, gateway, text
+from tests.gateway.harness import either_era, gateway, text
 from tests.support import story, until
 
 SERVER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("roots_server.py"))]

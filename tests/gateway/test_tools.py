@@ -8,7 +8,7 @@ from mcp import MCPError, types
 from mcp.server.mcpserver import MCPServer
 
 from mcpledger import Hook
-from tests.gateway.rig import either_era, every_way, gateway, names, text, through
+from tests.gateway.harness import either_era, every_way, gateway, names, text, through
 from tests.support import Fault, FaultyServer, events, reaches, until
 
 OBJECT = {"type": "object"}

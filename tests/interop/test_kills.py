@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.store.killing import run_rounds
+from tests.store.kill_rounds import run_rounds
 
 
 @pytest.mark.unreplayable  # Each round has already replayed its log.

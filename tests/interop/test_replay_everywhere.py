@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.replay.lives import simulated_bundle
+from tests.replay.recordings import simulated_bundle
 
 ROOT = Path(__file__).parents[2]
 SETTINGS = [("3.11", "0"), ("3.11", "1"), ("3.12", "2"), ("3.13", "random")]

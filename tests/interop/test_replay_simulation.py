@@ -10,7 +10,7 @@ from mcpledger.store.locks import LockableFile
 from mcpledger.store.sqlite_file import SqliteFile
 from mcpledger.testing import Recording
 from mcpledger.testing.simulated import live_as_host
-from tests.replay.lives import host_life, played_again, simulated_bundle, story
+from tests.replay.recordings import host_life, played_again, simulated_bundle, story
 
 pytestmark = pytest.mark.timeout(1_200)
 

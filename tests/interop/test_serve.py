@@ -21,7 +21,7 @@ import mcpledger
 from mcpledger.store.history import events_of
 from mcpledger.store.sqlite import SqliteLog
 from tests.gateway.test_command import write_config
-from tests.loops.rig import wait_until
+from tests.loops.hosts import wait_until
 
 SERVE = [sys.executable, "-m", "mcpledger", "serve", "--log", "gateway.db", "--server", "everything"]
 PYTHON_NAMES = {

@@ -14,7 +14,7 @@ from fastapi.testclient import TestClient
 
 import mcpledger
 from mcpledger import aio
-from tests.loops.rig import aio_host, on_asyncio, our_threads, until, wait_until
+from tests.loops.hosts import aio_host, on_asyncio, our_threads, until, wait_until
 from tests.support import Fault, FaultyServer, events, is_running
 
 

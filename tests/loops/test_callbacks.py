@@ -13,7 +13,7 @@ from mcpledger import aio, sync
 from mcpledger.gates.hooks import Hook
 from tests.auth.authority import Authority
 from tests.auth.people import visit
-from tests.loops.rig import aio_host, on_asyncio, our_threads, sync_host, until, wait_until
+from tests.loops.hosts import aio_host, on_asyncio, our_threads, sync_host, until, wait_until
 from tests.support import Fault, FaultyServer
 
 CALLBACK_OPTIONS = {

@@ -10,7 +10,7 @@ import pytest
 
 import mcpledger
 from mcpledger import sync
-from tests.loops.rig import our_threads, sync_host, wait_until
+from tests.loops.hosts import our_threads, sync_host, wait_until
 from tests.support import FaultyServer, events, is_running
 
 PROLOGUE = """

@@ -11,7 +11,7 @@ import mcpledger
 from mcpledger.replay.bundle import Bundle
 from mcpledger.store.history import iso_time
 from mcpledger.testing import Fault, FaultyServer, Recording
-from tests.replay.lives import BUNDLES, CRASH, OUTAGE, forged, told
+from tests.replay.recordings import BUNDLES, CRASH, OUTAGE, forged, told
 
 
 @pytest.mark.parametrize("path", sorted(BUNDLES.rglob("*.jsonl")), ids=lambda path: path.name)

@@ -14,7 +14,7 @@ from mcpledger.replay.standin import stdio
 from mcpledger.replay.standin.stdio import StdioStandIn
 from mcpledger.store.history import iso_time
 from mcpledger.testing import Fault, FaultyServer, Recording
-from tests.replay.lives import CRASH, OUTAGE, forged
+from tests.replay.recordings import CRASH, OUTAGE, forged
 
 
 def test_the_last_failure_may_be_in_a_run_that_began_earlier(command):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from mcpledger.replay.simulation.invariants import CHECKS
-from tests.replay.lives import BUNDLES
 from tests.replay.manual import DOCS, blocks, run_pytest
+from tests.replay.recordings import BUNDLES
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import trio
 import mcpledger
 from mcpledger.store.history import iso_time
 from mcpledger.testing import Recording
-from tests.replay.lives import (
+from tests.replay.recordings import (
     CRASH,
     EXPIRY,
     OUTAGE,

@@ -9,7 +9,7 @@ from mcpledger.replay.bundle import Bundle
 from mcpledger.replay.replayer import DIVERGENCES_KEPT, RunReplayer, replay_rows
 from mcpledger.replay.simulation import bugs
 from mcpledger.testing import Recording
-from tests.replay.lives import BUNDLES, CRASH, EXPIRY, checkpoint_before, forged, life
+from tests.replay.recordings import BUNDLES, CRASH, EXPIRY, checkpoint_before, forged, life
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -10,7 +10,7 @@ from mcpledger.replay.memory import MemoryLog
 from mcpledger.replay.script.from_log import script_of
 from mcpledger.replay.simulation import bugs
 from mcpledger.testing import Recording
-from tests.replay.lives import CRASH, EXPIRY, checkpoint_before, forged, life, told
+from tests.replay.recordings import CRASH, EXPIRY, checkpoint_before, forged, life, told
 
 HELLO = {"revisions": ["2025-11-25"], "capabilities": ["tools"]}
 CONNECTING = [

@@ -9,7 +9,7 @@ from mcpledger.replay.simulation import bugs
 from mcpledger.replay.simulation.world import TURNS
 from mcpledger.testing import Recording
 from mcpledger.testing.simulated import live_as_host
-from tests.replay.lives import life
+from tests.replay.recordings import life
 from tests.replay.test_shrinking import run_test_in
 
 

@@ -7,7 +7,7 @@ from mcp import Client, MCPError
 
 import mcpledger
 from mcpledger.testing import Fault, FaultyServer, Recording
-from tests.replay.lives import CRASH, EXPIRY, OUTAGE, forged
+from tests.replay.recordings import CRASH, EXPIRY, OUTAGE, forged
 from tests.replay.standins import STAND_IN, over_stdio, serving
 from tests.support import events
 

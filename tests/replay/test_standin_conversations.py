@@ -17,7 +17,7 @@ from tests.auth.authority import Authority
 from tests.auth.people import guarded, works
 from tests.replay.standins import over_stdio, serving
 from tests.support import events
-from tests.transports.rigs import Rig, connected
+from tests.transports.harness import Rig, connected
 
 pytestmark = pytest.mark.slow
 

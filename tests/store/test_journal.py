@@ -14,7 +14,7 @@ from mcpledger.events.kinds.runs import Gap
 from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.views import fold_run
 from mcpledger.store.writer import SqliteWriter
-from tests.store.killing import run_rounds
+from tests.store.kill_rounds import run_rounds
 from tests.store.logs import Scribe, verified
 from tests.support import Fault, events, hosting, is_running, until
 

@@ -253,7 +253,7 @@ def test_a_fork_waits_for_a_write_and_the_child_can_write_too(path):
 
 def test_forked_workers_own_hosts_log_every_call(path):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.store.forking", path.parent],
+        [sys.executable, "-m", "tests.store.forked_workers", path.parent],
         env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
         capture_output=True,
         timeout=120,

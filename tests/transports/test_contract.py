@@ -11,7 +11,7 @@ from mcp.server import Server
 
 import mcpledger
 from tests.support import events, until
-from tests.transports.rigs import TOKEN, connected
+from tests.transports.harness import TOKEN, connected
 
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
 BOTH_ERAS = ("stdio", "http", "in-process", "custom")

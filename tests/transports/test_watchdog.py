@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.loops.rig import wait_until
+from tests.loops.hosts import wait_until
 from tests.support import hosting, is_running
 
 # The server never answers, ignores SIGTERM and the end of its input, and has a child that does the same.

@@ -10,7 +10,7 @@ import mcpledger
 from mcpledger.events.kinds import runs
 from mcpledger.replay.bundle import save_bundle
 from mcpledger.testing import Recording
-from tests.replay.lives import (
+from tests.replay.recordings import (
     BUNDLES,
     CRASH,
     EXPIRY,

@@ -30,7 +30,7 @@ _ROUNDS_PER_LOG = 5
 
 
 def run_rounds(folder, rounds, seed):
-    command = [sys.executable, "-m", "tests.store.killing", folder, str(rounds), str(seed)]
+    command = [sys.executable, "-m", "tests.store.kill_rounds", folder, str(rounds), str(seed)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return json.loads(done.stdout)
