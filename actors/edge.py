@@ -99,7 +99,7 @@ class Edge:
         clean = self._services.redactor.redact(text[: 16 * self._limits.text_chars_max])
         if len(self._session) >= 8:
             clean = clean.replace(self._session, "[session]")
-        return clean[: self._limits.text_chars_max].encode(errors="replace").decode()
+        return clean[: self._limits.text_chars_max]
 
     def opened(self, *, pid: int = 0, started: float = 0.0, route: str = "") -> None:
         self._post(inputs.Opened(self.attempt, pid, started, self.scrub(route), self.token_ms))

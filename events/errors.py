@@ -2,14 +2,15 @@
 
 from typing import Any
 
+from mcpledger.events.text import clean_text
+
 
 class HostError(Exception):
     """The base of all errors. `server` is empty when no single server is concerned."""
 
     def __init__(self, cause: str, *, server: str = "") -> None:
-        super().__init__(f"{server}: {cause}" if server else cause)
-        self.server = server
-        self.cause = cause
+        self.server, self.cause = server, clean_text(cause)
+        super().__init__(f"{server}: {self.cause}" if server else self.cause)
 
 
 class ConfigError(HostError):

@@ -6,6 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 
+from mcpledger.events.text import clean_text
+
 NAME_CHARS_MAX = 64
 _LABEL_CHARS_MAX = 48  # Leaves room for the start of a tool's name and a hash.
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
@@ -72,7 +74,7 @@ def is_within(uri: str, whole: str) -> bool:
 
 
 def _short_hash(name: str) -> str:
-    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
+    return hashlib.sha256(clean_text(name).encode()).hexdigest()[:6]
 
 
 def suggestion(name: str, names: Iterable[str]) -> str:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import json
 import operator
 from typing import Any
 
@@ -11,6 +10,7 @@ from msgspec import Raw, Struct
 
 from mcpledger.events.inputs import AnyInput, Observed
 from mcpledger.events.kinds import Event, auth, gates, lifecycle, model, runs, traffic, transports
+from mcpledger.events.text import clean_text, map_strings
 
 FORMAT = 1
 NO_EFFECTS = Raw(b"[]")
@@ -73,7 +73,7 @@ def encode(value: Any) -> bytes:
     except UnicodeEncodeError:
         # A lone surrogate, as in a file name, must not stop the record from being written.
         plain = msgspec.to_builtins(value, builtin_types=(Raw,), str_keys=True)
-        return json.dumps(plain, ensure_ascii=False, default=msgspec.json.decode).encode(errors="replace")
+        return _encode(map_strings(plain, clean_text))
 
 
 def decode_record(body: bytes) -> Record:

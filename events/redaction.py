@@ -8,6 +8,7 @@ from urllib.parse import quote, quote_plus
 from blake3 import blake3
 
 from mcpledger.events.specs import Handle
+from mcpledger.events.text import clean_text
 
 _SECRET_CHARS_MIN = 4  # Hiding a shorter value would show what it is, by where it disappears.
 _DISTINCT_CHARS_MIN = 8  # A shorter word or number also occurs inside ordinary ones.
@@ -37,7 +38,7 @@ class Digester:
         return Handle(len(data), self.digest(data))
 
     def fingerprint(self, secret: str) -> str:
-        return f"[secret:{self.digest(secret.encode(errors='replace'))[:12]}]"
+        return f"[secret:{self.digest(clean_text(secret).encode())[:12]}]"
 
 
 class Redactor:
@@ -51,7 +52,7 @@ class Redactor:
 
     def learn(self, secrets: Iterable[str]) -> None:
         for secret in secrets:
-            for spelling in _spellings(secret):
+            for spelling in _spellings(clean_text(secret)):
                 if spelling not in self._fingerprints and not _is_protocol_word(spelling):
                     fingerprint = self._fingerprints[spelling] = self._digester.fingerprint(spelling)
                     self._secrets[fingerprint] = spelling
@@ -67,6 +68,7 @@ class Redactor:
 
     def replace_secrets(self, text: str) -> str:
         """Like `redact`, for text that may hold fingerprints already. The result must never be restored."""
+        text = clean_text(text)
         if not self._fingerprints:
             return text
         return self._compiled().sub(lambda match: self._fingerprints[match[0]], text)
@@ -123,5 +125,5 @@ def _escapes(text: str) -> tuple[str, ...]:
     return (
         *(in_json, in_json.replace("/", "\\/"), json.dumps(text, ensure_ascii=False)[1:-1]),
         *(repr(text)[1:-1], repr(f'"{text}')[2:-1]),  # A repr escapes ' only if the text also holds ".
-        *(quote(text, safe="", errors="replace"), quote_plus(text, errors="replace")),
+        *(quote(text, safe=""), quote_plus(text)),
     )

@@ -3,6 +3,9 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from mcpledger.events.text import clean_text
 
 # How bytes travel. A `channel` carries whole messages inside this process.
 Wire = Literal["stdio", "http", "sse", "ws", "channel"]
@@ -97,6 +100,10 @@ class Verdict(Value, frozen=True):
     who: str = ""
     reason: str = ""
     fix: str = ""
+
+    def __post_init__(self) -> None:
+        for name in ("rule", "file", "who", "reason", "fix"):  # They quote paths, files and callbacks.
+            force_setattr(self, name, clean_text(getattr(self, name)))
 
 
 class Listing(Value, frozen=True):

@@ -298,8 +298,7 @@ class Journal:
         self._lost += len(batch.bodies) + len(self._batch.bodies)
         batch.is_committed = self._batch.is_committed = False
         self._batch = Batch(False, batch, self._batch)
-        cause = str(error) or type(error).__name__
-        self.failure = cause.encode(errors="backslashreplace").decode()  # Its path may be no UTF-8.
+        self.failure = str(error) or type(error).__name__
         self.changed.unpark_all()
 
     def _open_segment(self, event: runs.SegmentOpened) -> None:

@@ -114,7 +114,7 @@ class Client:
         return Token(tokens.access_token, max(0, int(life_s * 1000)))
 
     def _challenge(self, header: str, is_step_up: bool) -> oauth.Challenge | None:
-        response = httpx2.Response(401, headers={b"WWW-Authenticate": header.encode(errors="replace")})
+        response = httpx2.Response(401, headers={b"WWW-Authenticate": header.encode()})
         found = oauth.Challenge.from_response(response, self._url) if header else None
         if found is None or is_step_up:
             return found

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from mcpledger.events.text import clean_text
+
 Outcome = Literal["needs-login", "unreachable", "refused"]
 
 
@@ -9,5 +11,5 @@ class AuthFailure(Exception):
     """No credentials were obtained. `outcome` says whether to sign in, retry or change the entry."""
 
     def __init__(self, cause: str, outcome: Outcome = "needs-login") -> None:
-        super().__init__(cause.encode(errors="replace").decode())  # It goes into the log.
+        super().__init__(clean_text(cause))
         self.outcome = outcome

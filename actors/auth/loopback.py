@@ -12,6 +12,7 @@ from urllib.parse import parse_qs
 import trio
 
 from mcpledger.actors.auth.failures import AuthFailure
+from mcpledger.events.text import clean_text
 
 _PATH = "/callback"
 _REQUEST_BYTES_MAX = 64 * 1024
@@ -93,7 +94,7 @@ async def _request_target(stream: trio.SocketStream) -> str:
 
 
 async def _respond(stream: trio.SocketStream, status: str, heading: str, text: str) -> None:
-    body = _PAGE.format(heading=heading, text=html.escape(text)).encode(errors="replace")
+    body = _PAGE.format(heading=heading, text=html.escape(clean_text(text))).encode()
     head = (
         f"HTTP/1.1 {status}\r\nContent-Type: text/html; charset=utf-8\r\nContent-Length: {len(body)}\r\n"
         "Cache-Control: no-store\r\nReferrer-Policy: no-referrer\r\nConnection: close\r\n\r\n"

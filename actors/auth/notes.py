@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mcpledger.actors.auth.failures import AuthFailure
+from mcpledger.events.text import clean_text
 from mcpledger.store.files import make_private_folder, replacing
 
 
@@ -38,7 +39,7 @@ class FileNote:
                 return
             make_private_folder(self.path.parent)
             with replacing(self.path) as draft:
-                draft.write_bytes(text.encode(errors="replace"))
+                draft.write_bytes(clean_text(text).encode())
         except OSError as error:
             raise AuthFailure(f"{self.path} cannot be written: {error.strerror}", "refused") from None
 

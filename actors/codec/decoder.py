@@ -12,6 +12,7 @@ import msgspec
 from mcpledger.actors.codec.numbers import parse_float, parse_integer
 from mcpledger.events.inputs import UnreadableKind
 from mcpledger.events.limits import Limits
+from mcpledger.events.text import map_strings
 
 T = TypeVar("T")
 
@@ -73,20 +74,7 @@ def request_of(head: bytes, tail: bytes) -> int | None:
 
 def valid_unicode(value: T) -> T:
     """Return text, or any JSON value, with U+FFFD for each lone surrogate, to show to a person or a model."""
-
-    def repair(item: Any) -> Any:
-        return SURROGATE.sub("\ufffd", item) if isinstance(item, str) and not item.isascii() else item
-
-    return cast(T, map_scalars(value, repair))
-
-
-def map_scalars(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Return a copy of a JSON value with `change` applied to each key and scalar."""
-    if isinstance(value, dict):
-        return {change(key): map_scalars(member, change) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return [map_scalars(member, change) for member in value]
-    return change(value)
+    return cast(T, map_strings(value, lambda text: text if text.isascii() else SURROGATE.sub("\ufffd", text)))
 
 
 def _decode(data: bytes, decode_carefully: Callable[[], Any]) -> Any:

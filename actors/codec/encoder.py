@@ -15,11 +15,12 @@ from uuid import UUID
 
 import msgspec
 
-from mcpledger.actors.codec.decoder import SURROGATE, decode_exactly, map_scalars
+from mcpledger.actors.codec.decoder import SURROGATE, decode_exactly
 from mcpledger.actors.codec.header_params import Mirrored, mirrored_values
 from mcpledger.actors.codec.numbers import ExactFloat, quote_number, unquote_number, unquote_numbers
 from mcpledger.actors.machine.state import MODERN
 from mcpledger.events.effects import Send
+from mcpledger.events.text import clean_text, map_scalars
 from mcpledger.events.version import __version__
 
 META = "io.modelcontextprotocol/"
@@ -59,7 +60,7 @@ def encode_received(value: Any) -> bytes:
 def dump_json(value: Any, **options: Any) -> str:
     """Like `json.dumps`, but without rounding an `ExactFloat`."""
     text = json.dumps(quoted(value), **options)
-    return unquote_numbers(text.encode(errors="backslashreplace")).decode()
+    return unquote_numbers(clean_text(text).encode()).decode()
 
 
 def quoted(value: Any) -> Any:

@@ -1,14 +1,13 @@
 """Turns a page of a server's list into redacted items for the log. An invalid item affects no other."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import msgspec
 
 from mcpledger.actors.codec.header_params import KEYWORD, InvalidHeaderParam, find_mirrored
 from mcpledger.events.pages import Item, Page, content_digest
-
-T = TypeVar("T")
+from mcpledger.events.text import map_strings
 
 # By method: the result's key for the items, and an item's key for its name.
 SHAPES = {
@@ -26,8 +25,9 @@ def page_of(method: str, entries: list[Any], redact: Callable[[str], str]) -> Pa
 
 def definition_of(item: Item, restore: Callable[[str], str]) -> dict[str, Any]:
     """The definition as the server sent it, in a new copy."""
-    definition: dict[str, Any] = msgspec.json.decode(item.definition)
-    return _map_strings(definition, restore) if b"[secret:" in bytes(item.definition) else definition
+    definition = msgspec.json.decode(item.definition)
+    has_secrets = b"[secret:" in bytes(item.definition)
+    return cast(dict[str, Any], map_strings(definition, restore) if has_secrets else definition)
 
 
 def _item(method: str, entry: Any, redact: Callable[[str], str]) -> Item:
@@ -38,7 +38,7 @@ def _item(method: str, entry: Any, redact: Callable[[str], str]) -> Item:
         return Item(f"(unnamed {digest[:6]})", digest, msgspec.Raw(b"{}"), f"it has no {key}")
     definition = msgspec.json.encode(entry, enc_hook=float)
     if redact(text := definition.decode()) != text:
-        definition = msgspec.json.encode(_map_strings(entry, redact), enc_hook=float)
+        definition = msgspec.json.encode(map_strings(entry, redact), enc_hook=float)
     if method != "tools/list":
         return Item(name if key == "name" else redact(name), digest, msgspec.Raw(definition))
     schema = entry.get("inputSchema")
@@ -46,18 +46,6 @@ def _item(method: str, entry: Any, redact: Callable[[str], str]) -> Item:
     return Item(
         name, digest, msgspec.Raw(definition), redact(_schema_error(schema))[:200], redact(header_error)
     )
-
-
-def _map_strings(value: T, change: Callable[[str], str]) -> T:
-    """Change only strings: redacting a number would make the JSON invalid."""
-    changed: Any = value
-    if isinstance(value, dict):
-        changed = {change(key): _map_strings(child, change) for key, child in value.items()}
-    elif isinstance(value, list):
-        changed = [_map_strings(child, change) for child in value]
-    elif isinstance(value, str):
-        changed = change(value)
-    return cast(T, changed)
 
 
 def _schema_error(schema: Any) -> str:

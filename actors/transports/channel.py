@@ -12,6 +12,7 @@ from mcpledger.actors.codec.decoder import decode_exactly
 from mcpledger.actors.codec.encoder import dump_json
 from mcpledger.actors.embedder import callers_loop, enter_context
 from mcpledger.actors.transports.base import Outgoing, Sink, Transport, Wiring
+from mcpledger.events.text import clean_text
 
 _CLOSED = "the server closed its channel"
 _LAST_MESSAGES_S = 0.1  # On closing, for the cancellations that are still queued.
@@ -113,7 +114,7 @@ class ChannelTransport(Transport):
 def deliver(sink: Sink, message: object, bytes_max: int, exchange: int | None = None) -> bool:
     """Report a message that arrived whole, and return whether it ended the exchange."""
     if isinstance(message, str):
-        data = message.encode(errors="backslashreplace")  # A lone surrogate becomes its JSON escape.
+        data = clean_text(message).encode()  # A lone surrogate becomes its JSON escape.
     else:
         data = message if isinstance(message, bytes) else _encode(message)
     if len(data) <= bytes_max:
@@ -125,7 +126,7 @@ def deliver(sink: Sink, message: object, bytes_max: int, exchange: int | None = 
 def name_failure(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return f"{type(error).__name__}: {error}".removesuffix(": ").encode(errors="replace").decode()
+    return clean_text(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
 def _encode(message: object) -> bytes:

@@ -58,12 +58,7 @@ class Notes:
         self.warn(error.file, f"{error.problem}; nothing in this file is used")
 
     def warn(self, file: object, reason: str, server: str = "") -> None:
-        self.found.append((server, ConfigWarning(storable(reason), storable(str(file)))))
-
-
-def storable(text: str) -> str:
-    """Escape lone surrogates, which JSON can express and the log cannot store."""
-    return text.encode(errors="backslashreplace").decode()
+        self.found.append((server, ConfigWarning(reason, str(file))))
 
 
 def read_bytes(path: Path, *, pipes: bool = False) -> bytes | None:

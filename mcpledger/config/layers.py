@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import Notes, UnreadableFile, kind_of, parse_object, storable
+from mcpledger.config.documents import Notes, UnreadableFile, kind_of, parse_object
 from mcpledger.config.spelling import folded, nearest
 
 HOOK_EVENTS = (
@@ -58,7 +58,7 @@ class Layer:
         spellings = (json.dumps(at, ensure_ascii=False), json.dumps(at), at)
         position = next((self.text.find(quoted) for quoted in spellings if quoted in self.text), None)
         line = "" if position is None else f"line {self.text.count(chr(10), 0, position) + 1}: "
-        return UnreadableFile(self.file, storable(line + problem))
+        return UnreadableFile(self.file, line + problem)
 
 
 def as_list(value: Any) -> list[Any]:

@@ -14,11 +14,11 @@ from mcpledger.config.documents import (
     read_object,
     read_or_warn,
     read_text,
-    storable,
 )
 from mcpledger.config.settings import Settings
 from mcpledger.config.sources import Source, server_map, sources_of
 from mcpledger.events.names import safe
+from mcpledger.events.text import clean_text
 
 
 def installed_plugins(
@@ -48,7 +48,7 @@ def plugin_sources(plugin: str, root: Path, user_dir: Path, settings: Settings, 
     """The entries of one plugin. `plugin` is its id, or empty for a folder named in `plugins=`."""
     manifest_path = root / ".claude-plugin" / "plugin.json"
     manifest = read_or_warn(manifest_path, notes)
-    name = storable(str(manifest.get("name") or plugin.partition("@")[0] or root.name))
+    name = clean_text(str(manifest.get("name") or plugin.partition("@")[0] or root.name))
     plugin = plugin or name
     variables = {
         "CLAUDE_PLUGIN_ROOT": str(root),

@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote, urlsplit
 from msgspec import structs
 
 from mcpledger.actors.endpoint import CERTIFICATE_VARIABLES, PROXY_VARIABLE, Endpoint, HeadersHelper
-from mcpledger.config.documents import Notes, UnreadableFile, read_text, storable
+from mcpledger.config.documents import Notes, UnreadableFile, read_text
 from mcpledger.config.entries import BadEntry, Entry, Warn, check_remote, read_entry
 from mcpledger.config.environment import HostEnvironment
 from mcpledger.config.launchers import launcher_input
@@ -28,6 +28,7 @@ from mcpledger.config.tunables import Tunables
 from mcpledger.config.variables import Expander, literal_hint, project_variables
 from mcpledger.events.redaction import Digester, Redactor
 from mcpledger.events.specs import ServerSpec
+from mcpledger.events.text import clean_text
 from mcpledger.store.files import make_private_folder
 
 
@@ -83,7 +84,7 @@ class Resolver:
             spec,
             identity=self._identity(source, expanded, endpoint),
             auth=_auth_kind(expanded, endpoint),
-            withheld=tuple(map(storable, withheld)),
+            withheld=tuple(map(clean_text, withheld)),
         )
         return Resolved(source, spec, written, expanded, endpoint)
 
@@ -249,13 +250,13 @@ class Resolver:
         )
         if (url := urlsplit(endpoint.url)).username or url.password:  # It is sent as a Basic header.
             login = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
-            settings.append(("Authorization", base64.b64encode(login.encode(errors="replace")).decode()))
+            settings.append(("Authorization", base64.b64encode(clean_text(login).encode()).decode()))
         for name, value in settings:
             masker.setting(name, value)
         masker.arguments(entry.args)
         masker.arguments((entry.url, endpoint.url))
         secrets = {*literals, *masker.secrets} - {str(self.project)}
-        return tuple(sorted(map(storable, secrets)))
+        return tuple(sorted(secrets))
 
     def _identity(self, source: Source, entry: Entry, endpoint: Endpoint) -> str:
         """A digest of what the entry connects to, which keys its cached listings."""

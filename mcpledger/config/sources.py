@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import Notes, UnreadableFile, kind_of, storable
+from mcpledger.config.documents import Notes, UnreadableFile, kind_of
 from mcpledger.config.entries import looks_like_entry
 from mcpledger.events.specs import Verdict
+from mcpledger.events.text import clean_text
 
 _WRAPPERS = ("mcpServers", "servers", "mcp_servers")
 
@@ -67,8 +68,8 @@ def sources_of(entries: object, scope: str, file: str, notes: Notes) -> list[Sou
         return []
     sources = []
     for name, raw in entries.items():
-        if not isinstance(name, str) or not name.strip() or storable(name) != name:
+        if not isinstance(name, str) or not name.strip() or clean_text(name) != name:
             notes.warn(file, f"{name!r} cannot be a server's name; its entry is skipped")
         elif not (name.startswith(("//", "_", "$", "#")) and isinstance(raw, str | list)):  # A comment.
-            sources.append(Source(name, scope, storable(file), raw))
+            sources.append(Source(name, scope, clean_text(file), raw))
     return sources

@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mcpledger.config.documents import storable
 from mcpledger.events.kinds.gates import SavedDecision, ToolDrifted, ToolsPinned
 from mcpledger.events.pages import Item
 from mcpledger.events.specs import Verdict
+from mcpledger.events.text import clean_text
 from mcpledger.gates.approval import command_for
 from mcpledger.gates.summaries import visible
 from mcpledger.store.decisions import ANY_TOOL, Decisions
@@ -79,7 +79,7 @@ def diff(old: str, new: str) -> str:
     )
     changes = list(difflib.unified_diff(before, after, n=0, lineterm=""))[2:]
     text = "\n".join(f"{line[0]} {line[1:]}" for line in changes if not line.startswith("@@"))
-    text = storable(text) or "+ (a change that does not show here: in a secret, in order, or far down)"
+    text = clean_text(text) or "+ (a change that does not show here: in a secret, in order, or far down)"
     return text if len(text) <= _DIFF_CHARS_MAX else _shortened(text)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import Notes, kind_of, read_or_warn, storable
+from mcpledger.config.documents import Notes, kind_of, read_or_warn
 from mcpledger.config.layers import HOOK_EVENTS, as_list
 from mcpledger.config.spelling import did_you_mean, nearest
 from mcpledger.events.errors import ConfigError
@@ -96,7 +96,7 @@ class Handler:
     def fix(self) -> str:
         """How to get past a command hook that fails; empty for a Python hook."""
         options = '"onFailure": "continue" or "async": true'
-        return self.file and storable(
+        return self.file and (
             f"repair {self.name} in {self.file} or, if it guards nothing, give it {options}"
         )
 

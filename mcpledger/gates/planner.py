@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from mcpledger.actors.endpoint import Endpoint
-from mcpledger.config.documents import Notes, UnreadableFile, storable
+from mcpledger.config.documents import Notes, UnreadableFile
 from mcpledger.config.layers import Layer
 from mcpledger.config.locations import Locations, decision_store
 from mcpledger.config.options import ConfigOptions, several
@@ -236,7 +236,7 @@ def _judge(
         return "disabled", off
     if problem := resolved.problem:
         fix = problem.fix or f"correct the entry in {source.file or 'the program that gives it'}"
-        return "invalid", Verdict(False, "config", file=source.file, reason=storable(str(problem)), fix=fix)
+        return "invalid", Verdict(False, "config", file=source.file, reason=str(problem), fix=fix)
     return approvals.judge(source, decisions)
 
 

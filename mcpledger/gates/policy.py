@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import Notes, UnreadableFile, storable
+from mcpledger.config.documents import Notes, UnreadableFile
 from mcpledger.config.entries import BadEntry
 from mcpledger.config.layers import Layer, as_list
 from mcpledger.config.masker import Masker
@@ -16,6 +16,7 @@ from mcpledger.config.spelling import did_you_mean, folded, nearest
 from mcpledger.config.variables import REFERENCE, Expander
 from mcpledger.events.redaction import Digester
 from mcpledger.events.specs import Verdict
+from mcpledger.events.text import clean_text
 from mcpledger.gates.urls import split_url, url_matches
 
 ALLOWED, DENIED = "allowedMcpServers", "deniedMcpServers"
@@ -117,13 +118,13 @@ class Policy:
 
 def unreadable_verdict(error: UnreadableFile, gate: str) -> Verdict:
     """The refusal that everything gets while a restriction cannot be read."""
-    reason = storable(f"nothing runs while a restriction cannot be read: {error}")
-    fix = storable(f"correct {error.file}, then reload or restart the host")
-    return Verdict(False, gate, "", storable(error.file), reason=reason, fix=fix)
+    reason = f"nothing runs while a restriction cannot be read: {error}"
+    fix = f"correct {error.file}, then reload or restart the host"
+    return Verdict(False, gate, "", error.file, reason=reason, fix=fix)
 
 
 def _maskable(text: str) -> str:
-    return storable(text).replace("\0", "")
+    return clean_text(text).replace("\0", "")
 
 
 def _is_widened(pattern: str, environment: Mapping[str, str]) -> bool:

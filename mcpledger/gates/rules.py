@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from mcpledger.config.documents import Notes, UnreadableFile, storable
+from mcpledger.config.documents import Notes, UnreadableFile
 from mcpledger.config.layers import Layer
 from mcpledger.config.options import ConfigOptions, PermissionMode, several
 from mcpledger.config.settings import Settings
 from mcpledger.config.spelling import nearest
 from mcpledger.events.errors import ConfigError
+from mcpledger.events.text import clean_text
 from mcpledger.gates.matching import MCP, ArgumentTest, is_claude_code_tool, spans_servers
 
 Action = Literal["deny", "ask", "allow"]
@@ -54,7 +55,7 @@ def read_rules(settings: Settings, options: ConfigOptions, notes: Notes) -> list
 
 def parse_rule(action: Action, text: str, file: str) -> Rule:
     """Raises `ValueError` with the reason why the rule cannot be read."""
-    text = storable(text.strip())
+    text = clean_text(text.strip())
     parts = _RULE.fullmatch(text)
     inside = ((parts and parts["inside"]) or "").strip()
     test = _ARGUMENT_TEST.fullmatch(inside)

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import storable
 from mcpledger.config.spelling import did_you_mean, folded, nearest
 from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.pages import Item, PageSource
@@ -50,7 +49,7 @@ class Unmatched:
                 without_near_miss[restriction.file].append(restriction.label)
         for file, labels in without_near_miss.items():
             found.append(("", f"no server or tool here matches {', '.join(labels)}", file))
-        return [(server, ConfigWarning(storable(text), storable(file))) for server, text, file in found]
+        return [(server, ConfigWarning(text, file)) for server, text, file in found]
 
     @cached_property
     def _tools(self) -> dict[str, dict[ToolName, Item]]:

@@ -11,11 +11,11 @@ import trio
 from mcpledger.actors.codec.encoder import encode_received
 from mcpledger.actors.codec.facts import text_at
 from mcpledger.actors.concurrency import together
-from mcpledger.config.documents import storable
 from mcpledger.events.errors import HostError, LogUnavailable, PermissionDenied, ServerUnavailable
 from mcpledger.events.kinds.model import HookRan
 from mcpledger.events.kinds.traffic import CallWaiting
 from mcpledger.events.specs import Verdict
+from mcpledger.events.text import clean_text
 from mcpledger.gates.hook_results import CHANGES, OUTPUT_KEYS, HookResult, first_value, strictest
 from mcpledger.gates.hook_runner import run_hook
 from mcpledger.gates.hooks import Handler
@@ -238,8 +238,8 @@ class Hooks:
         await runtime.journal.require_writable()
         common = {
             "session_id": runtime.journal.run,
-            "transcript_path": storable(str(runtime.journal.log.path)),
-            "cwd": storable(str(plan.project)),
+            "transcript_path": clean_text(str(runtime.journal.log.path)),
+            "cwd": clean_text(str(plan.project)),
             "permission_mode": plan.permissions.mode,
             "hook_event_name": handlers[0].event,
         }

@@ -16,7 +16,6 @@ from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.actors.services import Services
 from mcpledger.actors.supervisor import Supervisor
 from mcpledger.actors.transports.channel import name_failure
-from mcpledger.config.documents import storable
 from mcpledger.config.locations import Locations
 from mcpledger.events import inputs
 from mcpledger.events.errors import ConfigError, LogUnavailable, ServerUnavailable
@@ -72,8 +71,8 @@ class Runtime:
             version=__version__,
             rules=environment.rules,
             limits=msgspec.structs.asdict(limits),
-            project=storable(str(plan.project)),
-            managed_dir=storable(str(locations.managed)),
+            project=str(plan.project),
+            managed_dir=str(locations.managed),
             user=current_user(),
             hostname=socket.gethostname(),
             pid=os.getpid(),
@@ -158,7 +157,7 @@ class Runtime:
 
     def loggable(self, text: str) -> str:
         """The text without known secrets, and within the limit on a record's text."""
-        return storable(self.redactor.redact(text)[: self.limits.text_chars_max])
+        return self.redactor.redact(text)[: self.limits.text_chars_max]
 
     # Tasks.
 

@@ -13,6 +13,7 @@ from typing import Any
 from mcpledger.actors.codec.decoder import decode_exactly, valid_unicode
 from mcpledger.actors.codec.encoder import encode_received
 from mcpledger.actors.codec.facts import object_at, text_at
+from mcpledger.events.text import clean_text
 from mcpledger.events.tokens import BYTES_PER_TOKEN, estimate_tokens
 from mcpledger.store.files import make_private_folder
 from mcpledger.toolbox import images
@@ -210,7 +211,7 @@ def _set_aside(text: str, store: SavedOutputs) -> tuple[str, str]:
     lines = text.count("\n") + 1
     size = f"The output is too large to show ({len(text):,} characters in {lines:,} line{'s' * (lines > 1)})."
     try:
-        path = store.save(text.encode(errors="replace"), "text/plain")
+        path = store.save(clean_text(text).encode(), "text/plain")
     except OSError as error:
         return "", f"{size} It could not be saved ({error.strerror}), so ask for less at a time."
     return str(path), f"{size} It is saved to {path}: read or search that file, or ask for less at a time."

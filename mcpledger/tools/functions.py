@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import trio
 
-from mcpledger.actors.codec.decoder import map_scalars
 from mcpledger.actors.codec.encoder import encode_received, quoted, unquoted
 from mcpledger.actors.embedder import callers_loop
 from mcpledger.actors.transports.channel import name_failure
 from mcpledger.events.errors import ConfigError
+from mcpledger.events.text import map_scalars
 from mcpledger.tools.builtins import BUILT_INS
 from mcpledger.tools.values import ToolResult, text_block, text_result
 

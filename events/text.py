@@ -1,0 +1,27 @@
+"""Makes text storable. Paths, variables and exceptions may hold lone surrogates, which UTF-8 cannot encode.
+
+Text is cleaned where it enters: by the redactor, in verdicts and errors, and at last by the record's encoder.
+Arguments and results never pass through here, so they stay exact.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def clean_text(text: str) -> str:
+    r"""Write each lone surrogate as its escape, such as `\udc80`."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def map_scalars(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a copy of a JSON value with `change` applied to each key and scalar."""
+    if isinstance(value, dict):
+        return {change(key): map_scalars(member, change) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_scalars(member, change) for member in value]
+    return change(value)
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Like `map_scalars`, for keys and strings only."""
+    return map_scalars(value, lambda item: change(item) if isinstance(item, str) else item)
