@@ -79,7 +79,7 @@ async def serve_in_memory(server: object) -> AsyncIterator[ServerChannel]:
     """One connection to an `MCPServer` or a low-level `Server`, with a lifespan of its own."""
     # The SDK has no public way to run an `MCPServer` over streams, and its own client does the same.
     # The tests of in-process servers fail if this attribute goes.
-    inner = server._lowlevel_server if isinstance(server, MCPServer) else server
+    inner = server._lowlevel_server if isinstance(server, MCPServer) else server  # noqa: SLF001
     if not isinstance(inner, Server):
         raise TypeError(f"a {type(server).__name__} is neither an MCPServer nor a Server of the mcp package")
     channel = ServerChannel(inner)

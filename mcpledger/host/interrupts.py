@@ -13,8 +13,8 @@ class _InheritProtection(trio.abc.Instrument):
     def task_spawned(self, task: trio.lowlevel.Task) -> None:
         parent = task.parent_nursery and task.parent_nursery.parent_task
         # Trio's own first task is protected too, and is the parent of the main task.
-        if parent and parent.parent_nursery is not None and parent._ki_protected:
-            task._ki_protected = True
+        if parent and parent.parent_nursery is not None and parent._ki_protected:  # noqa: SLF001
+            task._ki_protected = True  # noqa: SLF001
 
 
 _INSTRUMENT = _InheritProtection()

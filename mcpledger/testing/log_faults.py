@@ -124,7 +124,8 @@ def _write_one_record(writer: SqliteWriter) -> None:
 
 
 def _fork(work: Callable[[], None]) -> int:
-    assert sys.platform != "win32"
+    if sys.platform == "win32":
+        raise NotImplementedError("Windows cannot fork")
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # About idle threads.
         pid = os.fork()
     if not pid:

@@ -280,7 +280,7 @@ async def _live(seed: int, turns: Iterable[int]) -> Outcome:
 @contextmanager
 def _seeded_scheduler(seed: int) -> Iterator[None]:
     """Seed the order in which Trio runs tasks, with the switches that it keeps for test tools."""
-    scheduler = vars(trio._core._run)  # Trio has no public way to seed its scheduler.
+    scheduler = vars(trio._core._run)  # noqa: SLF001  # Trio has no public way to seed its scheduler.
     rng, switch = scheduler["_r"], "_ALLOW_DETERMINISTIC_SCHEDULING"
     state, was_allowed = rng.getstate(), scheduler[switch]
     rng.seed(seed)
