@@ -38,5 +38,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.development: pyproject.toml requirements-dev.txt | $(BIN)/python
-	$(BIN)/pip install -q -e '.[http,otel,postgres]' -r requirements-dev.txt
+	$(BIN)/pip install -q -e '.[http,otel,postgres,search]' -r requirements-dev.txt
 	touch $@ .venv/.product

@@ -1,10 +1,19 @@
-"""Tool search: its speed over 10,000 tools, and the tokens that deferral saves on the reference servers."""
+"""Tool search: its speed over 10,000 tools, the tokens that deferral saves, and its recall on a data set.
 
+    python -m benchmarks.search [--embed] [DATA.json ...]
+
+A data file is:
+    {"servers": {SERVER: [MCP tool, ...]},
+     "queries": [{"query": TEXT, "gold": [[SERVER, TOOL], ...]}]}.
+"""
+
+import argparse
 import json
 import os
 import random
 import statistics
 import time
+from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
 
@@ -15,7 +24,7 @@ from benchmarks.common import scratch_world
 from mcpledger.events.tokens import estimate_tokens
 from mcpledger.replay.faulty import FaultyServer
 
-TOOLS, QUERIES, FLOOR_MS = 10_000, 500, 10
+TOOLS, QUERIES, FLOOR_MS = 10_000, 500, 20
 VERBS = "get list create update delete search add remove set move export archive"
 NOUNS = (
     "user file issue project message record order invoice event page comment branch table report task team "
@@ -57,14 +66,43 @@ def catalogue(rng):
     return tools, rare
 
 
-async def speed():
+async def until_ready(host):
+    """A search would go by keywords alone if the vectors took longer than it waits."""
+    await host.wait_ready()
+    with trio.fail_after(900):
+        while (vectors := host.components.catalog.vectors) and not vectors.is_current:
+            await trio.sleep(0.1)
+
+
+async def recall(path, embed):
+    data = json.loads(path.read_text(encoding="utf-8"))
+    with ExitStack() as stack:
+        servers = {
+            name: stack.enter_context(FaultyServer(tools=tools)).entry
+            for name, tools in data["servers"].items()
+        }
+        async with mcpledger.open_host(servers=servers, embed=embed) as host:
+            await until_ready(host)
+            hits = empty = 0
+            for item in data["queries"]:
+                found = [[tool.server, tool.own_name] for tool in await host.search(item["query"])]
+                hits += any(tool in item["gold"] for tool in found)
+                empty += not found
+            count = len(data["queries"])
+            print(f"{path.name}: {len(host.tools()):,} tools, {count:,} queries")
+    print(f"  a right tool is among the first 5 for {hits / count:.1%}; {empty} find nothing")
+
+
+async def speed(embed):
     rng = random.Random(1)
     tools, rare = catalogue(rng)
     shapes = ("{verb} {noun}", "{verb} {rare} {noun}", "+{noun} {verb}", "{verb} the {noun} of a {other}")
     with FaultyServer(tools=tools, page_size=500) as server:
-        async with mcpledger.open_host(servers={"api": server.entry}) as host:
-            await host.wait_ready()
-            box, times = host.toolbox(), []
+        async with mcpledger.open_host(servers={"api": server.entry}, embed=embed) as host:
+            began = time.perf_counter()
+            await until_ready(host)
+            ready_s = time.perf_counter() - began
+            box, times, cpu_began = host.toolbox("openai"), [], 0
             for number in range(QUERIES + 1):
                 noun, other = rng.sample(NOUNS.split(), 2)
                 parts = {"verb": rng.choice(VERBS.split()), "rare": rng.choice(rare)}
@@ -72,13 +110,16 @@ async def speed():
                 began = time.perf_counter()
                 result = await box.call("ToolSearch", {"query": query})
                 times.append(1000 * (time.perf_counter() - began))
+                cpu_began = cpu_began or time.process_time()
                 assert result.text.count("\n- mcp__api__") == 5, result.text
+            cpu_ms = 1000 * (time.process_time() - cpu_began) / QUERIES
     first, *rest = times
     print(f"ToolSearch over {len(tools):,} tools, with its permission check, load and log records:")
     p95 = statistics.quantiles(rest, n=20)[-1]
     print(
         f"  median {statistics.median(rest):.1f} ms, 95th percentile {p95:.1f} ms (floor: under {FLOOR_MS})"
     )
+    print(f"  {cpu_ms:.1f} ms of CPU each; listing and embedding the tools took {ready_s:.0f} s")
     print(f"  the first, which converts and indexes every tool: {first:,.0f} ms")
 
 
@@ -117,12 +158,25 @@ async def savings(programs, project):
     )
 
 
-def main():
+def main(embed=False):
     interop = Path(os.environ.get("INTEROP_DIR") or Path(__file__).parents[1] / ".interop").absolute()
     with scratch_world() as project:
-        trio.run(speed)
+        trio.run(speed, embed)
         trio.run(savings, [*interop.glob("*/bin"), interop / "node_modules" / ".bin"], project)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", nargs="*", type=lambda path: Path(path).absolute())
+    parser.add_argument("--embed", action="store_true", help="search by meaning too")
+    arguments = parser.parse_args()
+    folder = False
+    if arguments.embed:  # Fetched now, since the scratch world has neither the hub's cache nor its settings.
+        from mcpledger.toolbox.onnx_model import model_files
+
+        folder = model_files(None)[1].parent
+    if not arguments.data:
+        main(folder)
+    for path in arguments.data:
+        with scratch_world():
+            trio.run(recall, path, folder)

@@ -70,6 +70,7 @@ class Host(HostWrapper):
 
     wait_ready = _awaited(TrioHost.wait_ready)
     reconnect = _awaited(TrioHost.reconnect)
+    search = _awaited(TrioHost.search)
     call = _awaited(TrioHost.call)
     read_resource = _awaited(TrioHost.read_resource)
     subscribe = _awaited(TrioHost.subscribe)

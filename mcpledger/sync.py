@@ -67,6 +67,7 @@ class Host(HostWrapper):
 
     wait_ready = _blocking(TrioHost.wait_ready)
     reconnect = _blocking(TrioHost.reconnect)
+    search = _blocking(TrioHost.search)
     call = _blocking(TrioHost.call)
     read_resource = _blocking(TrioHost.read_resource)
     subscribe = _blocking(TrioHost.subscribe)

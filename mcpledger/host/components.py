@@ -61,7 +61,7 @@ class Components:
         self.server_requests = ServerRequests(runtime, config, hooks)
         self.reconciler = Reconciler(runtime, config, auth, authorizer, self.server_requests)
         self.approvals = Approvals(runtime, config, decisions, self.reconciler)
-        self.catalog = Catalog(runtime, registry, config.functions)
+        self.catalog = Catalog(runtime, registry, config.functions, config.embed)
         self.channels = Channels(runtime)
         self.leftovers = Leftovers(runtime)
         self.maintenance = Maintenance(runtime, config)

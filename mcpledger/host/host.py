@@ -61,6 +61,10 @@ class Host:
         """Every tool that may be offered to a model now, by name."""
         return [copy_of(tool) for tool in self.components.registry.tools()]
 
+    async def search(self, query: str, limit: int = 5) -> list[Tool]:
+        """The tools on offer that fit a query, the best first. The list is empty if none fits."""
+        return await self.components.catalog.search_tools(query, limit)
+
     async def call(
         self,
         name: str,

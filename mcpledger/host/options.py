@@ -3,8 +3,9 @@
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from mcpledger.actors.auth.login import SignInRequest
 from mcpledger.config.documents import kind_of
@@ -38,6 +39,8 @@ _LISTS = {
 SignInCallback = Callable[[SignInRequest], Awaitable[object] | object]
 ElicitCallback = Callable[[ElicitRequest], Awaitable[ElicitAnswer] | ElicitAnswer]
 SampleCallback = Callable[[SampleRequest], Awaitable[SampleAnswer] | SampleAnswer]
+EmbedFunction = Callable[[list[str]], Any]  # Returns a vector for each text, or an awaitable of that.
+Embed = EmbedFunction | Path | Literal[True]
 
 
 class HostOptions(ConfigOptions, total=False):
@@ -51,6 +54,9 @@ class HostOptions(ConfigOptions, total=False):
     sample: SampleCallback | None
     sign_in: SignInCallback | None  # Called whenever a server needs a person, in place of `needs-auth`.
     roots: Sequence[StrPath] | None  # The folders that servers are told of. By default there are none.
+    embed: (
+        EmbedFunction | StrPath | bool | None
+    )  # Search by meaning: True or a model's folder needs `search`.
 
     # The log.
     log: StrPath | None
@@ -75,6 +81,7 @@ class HostConfig:
     sample: SampleCallback | None
     sign_in: SignInCallback | None
     roots: Sequence[Path]
+    embed: Embed | None
     log: Path | None
     capture: str
     fsync: bool
@@ -102,6 +109,7 @@ class HostConfig:
             sample=options.get("sample"),
             sign_in=options.get("sign_in"),
             roots=[Path(root).resolve() for root in several(options.get("roots"))],
+            embed=_embed(options.get("embed", False)),
             log=Path(log).expanduser().absolute() if log else None,
             capture=options.get("capture", "facts"),
             fsync=options.get("durability") == "fsync",
@@ -128,6 +136,24 @@ def limits_from(overrides: Mapping[str, int]) -> Limits:
         if not value and name in ("local_starts_max", "remote_starts_max", "posts_max"):
             raise ConfigError(f"the limit {name} must be at least 1, or nothing would ever start")
     return Limits(**overrides)
+
+
+def _embed(value: object) -> Embed | None:
+    if value is False:
+        return None
+    if not (value is True or callable(value) or isinstance(value, str | os.PathLike)):
+        raise ConfigError(f"embed= takes True, a model's folder or a function, not {kind_of(value)}")
+    needed = ("numpy",) if callable(value) else ("numpy", "onnxruntime", "tokenizers", "huggingface_hub")
+    if missing := ", ".join(name for name in needed if not find_spec(name)):
+        raise ConfigError(
+            f"search by meaning needs {missing}. To fix: install mcpledger with its extra `search`"
+        )
+    if not isinstance(value, str | os.PathLike):
+        return cast(Embed, value)
+    from mcpledger.toolbox.onnx_model import model_files
+
+    model_files(folder := Path(value).expanduser().absolute())  # A wrong folder is refused at once.
+    return folder
 
 
 def _tracer(provider: object) -> "Tracer":

@@ -1,12 +1,15 @@
 """What all of a host's conversations share: the tools in each API's format, and the search index."""
 
 import itertools
+import sys
 from collections.abc import Container
 from functools import partial
 
 import trio
 
+from mcpledger.events.errors import ConfigError
 from mcpledger.events.kinds.model import OutputLarge
+from mcpledger.host.options import Embed
 from mcpledger.host.registry import Registry
 from mcpledger.host.runtime import Runtime
 from mcpledger.store.clock import off_loop
@@ -15,7 +18,7 @@ from mcpledger.toolbox.formats import Format, Json
 from mcpledger.toolbox.images import ImageBudget
 from mcpledger.toolbox.loaded_tools import AdaptedTool, adapt_tool, is_for_model
 from mcpledger.toolbox.search import ToolIndex
-from mcpledger.tools.values import Tool
+from mcpledger.tools.values import Tool, copy_of
 
 _INDEXES_MAX = 32
 
@@ -23,7 +26,9 @@ _INDEXES_MAX = 32
 class Catalog:
     """Adapts and indexes a host's tools once for all its toolboxes, and fits results to a model's context."""
 
-    def __init__(self, runtime: Runtime, registry: Registry, functions: Container[str]) -> None:
+    def __init__(
+        self, runtime: Runtime, registry: Registry, functions: Container[str], embed: Embed | None
+    ) -> None:
         self.toolbox_numbers = itertools.count(1)
         self._runtime, self._registry, self._functions = runtime, registry, functions
         self._saved_outputs = outputs.SavedOutputs(runtime.plan.locations.state)
@@ -31,8 +36,15 @@ class Catalog:
         # By the servers that each covers, with the view's version. The least recently used is first.
         self._indexes: dict[frozenset[str] | None, tuple[ToolIndex, int]] = {}
         self._index_lock = trio.Lock()
+        self.vectors = None
+        if embed is not None:
+            from mcpledger.toolbox.vectors import Vectors  # It needs NumPy.
+
+            self.vectors = Vectors(runtime, registry, embed)
 
     def start(self) -> None:
+        if self.vectors:
+            self._runtime.spawn(self.vectors.run)
         if self._saved_outputs.folder.is_dir():
             self._runtime.spawn(off_loop, self._saved_outputs.sweep)
 
@@ -75,6 +87,9 @@ class Catalog:
         self, query: str, limit: int, servers: frozenset[str] | None = None, *, by_name: bool = False
     ) -> list[str]:
         """Each set of servers has an index of its own, so that other tools do not crowd its results."""
+        similarities = (
+            await self.vectors.similarities(query) if self.vectors and query and not by_name else {}
+        )
         async with self._index_lock:
             index, indexed_version = (
                 self._indexes.pop(servers) if servers in self._indexes else (ToolIndex(), -1)
@@ -85,7 +100,18 @@ class Catalog:
             if indexed_version != (version := self._runtime.journal.view.version):
                 await off_loop(partial(index.update, self._tools_for_models(servers)))
                 self._indexes[servers] = index, version
-            return index.named(query) if by_name else index.search(query, limit)
+            return index.named(query) if by_name else index.search(query, limit, similarities)
+
+    async def search_tools(self, query: str, limit: int) -> list[Tool]:
+        """`Host.search`."""
+        if not isinstance(query, str) or type(limit) is not int or limit < 1:
+            raise ConfigError("search takes a query as text, and a limit of 1 or more")
+        registry = self._registry
+        self._runtime.require_open()
+        self._runtime.refresh_lists()
+        names = await self.search(query.strip(), min(limit, sys.maxsize))
+        sign_ins = {tool.name: tool for tool in registry.sign_in_tool.offered()}
+        return [copy_of(tool) for name in names if (tool := sign_ins.get(name) or registry.view.find(name))]
 
     def _tools_for_models(self, servers: frozenset[str] | None) -> list[Tool]:
         tools = self._registry.tools()

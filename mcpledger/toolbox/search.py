@@ -1,9 +1,9 @@
-"""Finds tools by keywords: BM25 over an SQLite FTS5 index in memory."""
+"""Ranks tools for a query: exact names, then BM25 over an SQLite FTS5 index, blended with similarities."""
 
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator
-from itertools import combinations
+from collections.abc import Container, Iterable, Iterator, Mapping
+from itertools import combinations, islice
 
 from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.events.errors import ConfigError
@@ -12,23 +12,31 @@ from mcpledger.tools.values import Tool
 _TERMS_MAX = 32
 _SCORED_MAX = 500  # Scoring a tool costs ten times as much as matching it.
 _PAIRED_MAX = 5
+_CANDIDATES = 50
+_KEYWORD_WEIGHT = 0.15  # Beside similarity. Tuned on ToolE.
+_RELATED = 0.2  # The least similarity of a tool that shares no keyword with the query.
+_CONVINCING = 0.3  # The least similarity of the best tool, if none shares a keyword.
+_PUNCTUATION = "\"'`()[]{}<>.;:?!+*"
 _IN_NAMES = "{name server}: "
-_TEXT_CHARS_MAX = 2_048
+TEXT_CHARS_MAX = 2_048
 _SPACELESS = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese have no spaces, so a character is a word.
 _WORD = re.compile(rf"[{_SPACELESS}]|[^\W_{_SPACELESS}]+")
 _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _FILLER_WORDS = "a an and any are as at be by can for from i in into is it mcp me my of on or some that the"
 _FILLER = frozenset([*_FILLER_WORDS.split(), "this", "to", "tool", "tools", "want", "with"])
+_VERB_WORDS = "add create delete edit fetch find get list make new read remove search set show update write"
+_VERBS = frozenset(_VERB_WORDS.split())
 _TABLE = """CREATE VIRTUAL TABLE tools USING fts5(
     name, server, description, arguments, tokenize = 'porter unicode61 remove_diacritics 2')"""
 _COUNT = f"SELECT count(*) FROM (SELECT 1 FROM tools WHERE tools MATCH ? LIMIT {_SCORED_MAX})"
-_BEST = f"""SELECT rowid FROM (
+_ALL = "SELECT rowid FROM tools WHERE tools MATCH ?"
+_BEST = f"""SELECT rowid, score FROM (
     SELECT rowid, bm25(tools, 8, 4, 1, 0.5) AS score FROM tools WHERE tools MATCH ? LIMIT {_SCORED_MAX}
 ) ORDER BY score, rowid LIMIT ?"""
 
 
 class ToolIndex:
-    """One thread at a time may use it."""
+    """A keyword index of tools, in memory. One thread at a time may use it."""
 
     def __init__(self) -> None:
         self._db = sqlite3.connect(":memory:", check_same_thread=False)
@@ -42,6 +50,7 @@ class ToolIndex:
             ) from None
         self._rows: dict[tuple[str, str], int] = {}  # By name and hash.
         self._names: dict[int, str] = {}
+        self._all: set[str] = set()
         self._by_name: dict[str, list[str]] = {}  # Full and own names, in lower case.
         self._last_row = 0
 
@@ -62,7 +71,7 @@ class ToolIndex:
                     self._db.execute(f"INSERT INTO tools({columns}) VALUES (?,?,?,?,?)", (row, *_texts(tool)))
             if self._last_row - last_row > _SCORED_MAX:
                 self._db.execute("INSERT INTO tools(tools) VALUES ('optimize')")
-        self._by_name = {}
+        self._all, self._by_name = set(self._names.values()), {}
         for tool in wanted.values():
             for name in {tool.name.lower(), tool.own_name.lower()}:
                 self._by_name.setdefault(name, []).append(tool.name)
@@ -72,18 +81,56 @@ class ToolIndex:
         found = self._by_name.get(name.strip().lower(), [])
         return [name.strip()] if name.strip() in found else found
 
-    def search(self, query: str, limit: int) -> list[str]:
-        """The best first. A word after `+` must be there. Beginnings of words fill the places left over."""
-        found = dict.fromkeys(self.named(query))
-        terms = query[:_TEXT_CHARS_MAX].split()[:_TERMS_MAX]
+    def search(self, query: str, limit: int, similarities: Mapping[str, float] | None = None) -> list[str]:
+        """The tools that the query names, then the best matches. A word after `+` must be there.
+
+        `similarities` says how close each tool is to the query in meaning, the closest first.
+        """
+        query = query[:TEXT_CHARS_MAX]
+        terms = query.split()[:_TERMS_MAX]
+        eligible = self._eligible(terms)
+        scores = self._keyword_scores(terms, limit, max(limit, _CANDIDATES))
+        if similarities:
+            scores = _blended(scores, similarities, eligible, limit)
+        named = self._named_among(query, eligible, scores)
+        return list(dict.fromkeys([*self.named(query), *named, *scores]))[:limit]
+
+    def _eligible(self, terms: list[str]) -> Container[str]:
+        """The names of the tools that have every required word."""
+        required = " AND ".join(_parse(terms, as_prefixes=True)[0])
+        return {self._names[row] for (row,) in self._db.execute(_ALL, (required,))} if required else self._all
+
+    def _named_among(self, query: str, eligible: Container[str], scores: Mapping[str, float]) -> list[str]:
+        """The best tool of each name in the query, and then other servers' tools of those names.
+
+        A name that is an ordinary word, such as `search`, may be there by chance, so it gets one place only.
+        """
+        identifiers, words, namesakes = [], [], []
+        for term in dict.fromkeys(term.strip(_PUNCTUATION) for term in re.split(r"[\s,]+", query)):
+            tools = [name for name in self.named(term) if name in eligible]
+            tools.sort(key=lambda name: -scores.get(name, 0))
+            if term.isalpha() and not _HUMP.search(term):
+                words += tools[:1]
+            else:
+                identifiers += tools[:1]
+                namesakes += tools[1:]
+        return [*identifiers, *words, *namesakes]
+
+    def _keyword_scores(self, terms: list[str], enough: int, most: int) -> dict[str, float]:
+        """BM25 by name, the best first. Beginnings of words fill the places left over."""
+        found: dict[str, float] = {}
         for as_prefixes in (False, True):
             required, words = _parse(terms, as_prefixes)
-            for expression in self._groups(required, words) if words and len(found) < limit else ():
-                rows = self._db.execute(_BEST, (" AND ".join([*required, expression]), limit))
-                found |= dict.fromkeys(self._names[row] for (row,) in rows)
-                if len(found) >= limit:
-                    break
-        return list(found)[:limit]
+            # A verb alone is no match: "create a playlist" must not find every `create_*` tool.
+            subjects = [word for word in words if word.strip('"*') not in _VERBS]
+            if subjects and len(subjects) < len(words):
+                required.append(_any(subjects))
+            for expression in self._groups(required, words) if words else ():
+                for row, score in self._db.execute(_BEST, (" AND ".join([*required, expression]), most)):
+                    found.setdefault(self._names[row], -score)
+                if len(found) >= enough:
+                    return found
+        return found
 
     def _groups(self, required: list[str], words: list[str]) -> Iterator[str]:
         """All matches, or if they are too many to score, groups of them from the likeliest down."""
@@ -108,10 +155,32 @@ class ToolIndex:
         self._db.close()
 
 
+def summary_of(tool: Tool) -> str:
+    """The text that stands for a tool in search by meaning."""
+    name = " ".join(_WORD.findall(_HUMP.sub(" ", f"{tool.server} {tool.own_name}")))
+    return f"{name}: {tool.description}"[:TEXT_CHARS_MAX]
+
+
+def _blended(
+    keywords: Mapping[str, float], similarities: Mapping[str, float], eligible: Container[str], limit: int
+) -> dict[str, float]:
+    """Scores that mix keywords with meaning, the best first. Empty if nothing fits."""
+    closest = list(islice((name for name in similarities if name in eligible), limit))
+    if not keywords and not (closest and similarities[closest[0]] >= _CONVINCING):
+        return {}
+    best = max(keywords.values(), default=0) or 1
+    scores = {
+        name: (1 - _KEYWORD_WEIGHT) * similarities.get(name, 0)
+        + _KEYWORD_WEIGHT * keywords.get(name, 0) / best
+        for name in (*keywords, *(name for name in closest if similarities[name] >= _RELATED))
+    }
+    return dict(sorted(scores.items(), key=lambda item: -item[1]))
+
+
 def _words(text: str) -> list[str]:
     """`get_GitHubUser` gives get, githubuser, git, hub and user."""
     words = []
-    for word in _WORD.findall(text[:_TEXT_CHARS_MAX]):
+    for word in _WORD.findall(text[:TEXT_CHARS_MAX]):
         words.append(word.lower())
         if not word[1:].islower() and len(parts := _HUMP.split(word)) > 1:
             words += map(str.lower, parts)

@@ -20,7 +20,7 @@ from mcpledger.tools.values import ToolResult, text_block, text_result
 Functions = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]
 
 
-async def _call_function(work: partial[Any], threads: trio.CapacityLimiter) -> Any:
+async def call_function(work: partial[Any], threads: trio.CapacityLimiter) -> Any:
     """Run async code on the embedder's loop, and other code in a thread because it may block."""
     target = work.func
     if inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(type(target).__call__):
@@ -84,7 +84,7 @@ class Function:
             return text_result(f"Invalid arguments. {'; '.join(problems)}", is_error=True)
         named = {str(field.alias): getattr(checked, key) for key, field in self._model.model_fields.items()}
         positional = [named.pop(name) for name in self._positional]
-        return _as_result(await _call_function(partial(self._function, *positional, **named), threads))
+        return _as_result(await call_function(partial(self._function, *positional, **named), threads))
 
 
 def read_functions(supplied: Functions) -> dict[str, Function]:
