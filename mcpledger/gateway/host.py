@@ -36,7 +36,15 @@ class GatewayHost(Environment):
 
     components: Components
 
-    def __init__(self, identity: Identity, fronted: str | None = None, *, passes_roots: bool = False) -> None:
+    def __init__(
+        self,
+        identity: Identity,
+        fronted: str | None = None,
+        *,
+        passes_roots: bool = False,
+        defers: bool = False,
+    ) -> None:
+        self.defers = defers  # Tools are behind a search.
         self.offers = ("roots",) if passes_roots else ()
         self.ask_roots: Callable[[ServerRequest], Awaitable[dict[str, Any]]]
         self.has_gateway = trio.Event()  # It has set `ask_roots`.

@@ -21,6 +21,7 @@ from mcpledger.events.specs import LIST_METHODS, ListKind, Verdict
 from mcpledger.events.version import __version__
 from mcpledger.gateway import codec, wire
 from mcpledger.gateway.catalogue import Catalogue
+from mcpledger.gateway.deferral import Deferral
 from mcpledger.gateway.exchange import Context, Exchanges, Result, is_modern
 from mcpledger.gateway.host import GatewayHost
 from mcpledger.gateway.notifications import Notifications
@@ -44,6 +45,7 @@ class Gateway(Server[Any]):
         super().__init__(host.fronted or "mcpledger", version=__version__, get_tool_input_schema=self._schema)
         self._host, self._catalogue = host, Catalogue(host)
         self._components, runtime = host.components, host.components.runtime
+        self._deferral = Deferral(host, self._catalogue)
         self._exchanges = Exchanges(runtime.spawn, names_servers=host.fronted is None)
         self._roots = Roots(runtime, self._exchanges)
         host.ask_any_client, host.ask_roots = self._exchanges.ask_any, self._roots.answer
@@ -105,6 +107,8 @@ class Gateway(Server[Any]):
         result = await call_next(context)
         assert isinstance(result, dict)
         instructions = self._catalogue.instructions()
+        if self._deferral.is_on:
+            instructions = f"{instructions}\n\n{self._deferral.instructions()}".strip()
         return result | {"instructions": instructions} if instructions else result
 
     async def _list(self, kind: ListKind, context: Context, params: types.PaginatedRequestParams) -> Result:
@@ -112,6 +116,8 @@ class Gateway(Server[Any]):
             raise MCPError(types.INVALID_PARAMS, "Invalid cursor: every list has one page")
         await self._catalogue.settle()
         definitions = self._catalogue.definitions(kind)
+        if kind == "tools" and self._deferral.is_on:
+            definitions = self._deferral.listed(definitions)
         if self._mark:
             fresh = (item for item in definitions if self._mark not in _gateways_passed(item))
             definitions = [item | {"_meta": object_at(item, "_meta") | self._via(item)} for item in fresh]
@@ -121,18 +127,29 @@ class Gateway(Server[Any]):
         host = self._host
         if host.fronted:
             await self._catalogue.settle()
-        name = host.full_name(params.name)
-        server = self._components.view.owner(name)
+        name, arguments = params.name, params.arguments or {}
+        is_indirect = self._deferral.handles(name)
+        call, problem = (
+            self._deferral.unwrap(name, arguments)
+            if is_indirect
+            else (Call(host.full_name(name), arguments), None)
+        )
+        server = self._components.view.owner(call.name)
 
         async def call_tool(call: Call) -> Result:
+            if problem:
+                await self._components.calls.refuse(call, problem)
             result = await self._components.calls.call_tool(call)
             self._catalogue.note_links(server, result.content)
             from_hooks = [text_block(text) for text in call.hook_context]
             return result.raw | {"content": result.content + from_hooks} if from_hooks else result.raw
 
         try:
-            return await self._relay(context, Call(name, params.arguments or {}), server, call_tool)
+            return await self._relay(context, call, server, call_tool)
         except errors.UnknownTool:
+            if is_indirect:  # A protocol error would say that the tool which the client called is missing.
+                absence = self._deferral.explain_absence(str(arguments.get("name")))
+                return wire.result(context, text_result(absence, is_error=True).raw, server)
             near = suggestion(params.name, self._catalogue.tools())
             raise errors.UnknownTool(f"no tool is named {params.name!r}{near}") from None
         except errors.HostError as failure:

@@ -28,8 +28,7 @@ class SearchResult(ToolResult):
 
 async def search(conversation: Conversation, call: Call) -> ToolResult:
     runtime, query = conversation.host.runtime, text_argument(call, "query").strip()
-    max_results = str(call.arguments.get("max_results"))
-    limit = min(int(max_results), RESULTS_MAX) if re.fullmatch("[1-9][0-9]{0,8}", max_results) else 5
+    limit = result_limit(call)
     await runtime.bring_up(_unlisted(conversation), _SHORT_WAIT_S)
     found, missing = await _find(conversation, query, limit)
     if (missing or not found) and (connecting := _connecting(conversation)):
@@ -44,12 +43,17 @@ async def search(conversation: Conversation, call: Call) -> ToolResult:
             f"This API takes {conversation.form.tools_max} tools, so there is no room for {left_out}."
         )
     if not found and not missing:
-        remarks.append("No tool matches. Try other or fewer words.")
+        remarks.append("No tool matches. Try other words.")
     if missing or not found:
         remarks.append(conversation.unavailable_servers())
     texts = (_describe_loaded(conversation, loaded), "\n".join(filter(None, remarks)))
     content = [text_block(text) for text in texts if text]
     return SearchResult({"content": content, "isError": False}, [adapted.name for adapted in loaded])
+
+
+def result_limit(call: Call) -> int:
+    max_results = str(call.arguments.get("max_results"))
+    return min(int(max_results), RESULTS_MAX) if re.fullmatch("[1-9][0-9]{0,8}", max_results) else 5
 
 
 def _describe_loaded(conversation: Conversation, loaded: list[AdaptedTool]) -> str:

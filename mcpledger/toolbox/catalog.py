@@ -106,12 +106,14 @@ class Catalog:
         """`Host.search`."""
         if not isinstance(query, str) or type(limit) is not int or limit < 1:
             raise ConfigError("search takes a query as text, and a limit of 1 or more")
-        registry = self._registry
         self._runtime.require_open()
         self._runtime.refresh_lists()
-        names = await self.search(query.strip(), min(limit, sys.maxsize))
+        return list(map(copy_of, self.tools_named(await self.search(query.strip(), min(limit, sys.maxsize)))))
+
+    def tools_named(self, names: list[str]) -> list[Tool]:
+        registry = self._registry
         sign_ins = {tool.name: tool for tool in registry.sign_in_tool.offered()}
-        return [copy_of(tool) for name in names if (tool := sign_ins.get(name) or registry.view.find(name))]
+        return [tool for name in names if (tool := sign_ins.get(name) or registry.view.find(name))]
 
     def _tools_for_models(self, servers: frozenset[str] | None) -> list[Tool]:
         tools = self._registry.tools()

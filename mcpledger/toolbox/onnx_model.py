@@ -27,10 +27,14 @@ class OnnxModel:
         import onnxruntime  # type: ignore[import-untyped]
         from tokenizers import Tokenizer, Truncation
 
-        self._tokenizer, self._truncation = Tokenizer.from_file(tokenizer).compile(), Truncation(_TOKENS_MAX)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
-        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        try:
+            self._tokenizer = Tokenizer.from_file(tokenizer).compile()
+            self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise ConfigError(f"the model in {tokenizer.parent} cannot be loaded: {error}") from error
+        self._truncation = Truncation(_TOKENS_MAX)
         self._inputs = [node.name for node in self._session.get_inputs()]
         self._cache = cache
         self._identity = blake3(model.read_bytes()).update(tokenizer.read_bytes()).digest()

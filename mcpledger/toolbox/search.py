@@ -24,7 +24,8 @@ _WORD = re.compile(rf"[{_SPACELESS}]|[^\W_{_SPACELESS}]+")
 _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _FILLER_WORDS = "a an and any are as at be by can for from i in into is it mcp me my of on or some that the"
 _FILLER = frozenset([*_FILLER_WORDS.split(), "this", "to", "tool", "tools", "want", "with"])
-_VERB_WORDS = "add create delete edit fetch find get list make new read remove search set show update write"
+# Not "search", "find" or "fetch": such tools take any subject.
+_VERB_WORDS = "add create delete edit get list make new read remove set show update write"
 _VERBS = frozenset(_VERB_WORDS.split())
 _TABLE = """CREATE VIRTUAL TABLE tools USING fts5(
     name, server, description, arguments, tokenize = 'porter unicode61 remove_diacritics 2')"""

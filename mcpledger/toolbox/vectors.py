@@ -65,7 +65,7 @@ class Vectors:
             try:
                 await self._update([*self._registry.view.offered(), *self._registry.sign_in_tool.offered()])
             except Exception as error:
-                self._stop_waiting(f"embedding the tools failed: {_describe(error)}")
+                await self._stop_waiting(f"embedding the tools failed: {_describe(error)}")
                 await trio.sleep(retry_s)
                 retry_s = min(2 * retry_s, _RETRY_MAX_S)
             else:
@@ -78,7 +78,7 @@ class Vectors:
             while self._is_worth_waiting and not self.is_current:
                 await self._progress.park()
         if waiting.cancelled_caught:
-            self._stop_waiting("the tools' vectors are still being made")
+            await self._stop_waiting("the tools' vectors are still being made")
         if not (self.is_current and self._keys and trio.current_time() >= self._queries_resume):
             return {}
         keys, matrix = self._keys, self._matrix
@@ -87,7 +87,7 @@ class Vectors:
         except Exception as error:
             self._queries_resume = trio.current_time() + _RETRY_S
             # An error's text could quote the query, which stays out of the log.
-            self._warn(f"embedding a query failed with {type(error).__name__}", error)
+            await self._warn(f"embedding a query failed with {type(error).__name__}", error)
             return {}
         self._last_warning = ""
         return await off_loop(partial(_ranked, keys, matrix, vector, self._baseline))
@@ -131,16 +131,16 @@ class Vectors:
             return _normalized(await embed(), len(texts), self._dimensions)
         raise TimeoutError(f"no answer after {seconds} s")
 
-    def _stop_waiting(self, reason: str) -> None:
+    async def _stop_waiting(self, reason: str) -> None:
         self._is_worth_waiting = False
+        await self._warn(reason)
         self._progress.unpark_all()
-        self._warn(reason)
 
-    def _warn(self, reason: str, error: Exception | None = None) -> None:
+    async def _warn(self, reason: str, error: Exception | None = None) -> None:
         warning = self._runtime.loggable(f"tool search uses keywords alone for now, because {reason}")
         if warning != self._last_warning:
             self._last_warning = warning
-            self._runtime.observe("", ConfigWarning(warning))
+            await self._runtime.record("", ConfigWarning(warning))
             _logger.warning("%s", warning, exc_info=error)
 
 

@@ -25,11 +25,11 @@ every_way = pytest.mark.parametrize(("era", "http"), [(era, http) for era in ERA
 
 
 @asynccontextmanager
-async def gateway(servers, *, http=False, listener=None, fronted=None, **options):
+async def gateway(servers, *, http=False, listener=None, fronted=None, defers=False, **options):
     """Yields the `host`, and `client(era, **options)`, which connects one."""
     listener = listener or (listen("0", []) if http else None)
     identity = Identity((), listener.address, listener.names) if listener else Identity()
-    host = GatewayHost(identity, fronted, passes_roots=not listener)
+    host = GatewayHost(identity, fronted, passes_roots=not listener, defers=defers)
     async with host.open({"servers": servers, **options}) as components, trio.open_nursery() as nursery:
         served = Gateway(host)
         if listener:

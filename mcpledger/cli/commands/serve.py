@@ -55,6 +55,15 @@ def serve(
     print_token: Annotated[
         bool, typer.Option("--print-token", help="Print the bearer token that HTTP clients need, and stop.")
     ] = False,
+    search: Annotated[
+        bool, typer.Option("--search", help="List a tool that finds the others, and one that calls them.")
+    ] = False,
+    embed: Annotated[
+        bool, typer.Option("--embed", help="As --search, by meaning too. It needs the extra `search`.")
+    ] = False,
+    embed_model: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="As --embed, with the ONNX model in this folder.")
+    ] = None,
     capture_full: flags.Capture = False,
 ) -> None:
     """Offer all servers' tools, resources and prompts to an MCP client, over stdio or HTTP.
@@ -73,13 +82,15 @@ def serve(
         wrapped = json.dumps({"mcpServers": {server: _entry(target)}})
         options["mcp_config"] = [*several(options["mcp_config"]), wrapped]
     options.update({"connect": True, "capture": "full" if capture_full else "facts"})
+    options["embed"] = embed_model or embed
     listener = None if http is None else listen(http, allow_host or ())
     arguments = sys.argv[sys.argv.index("serve") + 1 :]
     identity = Identity(arguments, listener.address, listener.names) if listener else Identity(arguments)
     logging.getLogger().addHandler(_Warnings(logging.WARNING))
     source = listener or open_stdin()
     passes_roots = not isinstance(source, Listener) and may_have_roots(source)
-    gateway_host = GatewayHost(identity, server, passes_roots=passes_roots)
+    defers = search or bool(options["embed"])
+    gateway_host = GatewayHost(identity, server, passes_roots=passes_roots, defers=defers)
     on_host(options, lambda _host: _serve(source, gateway_host), gateway_host.open)
 
 
