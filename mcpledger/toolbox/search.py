@@ -24,8 +24,8 @@ _WORD = re.compile(rf"[{_SPACELESS}]|[^\W_{_SPACELESS}]+")
 _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _FILLER_WORDS = "a an and any are as at be by can for from i in into is it mcp me my of on or some that the"
 _FILLER = frozenset([*_FILLER_WORDS.split(), "this", "to", "tool", "tools", "want", "with"])
-# Not "search", "find" or "fetch": such tools take any subject.
-_VERB_WORDS = "add create delete edit get list make new read remove set show update write"
+# Not "search", "find", "fetch", "read" or "write": such tools take any subject.
+_VERB_WORDS = "add create delete edit get list make new remove set show update"
 _VERBS = frozenset(_VERB_WORDS.split())
 _TABLE = """CREATE VIRTUAL TABLE tools USING fts5(
     name, server, description, arguments, tokenize = 'porter unicode61 remove_diacritics 2')"""
