@@ -11,7 +11,6 @@ import trio
 from numpy.typing import NDArray
 
 from mcpledger.actors.transports.channel import name_failure
-from mcpledger.config.documents import storable
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.host.options import Embed
@@ -118,7 +117,7 @@ class Vectors:
 
     async def _vectors(self, texts: list[str], *, is_query: bool = False) -> Matrix:
         """A vector of length 1 for each text."""
-        texts = list(map(storable, texts))
+        texts = [text.encode(errors="replace").decode() for text in texts]  # Models refuse lone surrogates.
         embed: Callable[[], Awaitable[Any]]
         if callable(self._embed):
             embed = partial(call_function, partial(self._embed, texts), self._threads)

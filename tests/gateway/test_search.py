@@ -6,7 +6,7 @@ import pytest
 
 from mcpledger import Hook
 from tests.agent.scripted import Scripted, tool
-from tests.gateway.rig import every_way, gateway, names, text
+from tests.gateway.harness import every_way, gateway, names, text
 from tests.gateway.test_command import lines
 from tests.gateway.test_http import INITIALIZE
 from tests.support import FaultyServer, events
