@@ -18,6 +18,7 @@ from mcpledger.actors.payload_filter import PayloadFilter
 from mcpledger.actors.server_output import NoiseFilter, OutputRecorder
 from mcpledger.actors.services import Caller, Services
 from mcpledger.actors.throttle import Throttle
+from mcpledger.actors.transports.framers import Oversize
 from mcpledger.events import inputs
 from mcpledger.events.effects import Send
 from mcpledger.events.kinds import Event
@@ -120,22 +121,11 @@ class Edge:
     def accepted(self, exchange: int) -> None:
         self._post(inputs.Accepted(self.attempt, exchange))
 
-    def broken(
-        self,
-        exchange: int,
-        cause: str,
-        *,
-        sent: bool = True,
-        permanent: bool = False,
-        resumable: bool = False,
-        retry_ms: int | None = None,
-        messages: int = 0,
-        clean: bool = False,
-    ) -> None:
-        if not resumable:
+    def broken(self, exchange: int, cause: str, **details: Any) -> None:
+        broken = inputs.Broken(self.attempt, exchange, self.scrub(cause), **details)
+        if not broken.resumable:
             self.awaited.pop(exchange, None)
-        about = (self.scrub(cause), sent, permanent, resumable, retry_ms, messages, clean)
-        self._post(inputs.Broken(self.attempt, exchange, *about))
+        self._post(broken)
 
     def rejected(self, exchange: int | None, status: int, body: bytes, challenge: str = "") -> None:
         method, caller = self.awaited.pop(exchange or 0, ("", None))
@@ -176,11 +166,11 @@ class Edge:
         masked = self._payloads.mask(text)
         return masked, None if masked == text else hints_in(text)
 
-    def oversize(self, head: bytes, tail: bytes, exchange: int | None = None) -> None:
-        cause = f"it sent a message over the limit of {self._limits.message_bytes_max} bytes"
-        self._unreadable(exchange or decoder.request_of(head, tail), cause, "too-large")
-
-    def message(self, data: bytes, exchange: int | None = None) -> bool:
+    def message(self, data: bytes | Oversize, exchange: int | None = None) -> bool:
+        if isinstance(data, Oversize):
+            cause = f"it sent a message over the limit of {self._limits.message_bytes_max} bytes"
+            self._unreadable(exchange or decoder.request_of(*data), cause, "too-large")
+            return True
         if b"{" not in data:
             self._noise(data, exchange)
             return False

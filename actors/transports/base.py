@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextvars import Context
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from mcpledger.actors.endpoint import Endpoint
+from mcpledger.actors.transports.framers import Oversize
 from mcpledger.events.effects import Authorize
 from mcpledger.events.inputs import Authorized
 from mcpledger.events.limits import Limits
@@ -25,11 +26,11 @@ class Outgoing(NamedTuple):
 
 
 class Unusable(Exception):
-    """The connection could not be opened, or has ended."""
+    """A connection or an HTTP exchange failed. `sent` says whether the server may have got the request."""
 
-    def __init__(self, cause: str, *, permanent: bool = False) -> None:
+    def __init__(self, cause: str, *, permanent: bool = False, sent: bool = False) -> None:
         super().__init__(cause)
-        self.permanent = permanent
+        self.permanent, self.sent = permanent, sent
 
 
 class Sink(Protocol):
@@ -39,27 +40,15 @@ class Sink(Protocol):
 
     def lost(self, cause: str, *, permanent: bool = False, exit_code: int | None = None) -> None: ...
 
-    def message(self, data: bytes, exchange: int | None = None) -> bool:
-        """Take a message, and return whether it answers the exchange."""
-
-    def oversize(self, head: bytes, tail: bytes, exchange: int | None = None) -> None: ...
+    def message(self, data: bytes | Oversize, exchange: int | None = None) -> bool:
+        """Take a message, and return whether it ends the exchange."""
 
     def accepted(self, exchange: int) -> None: ...
 
     def rejected(self, exchange: int | None, status: int, body: bytes, challenge: str = "") -> None: ...
 
-    def broken(
-        self,
-        exchange: int,
-        cause: str,
-        *,
-        sent: bool = True,
-        permanent: bool = False,
-        resumable: bool = False,
-        retry_ms: int | None = None,
-        messages: int = 0,
-        clean: bool = False,
-    ) -> None: ...
+    def broken(self, exchange: int, cause: str, **details: Any) -> None:
+        """An exchange ended without its answer. `details` are the optional fields of `inputs.Broken`."""
 
     def session_began(self, session: str) -> None: ...
 

@@ -12,6 +12,7 @@ from mcpledger.actors.codec.decoder import decode_exactly
 from mcpledger.actors.codec.encoder import dump_json
 from mcpledger.actors.embedder import callers_loop, enter_context
 from mcpledger.actors.transports.base import Outgoing, Sink, Transport, Wiring
+from mcpledger.actors.transports.framers import Oversize
 from mcpledger.events.text import clean_text
 
 _CLOSED = "the server closed its channel"
@@ -117,10 +118,7 @@ def deliver(sink: Sink, message: object, bytes_max: int, exchange: int | None = 
         data = clean_text(message).encode()  # A lone surrogate becomes its JSON escape.
     else:
         data = message if isinstance(message, bytes) else _encode(message)
-    if len(data) <= bytes_max:
-        return sink.message(data, exchange)
-    sink.oversize(data, data, exchange)
-    return True
+    return sink.message(data if len(data) <= bytes_max else Oversize(data, data), exchange)
 
 
 def name_failure(error: BaseException) -> str:

@@ -4,16 +4,14 @@ from typing import NamedTuple
 
 from mcpledger.actors.codec.decoder import EDGE_BYTES
 
-_FIELD_BYTES = len(b"retry: ")  # Only so much of a line is searched, so that its value is copied once.
-_PART_BYTES_MIN = 1_024  # Tiny parts would cost more than they hold.
 _ENDLESS = 4  # Times the limit: a line this long is taken to have no end.
 
 
 class Oversize(NamedTuple):
     """A message past the limit. Its two ends are enough to find its id."""
 
-    head: bytes
-    tail: bytes
+    head: bytes = b""
+    tail: bytes = b""
 
 
 class MessageBuffer:
@@ -22,8 +20,7 @@ class MessageBuffer:
     def __init__(self, bytes_max: int) -> None:
         self.size = 0
         self._bytes_max = bytes_max
-        self._parts: list[bytes] = []
-        self._oversize: Oversize | None = None
+        self._kept = bytearray()
 
     @property
     def is_endless(self) -> bool:
@@ -31,32 +28,22 @@ class MessageBuffer:
 
     @property
     def is_over_limit(self) -> bool:
-        return self._oversize is not None
+        return self.size > self._bytes_max
 
     def add(self, part: bytes) -> None:
         self.size += len(part)
-        if self._oversize is not None or self.size > self._bytes_max:
-            self._keep_ends(part, part)
-        elif self._parts and len(self._parts[-1]) + len(part) < _PART_BYTES_MIN:
-            self._parts[-1] += part
-        else:
-            self._parts.append(part)
+        self._kept += part
+        if self.is_over_limit:
+            del self._kept[EDGE_BYTES:-EDGE_BYTES]
 
     def add_oversize(self, part: Oversize) -> None:
         self.size += self._bytes_max + 1
-        self._keep_ends(*part)
+        self.add(part.head + part.tail)
 
     def finish(self) -> bytes | Oversize:
-        message = self._oversize or b"".join(self._parts)
-        self._parts, self.size, self._oversize = [], 0, None
-        return message
-
-    def _keep_ends(self, start: bytes, end: bytes) -> None:
-        gathered, self._parts = b"".join(self._parts), []
-        head, tail = self._oversize or (gathered[:EDGE_BYTES], gathered[-EDGE_BYTES:])
-        self._oversize = Oversize(
-            (head + start[:EDGE_BYTES])[:EDGE_BYTES], (tail + end[-EDGE_BYTES:])[-EDGE_BYTES:]
-        )
+        kept, is_over_limit = bytes(self._kept), self.is_over_limit
+        self._kept, self.size = bytearray(), 0
+        return Oversize(kept[:EDGE_BYTES], kept[-EDGE_BYTES:]) if is_over_limit else kept
 
 
 class LineFramer:
@@ -64,22 +51,14 @@ class LineFramer:
 
     def __init__(self, bytes_max: int) -> None:
         self.unfinished = MessageBuffer(bytes_max)
-        self._bytes_max = bytes_max
 
     def feed(self, chunk: bytes) -> list[bytes | Oversize]:
-        if b"\n" not in chunk:  # Ten times as fast as `split`, and true of most chunks of a large message.
-            self.unfinished.add(chunk)
-            return []
         *ended, rest = chunk.split(b"\n")
-        lines: list[bytes | Oversize] = []
+        lines = []
         for line in ended:
-            if self.unfinished.size or len(line) > self._bytes_max:
-                self.unfinished.add(line)
-                lines.append(self.unfinished.finish())
-            else:
-                lines.append(line)
-        if rest:
-            self.unfinished.add(rest)
+            self.unfinished.add(line)
+            lines.append(self.unfinished.finish())
+        self.unfinished.add(rest)
         return lines
 
 
@@ -116,8 +95,7 @@ class EventParser:
         if self._follows_return:
             chunk = chunk.removeprefix(b"\n")
         self._follows_return = chunk.endswith(b"\r")
-        if b"\r" in chunk:
-            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         return [event for line in self._lines.feed(chunk) if (event := self._take(line)) is not None]
 
     def _take(self, line: bytes | Oversize) -> ServerEvent | None:
@@ -127,8 +105,8 @@ class EventParser:
             text = text.removeprefix(b"\xef\xbb\xbf")
         if not text:
             return self._dispatch()
-        field, colon, start = text[:_FIELD_BYTES].partition(b":")
-        value = text[len(field) + len(colon) + start.startswith(b" ") :]
+        field, _, value = text.partition(b":")
+        value = value.removeprefix(b" ")
         if field == b"data":
             if self._has_data:
                 self._data.add(b"\n")

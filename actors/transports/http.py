@@ -3,23 +3,20 @@
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 
+import httpcore
 import httpx
 import trio
 
 from mcpledger.actors.transports import network
-from mcpledger.actors.transports.base import Wiring
-from mcpledger.actors.transports.http_connections import ConnectFailed, ConnectionPool
+from mcpledger.actors.transports.base import Unusable, Wiring
+from mcpledger.actors.transports.http_connections import ConnectionPool
 
+EVENT_STREAM = "text/event-stream"
+LINGER_S = 1  # For a response to end once it is no longer needed, so that its connection can be used again.
+UNANSWERED_S = 30  # The time limit of a POST whose outcome nobody waits for.
+_READ_ERRORS = (httpx.DecodingError, httpcore.RemoteProtocolError, httpcore.NetworkError)
 _ERROR_BYTES_MAX = 64 * 1024
 _ERROR_BODY_S = 2
-
-
-class HttpFailure(Exception):
-    """A request got no complete HTTP response. `sent` says whether the server may have received it."""
-
-    def __init__(self, cause: str, *, sent: bool, permanent: bool = False) -> None:
-        super().__init__(cause)
-        self.sent, self.permanent = sent, permanent
 
 
 class HttpClient:
@@ -32,7 +29,6 @@ class HttpClient:
         self._wiring = wiring
         self._pool = ConnectionPool(routes)
         self._cookies = httpx.Cookies()  # A load balancer may use one to keep a session on its node.
-        self._has_cookies = False
 
     @asynccontextmanager
     async def exchange(
@@ -40,7 +36,7 @@ class HttpClient:
     ) -> AsyncIterator[httpx.Response]:
         """Send a request, following a 307 or 308 within the origin.
 
-        Raises `HttpFailure`, also while the block reads the body.
+        Raises `Unusable`, also while the block reads the body.
         """
         try:
             response = await self._send(method, url or self.url, headers, body)
@@ -48,19 +44,15 @@ class HttpClient:
                 yield response
             finally:
                 await response.aclose()
-        except ConnectFailed as error:
-            raise HttpFailure(str(error), sent=False, permanent=error.permanent) from None
-        except httpx.LocalProtocolError:
-            raise HttpFailure(
-                "a header holds a character that HTTP forbids", sent=False, permanent=True
-            ) from None
-        except httpx.HTTPError as error:
-            raise HttpFailure(f"the connection broke: {network.describe(error)}", sent=True) from None
+        except httpcore.LocalProtocolError:
+            raise Unusable("a header holds a character that HTTP forbids", permanent=True) from None
+        except _READ_ERRORS as error:
+            raise Unusable(f"the connection broke: {network.describe(error)}", sent=True) from None
 
     async def aclose(self) -> None:
         await self._pool.aclose()
 
-    async def read(self, response: httpx.Response, take: Callable[[bytes], bool]) -> None:
+    async def read(self, response: httpx.Response, take: Callable[[bytes], bool] = lambda _: True) -> None:
         """Pass each chunk of the body to `take`, until that returns False."""
         # httpx decompresses a whole chunk at once. With nested encodings, a few bytes could fill the memory.
         if response.headers.get("content-encoding", "").lower() not in ("", "identity", "gzip", "deflate"):
@@ -80,7 +72,7 @@ class HttpClient:
             return len(body) < _ERROR_BYTES_MAX
 
         # The status alone says that the request was refused, even if the body never ends.
-        with trio.move_on_after(_ERROR_BODY_S), suppress(httpx.HTTPError):
+        with trio.move_on_after(_ERROR_BODY_S), suppress(*_READ_ERRORS):
             await self.read(response, take)
         if response.has_redirect_location:
             body[:] = self._explain_redirect(response).encode()
@@ -97,16 +89,13 @@ class HttpClient:
     ) -> httpx.Response:
         merged = {"accept-encoding": "identity"} | network.request_headers(self._wiring)
         merged.update((name.lower(), value) for name, value in headers.items())
-        encoded = [(name.encode(), value.strip().encode()) for name, value in merged.items()]
         for redirects_left in range(self._wiring.limits.redirects_max, -1, -1):
-            request = httpx.Request(method, url, headers=encoded, content=body)
-            if self._has_cookies:
+            request = httpx.Request(method, url, headers=network.encoded(merged), content=body)
+            if self._cookies:
                 self._cookies.set_cookie_header(request)
-            response = await self._pool.handle_async_request(request)
-            response.request = request
+            response = await self._pool.send(request)
             if "set-cookie" in response.headers and response.headers["set-cookie"].isascii():
                 self._cookies.extract_cookies(response)
-                self._has_cookies = True
             target = _redirect_target(response) if response.status_code in (307, 308) else None
             if target is None or not self.is_same_origin(target) or not redirects_left:
                 break

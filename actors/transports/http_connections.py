@@ -1,11 +1,10 @@
-"""An httpx transport whose connections are opened by `Network`.
+"""A pool of HTTP/1.1 connections that are opened by `Network`.
 
 httpx's own transport does not do here. Its pool scans every connection for every request, and through a
 proxy it reports a tunnel that never opened as a request that was sent.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, cast
 
@@ -13,7 +12,6 @@ import httpcore
 import httpx
 import trio
 
-from mcpledger.actors.transports.base import Unusable
 from mcpledger.actors.transports.network import Network, proxy_headers
 
 _IDLE_CONNECTIONS_MAX = 64
@@ -22,32 +20,24 @@ _KEEP_ALIVE_S = 4
 _STREAM_ERRORS = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 
-class ConnectFailed(httpx.ConnectError):
-    """No connection could be opened, so the request was not sent."""
-
-    def __init__(self, cause: Unusable) -> None:
-        super().__init__(str(cause))
-        self.permanent = cause.permanent
-
-
-class ConnectionPool(httpx.AsyncBaseTransport):
+class ConnectionPool:
     """Sends each request to one origin, on the most recently used idle connection or on a new one."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
         self._idle: list[httpcore.AsyncHTTP11Connection] = []
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        with _as_httpx_errors():
-            outgoing = self._convert(request)
-            connection = await self._acquire(request.url, outgoing.url.origin)
-            try:
-                response = await connection.handle_async_request(outgoing)
-            except BaseException:
-                await connection.aclose()
-                raise
+    async def send(self, request: httpx.Request) -> httpx.Response:
+        """Raises `Unusable` if no connection opens, and httpcore's errors after that."""
+        outgoing = self._convert(request)
+        connection = await self._acquire(request.url, outgoing.url.origin)
+        try:
+            response = await connection.handle_async_request(outgoing)
+        except BaseException:
+            await connection.aclose()
+            raise
         body = _Body(response, partial(self._release, connection))
-        return httpx.Response(response.status, headers=response.headers, stream=body)
+        return httpx.Response(response.status, headers=response.headers, stream=body, request=request)
 
     async def aclose(self) -> None:
         while self._idle:
@@ -86,10 +76,8 @@ class _Body(httpx.AsyncByteStream):
     def __init__(self, response: httpcore.Response, release: Callable[[], Awaitable[None]]) -> None:
         self._response, self._release = response, release
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        with _as_httpx_errors():
-            async for chunk in self._response.aiter_stream():
-                yield chunk
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self._response.aiter_stream()
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
@@ -127,15 +115,3 @@ class _Stream(httpcore.AsyncNetworkStream):
         while isinstance(stream, trio.SSLStream):
             stream = stream.transport_stream
         return cast(trio.SocketStream, stream).socket.is_readable() if info == "is_readable" else None
-
-
-@contextmanager
-def _as_httpx_errors() -> Iterator[None]:
-    try:
-        yield
-    except Unusable as error:
-        raise ConnectFailed(error) from error
-    except httpcore.LocalProtocolError as error:
-        raise httpx.LocalProtocolError(str(error)) from error
-    except (httpcore.RemoteProtocolError, httpcore.NetworkError) as error:
-        raise httpx.ReadError(str(error)) from error

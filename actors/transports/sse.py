@@ -10,11 +10,7 @@ import trio
 from mcpledger.actors.transports import network
 from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiring
 from mcpledger.actors.transports.framers import EventParser, Oversize
-from mcpledger.actors.transports.http import HttpClient, HttpFailure, media_type
-from mcpledger.actors.transports.streamable import EVENT_STREAM
-
-_UNANSWERED_S = 30  # The time limit of a POST whose outcome nobody waits for.
-_LINGER_S = 1  # For the body of an accepted POST, so that its connection can be used again.
+from mcpledger.actors.transports.http import EVENT_STREAM, LINGER_S, UNANSWERED_S, HttpClient, media_type
 
 
 class SseTransport(Transport):
@@ -33,7 +29,7 @@ class SseTransport(Transport):
             async with trio.open_nursery() as self._nursery:
                 try:
                     await self._listen()
-                except (HttpFailure, Unusable) as error:
+                except Unusable as error:
                     self.sink.lost(str(error), permanent=error.permanent)
                 await trio.sleep_forever()  # The machine may still send until it learns of the loss.
         finally:
@@ -42,7 +38,7 @@ class SseTransport(Transport):
     def send(self, outgoing: Outgoing) -> None:
         scope = trio.CancelScope()
         if outgoing.exchange is None:
-            scope.relative_deadline = _UNANSWERED_S
+            scope.relative_deadline = UNANSWERED_S
         else:
             self._posts[outgoing.exchange] = scope
         self._nursery.start_soon(self._post, outgoing, scope)
@@ -68,9 +64,12 @@ class SseTransport(Transport):
             nonlocal failure
             try:
                 for name, data in parser.feed(chunk):
-                    self._take_event(name, data, response.request.url)
+                    if name == b"endpoint":
+                        self._adopt_endpoint(data, response.request.url)
+                    elif name == b"message" and self._endpoint is not None:
+                        self.sink.message(data)
                 if parser.is_endless:
-                    self.sink.oversize(b"", b"")
+                    self.sink.message(Oversize())
                     return False
             except Unusable as error:
                 failure = error
@@ -79,16 +78,6 @@ class SseTransport(Transport):
         await self._client.read(response, take)
         if failure is not None:
             raise failure
-
-    def _take_event(self, name: bytes, data: bytes | Oversize, base: httpx.URL) -> None:
-        if name == b"endpoint":
-            self._adopt_endpoint(data, base)
-        elif name != b"message" or self._endpoint is None:
-            return
-        elif isinstance(data, Oversize):
-            self.sink.oversize(*data)
-        else:
-            self.sink.message(data)
 
     def _adopt_endpoint(self, data: bytes | Oversize, base: httpx.URL) -> None:
         try:
@@ -120,9 +109,9 @@ class SseTransport(Transport):
                         return
                     if exchange is not None and not outgoing.expects_reply:
                         self.sink.accepted(exchange)
-                    scope.relative_deadline = _LINGER_S
-                    await self._client.read(response, lambda _chunk: True)
-        except HttpFailure as error:
+                    scope.relative_deadline = LINGER_S
+                    await self._client.read(response)
+        except Unusable as error:
             if exchange is not None and response is None:
                 self.sink.broken(exchange, str(error), sent=error.sent, permanent=error.permanent)
         finally:

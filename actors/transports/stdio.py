@@ -135,21 +135,17 @@ class StdioTransport(Transport):
         framer, sink = LineFramer(self.limits.message_bytes_max), self.sink
         while chunk := bytes(await stdout.receive_some(_READ_BYTES)):
             for count, line in enumerate(framer.feed(chunk), 1):
-                self._deliver(line)
+                if line:
+                    sink.message(line)
                 if count % _LINES_AT_ONCE == 0:
                     await trio.lowlevel.checkpoint()
                     await sink.room()
             if framer.unfinished.is_endless:
                 framer.unfinished.finish()
-                sink.oversize(b"", b"")
+                sink.message(Oversize())
             await sink.room()
-        self._deliver(framer.unfinished.finish())
-
-    def _deliver(self, line: bytes | Oversize) -> None:
-        if isinstance(line, Oversize):
-            self.sink.oversize(*line)
-        elif line:
-            self.sink.message(line)
+        if line := framer.unfinished.finish():
+            sink.message(line)
 
     async def _read_stderr(self, stderr: trio.abc.ReceiveStream) -> None:
         while chunk := await stderr.receive_some(_READ_BYTES):

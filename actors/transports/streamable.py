@@ -2,32 +2,28 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import httpx
 import trio
 
-from mcpledger.actors.transports.base import Outgoing, Transport, Wiring
+from mcpledger.actors.transports.base import Outgoing, Transport, Unusable, Wiring
 from mcpledger.actors.transports.framers import EventParser, MessageBuffer, Oversize
-from mcpledger.actors.transports.http import HttpClient, HttpFailure, media_type
+from mcpledger.actors.transports.http import EVENT_STREAM, LINGER_S, UNANSWERED_S, HttpClient, media_type
 
-EVENT_STREAM = "text/event-stream"
 _POST_HEADERS = {"accept": f"application/json, {EVENT_STREAM}", "content-type": "application/json"}
-_LINGER_S = 1  # For a stream to end after its answer, so that its connection can be used again.
-_UNANSWERED_S = 30  # The time limit of a POST whose outcome nobody waits for.
 
 
+@dataclass
 class _Exchange:
     """The state of one request's answer, across the streams that carry it."""
 
-    __slots__ = ("id", "is_answered", "last_event", "messages", "retry_ms", "scope")
-
-    def __init__(self, number: int | None) -> None:
-        self.id = number
-        self.scope = trio.CancelScope()
-        self.last_event = b""
-        self.retry_ms: int | None = None
-        self.messages = 0
-        self.is_answered = False
+    id: int | None
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    last_event: bytes = b""
+    retry_ms: int | None = None
+    messages: int = 0
+    is_answered: bool = False
 
 
 class StreamableHttpTransport(Transport):
@@ -55,7 +51,7 @@ class StreamableHttpTransport(Transport):
     def send(self, outgoing: Outgoing) -> None:
         exchange = _Exchange(outgoing.exchange)
         if outgoing.exchange is None:
-            exchange.scope.relative_deadline = _UNANSWERED_S
+            exchange.scope.relative_deadline = UNANSWERED_S
         else:
             self._exchanges[outgoing.exchange] = exchange
         self._last_headers = outgoing.headers
@@ -84,11 +80,9 @@ class StreamableHttpTransport(Transport):
             try:
                 async with self._client.exchange(method, headers | self._session, body) as response:
                     if not await self._receive(exchange, outgoing, response):
-                        is_clean = True
-                        failure = HttpFailure(
-                            "the stream ended" + (" without an answer" if outgoing else ""), sent=True
-                        )
-            except HttpFailure as error:
+                        cause = "the stream ended without an answer" if outgoing else "the stream ended"
+                        failure, is_clean = Unusable(cause, sent=True), True
+            except Unusable as error:
                 failure = error
         is_broken = failure is not None and not exchange.is_answered
         is_resumable = is_broken and bool(exchange.last_event)
@@ -111,17 +105,19 @@ class StreamableHttpTransport(Transport):
     ) -> bool:
         """Read a response, and return whether the exchange's outcome has been reported."""
         kind = media_type(response)
-        if outgoing is not None and outgoing.opens_session and response.is_success:
-            self._adopt_session(response.headers.get("mcp-session-id", ""))
+        session = response.headers.get("mcp-session-id")
+        if outgoing is not None and outgoing.opens_session and response.is_success and session:
+            self._session = {"mcp-session-id": session}
+            self.sink.session_began(session)
         if exchange.id is None:
-            exchange.scope.relative_deadline = _LINGER_S
-            await self._client.read(response, lambda _chunk: True)
+            exchange.scope.relative_deadline = LINGER_S
+            await self._client.read(response)
         elif not response.is_success or (outgoing is None and kind != EVENT_STREAM):
             await self._client.report_refusal(exchange.id, response)
         elif outgoing is not None and (not outgoing.expects_reply or response.status_code in (202, 204)):
             self.sink.accepted(exchange.id)
             self._finish(exchange)
-            await self._client.read(response, lambda _chunk: True)
+            await self._client.read(response)
         elif kind == EVENT_STREAM:
             if outgoing is None:
                 self.sink.accepted(exchange.id)
@@ -141,10 +137,7 @@ class StreamableHttpTransport(Transport):
             return not body.is_over_limit
 
         await self._client.read(response, take)
-        data = body.finish()
-        if isinstance(data, Oversize):
-            self.sink.oversize(b"", b"", exchange.id)
-        elif not self.sink.message(data, exchange.id):
+        if not self.sink.message(body.finish(), exchange.id):
             self.sink.rejected(exchange.id, response.status_code, b"the body holds no answer to the request")
 
     async def _read_events(self, exchange: _Exchange, response: httpx.Response) -> None:
@@ -163,7 +156,7 @@ class StreamableHttpTransport(Transport):
             return refuse() if parser.is_over_limit else True
 
         def refuse() -> bool:
-            self.sink.oversize(b"", b"", exchange.id)
+            self.sink.message(Oversize(), exchange.id)
             exchange.is_answered = True
             return False
 
@@ -171,14 +164,9 @@ class StreamableHttpTransport(Transport):
 
     def _finish(self, exchange: _Exchange) -> None:
         exchange.is_answered = True
-        exchange.scope.relative_deadline = _LINGER_S
-
-    def _adopt_session(self, session: str) -> None:
-        if session:
-            self._session = {"mcp-session-id": session}
-            self.sink.session_began(session)
+        exchange.scope.relative_deadline = LINGER_S
 
     async def _end_session(self) -> None:
-        with trio.move_on_after(self.limits.stop_grace_ms / 1000, shield=True), suppress(HttpFailure):
+        with trio.move_on_after(self.limits.stop_grace_ms / 1000, shield=True), suppress(Unusable):
             async with self._client.exchange("DELETE", {**self._last_headers, **self._session}):
                 pass

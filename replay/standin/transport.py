@@ -8,6 +8,7 @@ import msgspec
 import trio
 
 from mcpledger.actors.transports.base import Credentials, Outgoing, Transport, Wiring
+from mcpledger.actors.transports.framers import Oversize
 from mcpledger.events import effects, inputs
 from mcpledger.events.kinds.traffic import Noise, ServerLogged, Stderr
 from mcpledger.events.specs import Wire
@@ -108,7 +109,7 @@ class PlayedTransport(Transport):
                 how = ("sent", "permanent", "resumable", "retry_ms", "messages", "clean")
                 sink.broken(exchange, cause, **{name: getattr(output, name) for name in how})
             case inputs.Unreadable(_, exchange, kind=kind) if exchange is None or kind == "too-large":
-                sink.oversize(b"", b"", exchange)
+                sink.message(Oversize(), exchange)
             case Stderr(text):
                 self._has_written_stderr = True
                 sink.stderr(text.encode())

@@ -15,6 +15,7 @@ from mcpledger.actors.edge import Edge, Intake
 from mcpledger.actors.log_budget import LogBudget
 from mcpledger.actors.payload_filter import PayloadFilter
 from mcpledger.actors.services import Caller
+from mcpledger.actors.transports.framers import Oversize
 from mcpledger.events import inputs, records
 from mcpledger.events.kinds import tag_of
 from mcpledger.events.limits import Limits
@@ -169,7 +170,7 @@ async def test_the_edge_takes_any_bytes(nursery):
             at = rng.randrange(len(data) + 1)
             data[at : at + rng.choice([0, 1, 30])] = rng.choice([*SPLINTERS, b"[" * 300, rng.randbytes(3)])
         recorder.feed(method, bytes(data))
-        recorder.edge.oversize(bytes(data), bytes(data))
+        recorder.edge.message(Oversize(bytes(data), bytes(data)))
     assert recorder.kinds >= {"reply", "unreadable", "observed"}
 
 

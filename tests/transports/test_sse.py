@@ -149,7 +149,7 @@ async def test_an_endpoint_on_another_origin_gets_nothing(nursery, spelling):
 @pytest.mark.parametrize(
     ("server", "reason"),
     [
-        (SseServer("event: endpoint\ndata: http://h:port/\n\n"), "is no URL"),
+        (SseServer("event: endpoint\ndata: http://h:port/\n\n"), "is not a URL"),
         (
             SseServer("", reply(200, b"<html>", "content-type: text/html\r\n")),
             "no MCP message, but text/html",

@@ -70,6 +70,11 @@ async def test_the_handshake_carries_the_entry_and_closing_is_orderly(nursery):
         (b"HTTP/1.1 200 OK\r\n\r\n" + b"x" * 99_000, False, 'is its type "http"?'),
         (b"HTTP/1.1 301 -\r\nlocation: /x\r\ncontent-length: 0\r\n\r\n", True, "a redirect"),
         (b"HTTP/1.1 101 -\r\nupgrade: websocket\r\nconnection: upgrade\r\n\r\n", False, "Bad accept token"),
+        (
+            b"HTTP/1.1 101 -\r\nupgrade: h2c\r\nconnection: upgrade\r\n\r\n",
+            False,
+            "lacks `Upgrade: websocket`",
+        ),
         (b"HTTP/1.1 101", True, "no HTTP answer"),
         (b"", True, "no HTTP answer"),
         (b"SSH-2.0-other\r\n\r\n", False, "no HTTP answer"),
