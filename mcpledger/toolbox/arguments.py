@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mcpledger.actors.codec.decoder import decode_exactly
+from mcpledger.toolbox.loaded_tools import AdaptedTool
 from mcpledger.toolbox.schemas import Schema, resolve
+from mcpledger.tools.validation import Checker
 
 _DEPTH_MAX = 32
 _BRANCHES_MAX = 64
@@ -28,6 +30,17 @@ def as_object(arguments: Any) -> Mapping[str, Any] | None:
             arguments = _parsed(arguments.strip() or "{}")
     arguments = {} if arguments is None else arguments
     return arguments if isinstance(arguments, Mapping) else None
+
+
+def for_server(arguments: Mapping[str, Any], adapted: AdaptedTool) -> dict[str, Any]:
+    """A model's arguments under their real names, and repaired if the server's own schema refuses them."""
+    written, repaired = (
+        {adapted.aliases.get(name, name): value for name, value in version.items()}
+        for version in (arguments, repair(arguments, adapted.schema))
+    )
+    # The adapted schema can be stricter, since it merges the alternatives at the root.
+    is_allowed = repaired != written and not Checker(adapted.tool.input_schema).mismatches(written)
+    return written if is_allowed else repaired
 
 
 def repair(arguments: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
@@ -117,7 +130,7 @@ def _converted(value: Any, allowed: set[str]) -> Any:
     if isinstance(value, str):
         value = _parsed(_PYTHON_WORDS.get(value, value))
     if type(value) is float and value.is_integer() and abs(value) < 2**53 and "number" not in allowed:
-        value = int(value)  # Gemini's arguments pass through a format that has only floats.
+        return int(value)  # Gemini's arguments pass through a format that has only floats.
     return str(value) if type(value) is int and "integer" not in allowed and abs(value) < 2**64 else value
 
 

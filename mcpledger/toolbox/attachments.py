@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from mcpledger.actors.codec.decoder import valid_unicode
 from mcpledger.events import errors
 from mcpledger.events.names import suggestion
 from mcpledger.events.specs import Verdict
@@ -16,9 +17,17 @@ Turn = tuple[str, list[Json]]  # A role, and its blocks.
 
 
 async def turns_for(conversation: Conversation, text: str) -> list[Turn]:
-    if found := user_input.command(text):
-        return await _run_prompt(conversation, *found)
-    return [("user", [text_block(text), *await _attachments(conversation, text)])]
+    """The first and the last turn are the user's, and no text is blank or invalid, as model APIs require."""
+    if not (text := valid_unicode(text)).strip():
+        raise errors.ConfigError("the user's message is blank, which model APIs refuse")
+    if not (found := user_input.command(text)):
+        return [("user", [text_block(text), *await _attachments(conversation, text)])]
+    turns = await _run_prompt(conversation, *found)
+    if turns[0][0] == "assistant":
+        turns.insert(0, ("user", [text_block(text)]))
+    if turns[-1][0] == "assistant":
+        turns.append(("user", [text_block("Continue.")]))
+    return turns
 
 
 async def _run_prompt(conversation: Conversation, name: str, words: list[str]) -> list[Turn]:

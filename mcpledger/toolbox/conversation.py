@@ -101,7 +101,7 @@ class Conversation:
         self.update()
         if self.form.has_fixed_tools and not self.fixed:
             self.fixed = FixedTools.starting_with(self.tools.loaded.values(), self._uses_references)
-            self.fixed.declare(self.tools.offered, ())
+            self.fixed.declare(self.tools.offered, self._is_hidden)
 
     def update(self) -> None:
         host, tools = self.host, self.tools
@@ -111,16 +111,17 @@ class Conversation:
         self._updated_for = current, host.runtime.plan
         # Only a gate takes a definition away. A server that is down or has dropped a tool does not.
         for name, adapted in list(tools.loaded.items()):
-            tool = host.view.find(name) or adapted.tool
-            if host.authorizer.hides(tool) or not is_for_model(tool):
+            if self._is_hidden(name, adapted.tool):
                 tools.drop(name)
         included = [adapted for adapted in current if self.includes(adapted.tool.server)]
         self.searches = self._should_search(included)
         tools.offer([*self._built_ins(), *included], self._is_upfront)
         if self.fixed:
-            self.fixed.declare(
-                tools.offered, {name for state in self.servers().values() for name in state.hidden}
-            )
+            self.fixed.declare(tools.offered, self._is_hidden)
+
+    def _is_hidden(self, name: str, last_known: Tool | None = None) -> bool:
+        tool = self.host.view.find(name) or last_known
+        return tool is not None and bool(self.host.authorizer.hides(tool) or not is_for_model(tool))
 
     def load(self, names: list[str]) -> list[AdaptedTool]:
         """Load offered tools. Returns those for which there was room."""

@@ -6,7 +6,7 @@ first request fixes the tools that are loaded upfront, and every other definitio
 message: as a `tool_reference`, or else as text.
 """
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Self
 
 import msgspec
@@ -60,9 +60,13 @@ class FixedTools:
             if entry.definition
         ]
 
-    def declare(self, offered: Mapping[str, AdaptedTool], hidden: Container[str]) -> None:
+    def declare(self, offered: Mapping[str, AdaptedTool], is_hidden: Callable[[str], bool]) -> None:
         """Add new tools as deferred, and remove hidden ones that the model has not seen."""
-        entries = self._entries = {n: e for n, e in self._entries.items() if e.known or n not in hidden}
+        entries = self._entries = {
+            name: entry
+            for name, entry in self._entries.items()
+            if entry.known or name in offered or not is_hidden(name)
+        }
         chars = sum(len(entry.definition) for entry in entries.values())
         for name, tool in offered.items() if self.uses_references else ():
             if name not in entries and len(entries) < _ENTRIES_MAX and chars < _CHARS_MAX:

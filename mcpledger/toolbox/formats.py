@@ -29,7 +29,6 @@ class Format(ABC):
     title: ClassVar[str]
     tools_max: ClassVar[float] = math.inf
     schema_depth_max: ClassVar[int] = 64
-    takes_required_recursion: ClassVar[bool] = True
     takes_images_in_errors: ClassVar[bool] = True
     has_fixed_tools: ClassVar[bool] = False  # Changing `tools` fails the rest of a conversation.
     # A request repeats the whole conversation. These leave room in it for text and the user's own images.
@@ -212,7 +211,7 @@ class Gemini(Format):
     """Gemini's generateContent, for Gemini 3 and later. A request holds 20 MB."""
 
     name, title = "gemini", "Gemini's generateContent"
-    tools_max, schema_depth_max, takes_required_recursion = 512, 32, False
+    tools_max, schema_depth_max = 512, 32
     image_chars_max = 16_000_000
 
     def definition(self, name: str, description: str, schema: Json) -> Json:

@@ -38,10 +38,11 @@ class AdaptedTool:
 
 
 def adapt_tool(tool: Tool, form: Format, description_chars: int | None = None) -> AdaptedTool:
-    if form.name == "gemini" and not (tool.name[0].isalpha() or tool.name[0] == "_"):
+    is_for_gemini = form.name == "gemini"
+    if is_for_gemini and not (tool.name[0].isalpha() or tool.name[0] == "_"):
         return AdaptedTool(tool, problem="its name must begin with a letter or an underscore")
     try:
-        schema, note, aliases = adapt(tool.input_schema, form.schema_depth_max, form.takes_required_recursion)
+        schema, note, aliases = adapt(tool.input_schema, form.schema_depth_max, is_for_gemini)
     except Unacceptable as error:
         return AdaptedTool(tool, problem=str(error))
     description = "\n\n".join(filter(None, (shortened(tool.description, description_chars), note)))
@@ -76,7 +77,7 @@ class LoadedTools:
         self.withheld: dict[str, str] = {}
         self._number, self._form, self._observe = number, form, observe
         self._seen: set[str] = set()
-        self._searched = dict.fromkeys(old.name for old in saved if old.is_searched)  # Oldest first.
+        self._searched = dict.fromkeys(old.name for old in saved if old.is_searched)  # Least recent first.
 
     def save(self) -> list[SavedTool]:
         return [
@@ -109,7 +110,9 @@ class LoadedTools:
             counts = (len(new) - len(loaded), tokens, all_tokens - tokens)
             self._observe(server, ToolsOffered(self._number, tuple(loaded), *counts))
 
-    def load(self, names: Iterable[str]) -> None:
+    def load(self, names: list[str]) -> None:
+        for name in filter(self._searched.__contains__, names):
+            self._searched[name] = self._searched.pop(name)  # In use, so it is the last to give way.
         new_by_server: defaultdict[str, list[AdaptedTool]] = defaultdict(list)
         for name in names:
             if name not in self.loaded and self._place(self.offered[name]):
@@ -124,7 +127,7 @@ class LoadedTools:
         self._searched.pop(name, None)
 
     def _place(self, adapted: AdaptedTool) -> bool:
-        """A changed definition keeps its place. In a full list, the oldest search result gives way."""
+        """A changed definition keeps its place. In a full list, the least recent search result gives way."""
         if adapted.name not in self.loaded and len(self.loaded) >= self._form.tools_max:
             if not self._searched:
                 return False

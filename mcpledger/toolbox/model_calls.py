@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from mcpledger.actors.codec.decoder import valid_unicode
@@ -23,6 +24,7 @@ _ERROR_CHARS_MAX = 4_000
 _NAMESPACE = re.compile(r"\A(?:functions|default_api)[.:]")  # How OpenAI and Gemini name tools in a prompt.
 _CUT_OFF = "It was not run: your output was cut off in its arguments. Call it again, with less at a time."
 _NO_OBJECT = "The arguments must be one valid JSON object. Call it again."
+_BAD_ENVELOPE = 'It was not run. Pass exactly {"name": "the tool", "arguments": {...}}.'
 
 
 class ModelCalls:
@@ -70,12 +72,20 @@ class ModelCalls:
         )
         return _still_running(handle, task)
 
+    async def log_cancelled(self, uses: list[ToolUse]) -> None:
+        """Give these calls, which were never begun, their rows in the audit."""
+        for use in map(self._unwrapped, uses):
+            with suppress(errors.HostError):
+                call = Call(use.name, arguments.as_object(use.arguments) or {})
+                await self._host.calls.refuse(call, errors.HostError("the caller cancelled it"))
+
     def _unwrapped(self, use: ToolUse) -> ToolUse:
         """Hooks, rules and the log see a call through `CALL_BY_NAME` as a call of the tool that it names."""
         name, written = str(use.name), use.arguments
         if name == CALL_BY_NAME.name and name in self._conversation.tools.loaded:
             envelope = arguments.as_object(written) or {}
-            name, written = str(envelope.get("name", name)), envelope.get("arguments")
+            if envelope.keys() <= {"name", "arguments"}:  # Else the tool would run without some arguments.
+                name, written = str(envelope.get("name", name)), envelope.get("arguments")
         return use._replace(name=_NAMESPACE.sub("", name), arguments=written)
 
     async def _perform(self, call: Call, problem: str, may_refer: bool, may_move_images: bool) -> ToolResult:
@@ -85,13 +95,10 @@ class ModelCalls:
         except errors.HostError as error:
             result = text_result(self._explain(call, error)[:_ERROR_CHARS_MAX], is_error=True)
         context = (await catalog.fit([text_block(text) for text in call.hook_context], "", name)).blocks
-        fixed = conversation.fixed if may_refer else None
-        if (
-            fixed
-            and fixed.uses_references
-            and isinstance(result, builtin_handlers.SearchResult)
-            and result.loaded
-        ):
+        fixed = conversation.fixed
+        if fixed and isinstance(result, builtin_handlers.SearchResult) and result.loaded:
+            if not (may_refer and fixed.uses_references):
+                return ToolResult(result.raw | {"content": result.content + context})  # No definition is cut.
             # The API refuses anything beside references in one result.
             conversation.notes += [block["text"] for block in result.content[1:] + context]
             return ToolResult({"content": fixed.references(result.loaded), "isError": False})
@@ -116,6 +123,8 @@ class ModelCalls:
         host.runtime.require_open()
         if problem:
             await host.calls.refuse(call, errors.ConfigError(problem))
+        if name == CALL_BY_NAME.name and name in self._conversation.tools.loaded:
+            await host.calls.refuse(call, errors.ConfigError(_BAD_ENVELOPE))
         if name in self._handlers:
             call.built_in = BuiltIn(builtins.BUILT_INS[name], self._handlers[name])
         elif (server := host.view.owner(name)) and not self._conversation.includes(server):
@@ -132,8 +141,7 @@ class ModelCalls:
         if tool.server and tool.name in tools.offered:
             conversation.load([tool.name])  # A model may know a deferred tool well enough to call it unseen.
         adapted = tools.offered.get(tool.name) or adapt_tool(tool, conversation.form)
-        repaired = arguments.repair(call.arguments, adapted.schema)
-        call.arguments = {adapted.aliases.get(name, name): value for name, value in repaired.items()}
+        call.arguments = arguments.for_server(call.arguments, adapted)
 
     def _explain(self, call: Call, error: errors.HostError) -> str:
         if not isinstance(error, errors.UnknownTool):

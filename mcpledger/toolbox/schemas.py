@@ -62,9 +62,13 @@ class Adapted(NamedTuple):
     aliases: dict[str, str]  # Arguments that the model knows by another name, to their real names.
 
 
-def adapt(original: Schema, depth_max: int = 64, takes_required_recursion: bool = True) -> Adapted:
-    references: list[Schema] = []
-    tidied = _tidy(original, references, depth_max)
+def adapt(original: Schema, depth_max: int = 64, is_for_gemini: bool = False) -> Adapted:
+    parts: list[Schema] = []
+    tidied = _tidy(original, parts, depth_max)
+    references = [part for part in parts if "$ref" in part]
+    for part in parts:
+        if is_for_gemini and "maxItems" in part and "items" in part:  # It limits their sum over all tools.
+            _add_notes(part, [f"At most {part.pop('maxItems')} items."])
     schema, notes = _flatten(tidied, tidied, [_BRANCHES_MAX])
     names = _plain_names(schema["properties"])
     if names:
@@ -75,13 +79,13 @@ def adapt(original: Schema, depth_max: int = 64, takes_required_recursion: bool 
     for holder in references:
         if resolve(schema, holder["$ref"]) is None:
             del holder["$ref"]  # It leads nowhere, or to another document: anything may stand here.
-    if references and not takes_required_recursion:
+    if references and is_for_gemini:
         _cut_required_recursion(schema)
     return Adapted(schema, " ".join(notes), {alias: name for name, alias in names.items()})
 
 
-def _tidy(schema: Any, references: list[Schema], levels_left: int) -> Schema:
-    """A copy without the keywords of older drafts, and without values that no draft allows."""
+def _tidy(schema: Any, parts: list[Schema], levels_left: int) -> Schema:
+    """A copy without older drafts' keywords or invalid values. Each schema in it is added to `parts`."""
     if levels_left < 0:
         raise Unacceptable("its schema is nested deeper than this API takes")
     if not isinstance(schema, dict):
@@ -90,12 +94,12 @@ def _tidy(schema: Any, references: list[Schema], levels_left: int) -> Schema:
     for key, value in schema.items():
         if key in _ONE_SCHEMA and isinstance(value, dict | bool):
             is_switch = isinstance(value, bool) and key != "items"
-            tidy[key] = value if is_switch else _tidy(value, references, levels_left - 1)
+            tidy[key] = value if is_switch else _tidy(value, parts, levels_left - 1)
         elif (key in _SCHEMA_LIST or key == "items") and isinstance(value, list) and value:
-            listed = [_tidy(child, references, levels_left - 1) for child in value]
+            listed = [_tidy(child, parts, levels_left - 1) for child in value]
             tidy["prefixItems" if key == "items" else key] = listed
         elif key in _SCHEMA_MAP and isinstance(value, dict):
-            tidy[key] = {name: _tidy(child, references, levels_left - 1) for name, child in value.items()}
+            tidy[key] = {name: _tidy(child, parts, levels_left - 1) for name, child in value.items()}
         elif key == "type":
             named = [
                 _TYPES.get(str(name).lower()) for name in (value if isinstance(value, list) else [value])
@@ -109,8 +113,7 @@ def _tidy(schema: Any, references: list[Schema], levels_left: int) -> Schema:
             tidy[key] = value
     _upgrade(schema, tidy)
     _move_patterns(tidy)
-    if "$ref" in tidy:
-        references.append(tidy)
+    parts.append(tidy)
     return tidy
 
 
@@ -144,6 +147,10 @@ def _move_patterns(schema: Schema) -> None:
         if is_moved:
             del schema[keyword]
             notes += [verb + pattern] * bool(verb)
+    _add_notes(schema, notes)
+
+
+def _add_notes(schema: Schema, notes: list[str]) -> None:
     if notes:
         schema["description"] = " ".join([schema.get("description", ""), *notes]).strip()
 

@@ -82,7 +82,11 @@ class Toolbox:
         results: list[ToolResult] = []
         for are_read_only, neighbours in itertools.groupby(uses, self._calls.is_read_only):
             for batch in [list(neighbours)] if are_read_only else [[use] for use in neighbours]:
-                results += await together(run, batch)
+                try:
+                    results += await together(run, batch)
+                except BaseException:
+                    await self._calls.log_cancelled(uses[len(results) + len(batch) :])
+                    raise
         return form.answers(list(zip(uses, results, strict=True)), self._take_news() if takes_more else [])
 
     async def call(

@@ -8,8 +8,9 @@ from mcpledger.tools.content import Prompt
 
 _COMMAND = re.compile(r"\s*/(mcp__\S+)(.*)", re.DOTALL)
 # Not a shell's rules: prose has apostrophes and backslashes, and phones type curly quotes.
-_WORD = re.compile(r"""(\S+?=)?(?:"([^"]*)"|“([^”]*)”|'([^']*)')(?!\S)|(\S+)""")
+_WORD = re.compile(r"""(\S+?=)?(?:"([^"]*)"|“([^“”]*)”|'([^']*)')(?!\S)|(\S+)""")
 _PUNCTUATION = ".,;:!?\"'”`"
+_TRAILING_CHARS_MAX = 20  # Each costs a pass over the URI.
 
 
 def mentions(text: str, servers: Iterable[str], listed: Collection[tuple[str, str]]) -> list[tuple[str, str]]:
@@ -19,8 +20,9 @@ def mentions(text: str, servers: Iterable[str], listed: Collection[tuple[str, st
     for server, quoted, uri in (
         re.findall(rf'(?<![\w@])@({names}):(?:"([^"\n]+)"|(\S+))', text) if names else ()
     ):
-        while uri and (server, uri) not in listed and _ends_in_punctuation(uri):
-            uri = uri[:-1]
+        for _ in range(_TRAILING_CHARS_MAX):
+            if uri and (server, uri) not in listed and _ends_in_punctuation(uri):
+                uri = uri[:-1]
         if quoted or uri:
             found[server, quoted or uri] = None
     return list(found)

@@ -8,7 +8,7 @@ Each plays a script, whose turns are lists of calls or a last text. `reply` take
 - OpenAI's guide to images and its client's types. The limit of 128 tools and the rules for patterns are
   reported by users.
 - Google's guides to function calling and input files, and its client's types. The limit of 512 functions
-  and the rule for cycles of references are reported by users.
+  and the rules for cycles of references, `maxItems` and the last turn are reported by users.
 """
 
 import base64
@@ -102,6 +102,8 @@ class Messages(ModelApi):
     def check(self, request):
         tools, messages = request.get("tools", []), request["messages"]
         check_tools([(tool["name"], tool["input_schema"]) for tool in tools])
+        for name in (name for tool in tools for name in tool["input_schema"].get("properties", ())):
+            require(re.fullmatch("[a-zA-Z0-9_.-]{1,64}", name), "Property keys should match the pattern")
         deferred = {tool["name"] for tool in tools if "defer_loading" in tool}
         references = self._references(messages)
         require(not (self.is_gateway and (deferred or references)), "Extra inputs are not permitted")
@@ -281,6 +283,11 @@ class GenerateContent(ModelApi):
         for _, schema in tools:
             for start in (schema, *schema.get("$defs", {}).values()):
                 self._check_cycles(start, schema, [])
+        require(sum(part.get("maxItems", 0) for part in objects_in(functions)) <= 960, "Invalid argument")
+        require(
+            all(content["role"] == "user" for content in request["contents"][-1:]),
+            "Requests ending with a model turn are not supported",
+        )
         awaited = []
         for content in request["contents"]:
             require(content["role"] in ("user", "model") and content["parts"], "Invalid content")

@@ -136,7 +136,7 @@ async def test_mentions_and_commands_become_messages():
         (message,) = await box.expand(typed_text)
         said, guide, missing = (block["text"] for block in message["content"])
         assert said == typed_text and "all of doc://guide</attachment>" in guide and "no such page" in missing
-        user, assistant = await box.expand("/mcp__s__code_review 7 don't be harsh")
+        user, assistant, _ = await box.expand("/mcp__s__code_review 7 don't be harsh")
         assert json.loads(user["content"][0]["text"]) == {"pr": "7", "tone": "don't be harsh"}
         assert (len(user["content"]), assistant["role"]) == (2, "assistant")
         with pytest.raises(mcpledger.ConfigError, match=r"pr is missing; use: \S+ <pr> \[tone\]"):

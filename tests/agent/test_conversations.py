@@ -11,6 +11,7 @@ from mcpledger.audit.calls import calls
 from mcpledger.audit.reader import Scope, Walk
 from mcpledger.store.sqlite import SqliteLog
 from mcpledger.toolbox import fixed_tools
+from mcpledger.toolbox.formats import ChatCompletions
 from tests.agent.model_apis import Messages
 from tests.agent.scripted import Scripted, hosted, image, names, text, tool, uses
 
@@ -114,12 +115,33 @@ async def test_a_gateway_gets_one_list_of_tools_and_no_references(autojump_clock
         told = await agent.turn(
             by_name("mcp__a__early", n=1), by_name("mcp__a__drop"), by_name("CallMcpTool")
         )
-        assert "early ran" in told and "Do not try it another way" in told and "no tool is named" in told
+        assert "early ran" in told and "Do not try it another way" in told and "Pass exactly" in told
+        for envelope in ({"name": "mcp__a__early", "n": 2}, {"name": "mcp__a__early", "input": {}}, {}):
+            assert "It was not run. Pass exactly" in await agent.turn(("CallMcpTool", envelope))
         assert [call["arguments"] for call in late.params_of("tools/call")] == [{"n": 1}]
         assert '"name":"CancelMcpTask"' in await agent.turn(by_name("mcp__s__build"))
         assert "was cancelled" in await agent.turn(by_name("CancelMcpTask", task="task-1"))
         agent.send()
         assert agent.box.definitions() == first
+
+
+async def test_definitions_in_a_search_result_are_never_cut():
+    """The model would not be told them again."""
+    properties = {"v": {"description": "x" * 60_000}, "last": {}}
+    async with hosted(Scripted(tool("a", "", properties), tool("b", "", properties))) as host:
+        agent = Agent(host.toolbox(defer_loading=False), is_gateway=True)
+        assert (await agent.turn(search("select:a,b"))).count('"last":{}') == 2
+
+
+async def test_a_full_list_keeps_the_tools_in_use(monkeypatch):
+    monkeypatch.setattr(ChatCompletions, "tools_max", 5)
+    async with hosted(Scripted(tool("a"), tool("b"), tool("c"))) as host:
+        box = host.toolbox("openai")
+        await box.call(*search("select:a,b"))
+        await box.call("mcp__s__a")
+        await box.call(*search("select:c"))
+        assert names(box)[3:] == ["mcp__s__a", "mcp__s__c"]
+        assert "no room" not in (await box.call(*search("select:a,b"))).text
 
 
 async def test_past_the_limit_a_deferred_tool_is_sent_once_it_is_found(monkeypatch):
@@ -286,6 +308,7 @@ async def test_a_tool_for_an_app_alone_is_kept_from_the_model(autojump_clock):
         assert (await host.call("mcp__s__refresh")).text == "refresh ran"
         await change_tools(server, tool("show", _meta=app))
         assert "mcp__s__show" not in names(upfront) and (await upfront.call("mcp__s__show")).is_error
+        assert "mcp__s__show" not in str(box.definitions())
 
 
 async def test_a_cached_listing_does_not_open_a_tool_that_is_now_for_an_app(autojump_clock):
@@ -299,7 +322,7 @@ async def test_a_cached_listing_does_not_open_a_tool_that_is_now_for_an_app(auto
 
 
 async def test_each_call_of_a_model_has_one_audit_row(tmp_path, autojump_clock):
-    """Whether it runs, is turned down by the toolbox, or is cancelled while its server connects."""
+    """Whether it runs, is turned down by the toolbox, or is cancelled before it is sent or begun."""
     server = Scripted(
         tool("t"), tool("app", _meta={"ui": {"visibility": []}}), tool("bad", inputSchema={"type": "array"})
     )
@@ -309,7 +332,7 @@ async def test_each_call_of_a_model_has_one_audit_row(tmp_path, autojump_clock):
     async with hosted(server, others=others, log=tmp_path / "log.db", ready=False) as host:
         box = host.toolbox(servers=["s", "late"], defer_loading=False)
         with trio.move_on_after(1):
-            await box.call("mcp__late__slow")
+            await box.respond(uses(("mcp__late__slow", {}), ("mcp__s__t", {})))
         await host.wait_ready()
         wanted = [
             search("t"),
@@ -324,6 +347,7 @@ async def test_each_call_of_a_model_has_one_audit_row(tmp_path, autojump_clock):
         rows = list(calls(Walk(log, Scope(run=host.run))))
     assert [(row.tool.removeprefix("mcp__s__"), row.outcome) for row in rows] == [
         ("mcp__late__slow", "not-sent"),
+        ("t", "not-sent"),
         ("ToolSearch", "answered"),
         ("t", "answered"),
         *((name, "not-sent") for name in ("t", "app", "bad", "mcp__hr__salaries", "absent", "t")),

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+import mcpledger
 from mcpledger.toolbox import images
 from mcpledger.toolbox.arguments import as_object, repair
 from mcpledger.toolbox.formats import FORMATS
@@ -136,6 +137,7 @@ POINT = {"type": "object", "properties": {"x": INTEGER}}
                 (STRING, "[1]"),
                 (STRING, True),
                 (STRING, 1.5),
+                (STRING, 3.0),
                 ({}, "[1]"),
                 ({"anyOf": [POINT, STRING]}, "{}"),
                 ({"anyOf": [POINT, {}]}, "{}"),
@@ -161,6 +163,21 @@ def test_a_value_is_repaired_only_where_its_schema_rules_it_out(schema, written,
 )
 def test_arguments_are_read_through_line_breaks_fences_and_double_encoding(written):
     assert as_object(written) == {"a": "x\ny"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "sent"),
+    [
+        ({"anyOf": [{"properties": {"v": STRING}}, {"required": ["w"]}]}, {"v": 1, "w": 1}, {"v": 1, "w": 1}),
+        ({"anyOf": [{"properties": {"v": STRING}}, {"required": ["w"]}]}, {"v": 1}, {"v": "1"}),
+        ({"anyOf": [{"properties": {"v": STRING}}, {}]}, {"v": None}, {"v": None}),
+        ({"properties": {"$top": INTEGER}, "additionalProperties": STRING}, {"$top": 1}, {"$top": 1}),
+    ],
+)
+async def test_arguments_that_the_servers_own_schema_allows_are_not_repaired(schema, written, sent):
+    async with hosted(server := Scripted(tool("t", inputSchema=schema))) as host:
+        await host.toolbox().call(NAME, written)
+    assert [call["arguments"] for call in server.params_of("tools/call")] == [sent]
 
 
 async def test_people_and_rules_judge_the_repaired_call():
@@ -194,14 +211,33 @@ def test_a_plain_pattern_stays(pattern):
     }
 
 
+async def test_gemini_gets_the_size_of_an_array_in_words():
+    async with hosted(Scripted(tool("t", "", {"ids": {"type": "array", "maxItems": 1_000}}))) as host:
+        tools = host.toolbox("gemini", search=False).definitions()
+        assert '"maxItems": 1000' in json.dumps(host.toolbox("openai", search=False).definitions())
+    GenerateContent().check({"tools": tools, "contents": []})
+    assert "At most 1000 items." in json.dumps(tools)
+
+
+@pytest.mark.parametrize("typed", ["/mcp__s__greet", "Read \udcff and @s:a://\udcff"])
+async def test_what_a_user_types_makes_a_valid_request(typed):
+    """Even a prompt that has only an assistant's turn, or a terminal's byte that is not UTF-8."""
+    prompt = {"messages": [{"role": "assistant", "content": text("Hello.")["content"][0]}]}
+    async with hosted(Scripted(lists={"prompts": [{"name": "greet"}]}, get=lambda _: prompt)) as host:
+        Messages().reply({"messages": await host.toolbox().expand(typed)})
+        GenerateContent().reply({"tools": [], "contents": await host.toolbox("gemini").expand(typed)})
+        with pytest.raises(mcpledger.ConfigError, match="blank"):
+            await host.toolbox().expand(" \n")
+
+
 def test_gemini_keeps_recursion_that_can_end():
     tree = {
         "type": "object",
         "properties": {"up": {"$ref": "#"}, "down": {"type": "array", "items": {"$ref": "#"}}},
     }
     tree["required"] = ["down"]
-    assert adapt(tree, takes_required_recursion=False).schema == tree
-    cut = adapt(tree | {"required": ["up"]}, takes_required_recursion=False).schema
+    assert adapt(tree, is_for_gemini=True).schema == tree
+    cut = adapt(tree | {"required": ["up"]}, is_for_gemini=True).schema
     assert cut["properties"] == tree["properties"] | {"up": {}}
 
 
@@ -224,7 +260,7 @@ SCHEMAS = st.recursive(
 def test_no_recursive_schema_is_refused(top, a, b):
     schema = {"properties": {"v": top}, "required": ["v"], "$defs": {"a": a, "b": b}}
     check_openai([{"name": "t", "parameters": adapt(schema).schema}], [])
-    definition = FORMATS["gemini"].definition("t", "", adapt(schema, 32, False).schema)
+    definition = FORMATS["gemini"].definition("t", "", adapt(schema, 32, True).schema)
     GenerateContent().check({"tools": [{"function_declarations": [definition]}], "contents": []})
 
 
