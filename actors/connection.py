@@ -63,16 +63,14 @@ class Connection:
         else:
             their_id = self.edge.question_ids.pop(effect.question)
             result = payload if isinstance(payload, msgspec.Raw) else {}
-            transport.send(
-                Outgoing(encoder.response(their_id, result, effect.error_code, effect.error), headers)
-            )
+            body = encoder.response(their_id, result, effect.error_code, effect.error)
+            transport.send(Outgoing(body, headers))
 
     def _answer_ping(self, their_id: Any) -> None:
         link = self._machine.link_of(self.edge.attempt)
         if link is not None and self.transport is not None:
-            self.transport.send(
-                Outgoing(encoder.response(their_id, {}, 0, ""), encoder.protocol_headers(link.revision))
-            )
+            headers = encoder.protocol_headers(link.revision)
+            self.transport.send(Outgoing(encoder.response(their_id, {}), headers))
             self.transport.flush()
 
     def _request(self, send: effects.Send) -> Outgoing:
@@ -88,9 +86,8 @@ class Connection:
             if send.method == "subscriptions/listen":
                 self.edge.listened = send
             cursor = self.edge.cursors.pop(send.method) if send.cursor else None
-            body = self._encoder.request(
-                send, cursor, [self._services.redactor.restore(uri) for uri in send.uris]
-            )
+            uris = [self._services.redactor.restore(uri) for uri in send.uris]
+            body = self._encoder.request(send, cursor, uris)
         expects_reply = not send.method.startswith("notifications/")
         if expects_reply:
             self.edge.awaited[send.request] = (send.method, caller)

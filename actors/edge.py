@@ -24,7 +24,6 @@ from mcpledger.events.effects import Send
 from mcpledger.events.kinds import Event
 from mcpledger.events.kinds.lifecycle import ProcessEnded
 from mcpledger.events.pages import content_digest, encode_page
-from mcpledger.events.specs import Handle
 
 _HANDSHAKE = ("initialize", "server/discover")
 _OVER_BUDGET = "the server has used up its budget in the log"
@@ -80,14 +79,7 @@ class Edge:
         self._questions = self._free_questions = 0
         self._their_ids: deque[int | None] = deque(maxlen=self._limits.questions_max)
         self._noise_filter = NoiseFilter()
-        self._output = OutputRecorder(
-            self._observe,
-            nursery,
-            self._budget,
-            services.redactor,
-            self._payloads.mask,
-            self._limits.text_chars_max,
-        )
+        self._output = OutputRecorder(self._observe, nursery, self._budget, self._payloads, services)
         self.stderr = self._output.stderr
 
     def call_sent(self, params: bytes) -> None:
@@ -233,61 +225,52 @@ class Edge:
         if not method and not self._budget.take_message():
             self._output.noise(f"a reply of {len(data)} bytes that nothing waits for")
             return False
-        body, result = self._services.digester.handle(data), message.get("result")
-        unmasked = ("", "")
+        reply = partial(inputs.Reply, self.attempt, request, self._services.digester.handle(data))
         if error is not None:
             rpc_error, unmasked = self._rpc_error(error, method, caller)
-            reply = inputs.Reply(self.attempt, request, body, rpc_error)
-        elif not method:
-            reply = inputs.Reply(self.attempt, request, body)
-        elif invalid := facts.shape_error(method, result):
-            reply = inputs.Reply(
-                self.attempt, request, body, shape_error=invalid[0], invalid_member=invalid[1]
-            )
+            self._post(reply(rpc_error), Received(message, data, unmasked))
         else:
-            assert isinstance(result, dict)
-            reply = self._result(request, body, method, result, caller)
-        self._post(reply, Received(message, data, unmasked))
+            details = self._result_facts(method, message.get("result"), caller) if method else {}
+            self._post(reply(**details), Received(message, data))
         return exchange is not None and request == exchange
 
-    def _result(
-        self, request: int | None, body: Handle, method: str, result: dict[str, Any], caller: Caller | None
-    ) -> inputs.Reply:
-        if method == "tools/call" and result.get("resultType") != "input_required":
-            return inputs.Reply(self.attempt, request, body, None, result.get("isError") is True)
-        reply = partial(inputs.Reply, self.attempt, request, body)
+    def _result_facts(self, method: str, result: Any, caller: Caller | None) -> dict[str, Any]:
+        """The fields of `Reply` for a result."""
+        if invalid := facts.shape_error(method, result):
+            return {"shape_error": invalid[0], "invalid_member": invalid[1]}
         if caller is not None and result.get("resultType") == "input_required":
-            return reply(needs=facts.needs(result, self.scrub))
+            return {"needs": facts.needs(result, self.scrub)}
+        if method == "tools/call":
+            return {"is_error": result.get("isError") is True}
         if method in _HANDSHAKE:
-            session = self._services.digester.handle(self._session.encode()) if self._session else None
-            instructions = self._services.redactor.redact(text_at(result, "instructions"))
-            handshake = facts.handshake(
-                result, session, self.scrub, instructions[: self._limits.instructions_chars_max]
-            )
-            if handshake is None:
-                return reply(
-                    shape_error="its answer names no protocol revision", invalid_member="protocolVersion"
-                )
-            return reply(handshake=handshake)
-        reply = partial(reply, ttl_ms=facts.ttl_ms(result), public=result.get("cacheScope") == "public")
-        return self._page(reply, method, result) if method in listings.SHAPES else reply()
+            return self._handshake_facts(result)
+        caching = {"ttl_ms": facts.ttl_ms(result), "public": result.get("cacheScope") == "public"}
+        return caching | self._page_facts(method, result) if method in listings.SHAPES else caching
 
-    def _page(self, reply: Callable[..., inputs.Reply], method: str, result: dict[str, Any]) -> inputs.Reply:
+    def _handshake_facts(self, result: dict[str, Any]) -> dict[str, Any]:
+        session = self._services.digester.handle(self._session.encode()) if self._session else None
+        instructions = self._services.redactor.redact(text_at(result, "instructions"))
+        instructions = instructions[: self._limits.instructions_chars_max]
+        if handshake := facts.handshake(result, session, self.scrub, instructions):
+            return {"handshake": handshake}
+        return {"shape_error": "its answer names no protocol revision", "invalid_member": "protocolVersion"}
+
+    def _page_facts(self, method: str, result: dict[str, Any]) -> dict[str, Any]:
         self._output.flush()  # What a server prints while it starts is logged before it counts as connected.
         key = listings.SHAPES[method][0]
         entries, cursor, handle = result.get(key) or [], result.get("nextCursor"), None
         if not isinstance(entries, list):
-            return reply(shape_error=f"the `{key}` of its result is not a list", invalid_member=key)
+            return {"shape_error": f"the `{key}` of its result is not a list", "invalid_member": key}
         if len(entries) > self._limits.items_max:
-            return reply(shape_error=f"more than the limit of {self._limits.items_max} {key}")
+            return {"shape_error": f"more than the limit of {self._limits.items_max} {key}"}
         if cursor is not None:
             handle = self._services.digester.handle(encoder.encode_received(cursor))
             self.cursors[method] = cursor
         page = listings.page_of(method, entries, self._services.redactor.redact)
         content = encode_page(page)
         if not self._budget.take_page(content_digest(content), len(content)):
-            return reply(shape_error=_LISTS_OVER_BUDGET)
-        return reply(page=self._services.journal.keep_page(page), cursor=handle)
+            return {"shape_error": _LISTS_OVER_BUDGET}
+        return {"page": self._services.journal.keep_page(page), "cursor": handle}
 
     def _notified(self, method: str, received: Received) -> None:
         params = object_at(received.message, "params")
@@ -321,13 +304,11 @@ class Edge:
             self._output.noise(f"unknown notification {self.scrub(method)[:128]}")
 
     def _cancelled(self, their_id: Any) -> None:
-        question = next(
-            (number for number, requested in self.question_ids.items() if requested == their_id), None
-        )
-        if question is not None:
-            self._post(inputs.Withdrawn(self.attempt, question))
-        else:
-            self._post(inputs.Notified(self.attempt, "notifications/cancelled", request_number(their_id)))
+        for question, requested in self.question_ids.items():
+            if requested == their_id:
+                self._post(inputs.Withdrawn(self.attempt, question))
+                return
+        self._post(inputs.Notified(self.attempt, "notifications/cancelled", request_number(their_id)))
 
     def _salvage(self, data: bytes, exchange: int | None) -> bool:
         """Find an answer behind text that the server printed without a newline."""

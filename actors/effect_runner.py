@@ -1,7 +1,8 @@
 """The I/O side of an actor: it carries out the effects that the machine has decided on."""
 
 from collections.abc import Awaitable, Callable, Hashable
-from typing import Any, get_args
+from functools import partial
+from typing import Any
 
 import msgspec
 import trio
@@ -9,7 +10,7 @@ import trio
 from mcpledger.actors.codec.decoder import decode
 from mcpledger.actors.codec.encoder import encode_exactly
 from mcpledger.actors.codec.facts import object_at, text_at, url_elicitations
-from mcpledger.actors.connection import Connection, WireEffect
+from mcpledger.actors.connection import Connection
 from mcpledger.actors.edge import Edge, Intake, Mailbox, Received
 from mcpledger.actors.endpoint import Endpoint
 from mcpledger.actors.log_budget import LogBudget
@@ -61,19 +62,6 @@ class EffectRunner:
         self._kept: dict[str, bytes] = {}
         self._tasks: dict[Hashable, trio.CancelScope] = {}
         self._challenge = ""
-        self._actions: dict[type, Callable[[Any, Any], None]] = {
-            effects.Admit: self._admit,
-            effects.Open: self._open,
-            effects.Close: self._close,
-            **dict.fromkeys(get_args(WireEffect), self._write),
-            effects.RunCallback: self._run_callback,
-            effects.Dismiss: self._dismiss,
-            effects.Answer: self._answer,
-            effects.Forget: self._forget,
-            effects.Deliver: self._deliver,
-            effects.Authorize: self._authorize,
-            effects.Wake: self._wake,
-        }
 
     def configure(self, spec: ServerSpec, endpoint: Endpoint) -> None:
         if spec != self._machine.spec:
@@ -82,26 +70,53 @@ class EffectRunner:
             self.credentials = self._services.credentials(self._name, spec, endpoint)
 
     def perform(self, work: Work) -> None:
-        for _given, decided, payload in work:
+        for _incoming, decided, payload in work:
             for effect in decided:
                 try:
-                    self._actions[type(effect)](effect, payload)
+                    self._perform(effect, payload)
                 except Exception as bug:
                     self.report(bug)
         for connection in self.connections.values():
             if connection.transport is not None:
                 connection.transport.flush()
-        if self._tasks and "turn" in self._tasks:
-            link = self._machine.link
-            if link is None or link.phase == "ready":
-                self._cancel("turn")
+        if self._machine.link is None or self._machine.link.phase == "ready":
+            self._cancel("slot")
 
     async def wait_closed(self) -> None:
         for connection in list(self.connections.values()):
             await connection.closed.wait()
 
-    def _admit(self, effect: effects.Admit, _payload: Any) -> None:
-        self._spawn("turn", self._wait_for_slot, effect.attempt)
+    def _perform(self, effect: effects.Effect, payload: Any) -> None:
+        connection = self.connections.get(getattr(effect, "attempt", 0))
+        match effect:
+            case effects.Send() | effects.Listen() | effects.Abandon() | effects.Respond():
+                # An effect that waited for the log may have outlived its connection.
+                if connection is not None and not connection.scope.cancel_called:
+                    connection.write(effect, payload)
+            case effects.Answer():
+                self._answer(effect, payload)
+            case effects.Wake(at):
+                self._spawn("timer", self._tick_at, self._services.journal.clock.deadline(at))
+            case effects.Admit(attempt):
+                self._spawn("slot", self._wait_for_slot, attempt)
+            case effects.Open():
+                self._open(effect)
+            case effects.Close() if connection is not None:
+                self._challenge = connection.edge.challenge
+                connection.close(effect)
+            case effects.RunCallback():
+                self._run_callback(effect, payload)
+            case effects.Dismiss(attempt, question):
+                self._cancel((attempt, question))
+                if connection is not None:
+                    connection.edge.question_ids.pop(question, None)
+            case effects.Forget(key):
+                self._kept.pop(key, None)
+            case effects.Deliver():
+                message = payload.message
+                self._services.deliver(self._name, message["method"], object_at(message, "params"))
+            case effects.Authorize():
+                self._spawn("authorize", self._renew_credentials, effect)
 
     async def _wait_for_slot(self, attempt: int) -> None:
         if not self._machine.is_remote:
@@ -110,7 +125,7 @@ class EffectRunner:
             self.throttle.post(inputs.Begin(attempt, self._machine.spec))
             await trio.sleep(_SLOT_MAX_S)
 
-    def _open(self, effect: effects.Open, _payload: Any) -> None:
+    def _open(self, effect: effects.Open) -> None:
         # A later input of the same batch may have ended the attempt, or changed the entry.
         if self._machine.link_of(effect.attempt) is not None:
             intake = Intake(self._mailbox, self.throttle, self.budget, self._payloads)
@@ -131,22 +146,6 @@ class EffectRunner:
             del self.connections[effect.attempt]
             connection.closed.set()
 
-    def _close(self, effect: effects.Close, _payload: Any) -> None:
-        if connection := self.connections.get(effect.attempt):
-            self._challenge = connection.edge.challenge
-            connection.close(effect)
-
-    def _write(self, effect: WireEffect, payload: Any) -> None:
-        connection = self.connections.get(effect.attempt)
-        # An effect that waited for the log may have outlived its connection.
-        if connection is not None and not connection.scope.cancel_called:
-            connection.write(effect, payload)
-
-    def _dismiss(self, effect: effects.Dismiss, _payload: Any) -> None:
-        self._cancel((effect.attempt, effect.question))
-        if connection := self.connections.get(effect.attempt):
-            connection.edge.question_ids.pop(effect.question, None)
-
     def _answer(self, effect: effects.Answer, payload: Any) -> None:
         caller = self._callers.pop(effect.call)
         caller.answer = effect
@@ -161,14 +160,7 @@ class EffectRunner:
                 )
             if effect.keep:
                 self._kept[effect.keep] = payload.data
-        if self._tasks:
-            self._cancel(effect.call)
-
-    def _forget(self, effect: effects.Forget, _payload: Any) -> None:
-        self._kept.pop(effect.key, None)
-
-    def _deliver(self, _effect: effects.Deliver, payload: Received) -> None:
-        self._services.deliver(self._name, payload.message["method"], object_at(payload.message, "params"))
+        self._cancel(effect.call)
 
     def _run_callback(self, effect: effects.RunCallback, payload: Received) -> None:
         key = effect.call if effect.question is None else (effect.attempt, effect.question)
@@ -181,6 +173,7 @@ class EffectRunner:
         self, effect: effects.RunCallback, message: dict[str, Any], caller: Caller | None
     ) -> None:
         actions = []
+        returned = partial(inputs.CallbackReturned, effect.attempt, effect.question, effect.call)
 
         async def ask(request: dict[str, Any]) -> dict[str, Any]:
             method, context = text_at(request, "method"), caller.context if caller else None
@@ -203,31 +196,17 @@ class EffectRunner:
         except (Exception, SystemExit) as error:
             code = error.code if isinstance(error, Refusal) else 0
             reason = str(error) if code else f"the host's callback failed: {name_failure(error)}"
-            failure = self._services.redactor.redact(reason)
-            self._mailbox.post(
-                inputs.CallbackReturned(
-                    effect.attempt, effect.question, effect.call, failure=failure, code=code
-                )
-            )
+            self._mailbox.post(returned(failure=self._services.redactor.redact(reason), code=code))
             return
         if effect.question is None and caller is not None and "result" in message:
             caller.continuation = encoded
         handle = self._services.digester.handle(encoded)
-        returned = inputs.CallbackReturned(
-            effect.attempt, effect.question, effect.call, handle, tuple(actions)
-        )
-        self._mailbox.post(returned, msgspec.Raw(encoded))
-
-    def _authorize(self, effect: effects.Authorize, _payload: Any) -> None:
-        self._spawn("authorize", self._renew_credentials, effect)
+        self._mailbox.post(returned(handle, tuple(actions)), msgspec.Raw(encoded))
 
     async def _renew_credentials(self, effect: effects.Authorize) -> None:
         current = self.connections.get(self._machine.attempt)
         challenge = current.edge.challenge if current else self._challenge
         self._mailbox.post(await self.credentials.renew(effect, challenge))
-
-    def _wake(self, effect: effects.Wake, _payload: Any) -> None:
-        self._spawn("timer", self._tick_at, self._services.journal.clock.deadline(effect.at))
 
     async def _tick_at(self, deadline: float) -> None:
         await trio.sleep_until(deadline)

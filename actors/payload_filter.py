@@ -64,10 +64,8 @@ class PayloadFilter:
         return masked + text[position:]
 
     def _is_quoted(self, word: re.Match[str]) -> bool:
-        before, after = (
-            word.string[max(word.start() - 1, 0) : word.start()],
-            word.string[word.end() : word.end() + 1],
-        )
+        before = word.string[max(word.start() - 1, 0) : word.start()]
+        after = word.string[word.end() : word.end() + 1]
         return before in ("'", '"', "`") and after in (before, "\\") and f"'{_key(word[1])}" in self._keys
 
     def _index(self) -> None:

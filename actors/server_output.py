@@ -7,9 +7,10 @@ from collections.abc import Callable
 import trio
 
 from mcpledger.actors.log_budget import LogBudget
+from mcpledger.actors.payload_filter import PayloadFilter
+from mcpledger.actors.services import Services
 from mcpledger.events.kinds.traffic import Noise, ServerLogged, ServerOutput, Stderr
 from mcpledger.events.records import encode
-from mcpledger.events.redaction import Redactor
 
 _WINDOW_S = 0.2
 _JSON_START = re.compile(r'\{|\[\s*["\[{]|^\s*"')
@@ -23,12 +24,12 @@ class OutputRecorder:
         record: Callable[[ServerOutput], None],
         nursery: trio.Nursery,
         budget: LogBudget,
-        redactor: Redactor,
-        mask: Callable[[str], str],
-        chars_max: int,
+        payloads: PayloadFilter,
+        services: Services,
     ) -> None:
         self._record, self._nursery, self._budget = record, nursery, budget
-        self._redactor, self._mask, self._chars_max = redactor, mask, chars_max
+        self._redactor, self._mask = services.redactor, payloads.mask
+        self._chars_max = services.limits.text_chars_max
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stderr_tail = ""
         self._undecided = ""  # The end of stderr so far, which may be the start of a secret.

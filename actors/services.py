@@ -16,36 +16,19 @@ from mcpledger.events.specs import ServerSpec
 from mcpledger.store.journal import Journal
 
 
+@dataclass(eq=False, repr=False)
 class Caller:
     """The bytes behind a call's handle, and the place where its end is left."""
 
-    __slots__ = (
-        "answer",
-        "context",
-        "continuation",
-        "done",
-        "meta",
-        "name",
-        "on_progress",
-        "params",
-        "reply",
-    )
-
-    def __init__(
-        self,
-        name: str,
-        params: bytes,
-        meta: Mapping[str, Any],
-        on_progress: Callable[[dict[str, Any]], None] | None = None,
-        context: Any = None,
-    ) -> None:
-        self.name, self.params, self.meta = name, params, meta
-        self.on_progress = on_progress  # Called by the reader, so it must neither block nor raise.
-        self.context = context  # Handed back with the server's questions about this call.
-        self.continuation = b""
-        self.done = trio.Event()
-        self.answer: Answer | None = None
-        self.reply: dict[str, Any] = {}
+    name: str
+    params: bytes
+    meta: Mapping[str, Any]
+    on_progress: Callable[[dict[str, Any]], None] | None = None  # It must neither block nor raise.
+    context: Any = None  # Handed back with the server's questions about this call.
+    continuation: bytes = b""
+    done: trio.Event = field(default_factory=trio.Event)
+    answer: Answer | None = None
+    reply: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -68,6 +51,8 @@ class Refusal(Exception):
 
 @dataclass
 class Services:
+    """What all of a host's actors share."""
+
     journal: Journal
     limits: Limits
     digester: Digester

@@ -58,10 +58,9 @@ class Throttle:
     def _request_ended(self, ending: inputs.Reply | inputs.Rejected | inputs.Broken, payload: Any) -> None:
         purpose = self._purpose(ending.attempt, ending.request)
         is_resumable = isinstance(ending, inputs.Broken) and ending.resumable
-        if self._changes and purpose == "call" and not is_resumable:
+        if purpose == "call" and not is_resumable:
             self._release(self._changes)
-        if self._progress:
-            self._progress.pop((ending.attempt, ending.request), None)
+        self._progress.pop((ending.attempt, ending.request), None)
         if (is_resumable or purpose == "listen") and not self._budget.allows(Priority.NORMAL):
             self._offer(ending, ending, Priority.NORMAL)
         else:

@@ -4,17 +4,19 @@ import hashlib
 from collections.abc import Callable, Iterable
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, field
 
 from mcpledger.events.specs import Value
 
 
 class Item(Value, frozen=True):
+    """A tool, prompt, resource or template, as a server listed it."""
+
     name: str  # Of a tool or prompt; the URI of a resource or template.
     hash: str  # Of the whole definition, as the server sent it.
     definition: Raw  # JSON, with known secrets fingerprinted.
-    flaw: str = ""  # Why it cannot be used.
-    header_flaw: str = ""  # Why it cannot be used where arguments are mirrored into HTTP headers.
+    error: str = field(default="", name="flaw")  # Why it cannot be used.
+    header_error: str = field(default="", name="header_flaw")  # Only where arguments go into headers.
 
 
 Page = tuple[Item, ...]

@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -12,9 +13,11 @@ from mcpledger.events.inputs import AnyInput, Observed
 from mcpledger.events.kinds import Event, auth, gates, lifecycle, model, runs, traffic, transports
 from mcpledger.events.text import clean_text, map_strings
 
+T = TypeVar("T", bound=Struct)
+
 FORMAT = 1
 NO_EFFECTS = Raw(b"[]")
-_SHA256 = hashlib.sha256()
+_INPUT_TAGS = {kind.__struct_config__.tag for kind in AnyInput.__args__}
 
 EVENT_TYPES: dict[str, type[Event]] = {
     str(kind.__struct_config__.tag): kind
@@ -52,17 +55,38 @@ class UnknownEvent(Event, frozen=True, tag="unknown"):
     fields: dict[str, Any] = {}
 
 
-def _stored(base: type[Struct]) -> Any:
-    """The stored form of `base`: its events are the union of all kinds."""
-    any_event = functools.reduce(operator.or_, EVENT_TYPES.values())
+class _Tagged(Struct):
+    """The parts of a record that may come from a later release."""
+
+    input: dict[str, Any]
+    events: tuple[dict[str, Any], ...] = ()
+
+
+def _decoder(base: type[T]) -> Callable[[bytes], T]:
+    """Make a decoder that raises `msgspec.DecodeError`, but not for a later release's inputs and events."""
+    any_event = functools.reduce(operator.or_, EVENT_TYPES.values(), UnknownEvent)
     field = ("events", tuple[any_event, ...], ())  # type: ignore[valid-type]
-    return msgspec.defstruct(base.__name__, [field], bases=(base,), frozen=True, gc=False)
+    stored: Any = msgspec.defstruct(base.__name__, [field], bases=(base,), frozen=True, gc=False)
+    decode_known: Callable[[bytes], T] = msgspec.json.Decoder(stored).decode
+
+    def decode(body: bytes) -> T:
+        try:
+            return decode_known(body)
+        except msgspec.ValidationError:
+            return decode_known(_with_placeholders(body))
+
+    return decode
 
 
-# These refuse the inputs and events of a later release, which `decode_record` and `decode_entry` take.
-KnownRecord = _stored(Record)
-KNOWN_RECORDS: "msgspec.json.Decoder[Record]" = msgspec.json.Decoder(KnownRecord)
-KNOWN_ENTRIES: "msgspec.json.Decoder[RecordEvents]" = msgspec.json.Decoder(_stored(RecordEvents))
+def _with_placeholders(body: bytes) -> bytes:
+    """Replace an unknown input with `Observed`, and each unknown event with an `UnknownEvent`."""
+    tagged = msgspec.json.decode(body, type=_Tagged)
+    incoming = tagged.input if str(tagged.input.get("type")) in _INPUT_TAGS else Observed()
+    events = [item if str(item.get("type")) in EVENT_TYPES else UnknownEvent(item) for item in tagged.events]
+    return encode(msgspec.json.decode(body, type=dict[str, Raw]) | {"input": incoming, "events": events})
+
+
+decode_record, decode_entry = _decoder(Record), _decoder(RecordEvents)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -74,26 +98,6 @@ def encode(value: Any) -> bytes:
         # A lone surrogate, as in a file name, must not stop the record from being written.
         plain = msgspec.to_builtins(value, builtin_types=(Raw,), str_keys=True)
         return _encode(map_strings(plain, clean_text))
-
-
-def decode_record(body: bytes) -> Record:
-    """Decode a record, or raise `msgspec.DecodeError`. A later release's input becomes `Observed`."""
-    try:
-        return KNOWN_RECORDS.decode(body)
-    except msgspec.ValidationError:
-        loose = msgspec.json.decode(body, type=_LooseRecord)
-        stimulus = _known_or(Observed(), loose.input, _INPUT_TAGS, AnyInput)
-        return Record(
-            loose.time, loose.mono, loose.server, stimulus, loose.kinds(), loose.effects, loose.payload
-        )
-
-
-def decode_entry(body: bytes) -> RecordEvents:
-    try:
-        return KNOWN_ENTRIES.decode(body)
-    except msgspec.ValidationError:
-        loose = msgspec.json.decode(body, type=_LooseRecord)
-        return RecordEvents(loose.time, loose.server, loose.kinds(), loose.payload)
 
 
 def event_fields(event: Event) -> dict[str, Any]:
@@ -109,31 +113,4 @@ def chain_start(run: str) -> bytes:
 
 
 def chain(previous: bytes, body: bytes) -> bytes:
-    digest = _SHA256.copy()  # A third faster than a new hash object.
-    digest.update(previous + body)
-    return digest.digest()
-
-
-_INPUT_TAGS = {kind.__struct_config__.tag for kind in AnyInput.__args__}
-
-
-class _LooseRecord(Struct):
-    """A record whose input and events may come from a later release."""
-
-    time: int
-    mono: int
-    server: str
-    input: dict[str, Any]
-    events: tuple[dict[str, Any], ...] = ()
-    effects: Raw = NO_EFFECTS
-    payload: str | None = None
-
-    def kinds(self) -> tuple[Event, ...]:
-        return tuple(
-            _known_or(UnknownEvent(fields), fields, EVENT_TYPES, EVENT_TYPES.get(str(fields.get("type"))))
-            for fields in self.events
-        )
-
-
-def _known_or(stand_in: Any, fields: dict[str, Any], tags: Any, kind: Any) -> Any:
-    return msgspec.json.decode(encode(fields), type=kind) if str(fields.get("type")) in tags else stand_in
+    return hashlib.sha256(previous + body).digest()

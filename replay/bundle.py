@@ -6,10 +6,10 @@ CRC-32 of the text before it, so that the first changed or lost line can be name
 
 import bisect
 import codecs
-import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
+from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO
 from zlib import crc32
@@ -32,10 +32,7 @@ _SQLITE = b"SQLite format"
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04")  # gzip and zip, which bug trackers ask for.
 _SUM = b',"sum":"%08x"}'
 _SUM_BYTES = len(_SUM % 0)
-_BYTES_AT_ONCE = 64 * 1024
-_CHECKPOINT_MARK_BYTES = 256  # A checkpoint says what it is within so many bytes.
 _RECORD = b'{"seq":'
-_LISTING = b'{"listing":'
 _CHECKPOINT = b'"input":{"type":"checkpoint"'  # Inside a string, its quotes would be escaped.
 
 
@@ -48,7 +45,7 @@ class Header(Struct, frozen=True):
     about: str = ""
 
 
-class _Line(Struct, omit_defaults=True, gc=False):
+class _BundleLine(Struct, omit_defaults=True, gc=False):
     """Any later line: a record, a listing or the end."""
 
     seq: int = 0
@@ -59,8 +56,7 @@ class _Line(Struct, omit_defaults=True, gc=False):
     end: int | None = None  # How many records came before.
 
 
-_decode_line = msgspec.json.Decoder(_Line).decode
-_decode_lines = msgspec.json.Decoder(_Line).decode_lines
+_decode_line = msgspec.json.Decoder(_BundleLine).decode
 
 
 def is_checkpoint(row: Row) -> bool:
@@ -86,10 +82,10 @@ def write_bundle(out: BinaryIO, rows: Iterable[Row], pages: PageSource, about: s
                 written.add(digest)
                 # A damaged log is worth reporting too, and replay says which listing it misses.
                 with suppress(LogUnavailable):
-                    write_line(_Line(listing=digest, items=Raw(encode_page(pages(digest)))))
-        write_line(_Line(row.seq, row.run, Raw(row.body)))
+                    write_line(_BundleLine(listing=digest, items=Raw(encode_page(pages(digest)))))
+        write_line(_BundleLine(row.seq, row.run, Raw(row.body)))
         count += 1
-    write_line(_Line(end=count))
+    write_line(_BundleLine(end=count))
     return count
 
 
@@ -134,15 +130,12 @@ class Bundle:
         if run is not None:
             after = max(after, self._segments.get(run, [0])[0] - 1)
         # Start at the last checkpoint that is not past the wanted record.
-        position = (
-            bisect.bisect_right(self._positions, max(0, after + 1), key=lambda position: position[0]) - 1
-        )
+        position = bisect.bisect_right(self._positions, max(0, after + 1), key=itemgetter(0)) - 1
         with self._opened() as file:
             file.seek(self._positions[position][1])
-            while lines := file.read(_BYTES_AT_ONCE) + file.readline():
-                for line in _decode_lines(lines):
-                    if line.seq > after and line.record and run in (None, line.run):
-                        yield Row(line.seq, line.run, bytes(line.record), b"")
+            for line in map(_decode_line, filter(bytes.strip, file)):
+                if line.seq > after and line.record and run in (None, line.run):
+                    yield Row(line.seq, line.run, bytes(line.record), b"")
 
     def last_seq(self) -> int:
         return max((row.seq for row in self.rows(after=self._positions[-1][0] - 1)), default=0)
@@ -168,7 +161,7 @@ class Bundle:
         try:
             if self.path.exists() and not self.path.is_file():
                 raise LogUnavailable(f"{self.path} is not a bundle: it is not a regular file")
-            with self.path.open("rb", _BYTES_AT_ONCE) as file:
+            with self.path.open("rb") as file:
                 yield file
         except OSError as error:
             raise LogUnavailable(f"cannot read the bundle {self.path}: {error.strerror}") from None
@@ -179,23 +172,19 @@ class Bundle:
         header, last_sum, number, end = None, 0, 0, None
         offset = file.seek(3 if file.read(3) == codecs.BOM_UTF8 else 0)
         self._positions[0] = (0, offset)
-        while chunk := file.read(_BYTES_AT_ONCE) + file.readline(LINE_BYTES_MAX):
-            if header is not None and end is None and (new_sum := _sum_of_plain_records(chunk, last_sum)):
-                last_sum, number, offset = new_sum, number + chunk.count(b"\n"), offset + len(chunk)
+        for number, read in enumerate(iter(partial(file.readline, LINE_BYTES_MAX), b""), 1):
+            offset, text = offset + len(read), read.strip()
+            if not text:
                 continue
-            for read in io.BytesIO(chunk):
-                number, offset, text = number + 1, offset + len(read), read.strip()
-                if not text:
-                    continue
-                header = header or self._header_of(text, number)
-                if end is not None:
-                    raise self._error_at(number, "there is more after the bundle's end")
-                last_sum = crc32(text[:-_SUM_BYTES], last_sum)
-                if text[-_SUM_BYTES:] != _SUM % last_sum:
-                    raise self._error_at(number, _checksum_problem(read))
-                last_sum = crc32(text[-_SUM_BYTES:] + b"\n", last_sum)
-                if not text.startswith(_RECORD) or text.find(_CHECKPOINT, 0, _CHECKPOINT_MARK_BYTES) >= 0:
-                    end = self._index(text, number, offset - len(read))
+            header = header or self._header_of(text, number)
+            if end is not None:
+                raise self._error_at(number, "there is more after the bundle's end")
+            last_sum = crc32(text[:-_SUM_BYTES], last_sum)
+            if text[-_SUM_BYTES:] != _SUM % last_sum:
+                raise self._error_at(number, _checksum_problem(read))
+            last_sum = crc32(text[-_SUM_BYTES:] + b"\n", last_sum)
+            if not text.startswith(_RECORD) or _CHECKPOINT in text:
+                end = self._index(text, number, offset - len(read))
         if header is None:
             raise LogUnavailable(f"{self.path} is not an mcpledger log or bundle: it is empty")
         if end is None:
@@ -260,16 +249,6 @@ def _head(path: Path) -> bytes:
             return file.read(64)
     except OSError:
         return b""
-
-
-def _sum_of_plain_records(lines: bytes, last_sum: int) -> int | None:
-    """The checksum after these lines, or None unless all are intact and none belongs in the index."""
-    ends_in_record = lines.startswith(_RECORD, lines.rfind(b"\n", 0, -1) + 1)
-    if not ends_in_record or _CHECKPOINT in lines or _LISTING in lines:
-        return None
-    last_sum = crc32(memoryview(lines)[: -_SUM_BYTES - 1], last_sum)
-    ending = _SUM % last_sum + b"\n"
-    return crc32(ending, last_sum) if lines.endswith(ending) else None
 
 
 def _checksum_problem(read: bytes) -> str:

@@ -42,15 +42,6 @@ _EFFECTS = {
 _EFFECTS_NOT_SHOWN = ("answer", "wake", "forget", "dismiss")
 
 
-def describe_input(item: inputs.Input, about: str = "") -> str:
-    """Describe an input. `about` is the purpose of the request that it concerns, if that is known."""
-    return (
-        _FIXED_TEXTS.get(type(item))
-        or _describe_host_input(item)
-        or _describe_server_input(item, _describe_request(item, about))
-    )
-
-
 def describe_effects(effects: list[dict[str, Any]]) -> list[str]:
     """Describe effects from their JSON, because those recorded under other rules may have any shape."""
     described = []
@@ -96,7 +87,9 @@ def _fields(value: object, keys: list[str] | None = None) -> str:
     return with_detail(_kind(value), ", ".join(f"{key}={value.get(key)!r}" for key in shown))
 
 
-def _describe_host_input(item: inputs.Input) -> str:
+def describe_input(item: inputs.Input, about: str = "") -> str:
+    """Describe an input. `about` is the purpose of the request that it concerns, if that is known."""
+    request = _describe_request(item, about)
     match item:
         case inputs.Configure(blocked=blocked):
             return "its configuration is read" + (f", and it is blocked as {blocked}" if blocked else "")
@@ -120,11 +113,6 @@ def _describe_host_input(item: inputs.Input) -> str:
             return with_detail("the application's callback returns", failure or ", ".join(actions))
         case inputs.HostFault(error):
             return with_detail("mcpledger hits an internal error", error)
-    return ""
-
-
-def _describe_server_input(item: inputs.Input, request: str) -> str:
-    match item:
         case inputs.Opened(pid=pid):
             return "the process starts" if pid else "the transport is ready"
         case inputs.Lost(cause=cause):
@@ -143,7 +131,7 @@ def _describe_server_input(item: inputs.Input, request: str) -> str:
             return f"the server sends {method} {uri}".rstrip()
         case inputs.ServerRequested(method=method):
             return f"the server asks for {method}"
-    return tag_of(item)
+    return _FIXED_TEXTS.get(type(item)) or tag_of(item)
 
 
 def _describe_reply(reply: inputs.Reply, request: str) -> str:

@@ -1,4 +1,4 @@
-"""Where the lives of one server part in two runs."""
+"""Finds where one server's history differs between two runs."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -29,40 +29,40 @@ _PRIVATE_TO_A_MACHINE = ("identity", "account", "file")
 class ServerHistory:
     milestones: list[tuple[object, Event]] = field(default_factory=list)  # Each with what it is compared by.
     facts: dict[str, Any] = field(default_factory=dict)
-    joined_at: str = ""  # Its state, if the recording begins in mid-life.
+    joined_at: str = ""  # Its state, if the recording begins midway.
 
 
 @dataclass(frozen=True)
 class Comparison:
     server: str
     shared: list[Event]
-    a: Event | None  # The first that differ. None where a life has no more.
+    a: Event | None  # The first that differ. None where a history has no more.
     b: Event | None
     differences: dict[str, tuple[Any, Any]]  # In the entry, the host and the server's software.
     only_in: str = ""  # "A" or "B", if the other run has no such server.
 
     @property
-    def parts(self) -> bool:
+    def differs(self) -> bool:
         return self.a is not None or self.b is not None or bool(self.only_in)
 
 
-def lives_in(log: Log, run: str) -> dict[str, ServerHistory]:
-    lives: dict[str, ServerHistory] = {}
+def histories_in(log: Log, run: str) -> dict[str, ServerHistory]:
+    histories: dict[str, ServerHistory] = {}
     host: dict[str, Any] = {}
     for event, stored in typed_events_of(log.rows(run)):
         if isinstance(stored, runs.SegmentOpened):
             host = {"mcpledger": stored.header.version} | stored.header.limits
-            for name, standing in stored.servers.items():
-                if name not in lives:
-                    lives[name] = ServerHistory(facts=host | _entry(standing.spec), joined_at=standing.state)
-                    if (listing := standing.known.listings.get("tools")) is not None:
-                        lives[name].facts["tools"] = sorted(items_of(listing.pages, log.page))
+            for name, server in stored.servers.items():
+                if name not in histories:
+                    histories[name] = ServerHistory(facts=host | _entry(server.spec), joined_at=server.state)
+                    if (listing := server.known.listings.get("tools")) is not None:
+                        histories[name].facts["tools"] = sorted(items_of(listing.pages, log.page))
         elif event.server:
-            life = lives.setdefault(event.server, ServerHistory(facts=dict(host)))
-            life.facts |= _facts(stored, log)
+            history = histories.setdefault(event.server, ServerHistory(facts=dict(host)))
+            history.facts |= _facts(stored, log)
             if event.type in _MILESTONES or (isinstance(stored, traffic.CallEnded) and _went_badly(stored)):
-                life.milestones.append((_essence(event, life), event))
-    return lives
+                history.milestones.append((_essence(event, history), event))
+    return histories
 
 
 def compare(a: dict[str, ServerHistory], b: dict[str, ServerHistory]) -> list[Comparison]:
@@ -89,21 +89,21 @@ def _compare(server: str, a: ServerHistory, b: ServerHistory) -> Comparison:
     return Comparison(server, shared, None, None, differences)
 
 
-def _level(life: ServerHistory, other: ServerHistory) -> list[tuple[object, Event]]:
+def _level(history: ServerHistory, other: ServerHistory) -> list[tuple[object, Event]]:
     """Its milestones from where it first stood as the other stands when its recording begins."""
-    types = [event.type for _, event in life.milestones]
-    if life.joined_at or other.joined_at not in types:
-        return life.milestones
-    return life.milestones[types.index(other.joined_at) + 1 :]
+    types = [event.type for _, event in history.milestones]
+    if history.joined_at or other.joined_at not in types:
+        return history.milestones
+    return history.milestones[types.index(other.joined_at) + 1 :]
 
 
 def _went_badly(ended: traffic.CallEnded) -> bool:
     return ended.outcome != "answered" or bool(ended.reason)
 
 
-def _essence(event: Event, life: ServerHistory) -> object:
+def _essence(event: Event, history: ServerHistory) -> object:
     fields = [event.data.get(name) for name in ("revision", "gate", "exit_code", "kind", "name", "outcome")]
-    tools = life.facts.get("tools") if event.type == "connected" else None
+    tools = history.facts.get("tools") if event.type == "connected" else None
     return event.type, fields, tools, _INCIDENTAL.sub("", event.data.get("reason", ""))
 
 

@@ -37,9 +37,9 @@ class Failure(NamedTuple):
         return f"{tag_of(self.events[0])}: {self.events[0].describe()}"
 
 
-def failing(given: inputs.Input, events: Sequence[Event]) -> list[Event]:
-    found = [event for event in events if type(event) in _GRAVITY and _is_bad(given, event)]
-    return sorted(found, key=lambda event: -_GRAVITY[type(event)]) if found else found
+def failing(incoming: inputs.Input, events: Sequence[Event]) -> list[Event]:
+    found = [event for event in events if type(event) in _GRAVITY and _is_bad(incoming, event)]
+    return sorted(found, key=lambda event: -_GRAVITY[type(event)])
 
 
 def marks_of(events: Iterable[Event]) -> set[Mark]:
@@ -55,9 +55,9 @@ def failures_in(rows: Iterable[Row]) -> Iterable[Failure]:
             yield Failure(row.seq, row.run, record.time, record.server, tuple(events))
 
 
-def _is_bad(given: inputs.Input, event: Event) -> bool:
+def _is_bad(incoming: inputs.Input, event: Event) -> bool:
     if isinstance(event, lifecycle.Faulted):
         return True
     if isinstance(event, traffic.CallEnded) and (event.outcome == "denied" or not event.reason):
         return False
-    return not isinstance(given, _ASKED_FOR)
+    return not isinstance(incoming, _ASKED_FOR)

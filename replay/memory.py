@@ -28,7 +28,7 @@ class MemoryLog:
     """A `Log` over rows in memory."""
 
     def __init__(self, rows: Iterable[Row], pages: PageSource) -> None:
-        self._rows, self._pages = list(rows), pages
+        self._rows, self.page = list(rows), pages
 
     def runs(self) -> list[str]:
         return list(dict.fromkeys(row.run for row in self._rows))
@@ -42,9 +42,6 @@ class MemoryLog:
     def segment_start(self, run: str, at: int | None = None) -> int:
         starts = (row.seq for row in self.rows(run) if is_checkpoint(row))
         return max((seq for seq in starts if at is None or seq <= at), default=0)
-
-    def page(self, digest: str) -> Page:
-        return self._pages(digest)
 
     def close(self) -> None:
         pass

@@ -9,7 +9,6 @@ import msgspec
 from mcpledger.actors import machine
 from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.events import inputs
-from mcpledger.events.effects import Effect
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds import Event, runs
 from mcpledger.events.kinds.traffic import CallAnswered, CallDeferred, CallEnded, CallResumed, InputGiven
@@ -80,13 +79,9 @@ class RunReplayer:
         if m is None:
             self.report.skipped += 1
             return None
-        if self._late_starts and record.server in self._late_starts:
+        if record.server in self._late_starts:
             return self._feed_late_start(row, record, m)
-        return self._compare(row, record, *machine.step(m, stimulus, record.time, record.mono))
-
-    def _compare(
-        self, row: Row, record: Record, events: list[Event], effects: list[Effect]
-    ) -> Divergence | None:
+        events, effects = machine.step(m, stimulus, record.time, record.mono)
         encoded = encode(effects) if self.has_same_rules else None
         if tuple(events) == record.events and (encoded is None or _is_same_json(encoded, record.effects)):
             return None
@@ -132,11 +127,7 @@ class RunReplayer:
             self.report.other_rules.add(opened.header.rules)
         for server, saved in checkpoint.machines.items():
             if self.has_same_rules:
-                self._forget(server)
-                with suppress(msgspec.ValidationError):
-                    self.machines[server] = machine.restore(
-                        saved, self.limits, self._pages, opened.header.rules
-                    )
+                self.machines[server] = restored(saved, opened.header.rules, self.limits, self._pages)
             elif server not in self.machines or isinstance(opened, runs.Gap):
                 self._forget(server)
 
@@ -146,10 +137,8 @@ class RunReplayer:
             return None
         if server in self.machines:
             # An opening that led to nothing came too late for its attempt.
-            is_opening = isinstance(stimulus, inputs.Begin) and record.effects != NO_EFFECTS
-            if self.has_same_rules or not is_opening:
+            if self.has_same_rules or not isinstance(stimulus, inputs.Begin) or record.effects == NO_EFFECTS:
                 return None
-            assert isinstance(stimulus, inputs.Begin)
             if stimulus.state not in CONNECTING:
                 return None
             self._late_starts[server] = _LateStart(
@@ -159,6 +148,16 @@ class RunReplayer:
             limits=self.limits, pages=self._pages, rules=self.header.rules
         )
         return m
+
+
+def restored(
+    saved: msgspec.Raw | None, rules: int, limits: Limits, pages: PageSource
+) -> machine.Machine | None:
+    """Restore a checkpoint, or return None if this release cannot read it."""
+    if saved and rules in machine.KNOWN_RULES:
+        with suppress(msgspec.ValidationError):
+            return machine.restore(saved, limits, pages, rules)
+    return None
 
 
 def _is_same_json(a: bytes, b: msgspec.Raw) -> bool:

@@ -22,13 +22,15 @@ _POLISH_STEPS = 40_000  # For one round over all windows.
 
 
 class ShrinkTarget(NamedTuple):
+    """A script, and what it must still lead to once it is shrunk."""
+
     script: Script
     goal: Goal
     description: str
     check: str = ""  # The simulator's, if it is one of those that is broken.
 
 
-def aim_at(
+def find_target(
     log: Log,
     run: str,
     server: str | None = None,
@@ -45,9 +47,11 @@ def aim_at(
         if violation := first_violation(script)[0]:
             return ShrinkTarget(script, same_violation(violation.check), str(violation), violation.check)
     found = (
-        one for one in failures_in(log.rows(run)) if server in (None, one.server) and seq in (None, one.seq)
+        item
+        for item in failures_in(log.rows(run))
+        if server in (None, item.server) and seq in (None, item.seq)
     )
-    failure = max(found, key=lambda one: (one.gravity, one.seq), default=None)
+    failure = max(found, key=lambda item: (item.gravity, item.seq), default=None)
     if failure is None:
         place = f"run {run}" if seq is None else f"record {seq}"
         raise ValueError(f"{place} holds no failure{f' of {server}' if server else ''}")
@@ -56,11 +60,11 @@ def aim_at(
     )
 
 
-def shrunk(aim: ShrinkTarget) -> Script:
-    small = shrink(aim.script, aim.goal)
+def shrunk(target: ShrinkTarget) -> Script:
+    small = shrink(target.script, target.goal)
     if small is None:
         raise ValueError(
-            f"under today's rules the recorded inputs do not lead to {aim.description}; "
+            f"under today's rules the recorded inputs do not lead to {target.description}; "
             "if the recording begins in mid-life, export more of it"
         )
     return small

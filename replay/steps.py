@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from mcpledger.events.errors import LogUnavailable
-from mcpledger.events.kinds import Event as Stored
 from mcpledger.events.kinds import tag_of
 from mcpledger.events.records import Record, encode
 from mcpledger.replay import describe
@@ -77,32 +76,30 @@ def steps_of(
     views: dict[str, RunView] = {}
     for row in rows:
         record = row.record()
-        given, server = record.input, record.server
+        incoming, server = record.input, record.server
         if not 0 <= record.time < _YEAR_9999_MS:
             raise LogUnavailable(f"record {row.seq} is damaged: its time is no date")
         if servers and server and server not in servers:
             continue
         m = replayer.machine_of(row.run, server)
-        about = purpose_of(m, getattr(given, "attempt", 0), getattr(given, "request", None)) if m else ""
+        about = (
+            purpose_of(m, getattr(incoming, "attempt", 0), getattr(incoming, "request", None)) if m else ""
+        )
         divergence = replayer.feed(row, record)
         view = views.setdefault(row.run, RunView())
         view.apply(record.time, server, record.events)
         if view.has_ended:
             del views[row.run]
-        yield (
-            Step(row.seq, row.run, server, _state_in(view, server), divergence is not None, record, about),
-            divergence,
-        )
+        state = _state_in(view, server)
+        yield Step(row.seq, row.run, server, state, divergence is not None, record, about), divergence
 
 
 def steps_played(script: Script) -> list[Step]:
     """Cheap enough to be made for every candidate of a shrink."""
     steps, view = [], RunView()
     for seq, (move, step) in enumerate(script.play(), 2):
-        given: Any = step.input
-        events: tuple[Stored, ...] = tuple(step.events)
-        record = Record(step.time, step.mono, script.server, given, events, msgspec.Raw(encode(step.effects)))
-        view.apply(step.time, script.server, events)
+        record = step.record(script.server)
+        view.apply(step.time, script.server, record.events)
         steps.append(Step(seq, "", script.server, _state_in(view, script.server), False, record, move.about))
     return steps
 

@@ -1,7 +1,6 @@
 """Decodes JSON without altering a value, within limits."""
 
 import json
-import random
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,7 +23,6 @@ _LEADING_ID = re.compile(rb'\s*\{\s*(?:%s\s*,\s*)?"id"\s*:\s*"?(\d{1,15})"?\s*,'
 _REQUEST = re.compile(rb'\s*\{\s*(?:"(?:jsonrpc|id)"\s*:[^,{]*,\s*)*"(?:method|params)"')
 _TRAILING_ID = re.compile(rb'"id"\s*:\s*"?(\d{1,15})"?\s*(?:,\s*%s\s*)?\}\s*$' % _VERSION)
 _CALL_RESULT_KEYS = {"content", "structuredContent", "contents", "messages", "completion"}
-_SAMPLE_STEP = 61
 
 
 class NotJson(Exception):
@@ -144,10 +142,6 @@ _STRICT = json.JSONDecoder(
 def _has_more_values(data: bytes, limit: int) -> bool:
     """Count before decoding, since each value takes up to a hundred times its bytes in memory."""
     if len(data) <= limit:
-        return False
-    # Most large messages are text, which a sample shows without a pass over every byte.
-    sample = data[random.randrange(_SAMPLE_STEP) :: _SAMPLE_STEP]
-    if len(sample) > 10_000 and sum(map(sample.count, b",[{")) * _SAMPLE_STEP < limit // 2:
         return False
     # Each value has at most a key and itself in quotes. Every other piece is then inside a string.
     pieces = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * limit)

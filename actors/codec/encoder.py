@@ -162,10 +162,7 @@ class Encoder:
 
     def __init__(self, offers: tuple[str, ...]) -> None:
         self._capabilities = {name: _CAPABILITIES[name] for name in offers}
-        self._modern_meta: dict[str, Any] = {
-            f"{META}clientInfo": msgspec.Raw(_encode(_CLIENT)),
-            f"{META}clientCapabilities": msgspec.Raw(_encode(self._capabilities)),
-        }
+        self._modern_meta = {f"{META}clientInfo": _CLIENT, f"{META}clientCapabilities": self._capabilities}
 
     def request(self, send: Send, cursor: Any, uris: list[str]) -> bytes:
         """Encode one of the host's own requests."""
@@ -204,7 +201,7 @@ def cancellation(request: int) -> bytes:
     return _encode({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": request}})
 
 
-def response(question_id: Any, result: Any, error_code: int, error: str) -> bytes:
+def response(question_id: Any, result: Any, error_code: int = 0, error: str = "") -> bytes:
     outcome = {"error": {"code": error_code, "message": error}} if error_code else {"result": result}
     return _encode({"jsonrpc": "2.0", "id": question_id} | outcome)
 

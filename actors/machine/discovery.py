@@ -148,7 +148,7 @@ def _complete(m: Machine, link: Link, kind: ListKind, reason: str = "") -> None:
     items = items_of(fetch.pages, m.pages)
     mirrors_headers = link.wire == "http" and link.is_modern
     problems = {
-        name: item.flaw or (item.header_flaw if mirrors_headers else "") for name, item in items.items()
+        name: item.error or (item.header_error if mirrors_headers else "") for name, item in items.items()
     }
     withheld = {name: problem for name, problem in problems.items() if problem}
     usable = [name for name in items if name not in withheld]

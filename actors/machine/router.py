@@ -18,7 +18,7 @@ from mcpledger.actors.machine.diagnosis import Ending
 from mcpledger.actors.machine.state import Link, Machine, PendingRequest, Purpose
 from mcpledger.events.effects import Abandon, Deliver
 from mcpledger.events.inputs import Accepted, Broken, Lost, Notified, Rejected, Reply, Unreadable
-from mcpledger.events.kinds.traffic import ChannelMessage, Ignored, ResourceUpdated
+from mcpledger.events.kinds.traffic import ChannelMessageReceived, Ignored, ResourceUpdated
 
 _HANDLERS: dict[Purpose, Callable[[Machine, Link, PendingRequest, Ending], None]] = {
     "probe": negotiation.probe_ended,
@@ -107,7 +107,7 @@ def notified(m: Machine, link: Link, notification: Notified) -> None:
     elif request is not None and request.purpose == "listen" and topic == "cancelled":
         ended(m, link, Broken(link.attempt, link.stream.request, "the server cancelled it"))
     elif topic == "claude" and m.spec.channel and link.declares("experimental.claude/channel"):
-        m.events.append(ChannelMessage(notification.body))
+        m.events.append(ChannelMessageReceived(notification.body))
         m.effects.append(Deliver())
 
 

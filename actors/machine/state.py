@@ -162,7 +162,7 @@ class CredentialState(Struct, omit_defaults=True):
     expires_at: int | None = None
 
 
-class State(Struct, omit_defaults=True):
+class SavedState(Struct, omit_defaults=True):
     """The part of a machine that a checkpoint holds."""
 
     spec: ServerSpec = ServerSpec("")
@@ -186,7 +186,7 @@ class State(Struct, omit_defaults=True):
     clock_offset: int | None = None  # Wall time less monotonic time, at the last input.
 
 
-class Machine(State, kw_only=True):
+class Machine(SavedState, kw_only=True):
     """The state, with what is fixed for the run and what the current step has decided so far."""
 
     limits: Limits
@@ -242,10 +242,10 @@ class Machine(State, kw_only=True):
 
 def checkpoint(machine: Machine) -> bytes:
     return msgspec.json.encode(
-        State(*(getattr(machine, name) for name in State.__struct_fields__)), enc_hook=str
+        SavedState(*(getattr(machine, name) for name in SavedState.__struct_fields__)), enc_hook=str
     )
 
 
 def restore(saved: bytes | msgspec.Raw, limits: Limits, pages: PageSource, rules: int = RULES) -> Machine:
-    state = msgspec.json.decode(saved, type=State, dec_hook=lambda _type, text: Timer(*text.split(":")))
+    state = msgspec.json.decode(saved, type=SavedState, dec_hook=lambda _type, text: Timer(*text.split(":")))
     return Machine(*msgspec.structs.astuple(state), limits=limits, pages=pages, rules=rules)

@@ -140,7 +140,7 @@ class SubscriptionFailed(Event, frozen=True, tag="subscription-failed"):
         return f"{self.uri}: {self.reason}"
 
 
-class ChannelMessage(Event, frozen=True, tag="channel-message"):
+class ChannelMessageReceived(Event, frozen=True, tag="channel-message"):
     """A server that the user opted in to pushed a message."""
 
     body: Handle | None = None

@@ -32,8 +32,7 @@ from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
 from mcpledger.host.runtime import Runtime
 from mcpledger.replay import describe
-from mcpledger.replay.replayer import Divergence
-from mcpledger.replay.script.from_log import restored
+from mcpledger.replay.replayer import Divergence, restored
 from mcpledger.replay.standin.messages import MessageTranslator, parse
 from mcpledger.store.base import Log, Row, pages_named
 from mcpledger.store.clock import RunClock
@@ -65,7 +64,7 @@ class _ClosedMailbox:
     def post(self, *_args: Any, **_kwargs: Any) -> None:
         pass
 
-    hurry = observe = post
+    observe = post
 
     async def room(self) -> None:
         pass

@@ -97,8 +97,8 @@ class Recording:
         Raises `ValueError` if there is no such failure, or if the whole recording does not satisfy it.
         """
         with self._log() as log:
-            aim = shrinker.aim_at(log, self._run, server, predicate)
-            return self._of(shrinker.shrunk(aim), self._run)
+            target = shrinker.find_target(log, self._run, server, predicate)
+            return self._of(shrinker.shrunk(target), self._run)
 
     def save(self, path: StrPath) -> None:
         """As a bundle, with whatever payloads it holds."""

@@ -251,7 +251,7 @@ class _Simulation(PlayedEnvironment):
             yield self._runtime.digester.digest(encode({"name": name, "arguments": {"call": label}}))
 
 
-def live_as_host(seed: int, turns: Iterable[int]) -> Outcome:
+def simulate_host(seed: int, turns: Iterable[int]) -> Outcome:
     with _seeded_scheduler(seed):
         return trio.run(_live, seed, turns, clock=trio.testing.MockClock(autojump_threshold=0))
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 from msgspec.structs import replace
 
 from mcpledger.actors import machine
@@ -15,10 +14,10 @@ from mcpledger.events import inputs
 from mcpledger.events.kinds import runs
 from mcpledger.events.kinds.lifecycle import Configured
 from mcpledger.events.limits import Limits
-from mcpledger.events.pages import PageSource
 from mcpledger.events.records import Record, encode
 from mcpledger.events.specs import Handle, ServerState, Verdict
 from mcpledger.replay.memory import copy_pages
+from mcpledger.replay.replayer import restored
 from mcpledger.replay.script.moves import Decided, Move, Script, moves_of
 from mcpledger.store.base import Log, pages_named
 
@@ -81,16 +80,6 @@ def script_of(log: Log, run: str, server: str) -> Script:
     return Script(server, limits, copy_pages(pages_named(encode(named)), log.page), moves, caveats)
 
 
-def restored(saved: Raw | None, rules: int, limits: Limits, pages: PageSource) -> machine.Machine | None:
-    """Restore a checkpoint, or return None if this release does not know its rules."""
-    try:
-        return (
-            machine.restore(saved, limits, pages, rules) if saved and rules in machine.KNOWN_RULES else None
-        )
-    except msgspec.ValidationError:
-        return None
-
-
 def _upgrade_from_rules_1(old: inputs.Input) -> inputs.Input:
     """Fill in the facts that rules 1 stored only as text. That text is frozen with those logs."""
     if isinstance(old, inputs.Unreadable) and "limit" in old.cause:
@@ -128,11 +117,8 @@ def _lead_up(
 
 
 def _handshake(server_state: ServerState) -> Iterator[tuple[inputs.Input, str]]:
-    is_modern, has_session = (
-        server_state.revision in MODERN,
-        server_state.spec.url and server_state.revision in LEGACY,
-    )
-    session = _NO_BODY if has_session else None
+    is_modern = server_state.revision in MODERN
+    session = _NO_BODY if server_state.spec.url and server_state.revision in LEGACY else None
     handshake = inputs.Handshake(
         (server_state.revision,), server_state.capabilities, "", "", server_state.known.instructions, session
     )

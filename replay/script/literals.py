@@ -18,6 +18,7 @@ Fields = Mapping[str, Any]
 
 # A written input may leave these out. The machine decides nothing by a body's digest.
 _IMPLIED: dict[str, Any] = {"attempt": 0, "round": 0, "request": 0, "body": [0, ""], "params": [0, ""]}
+_ERRORS = ("flaw", "header_flaw")  # As the log names them.
 _ANY_SPEC = {"transport": ""}  # An opening's is filled in when it is played.
 
 
@@ -66,6 +67,13 @@ def fields_of(move: Move) -> dict[str, Any]:
     return {"at": move.mono, "type": fields["type"]} | ({"to": move.about} if move.about else {}) | stated
 
 
+def item_fields(item: Item) -> dict[str, str]:
+    fields = zip(
+        ("name", "hash", *_ERRORS), (item.name, item.hash, item.error, item.header_error), strict=True
+    )
+    return {key: value for key, value in fields if value}
+
+
 def _with_digests(incoming: inputs.Input, digests: Mapping[str, str]) -> inputs.Input:
     """Replace the names of written listings with the digests under which a log keeps them."""
     if isinstance(incoming, inputs.Reply) and incoming.page:
@@ -81,10 +89,4 @@ def _with_digests(incoming: inputs.Input, digests: Mapping[str, str]) -> inputs.
 
 def _item_from(fields: Fields) -> Item:
     definition = msgspec.Raw(encode({"name": fields["name"], "inputSchema": {"type": "object"}}))
-    return Item(
-        fields["name"],
-        fields.get("hash", ""),
-        definition,
-        fields.get("flaw", ""),
-        fields.get("header_flaw", ""),
-    )
+    return Item(fields["name"], fields.get("hash", ""), definition, *(fields.get(key, "") for key in _ERRORS))

@@ -34,6 +34,11 @@ class Decided(NamedTuple):
     state: str  # Afterwards.
     payload: str | None = None
 
+    def record(self, server: str) -> Record:
+        effects = Raw(encode(self.effects)) if self.effects else NO_EFFECTS
+        incoming: Any = self.input
+        return Record(self.time, self.mono, server, incoming, tuple(self.events), effects, self.payload)
+
 
 class Move(NamedTuple):
     """An input that names its attempt and request independently of the inputs before it."""
@@ -81,10 +86,7 @@ def rows_of(history: Iterable[Decided], run: str, server: str, limits: Limits) -
         if seq == 2:
             opening = Record(step.time, step.mono, "", inputs.Checkpoint(), (runs.RunStarted(header),))
             yield Row(1, run, encode(opening), b"")
-        effects = Raw(encode(step.effects)) if step.effects else NO_EFFECTS
-        incoming: Any = step.input
-        record = Record(step.time, step.mono, server, incoming, tuple(step.events), effects, step.payload)
-        yield Row(seq, run, encode(record), b"")
+        yield Row(seq, run, encode(step.record(server)), b"")
 
 
 def moves_of(history: Iterable[Decided], m: machine.Machine) -> Iterator[Move]:
@@ -129,13 +131,8 @@ def _bound(m: machine.Machine, move: Move) -> inputs.Input | None:
         return machine.opening(m, attempt)
     link = m.link_of(attempt)
     # No transport speaks before it has been told to open, and none has messages before it has opened.
-    if attempt < 1 or (link is not None and link.phase == "queued"):
-        return None
-    if (
-        link is not None
-        and link.phase == "opening"
-        and isinstance(incoming, inputs.ServerRequested | inputs.Notified)
-    ):
+    phase, is_message = link and link.phase, isinstance(incoming, inputs.ServerRequested | inputs.Notified)
+    if attempt < 1 or phase == "queued" or (phase == "opening" and is_message):
         return None
     if not move.about:
         is_taken = link is not None and getattr(incoming, "request", None) in link.requests

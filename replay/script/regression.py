@@ -15,7 +15,7 @@ from mcpledger.events.records import encode
 from mcpledger.events.specs import Verdict
 from mcpledger.replay import describe
 from mcpledger.replay.failures import failing
-from mcpledger.replay.script.literals import fields_of
+from mcpledger.replay.script.literals import fields_of, item_fields
 from mcpledger.replay.script.moves import Script
 from mcpledger.replay.shrinker import Goal
 from mcpledger.store.base import pages_named
@@ -116,10 +116,8 @@ def _listings(script: Script, goal: Goal) -> dict[str, list[dict[str, str]]]:
     whole = {digest: script.pages(digest) for digest in named}
     few = {digest: tuple(item for item in page if item.name in called) for digest, page in whole.items()}
     is_enough = goal(replace(script, pages=few.__getitem__)) is not None
-    fields = ("name", "hash", "flaw", "header_flaw")
     return {
-        digest: [{name: getattr(item, name) for name in fields if getattr(item, name)} for item in page]
-        for digest, page in (few if is_enough else whole).items()
+        digest: [item_fields(item) for item in page] for digest, page in (few if is_enough else whole).items()
     }
 
 

@@ -34,7 +34,7 @@ class Tally:
     violation: Violation | None = None
 
 
-def live_as_machine(seed: int, turns: Iterable[int]) -> Outcome:
+def simulate_machine(seed: int, turns: Iterable[int]) -> Outcome:
     world, violation = World(seed), None
     try:
         world.run(turns)
@@ -51,7 +51,7 @@ def live_as_machine(seed: int, turns: Iterable[int]) -> Outcome:
     return Outcome(violation, len(world.history), evidence)
 
 
-def simulate(seeds: Iterable[int], live: Live = live_as_machine) -> Tally:
+def simulate(seeds: Iterable[int], live: Live = simulate_machine) -> Tally:
     """Run the seeds up to the first that breaks an invariant."""
     tally = Tally()
     for seed in seeds:
@@ -63,7 +63,7 @@ def simulate(seeds: Iterable[int], live: Live = live_as_machine) -> Tally:
     return tally
 
 
-def shrunk_failure(seed: int, check: str, live: Live = live_as_machine) -> Log:
+def shrunk_failure(seed: int, check: str, live: Live = simulate_machine) -> Log:
     def attempt(turns: Sequence[int]) -> Sequence[int] | None:
         violation = live(seed, turns).violation
         return turns if violation is not None and violation.check == check else None

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from mcpledger.actors import machine
 from mcpledger.actors.machine.transitions import BLOCKED
 from mcpledger.events import effects, inputs
-from mcpledger.events.kinds import Event
 from mcpledger.events.kinds.traffic import CallEnded
 from mcpledger.events.limits import Limits
 from mcpledger.events.specs import Handle, ServerCache, ServerSpec, Verdict
@@ -81,7 +80,6 @@ class World:
         self._agenda = Agenda()
         self._lines: dict[int, Line] = {}
         self._calls: dict[int, inputs.Call] = {}
-        self._ends: dict[int, CallEnded] = {}
         self._timer = 0  # Each replaces the one before.
         self._clock_offset = EPOCH_MS
 
@@ -130,7 +128,8 @@ class World:
             self._wait(1_000)
             number = self._ask(method, name)
             self._wait(10_000)
-        end = self._ends.get(number)
+        ends = (event for step in self.history for event in step.events if isinstance(event, CallEnded))
+        end = next((end for end in ends if end.call == number), None)
         if end is None or end.outcome != "answered" or end.reason:
             raise Violation(
                 "recovers", f"it is {m.state}, and a call gets {end.describe() if end else 'no end'}"
@@ -219,14 +218,8 @@ class World:
         self._checker.watch(m, incoming, events, decided)
         if len(self.history) > _INPUTS_MAX:
             raise Violation("retries", f"one run takes more than {_INPUTS_MAX} inputs")
-        self._note_ends(events)
         for effect in decided:
             self._perform(effect)
-
-    def _note_ends(self, events: list[Event]) -> None:
-        for event in events:
-            if isinstance(event, CallEnded):
-                self._ends[event.call] = event
 
     def _perform(self, effect: effects.Effect) -> None:
         later, rng = self._agenda.later, self._rng

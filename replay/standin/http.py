@@ -14,9 +14,8 @@ import trio
 from mcpledger.actors.machine.diagnosis import is_refused_for_session
 from mcpledger.actors.machine.state import Link
 from mcpledger.events import inputs
-from mcpledger.events.kinds.traffic import ServerLogged
 from mcpledger.events.limits import Limits
-from mcpledger.replay.standin.messages import MessageTranslator, logged, parse, question_answered, refusal
+from mcpledger.replay.standin.messages import MessageTranslator, parse, question_answered, refusal
 from mcpledger.replay.standin.peer import RESUME, STREAM, Line, Peer, PeerOutput, Request
 from mcpledger.replay.standin.transport import TrioAgenda
 
@@ -195,13 +194,9 @@ class HttpStandIn:
                 pass
             case inputs.Reply() | inputs.Unreadable() if output.request is not None:
                 await self._answer(response, output, self._conversation.render(output, payload) or b"")
-            case ServerLogged():
-                await response.event(b"data: " + logged(output))
-                return True
-            case inputs.AttemptInput() if data := self._conversation.render(output, payload):
-                await response.event(b"data: " + data)
-                return True
             case _:
+                if data := self._conversation.render(output, payload):
+                    await response.event(b"data: " + data)
                 return True
         return False
 

@@ -13,7 +13,7 @@ from mcpledger.events import inputs
 from mcpledger.events.kinds.traffic import ServerLogged
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import Item, PageSource
-from mcpledger.replay.standin.peer import Request
+from mcpledger.replay.standin.peer import PeerOutput, Request
 
 Message = dict[str, Any]
 PLACEHOLDER = "[mcpledger placeholder: this was not recorded]"
@@ -52,11 +52,6 @@ def error_message(their_id: Any, error: inputs.RpcError) -> Message:
     if error.elicitations:
         data = {"data": {"elicitations": [_VISIT] * min(error.elicitations, 1_000)}}
     return {"jsonrpc": "2.0", "id": their_id, "error": {"code": error.code, "message": error.message} | data}
-
-
-def logged(event: ServerLogged) -> bytes:
-    params = {"level": event.level, "data": event.text}
-    return msgspec.json.encode({"jsonrpc": "2.0", "method": "notifications/message", "params": params})
 
 
 def refusal(rejected: inputs.Rejected, their_id: Any, payload: str | None) -> tuple[bytes, str]:
@@ -100,8 +95,8 @@ class MessageTranslator:
     def their_id(self, number: int | None) -> Any:
         return self._heard[number][0].get("id") if number in self._heard else None
 
-    def render(self, output: inputs.AttemptInput, payload: str | None) -> bytes | None:
-        """Return an input as a JSON-RPC message, or None if it is not one."""
+    def render(self, output: PeerOutput, payload: str | None) -> bytes | None:
+        """Return a server's output as a JSON-RPC message, or None if it is not one."""
         message: Message
         if isinstance(output, inputs.Reply):
             message = (parse(payload) or self._reply(output)) | {"id": self.their_id(output.request)}
@@ -114,6 +109,11 @@ class MessageTranslator:
             message = {
                 "method": "notifications/cancelled",
                 "params": {"requestId": f"{_ASKED}{output.question}"},
+            }
+        elif isinstance(output, ServerLogged):
+            message = {
+                "method": "notifications/message",
+                "params": {"level": output.level, "data": output.text},
             }
         elif isinstance(output, inputs.Unreadable):
             their_id = msgspec.json.encode(self.their_id(output.request))

@@ -97,13 +97,8 @@ class Player:
                     told.append(Cue(delay_ms, inputs.CallbackReturned(0, number), None))
                 cues, start_ms = deque(self._outcome(key, line, request)), delay_ms
             elif isinstance(output, inputs.Reply) and output.handshake is not None:
-                told.append(
-                    Cue(
-                        delay_ms,
-                        replace(output, handshake=replace(output.handshake, revisions=LEGACY[:1])),
-                        None,
-                    )
-                )
+                handshake = replace(output.handshake, revisions=LEGACY[:1])
+                told.append(Cue(delay_ms, replace(output, handshake=handshake), None))
             else:
                 told.append(Cue(delay_ms, output, payload))
         return told
@@ -146,12 +141,9 @@ class Player:
 
     def _perform(self, line: Line, cues: list[Cue], request: int) -> None:
         for index, (delay_ms, output, payload) in enumerate(cues):
-            if (
-                isinstance(output, inputs.CallbackReturned)
-                and (line.attempt, output.question) in self._answered
-            ):
-                continue
             if isinstance(output, inputs.CallbackReturned):
+                if (line.attempt, output.question) in self._answered:
+                    continue
                 # What followed an answer waits for it, however long this client takes.
                 rest = [cue._replace(delay_ms=cue.delay_ms - delay_ms) for cue in cues[index + 1 :]]
                 self._questions[line.attempt, output.question or 0] = rest, request

@@ -24,9 +24,7 @@ class Cue(NamedTuple):
     """One thing that the server did, and how long after the request."""
 
     delay_ms: int
-    output: (
-        PeerOutput  # `CallbackReturned` marks the point at which the server had the answer to its question.
-    )
+    output: PeerOutput  # `CallbackReturned` marks when the server had the answer to its question.
     payload: str | None
 
 

@@ -12,15 +12,9 @@ import trio
 from msgspec import json
 
 from mcpledger.events import inputs
-from mcpledger.events.kinds.traffic import Noise, ServerLogged, Stderr
+from mcpledger.events.kinds.traffic import Noise, Stderr
 from mcpledger.events.limits import Limits
-from mcpledger.replay.standin.messages import (
-    MessageTranslator,
-    error_message,
-    logged,
-    parse,
-    question_answered,
-)
+from mcpledger.replay.standin.messages import MessageTranslator, error_message, parse, question_answered
 from mcpledger.replay.standin.peer import RESUME, Line, Peer, PeerOutput, Request
 from mcpledger.replay.standin.transport import TrioAgenda
 
@@ -82,9 +76,7 @@ class StdioStandIn:
                 self._write(sys.stderr, text)
             case Noise(text):
                 self._write(sys.stdout, text)
-            case ServerLogged():
-                self._send(logged(output))
-            case inputs.AttemptInput():
+            case _:
                 self._send(self._conversation.render(output, payload))
 
     def _send(self, message: bytes | None) -> None:

@@ -10,9 +10,9 @@ import trio
 from mcpledger.actors.transports.base import Credentials, Outgoing, Transport, Wiring
 from mcpledger.actors.transports.framers import Oversize
 from mcpledger.events import effects, inputs
-from mcpledger.events.kinds.traffic import Noise, ServerLogged, Stderr
+from mcpledger.events.kinds.traffic import Noise, Stderr
 from mcpledger.events.specs import Wire
-from mcpledger.replay.standin.messages import MessageTranslator, logged, question_answered, refusal
+from mcpledger.replay.standin.messages import MessageTranslator, question_answered, refusal
 from mcpledger.replay.standin.peer import RESUME, STREAM, Agenda, Line, Peer, PeerOutput, Request
 
 _SESSION = "played-session"
@@ -115,9 +115,7 @@ class PlayedTransport(Transport):
                 sink.stderr(text.encode())
             case Noise(text):
                 sink.message(text.rstrip("\n").encode())
-            case ServerLogged():
-                sink.message(logged(output))
-            case inputs.AttemptInput():
+            case _:
                 if isinstance(output, inputs.Reply) and output.handshake and output.handshake.session:
                     sink.session_began(_SESSION)
                 if data := self._conversation.render(output, payload):

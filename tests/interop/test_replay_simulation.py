@@ -9,7 +9,7 @@ from mcpledger.replay.simulation.runner import simulate
 from mcpledger.store.locks import LockableFile
 from mcpledger.store.sqlite_file import SqliteFile
 from mcpledger.testing import Recording
-from mcpledger.testing.simulated import live_as_host
+from mcpledger.testing.simulated import simulate_host
 from tests.replay.recordings import host_life, played_again, simulated_bundle, story
 
 pytestmark = pytest.mark.timeout(1_200)
@@ -25,7 +25,7 @@ def test_a_million_inputs(quarter):
 
 
 def test_whole_hosts():
-    tally = simulate(range(100), live_as_host)
+    tally = simulate(range(100), simulate_host)
     assert tally.violation is None, f"mcpledger simulate --hosts --seed {tally.failed_seed} --runs 1"
 
 
@@ -55,9 +55,9 @@ def overlooking_calls_that_wait(actor, work, real=Actor._without_new_work):
 def test_the_checks_of_whole_hosts_can_fail(monkeypatch, place, name, bug, check):
     with monkeypatch.context() as planting:
         planting.setattr(place, name, bug)
-        tally = simulate(range(1_000), live_as_host)
+        tally = simulate(range(1_000), simulate_host)
     assert tally.violation.check == check
-    assert simulate([tally.failed_seed], live_as_host).violation is None
+    assert simulate([tally.failed_seed], simulate_host).violation is None
 
 
 @pytest.mark.provokes_bug

@@ -18,7 +18,7 @@ from mcpledger.replay.simulation.world import SERVER, TURNS, World
 from mcpledger.store.base import Row
 from mcpledger.store.views import RunView
 from mcpledger.testing import Recording
-from mcpledger.testing.simulated import live_as_host
+from mcpledger.testing.simulated import simulate_host
 
 BUNDLES = Path(__file__).parents[1] / "bundles"
 CRASH, EXPIRY, OUTAGE = (BUNDLES / f"{name}.jsonl" for name in ("crash", "expiry", "outage"))
@@ -73,7 +73,7 @@ def told(recording, *types):
 
 def host_life(seed):
     """A simulated whole host: two servers, segments and gaps."""
-    log = live_as_host(seed, range(TURNS)).evidence()
+    log = simulate_host(seed, range(TURNS)).evidence()
     save_bundle(Path("host.jsonl"), log.rows(), log.page)
     return Recording("host.jsonl")
 

@@ -52,14 +52,8 @@ DAMAGE = {
 }
 
 
-@pytest.fixture(params=[700, 65_536])
-def any_chunks(request, monkeypatch):
-    """A chunk of records is checked by its last sum, and any other line by line."""
-    monkeypatch.setattr("mcpledger.replay.bundle._BYTES_AT_ONCE", request.param)
-
-
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damage_is_named_with_its_line(command, damage, any_chunks):
+def test_damage_is_named_with_its_line(command, damage):
     change, cause = DAMAGE[damage]
     name = "bug.jsonl" if damage == "empty" else "attachment"  # Only its content says what a file is.
     Path(name).write_bytes(change(CRASH.read_bytes()))
@@ -77,7 +71,7 @@ def test_damage_is_named_with_its_line(command, damage, any_chunks):
         bytes.rstrip,
     ],
 )
-def test_a_bundle_survives_mail_and_editors(command, save, any_chunks):
+def test_a_bundle_survives_mail_and_editors(command, save):
     Path("attachment").write_bytes(save(CRASH.read_bytes()))
     assert command("replay", "attachment", "--explain") == command("replay", CRASH, "--explain")
 

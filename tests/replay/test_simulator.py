@@ -8,7 +8,7 @@ from mcpledger.events.kinds import tag_of
 from mcpledger.replay.simulation import bugs
 from mcpledger.replay.simulation.world import TURNS
 from mcpledger.testing import Recording
-from mcpledger.testing.simulated import live_as_host
+from mcpledger.testing.simulated import simulate_host
 from tests.replay.recordings import life
 from tests.replay.test_shrinking import run_test_in
 
@@ -44,7 +44,7 @@ def test_the_self_test_fails_when_a_bug_is_missed(command):
 
 def test_whole_hosts_are_the_same_for_one_seed():
     def story(seed):
-        outcome = live_as_host(seed, range(TURNS))
+        outcome = simulate_host(seed, range(TURNS))
         assert outcome.violation is None
         return [(row.entry().time, *map(tag_of, row.entry().events)) for row in outcome.evidence().rows()]
 

@@ -8,7 +8,7 @@ import typer
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import find_run, open_log
 from mcpledger.events.errors import LogUnavailable
-from mcpledger.replay.diff import Comparison, ServerHistory, compare, lives_in
+from mcpledger.replay.diff import Comparison, ServerHistory, compare, histories_in
 from mcpledger.store.history import Event, as_json
 
 _SHARED_SHOWN = 5
@@ -44,14 +44,14 @@ def diff(
             _show(comparison)
         if not found:
             output.say("neither run has a server")
-    if any(comparison.parts for comparison in found):
+    if any(comparison.differs for comparison in found):
         raise typer.Exit(1)
 
 
 def _histories(source: str, log: str | None) -> dict[str, ServerHistory]:
     is_file = Path(source).expanduser().exists() or not source.isalnum()
     with open_log(source if is_file else log) as opened:
-        return lives_in(opened, find_run(opened, "last" if is_file else source))
+        return histories_in(opened, find_run(opened, "last" if is_file else source))
 
 
 def _show(found: Comparison) -> None:
@@ -59,7 +59,7 @@ def _show(found: Comparison) -> None:
     path = " > ".join(["..."] * (len(shared) > _SHARED_SHOWN) + shared[-_SHARED_SHOWN:])
     if found.only_in:
         output.say(name, f": only {found.only_in} has this server")
-    elif not found.parts:
+    elif not found.differs:
         output.say(name, f": the same in both ({path or 'nothing happened'})")
     else:
         output.say(name, f": the runs differ after {path}" if path else ": the runs differ from the start")
@@ -82,7 +82,7 @@ def _describe(event: Event | None) -> list[output.Styled]:
 def _as_json(found: Comparison) -> dict[str, Any]:
     return {
         "server": found.server,
-        "same": not found.parts,
+        "same": not found.differs,
         "a": found.a and as_json(found.a),
         "b": found.b and as_json(found.b),
         "differences": found.differences,

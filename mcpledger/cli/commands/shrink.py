@@ -57,7 +57,7 @@ def shrink(
         raise ConfigError(f"{test} exists already, so it is left alone")
     with open_log(source(bundle, log)) as opened, as_config_error():
         chosen = choose_run(opened, run, server, at)
-        target = shrinker.aim_at(opened, chosen, server, _load(predicate) if predicate else None, at)
+        target = shrinker.find_target(opened, chosen, server, _load(predicate) if predicate else None, at)
         # Whoever exported a bundle has decided on its payloads. Nobody has asked for those of a log.
         kept = ExportScope(keeps_payloads=isinstance(opened, BundleFile))
     try:

@@ -45,11 +45,11 @@ def simulate(
     if self_test:
         _self_test(range(seed, seed + (runs or _RUNS_FOR_A_BUG)), as_json)
         return
-    live: runner.Live = runner.live_as_machine
+    live: runner.Live = runner.simulate_machine
     if hosts:
-        from mcpledger.testing.simulated import live_as_host
+        from mcpledger.testing.simulated import simulate_host
 
-        live = live_as_host
+        live = simulate_host
     started, failure = time.perf_counter(), None
     tally = runner.simulate(range(seed, seed + (runs or (_HOST_RUNS if hosts else _RUNS))), live)
     if tally.violation is not None and tally.failed_seed is not None:
