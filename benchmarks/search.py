@@ -102,7 +102,7 @@ async def speed(embed):
             began = time.perf_counter()
             await until_ready(host)
             ready_s = time.perf_counter() - began
-            box, times, cpu_began = host.toolbox("openai"), [], 0
+            box, times, cpu_began = host.toolbox(), [], 0
             for number in range(QUERIES + 1):
                 noun, other = rng.sample(NOUNS.split(), 2)
                 parts = {"verb": rng.choice(VERBS.split()), "rare": rng.choice(rare)}

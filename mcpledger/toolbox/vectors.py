@@ -1,7 +1,7 @@
 """Search by meaning: a vector for each tool, made in the background, and their similarity to a query."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from mcpledger.actors.transports.channel import name_failure
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.kinds.gates import ConfigWarning
+from mcpledger.events.text import clean_text
 from mcpledger.host.options import Embed
 from mcpledger.host.registry import Registry
 from mcpledger.host.runtime import Runtime
@@ -43,6 +44,7 @@ class Vectors:
         self._threads = trio.CapacityLimiter(8)
         self._by_definition: dict[tuple[str, str], Matrix] = {}
         self._keys: list[tuple[str, str]] = []  # The name and digest of each row of the matrix.
+        self._rows: dict[str, int] = {}
         self._matrix: Matrix = np.zeros((0, 0), np.float32)
         self._baseline = self._queries_resume = 0.0
         self._dimensions = 0
@@ -71,7 +73,7 @@ class Vectors:
                 self._version, self._is_worth_waiting, retry_s = version, True, _RETRY_S
                 self._progress.unpark_all()
 
-    async def similarities(self, query: str) -> dict[str, float]:
+    async def similarities(self, query: str) -> Mapping[str, float]:
         """By tool name, the closest first: 0 is unrelated and 1 the same. Empty if vectors cannot be had."""
         with self._runtime.while_open(""), trio.move_on_after(_WAIT_S) as waiting:
             while self._is_worth_waiting and not self.is_current:
@@ -80,7 +82,7 @@ class Vectors:
             await self._stop_waiting("the tools' vectors are still being made")
         if not (self.is_current and self._keys and trio.current_time() >= self._queries_resume):
             return {}
-        keys, matrix = self._keys, self._matrix
+        keys, rows, matrix = self._keys, self._rows, self._matrix
         try:
             (vector,) = await self._vectors([query[:TEXT_CHARS_MAX]], is_query=True)
         except Exception as error:
@@ -89,7 +91,9 @@ class Vectors:
             await self._warn(f"embedding a query failed with {type(error).__name__}", error)
             return {}
         self._last_warning = ""
-        return await off_loop(partial(_ranked, keys, matrix, vector, self._baseline))
+        # `@` would wake a pool of BLAS threads, which costs more than this product on a busy machine.
+        cosines = await off_loop(lambda: np.einsum("ij,j->i", matrix, vector))
+        return _Similarities(keys, rows, (cosines - self._baseline) / (1 - self._baseline))
 
     async def _update(self, tools: list[Tool]) -> None:
         if not self._dimensions:
@@ -104,6 +108,7 @@ class Vectors:
             self._by_definition = {key: known[key] for key in wanted}
         if (keys := list(wanted)) != self._keys:
             self._keys, self._matrix = keys, await off_loop(lambda: np.array([known[key] for key in keys]))
+            self._rows = {name: row for row, (name, _) in enumerate(keys)}
 
     async def _prepare(self) -> None:
         if not callable(self._embed):
@@ -117,7 +122,7 @@ class Vectors:
 
     async def _vectors(self, texts: list[str], *, is_query: bool = False) -> Matrix:
         """A vector of length 1 for each text."""
-        texts = [text.encode(errors="replace").decode() for text in texts]  # Models refuse lone surrogates.
+        texts = list(map(clean_text, texts))
         embed: Callable[[], Awaitable[Any]]
         if callable(self._embed):
             embed = partial(call_function, partial(self._embed, texts), self._threads)
@@ -156,8 +161,17 @@ def _normalized(vectors: Any, count: int, dimensions: int) -> Matrix:
     return matrix
 
 
-def _ranked(keys: list[tuple[str, str]], matrix: Matrix, vector: Matrix, baseline: float) -> dict[str, float]:
-    # `@` would wake a pool of BLAS threads, which costs more than this product on a busy machine.
-    scores = (np.einsum("ij,j->i", matrix, vector) - baseline) / (1 - baseline)
-    values = scores.tolist()
-    return {keys[row][0]: values[row] for row in np.argsort(-scores, kind="stable").tolist()}
+class _Similarities(Mapping[str, float]):
+    """Scores by tool name, the highest first. A search reads few of them, so none is copied."""
+
+    def __init__(self, keys: list[tuple[str, str]], rows: Mapping[str, int], scores: Matrix) -> None:
+        self._keys, self._rows, self._scores = keys, rows, scores
+
+    def __getitem__(self, name: str) -> float:
+        return float(self._scores[self._rows[name]])
+
+    def __iter__(self) -> Iterator[str]:
+        return (self._keys[row][0] for row in np.argsort(-self._scores))
+
+    def __len__(self) -> int:
+        return len(self._keys)

@@ -173,6 +173,8 @@ async def test_the_openai_limit_of_128_tools_holds():
             wanted = ",".join(f"t{n:03}" for n in range(start, min(start + 50, 130)))
             await searching.call("ToolSearch", {"query": f"select:{wanted}"})
         assert names(searching) == [*OWN, *(f"mcp__s__t{n:03}" for n in range(5, 130))]
+        await searching.call("ToolSearch", {"query": "select:t000,t005"})
+        assert {"mcp__s__t000", "mcp__s__t005"} <= set(names(searching))
 
 
 async def test_an_sqlite_without_fts5_is_named(monkeypatch):
