@@ -146,8 +146,10 @@ def test_following_goes_on_in_a_log_that_replaces_the_first(cli, scratch, words)
             follower.kill()
 
 
-def test_the_demo_tells_its_story_and_touches_nothing_of_the_users(cli, scratch):
+def test_the_demo_tells_its_story_and_touches_nothing_of_the_users(cli, scratch, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", "unrelated-credential")
     said = cli("demo", "--log", "demo.db").stdout
+    assert "GITHUB_TOKEN" not in said
     assert all(word in said for word in ("expired", "reconnecting", "OutcomeUnknown", "replay matches"))
     assert said.count("as the server counts them: 1") == 3
     assert [*scratch.state.iterdir(), *scratch.home.iterdir()] == []

@@ -100,7 +100,8 @@ async def _count(host: Host, name: str, server: FaultyServer) -> None:
         result = await host.call(f"mcp__{name}__count")
         output.say("  the caller gets ", (f"the result {result.text!r}", "green"))
     except HostError as error:
-        output.say("  the caller gets ", (type(error).__name__, "red"), f": {error}")
+        cause = str(error).partition(". To fix: ")[0]  # Advice on the user's credentials has no place here.
+        output.say("  the caller gets ", (type(error).__name__, "red"), f": {cause}")
     output.say(f"  runs of the tool, as the server counts them: {server.runs('count')}")
 
 
