@@ -78,7 +78,12 @@ class Calls:
 
     async def _call_current_tool(self, call: Call) -> ToolResult:
         # Hooks, rules and people judge a copy of exactly what is sent, whatever the caller does meanwhile.
-        arguments = decode_exactly(_encoded(dict(call.arguments), call))
+        try:
+            arguments = decode_exactly(_encoded(dict(call.arguments), call))
+        except errors.ConfigError:
+            if tool := self.registry.view.find(call.name):  # The audit lists the call under its server.
+                call.server, call.own_name = tool.server, tool.own_name
+            raise
         for _ in range(_DEFINITION_TRIES - 1):
             call.arguments = arguments
             with suppress(DefinitionChanged):

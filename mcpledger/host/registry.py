@@ -59,6 +59,7 @@ class Registry:
         state = f"{server.state}: {server.reason}" if server.reason else server.state
         if server.state in CONNECTING:
             state = f"still {server.state} when the time was up"
+        call.failure = state
         return kind(f"{subject}: {state}{self.advice(call)}", server=call.server)
 
     def _find(self, call: Call) -> Tool | None:

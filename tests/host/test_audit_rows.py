@@ -176,3 +176,17 @@ async def test_editing_a_tool_changes_it_for_nobody_else():
         edited = host.tools()[0]
         edited.input_schema["required"] = edited.definition["inputSchema"]["required"] = ["x"]
         assert host.tools()[0].input_schema == host.tools()[0].definition["inputSchema"] == OBJECT
+
+
+async def test_a_call_that_is_not_sent_is_filed_under_its_server_and_tool():
+    """`audit calls --server` must find it, and its reason is the cause alone."""
+    async with hosting(*ANSWERS, tools=TOOLS) as (host, _):
+        with pytest.raises(mcpledger.ConfigError):
+            await host.call("mcp__s__fine", {"x": float("nan")})
+        await host.disable("s")
+        with pytest.raises(mcpledger.ServerUnavailable, match="To fix"):
+            await host.call("mcp__s__fine")
+        cause = host.status()["s"].reason
+    with closing(SqliteLog(host.log_path)) as log:
+        rows = [(row.tool, row.reason) for row in calls(Walk(log, Scope(servers=("s",))))]
+    assert rows == [("fine", "its arguments cannot be sent as JSON"), ("fine", f"disabled: {cause}")]
