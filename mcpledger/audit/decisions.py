@@ -90,7 +90,7 @@ class _Changes:
         self.ignored: set[type[Event]] = set()
         self._scope = scope
         self._seen: set[Hashable] = set()
-        self._specs: dict[Hashable, ServerSpec] = {}
+        self._specs: dict[Hashable, tuple[ServerSpec, int]] = {}  # With the rules of the run that read it.
         self._latest: dict[Hashable, Event] = {}
 
     def consider(self, seq: int, run: Run, entry: RecordEvents, event: Event) -> None:
@@ -100,7 +100,7 @@ class _Changes:
         if isinstance(event, gates.SavedDecision):
             self.add_saved(seq, run, server, event)
         elif isinstance(event, lifecycle.Configured):
-            detail = self._reconfigured(place, event, entry)
+            detail = self._reconfigured(place, event, entry, header.rules if header else 0)
         elif isinstance(event, (lifecycle.Judged, *_WHEN_CHANGED)):
             key = place if isinstance(event, lifecycle.Judged) else (place, type(event))
             if self._latest.get(key) != event:
@@ -126,9 +126,11 @@ class _Changes:
             self._seen.add(key)
             self._add(seq, run, server, decision.at, decision, decision.describe())
 
-    def _reconfigured(self, place: Hashable, event: lifecycle.Configured, entry: RecordEvents) -> str | None:
-        before, self._specs[place] = self._specs.get(place), event.spec
-        notes = [] if before is None else _differences(before, event.spec)
+    def _reconfigured(
+        self, place: Hashable, event: lifecycle.Configured, entry: RecordEvents, rules: int
+    ) -> str | None:
+        before, self._specs[place] = self._specs.get(place), (event.spec, rules)
+        notes = [] if before is None else _differences(before[0], event.spec, is_upgrade=before[1] != rules)
         # A block that is lifted leaves no event of its own.
         if not any(isinstance(other, lifecycle.Judged) for other in entry.events):
             judged = self._latest.pop(place, None)
@@ -166,7 +168,10 @@ def _tools_in(event: Event, run: Run | None, server: str) -> list[tuple[str, str
     ]
 
 
-def _differences(before: ServerSpec, after: ServerSpec) -> list[str]:
+def _differences(before: ServerSpec, after: ServerSpec, *, is_upgrade: bool) -> list[str]:
+    if is_upgrade and before != after:  # Releases fingerprint differently, so those cannot be compared.
+        comparable = structs.replace(before, identity=after.identity, env=after.env)
+        return ["read by another release", *_differences(comparable, after, is_upgrade=False)]
     old = structs.asdict(before)
     names = [name for name, value in structs.asdict(after).items() if value != old[name]]
     changed = [name for name in names if name not in _NOT_CONFIGURATION]

@@ -112,6 +112,20 @@ def test_decisions_show_changes_and_not_what_each_run_restates(path):
     assert (rows[3].rule, rows[3].file) == ("deniedMcpServers", "managed.json")
 
 
+def test_an_upgrade_is_not_reported_as_an_edit_of_the_entry(path, monkeypatch):
+    """Releases differ in how they fingerprint an entry and its environment."""
+    with monkeypatch.context() as patch:
+        patch.setattr("mcpledger.actors.machine.RULES", 1)
+        Scribe(path, "old", TUESDAY).configure("db", env={"A": "[secret:1]"}).configure("files").close()
+    new = Scribe(path, "new", TUESDAY + DAY).configure("db", env={"A": "/a"}, identity="2")
+    new.configure("files", args=("x",)).configure("db", env={"A": "/b"}, identity="3").close()
+    assert [row.detail.partition("; stdio")[0] for row in decisions(walk(path))[2:]] == [
+        "read by another release",
+        "read by another release; args changed",
+        "env changed",
+    ]
+
+
 def test_decisions_include_those_that_the_log_lacks(command):
     locations = Locations.from_environment()
     seen, unseen = gates.Switched("bob", TUESDAY, on=False), gates.Switched("eve", TUESDAY + DAY, on=True)
