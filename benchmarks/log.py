@@ -17,7 +17,7 @@ import mcpledger
 from benchmarks.common import ECHO_ENTRY, scratch_world
 from benchmarks.large_logs import SIZES, command_figures, multiply
 from mcpledger.audit.reader import Scope, Walk
-from mcpledger.audit.timeline import timeline
+from mcpledger.audit.timeline import timeline_page
 from mcpledger.cli.logs import find_moment, open_log
 from mcpledger.store.shipper import Shipper
 from mcpledger.store.sqlite import SqliteLog
@@ -76,7 +76,7 @@ def timeline_figures(path: Path) -> str:
     """Each call is two events."""
     page = path.with_suffix(".html")
     with closing(SqliteLog(path)) as log:
-        page.write_text(timeline(Walk(log, Scope())).html, "utf-8")
+        page.write_text(timeline_page(Walk(log, Scope())).html, "utf-8")
     with devtools.chromium(path.with_name("profile")) as tab:
         opening = median_ms(lambda: tab.open(page), times=3)
         drawing = median_ms(lambda: tab.evaluate("draw()"))

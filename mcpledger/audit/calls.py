@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from operator import itemgetter
 
 from msgspec import Struct
 
@@ -44,6 +43,10 @@ class CallRow(Struct, gc=False):
     duration_ms: int | None = None
     deferrals: int = 0  # Times that it waited to be sent again.
     reason: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.tool if self.method in (CALL_TOOL, None) else f"{self.method} {self.tool}"
 
 
 OpenRow = tuple[Run, int, CallRow]  # With the time at which the call began.
@@ -101,7 +104,7 @@ def _fold(row: CallRow, event: Event, run: Run, server: str) -> None:
 
 
 def calls(walk: Walk) -> Iterator[CallRow]:
-    return map(itemgetter(2), paired(walk.entries(), walk.scope))
+    return (row for _, _, row in paired(walk.entries(), walk.scope))
 
 
 def _unended(row: CallRow, run: Run, is_at_gate: bool) -> CallRow:

@@ -28,7 +28,6 @@ _ALWAYS = (
     runs.Gap,
     gates.DecisionsDamaged,
 )
-_WHEN_CHANGED = (lifecycle.ToolsHidden, gates.Shadowed)
 _OF_EVERY_SERVER = (gates.TrustDecided, gates.ChoicesReset, gates.DecisionsDamaged, runs.Gap)
 _NOT_CONFIGURATION = ("account", "offers", "identity", "withheld", "hint")
 
@@ -53,8 +52,7 @@ def decisions(walk: Walk, in_force: Iterable[tuple[str, gates.SavedDecision]] = 
     changes = _Changes(walk.scope)
     for seq, run, entry in walk.entries():
         for event in entry.events:
-            if type(event) not in changes.ignored:
-                changes.consider(seq, run, entry, event)
+            changes.consider(seq, run, entry, event)
     for server, decision in in_force if walk.scope.run is None else ():
         changes.add_saved(None, None, server, decision)
     return sorted(changes.found, key=lambda decision: decision.time)
@@ -87,7 +85,6 @@ class _Changes:
 
     def __init__(self, scope: Scope) -> None:
         self.found: list[DecisionRow] = []
-        self.ignored: set[type[Event]] = set()
         self._scope = scope
         self._seen: set[Hashable] = set()
         self._specs: dict[Hashable, tuple[ServerSpec, int]] = {}  # With the rules of the run that read it.
@@ -101,7 +98,7 @@ class _Changes:
             self.add_saved(seq, run, server, event)
         elif isinstance(event, lifecycle.Configured):
             detail = self._reconfigured(place, event, entry, header.rules if header else 0)
-        elif isinstance(event, (lifecycle.Judged, *_WHEN_CHANGED)):
+        elif isinstance(event, lifecycle.Judged | lifecycle.ToolsHidden | gates.Shadowed):
             key = place if isinstance(event, lifecycle.Judged) else (place, type(event))
             if self._latest.get(key) != event:
                 self._latest[key], detail = event, event.describe()
@@ -109,19 +106,12 @@ class _Changes:
             detail = event.describe()
             if isinstance(event, lifecycle.Removed):
                 self._specs.pop(place, None)
-        else:
-            self.ignored.add(type(event))
         if detail is not None:
             self._add(seq, run, server, entry.time, event, detail)
 
     def add_saved(self, seq: int | None, run: Run | None, server: str, decision: gates.SavedDecision) -> None:
-        key = (
-            server,
-            tag_of(decision),
-            decision.at,
-            decision.who,
-            getattr(decision, "tool", "") or decision.describe(),
-        )
+        subject = getattr(decision, "tool", "") or decision.describe()
+        key = (server, tag_of(decision), decision.at, decision.who, subject)
         if key not in self._seen:
             self._seen.add(key)
             self._add(seq, run, server, decision.at, decision, decision.describe())

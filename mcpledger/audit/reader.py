@@ -9,7 +9,6 @@ from typing import NamedTuple
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.lifecycle import ToolsHidden
 from mcpledger.events.kinds.runs import Gap, RunEnded
-from mcpledger.events.kinds.traffic import CallEnded, CallStarted
 from mcpledger.events.records import RecordEvents
 from mcpledger.events.specs import Listing, ServerState
 from mcpledger.gates.globs import glob
@@ -17,9 +16,7 @@ from mcpledger.store.base import RETENTION, Log
 from mcpledger.store.views import RunView
 
 _NO_LISTING = Listing()
-_CALL_EVENTS = frozenset({CallStarted, CallEnded})
 _ONE_STEP_MS = 1_000
-_NAMES_MAX = 10_000
 
 
 @dataclass(frozen=True)
@@ -52,17 +49,8 @@ class Run:
     host: str = ""  # user@hostname
     view: RunView = field(default_factory=RunView)
     spans: dict[str, tuple[ServerState, int]] = field(default_factory=dict)
-    names: dict[tuple[str, str], str] = field(default_factory=dict)  # Full names, until the view changes.
 
     def full_name(self, server: str, tool: str) -> str:
-        try:
-            return self.names[server, tool]
-        except KeyError:
-            if len(self.names) >= _NAMES_MAX:
-                self.names.clear()
-            return self.names.setdefault((server, tool), self._full_name(server, tool))
-
-    def _full_name(self, server: str, tool: str) -> str:
         state = self.view.servers.get(server)
         if state is None:
             return tool
@@ -79,6 +67,9 @@ class Span(NamedTuple):
     end: int
 
 
+OnSpan = Callable[[Span], None]
+
+
 class Walk:
     """One pass over a log. It stops at damage and keeps it in `damage`, so the rest can be reported."""
 
@@ -86,9 +77,7 @@ class Walk:
         self.log, self.scope = log, scope
         self.damage: LogUnavailable | None = None
 
-    def entries(
-        self, on_span: Callable[[Span], None] | None = None
-    ) -> Iterator[tuple[int, Run, RecordEvents]]:
+    def entries(self, on_span: OnSpan = lambda _span: None) -> Iterator[tuple[int, Run, RecordEvents]]:
         """Every record, whatever the scope. A run that has no `run-ended` is given one at the log's end."""
         runs: dict[str, Run] = {}
         try:
@@ -97,19 +86,15 @@ class Walk:
             live = set()  # If the damage touches the records, it is met again below.
         try:
             for row in self.log.rows(self.scope.run):
-                seq, name, entry = row.seq, row.run, row.entry()
-                try:
-                    run = runs[name]
-                except KeyError:
-                    run = runs[name] = Run(name, name in live, entry.time, entry.time)
-                events = entry.events
-                # Most records are of one end of a call, which changes no view.
-                if len(events) != 1 or type(events[0]) not in _CALL_EVENTS:
-                    self._apply(run, entry, on_span)
-                    if run.view.has_ended or name.startswith(RETENTION):
-                        del runs[name]
-                run.time, run.seq = entry.time, seq
-                yield seq, run, entry
+                name, entry = row.run, row.entry()
+                if name not in runs:
+                    runs[name] = Run(name, name in live, entry.time, entry.time)
+                run = runs[name]
+                self._apply(run, entry, on_span)
+                if run.view.has_ended or name.startswith(RETENTION):
+                    del runs[name]
+                run.time, run.seq = entry.time, row.seq
+                yield row.seq, run, entry
         except LogUnavailable as error:
             self.damage = error
         for run in runs.values():
@@ -119,18 +104,15 @@ class Walk:
                 self._end_span(run, server, run.time, on_span)
             yield run.seq, run, RecordEvents(run.time, "", (RunEnded(),))
 
-    def _apply(self, run: Run, entry: RecordEvents, on_span: Callable[[Span], None] | None) -> None:
+    def _apply(self, run: Run, entry: RecordEvents, on_span: OnSpan) -> None:
         view, version = run.view, run.view.version
         view.apply(entry.time, entry.server, entry.events)
         if view.version == version:
             return
-        run.names.clear()
         if view.header is not None and not run.host:
             run.host = f"{view.header.user}@{view.header.hostname}"
         if view.has_ended:
             run.is_live = False
-        if on_span is None:
-            return
         kind, opened = type(entry.events[0]), run.spans.get(entry.server)
         if kind is ToolsHidden and opened and opened[1] == run.time > entry.time - _ONE_STEP_MS:
             # The gates judge a listing in the record after it, and nobody can use it in between.
@@ -142,8 +124,8 @@ class Walk:
             if server in view.servers and not view.has_ended:
                 run.spans[server] = view.servers[server], entry.time
 
-    def _end_span(self, run: Run, server: str, end: int, on_span: Callable[[Span], None] | None) -> None:
-        if server in run.spans and on_span is not None:
+    def _end_span(self, run: Run, server: str, end: int, on_span: OnSpan) -> None:
+        if server in run.spans:
             state, start = run.spans.pop(server)
             start, end = int(max(start, self.scope.since)), int(min(max(start, end), self.scope.until))
             if start <= end and self.scope.covers(server, start):

@@ -29,23 +29,17 @@ _FIELD_CHARS_MAX = 4_000
 
 
 class Page(NamedTuple):
+    """The web page, with the number of its lanes and of the items that did not fit."""
+
     html: str
     lanes: int
     left_out: int
 
 
-class _Mark(NamedTuple):
-    run: Run
-    server: str
-    seq: int
-    time: int
-    event: Event
-
-
-def timeline(walk: Walk) -> Page:
+def timeline_page(walk: Walk) -> Page:
     spans: deque[Span] = deque(maxlen=ITEMS_MAX)
     calls: deque[tuple[Run, int, CallRow]] = deque(maxlen=ITEMS_MAX)
-    marks: deque[_Mark] = deque(maxlen=ITEMS_MAX)
+    marks: deque[tuple[Run, str, int, int, Event]] = deque(maxlen=ITEMS_MAX)
     scope, seen = walk.scope, 0
     runs: list[Run] = []
 
@@ -56,7 +50,7 @@ def timeline(walk: Walk) -> Page:
                 if isinstance(event, RunEnded):
                     runs.append(run)
                 elif not isinstance(event, _UNMARKED) and scope.covers(entry.server, entry.time):
-                    marks.append(_Mark(run, entry.server, seq, entry.time, event))
+                    marks.append((run, entry.server, seq, entry.time, event))
                     seen += 1
             yield seq, run, entry
 
@@ -71,14 +65,12 @@ def timeline(walk: Walk) -> Page:
             layout.add_span(run, "", start, end, "running", "")
             if end == run.time and not (run.is_live or run.is_cut or run.view.has_ended):
                 layout.add_interruption(run)
-    for span in spans:
-        layout.add_span(
-            span.run, span.server, span.start, span.end, span.server_state.state, span.server_state.reason
-        )
+    for run, server, state, start, end in spans:
+        layout.add_span(run, server, start, end, state.state, state.reason)
     for run, time, call in calls:
         layout.add_call(run, time, call)
     for mark in marks:
-        layout.add_mark(mark)
+        layout.add_mark(*mark)
     left_out, lanes = seen - len(calls) - len(marks), layout.lanes()
     notes = [f"The {left_out:,} oldest calls and events are left out."] if left_out else []
     notes += [f"It ends early: {walk.damage}"] if walk.damage else []
@@ -115,17 +107,16 @@ class _Layout:
     def add_call(self, run: Run, time: int, call: CallRow) -> None:
         length = max(0, run.time - time) if call.duration_ms is None else call.duration_ms
         outcome = "error" if call.is_error else call.outcome or "open"
-        name = call.tool if call.method in ("tools/call", None) else f"{call.method} {call.tool}"
         by = ", ".join(filter(None, (call.who, call.rule, call.file)))
-        places = self._places(run, outcome, name, call.reason, by)
+        places = self._places(run, outcome, call.label, call.reason, by)
         self._tracks[call.server, run].add("calls", time, length, call.seq, *places)
 
-    def add_mark(self, mark: _Mark) -> None:
-        tag = tag_of(mark.event)
+    def add_mark(self, run: Run, server: str, seq: int, time: int, event: Event) -> None:
+        tag = tag_of(event)
         level = 2 if tag in _FAULTS else 1 if tag in _WARNINGS else 0
-        details = json.dumps(_details(event_fields(mark.event)))
-        places = self._places(mark.run, tag, mark.event.describe()[:_FIELD_CHARS_MAX], details)
-        self._tracks[mark.server, mark.run].add("marks", mark.time, 0, mark.seq, level, *places)
+        details = json.dumps(_details(event_fields(event)))
+        places = self._places(run, tag, event.describe()[:_FIELD_CHARS_MAX], details)
+        self._tracks[server, run].add("marks", time, 0, seq, level, *places)
 
     def add_interruption(self, run: Run) -> None:
         places = self._places(run, "interrupted", "its records stop here, and it did not close", "{}")
@@ -133,21 +124,21 @@ class _Layout:
 
     def lanes(self) -> list[dict[str, Any]]:
         """A server's runs on one machine share a lane, unless they overlap."""
-        shelves: defaultdict[tuple[str, str], list[_Track]] = defaultdict(list)
+        groups: defaultdict[tuple[str, str], list[_Track]] = defaultdict(list)
         for (server, run), track in sorted(self._tracks.items(), key=lambda pair: pair[1].start):
-            shelf = shelves[server, run.host or self._any_host()]
-            lane = next((lane for lane in shelf if lane.end <= track.start), None)
+            group = groups[server, run.host or self._any_host()]
+            lane = next((lane for lane in group if lane.end <= track.start), None)
             if lane is None:
-                shelf.append(track)
+                group.append(track)
             else:
                 lane.end = track.end
                 for kind, items in track.items.items():
                     lane.items[kind] += items
-        has_many_hosts = len({host for _, host in shelves}) > 1
+        has_many_hosts = len({host for _, host in groups}) > 1
         return [
             {"server": server, "host": host if has_many_hosts else "", "beside": index > 0} | lane.items
-            for (server, host), shelf in sorted(shelves.items())
-            for index, lane in enumerate(shelf)
+            for (server, host), group in sorted(groups.items())
+            for index, lane in enumerate(group)
         ]
 
     def _any_host(self) -> str:

@@ -82,10 +82,7 @@ class _Verifier:
                 if row.seq != seq + 1 and (damage := self._check_missing_numbers(seq, row.seq)):
                     return damage
                 seq, last = row.seq, last_rows.get(row.run)
-                follows = last is not None and chain(last.hash, row.body) == row.hash
-                if damage := (
-                    None if follows else self._check_chain_break(last, row)
-                ) or self._check_pages_of(row):
+                if damage := self._check_chain(last, row) or self._check_pages_of(row):
                     return damage
                 self._unseen_heads.discard(row.hash)
                 last_rows[row.run] = row
@@ -107,10 +104,10 @@ class _Verifier:
         which = f"record {first} was" if first == after - 1 else f"records {first} to {after - 1} were"
         return Damage(f"{which} removed, and not by retention", first)
 
-    def _check_chain_break(self, last: Row | None, row: Row) -> Damage | None:
-        """Check a row that does not follow the last: its run must begin here, or go on after retention."""
+    def _check_chain(self, last: Row | None, row: Row) -> Damage | None:
+        """Check that a row follows the last of its run, begins the run, or goes on after retention."""
         self._first_seqs.setdefault(row.run, row.seq)
-        if last is None and chain(chain_start(row.run), row.body) == row.hash:
+        if chain(last.hash if last else chain_start(row.run), row.body) == row.hash:
             return None
         for run, anchor in self._removals.anchors:
             if run == row.run and chain(previous := bytes.fromhex(anchor), row.body) == row.hash:

@@ -19,13 +19,12 @@ from mcpledger.events.kinds.runs import SegmentOpened
 from mcpledger.events.kinds.traffic import CallStarted
 from mcpledger.events.records import RecordEvents
 from mcpledger.events.redaction import Digester
-from mcpledger.events.specs import ServerSpec, ServerState
+from mcpledger.events.specs import ServerSpec
 from mcpledger.gates.permissions import Permissions, Ruling, Subject
 from mcpledger.gates.policy import ALLOWED, DENIED, Policy
 from mcpledger.gates.rules import read_mode, read_rules
 from mcpledger.store.history import iso_ms
 
-_CACHED_MAX = 10_000
 _MASKED = re.compile(r"\$\{|\[secret:")
 
 
@@ -72,12 +71,9 @@ class Proposal:
             for matcher in matchers
             for key in object_at(matcher)
         }
-        self.is_empty = not (
-            self._rules or self._is_sole_source or self._tested or self._mode[0] == "dontAsk"
-        )
-        self.is_empty &= settings.first(ALLOWED) is None
+        has_policy = self._tested or settings.first(ALLOWED) is not None
+        self.is_empty = not (has_policy or self._rules or self._is_sole_source or self._mode[0] == "dontAsk")
         self._servers: dict[Hashable, _Effect | None] = {}
-        self._calls: dict[Hashable, tuple[ServerState, _Effect | None]] = {}
         self._engines: dict[tuple[str, str], tuple[Permissions, Permissions]] = {}
 
     def on_server(self, server: str, spec: ServerSpec) -> _Effect | None:
@@ -91,18 +87,6 @@ class Proposal:
         state = run.view.servers.get(server)
         if state is None:
             return None
-        # A call is mostly judged as the last one to its tool was, unless its arguments count.
-        key = (server, started.name, started.method, started.verdict.who)
-        last = self._calls.get(key)
-        if last is None or last[0] is not state or self._tests_arguments:
-            if len(self._calls) >= _CACHED_MAX:
-                self._calls.clear()
-            last = self._calls[key] = state, self._judge_call(entry, run, started)
-        return last[1]
-
-    def _judge_call(self, entry: RecordEvents, run: Run, started: CallStarted) -> _Effect | None:
-        server = entry.server
-        state = run.view.servers[server]
         server_effect = self.on_server(server, state.spec)
         if started.method != "tools/call" or (server_effect and server_effect.effect == "refused"):
             return server_effect
@@ -111,11 +95,9 @@ class Proposal:
         effect = self._effect_of(exact.check(*subject, {}), started)
         at_worst = self._effect_of(widened.check(*subject, {}), started) if self._tests_arguments else effect
         if at_worst and (effect is None or effect.effect != at_worst.effect):
-            arguments = _arguments(entry.payload)
-            if arguments is None:
-                return _Effect(
-                    "undecided", at_worst.rule, "the rule tests an argument, which the log does not hold"
-                )
+            if (arguments := _arguments(entry.payload)) is None:
+                reason = "the rule tests an argument, which the log does not hold"
+                return _Effect("undecided", at_worst.rule, reason)
             effect = self._effect_of(exact.check(*subject, arguments), started)
         return effect or server_effect
 
@@ -161,27 +143,22 @@ def what_if(walk: Walk, proposal: Proposal) -> Iterator[Finding]:
             reported.add(key)
             yield Finding(seq, iso_ms(time), run.name, run.host, "server", server, "", *effect)
 
-    early: set[Run] = (
-        set()
-    )  # Runs that began before the period, whose servers are still configured during it.
+    early: set[Run] = set()  # Runs that began before the period, and go on in it.
     for seq, run, entry in walk.entries():
         server, time = entry.server, entry.time
         if time < scope.since:
             (early.discard if run.view.has_ended else early.add)(run)
-        elif early and run in early:
+        elif run in early:
             early.remove(run)
             for name, state in run.view.servers.items():
                 yield from server_effect(seq, run, name, state.spec, math.ceil(scope.since))
         for event in entry.events:
-            if type(event) is CallStarted:
+            if isinstance(event, CallStarted) and event.verdict.allowed and scope.covers(server, time):
                 tool = event.name
-                if not (event.verdict.allowed and scope.covers(server, time)):
-                    continue
-                if scope.tools and not scope.covers_tool(tool, run.full_name(server, tool)):
-                    continue
-                if effect := proposal.on_call(entry, run, event):
+                is_covered = scope.covers_tool(tool, run.full_name(server, tool))
+                if is_covered and (effect := proposal.on_call(entry, run, event)):
                     yield Finding(seq, iso_ms(time), run.name, run.host, "call", server, tool, *effect)
-            elif type(event) is Configured:
+            elif isinstance(event, Configured):
                 yield from server_effect(seq, run, server, event.spec, time)
             elif not server and isinstance(event, SegmentOpened):
                 for name, state in event.servers.items():

@@ -1,6 +1,5 @@
 """The `mcpledger` program: its commands, and how their errors become an exit status."""
 
-import importlib
 import inspect
 import io
 import os
@@ -11,11 +10,22 @@ from typing import Annotated, TextIO
 
 import typer
 
-from mcpledger.cli import commands, output
+from mcpledger.cli import flags, output
+from mcpledger.cli.commands import audit
 from mcpledger.events.errors import ConfigError, HostError, LogUnavailable
 from mcpledger.events.version import __version__
 
-_FIRST = ("servers", "call", "status", "log", "configure", "why")  # The rest follow by name.
+# The panels of `--help`. A command is a function in `commands/`, whose name gives the command's.
+_PANELS = {
+    "Use servers": "servers.list_ servers.tools call.call "
+    "content.resources content.read content.prompts content.prompt serve.serve",
+    "Read the log": "status.status log.log prune.prune ship.ship audit.timeline verify.verify",
+    "Configure": "configure.add configure.add_json configure.get configure.remove "
+    "approvals.enable approvals.disable approvals.reconnect imports.import_ login.login login.logout",
+    "Debug": "why.why demo.demo diff.diff export.export leftovers.leftovers "
+    "replay.replay shrink.shrink simulate.simulate standin.stand_in",
+    "Approve": "approvals.approve approvals.decline approvals.trust approvals.reset_project_choices",
+}
 _BROKEN_PIPE = 141  # As a shell reports a program that SIGPIPE ended.
 
 
@@ -26,11 +36,13 @@ def build() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_overview)
-    found = [module.name for module in pkgutil.iter_modules(commands.__path__)]
-    for name in dict.fromkeys([*_FIRST, *found]):
-        importlib.import_module(f"{commands.__name__}.{name}").register(app)
-    for command in app.registered_commands:  # The overview has room for one sentence of each.
-        command.short_help = re.split(r"(?<=\.)\s", inspect.getdoc(command.callback) or "")[0]
+    for panel, functions in _PANELS.items():
+        for function in functions.split():
+            command = flags.expanded(pkgutil.resolve_name(f"mcpledger.cli.commands.{function}"))
+            name = command.__name__.rstrip("_").replace("_", "-")
+            first_sentence = re.split(r"(?<=\.)\s", inspect.getdoc(command) or "")[0]
+            app.command(name, short_help=first_sentence, rich_help_panel=panel)(command)
+    app.add_typer(audit.app, name="audit", rich_help_panel="Read the log")
     return app
 
 

@@ -26,7 +26,7 @@ def show_blocks(blocks: Iterable[dict[str, Any]], *, end_line: bool = True) -> N
             continue
         tokens += estimate_tokens(text)
         if sys.stdout.isatty():
-            output.say(text.removesuffix("\n").removesuffix("\r"))
+            output.say(text.removesuffix("\n").removesuffix("\r"), multiline=True)
         else:
             output.write_exactly(line_end + text)
             line_end = "" if text.endswith("\n") else "\n"

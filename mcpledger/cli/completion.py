@@ -4,11 +4,10 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from pathlib import Path
 
 import typer
 
-from mcpledger.config.locations import Locations
+from mcpledger.cli.logs import log_path
 from mcpledger.events.errors import HostError
 from mcpledger.events.names import renamed_tools
 from mcpledger.events.records import EVENT_TYPES
@@ -42,9 +41,7 @@ def _configured(ctx: typer.Context) -> Iterable[str]:
 
 
 def _log(ctx: typer.Context) -> closing[Log]:
-    named = ctx.params.get("bundle") or ctx.params.get("log")
-    path = Path(named).expanduser() if named else Locations.from_environment().default_log(Path.cwd())
-    return closing(open_recording(path))
+    return closing(open_recording(log_path(ctx.params.get("bundle") or ctx.params.get("log"))))
 
 
 def _recent(log: Log) -> Iterator[tuple[str, ServerState]]:

@@ -2,45 +2,24 @@
 
 import functools
 import inspect
-import re
-import time
 from collections.abc import Callable
-from datetime import datetime
+from dataclasses import dataclass, is_dataclass
 from typing import Annotated, Any
 
 import typer
 
 from mcpledger.cli import completion
+from mcpledger.cli.logs import moment
 from mcpledger.host.options import HostOptions
-
-_UNIT_S = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
-
-
-def duration_s(text: str) -> float | None:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", text.strip())
-    return float(found[1]) * _UNIT_S[found[2]] if found else None
-
-
-def moment(text: str) -> float:
-    """Parse a time ago, or a date and time, which is local unless it names its zone."""
-    ago = duration_s(text)
-    try:
-        return datetime.fromisoformat(text.strip()).timestamp() if ago is None else time.time() - ago
-    except (ValueError, OverflowError):
-        raise typer.BadParameter(
-            f"{text!r} is not a time. To fix: use a form such as 90s, 2h, 7d, 2026-03-01 or 2026-03-01T09:30"
-        ) from None
-
 
 Name = Annotated[str, typer.Argument(help="The server.", autocompletion=completion.servers)]
 Log = Annotated[
     str | None,
-    typer.Option("--log", metavar="PATH", help="Use this log file, bundle or URL, not the project's."),
+    typer.Option(metavar="PATH", help="Use this log file, bundle or URL, not the project's."),
 ]
-LogFile = Annotated[
-    str | None, typer.Option("--log", metavar="PATH", help="Use this log file, not the project's.")
-]
+LogFile = Annotated[str | None, typer.Option(metavar="PATH", help="Use this log file, not the project's.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+NoConnect = Annotated[bool, typer.Option("--no-connect", help="Start nothing.")]
 Capture = Annotated[bool, typer.Option("--capture-full", help="Store arguments and results in the log too.")]
 Servers = Annotated[
     list[str] | None,
@@ -48,16 +27,19 @@ Servers = Annotated[
 ]
 Run = Annotated[
     str | None,
-    typer.Option(
-        "--run", metavar="ID", help="Only this run; `last` is the newest.", autocompletion=completion.runs
-    ),
+    typer.Option(metavar="ID", help="Only this run; `last` is the newest.", autocompletion=completion.runs),
 ]
 Since = Annotated[
     float | None,
-    typer.Option("--since", parser=moment, metavar="TIME", help="Start at this time: 2h, 2026-03-01."),
+    typer.Option(parser=moment, metavar="TIME", help="Start at this time: 2h, 2026-03-01."),
 ]
-Until = Annotated[
-    float | None, typer.Option("--until", parser=moment, metavar="TIME", help="End at this time.")
+Until = Annotated[float | None, typer.Option(parser=moment, metavar="TIME", help="End at this time.")]
+At = Annotated[
+    str | None, typer.Option(metavar="SEQ|TIME", help="At this record or time: 412, 2h, 2026-03-01T09:30.")
+]
+Bundle = Annotated[str | None, typer.Argument(metavar="BUNDLE", help="A bundle; without one, the log.")]
+Server = Annotated[
+    str | None, typer.Option(metavar="NAME", help="This server.", autocompletion=completion.any_servers)
 ]
 
 _config_option = functools.partial(typer.Option, rich_help_panel="Configuration")
@@ -73,6 +55,17 @@ _TrustProject = Annotated[
 _Settings = Annotated[
     list[str] | None, _config_option("--settings", metavar="FILE", help="More settings: a file or JSON text.")
 ]
+
+
+@dataclass(frozen=True)
+class Filter:
+    """The flags that choose a part of a log."""
+
+    servers: Servers = None
+    since: Since = None
+    until: Until = None
+    run: Run = None
+    log: Log = None
 
 
 def project_options(
@@ -98,14 +91,17 @@ def log_option(options: HostOptions) -> str | None:
     return str(options["log"]) if options["log"] else None
 
 
-def with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the flags of `project_options`, and pass their result as its first argument."""
-    shared = inspect.signature(project_options).parameters
-    _, *own = inspect.signature(command).parameters.values()
+def expanded(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn a command's first parameter into flags, if it is `HostOptions` or a dataclass such as `Filter`."""
+    first, *own = inspect.signature(command).parameters.values()
+    if first.annotation is not HostOptions and not is_dataclass(first.annotation):
+        return command
+    build: Any = project_options if first.annotation is HostOptions else first.annotation
+    shared = inspect.signature(build).parameters
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        command(project_options(**{name: values.pop(name) for name in shared}), **values)
+        command(build(**{name: values.pop(name) for name in shared}), **values)
 
     run.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
     return run

@@ -4,8 +4,8 @@ import math
 import sys
 import time
 import webbrowser
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -16,6 +16,9 @@ from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.actors.codec.numbers import parse_float
 from mcpledger.cli import output
 from mcpledger.cli.confirm import YES_OR_NO, read_line
+from mcpledger.cli.runner import T, on_host
+from mcpledger.host.host import Host
+from mcpledger.host.options import HostOptions
 from mcpledger.tools.server_requests import ElicitAnswer, ElicitRequest, form_content
 from mcpledger.tools.values import Progress, objects_at
 
@@ -33,6 +36,13 @@ class Terminal:
         self._bar: rich.progress.Progress | None = None
         self._last_line = -math.inf
 
+    def run(self, options: HostOptions, work: Callable[[Host], Awaitable[T]]) -> T:
+        """Run a command's work on a host whose servers' questions come to this terminal."""
+        try:
+            return on_host({**options, "elicit": self.elicit}, work)
+        finally:
+            self.clear()
+
     def progress(self, progress: Progress) -> None:
         message = output.one_line(progress.message)[:80]
         count = f"{progress.progress:g}" + (f"/{progress.total:g}" if progress.total else "")
@@ -49,26 +59,17 @@ class Terminal:
     async def elicit(self, request: ElicitRequest) -> ElicitAnswer:
         async with self._form_lock:
             self.clear()
-            output.say((f"{output.one_line(request.server)} asks: ", "bold"), request.message, stderr=True)
+            output.say((f"{request.server} asks: ", "bold"), request.message, stderr=True, multiline=True)
             try:
                 return await (_visit(request.url) if request.mode == "url" else _fill(request))
             except EOFError:
-                output.say("\nCancelled: there is no more input.", stderr=True)
+                output.say("\nCancelled: there is no more input.", stderr=True, multiline=True)
                 return "cancel"
 
     def clear(self) -> None:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
-
-
-@contextmanager
-def terminal() -> Iterator[Terminal]:
-    made = Terminal()
-    try:
-        yield made
-    finally:
-        made.clear()
 
 
 def _started_bar() -> "rich.progress.Progress":
@@ -84,7 +85,8 @@ def _started_bar() -> "rich.progress.Progress":
 
 async def _visit(url: str) -> ElicitAnswer:
     host = urlsplit(url).hostname or ""
-    output.say(f"  {url}\nThat address is on ", (host, "bold"), ".", stderr=True)
+    output.say(f"  {url}", stderr=True)
+    output.say("That address is on ", (host, "bold"), ".", stderr=True)
     if not host.isascii() or "xn--" in host:
         output.warn("that name has international letters, which can imitate another site's")
     if not url.lower().startswith("https:"):
@@ -110,7 +112,7 @@ async def _fill(request: ElicitRequest) -> ElicitAnswer:
         for name in request.fields:
             answers[name] = await _ask_field(request, name, answers.get(name))
         for name, value in form_content(request, answers).items():
-            output.say(f"  {output.one_line(name)} = {output.one_line(_shown(value))}", stderr=True)
+            output.say(f"  {name} = {_shown(value)}", stderr=True)
         choice = await _choose("Send? [Y]es, [e]dit, [n]o, [c]ancel: ", actions | {"e": "edit"}, "y")
         if choice == "y":
             break
@@ -123,9 +125,9 @@ async def _ask_field(request: ElicitRequest, name: str, earlier: Any) -> Any:
     choices = _choices(object_at(schema, "items") or schema)
     is_optional = default is None and name not in request.problems({})
     title, about = (output.one_line(text_at(schema, key)) for key in ("title", "description"))
-    output.say((title or output.one_line(name), "bold"), about and f": {about}", stderr=True)
+    output.say((title or name, "bold"), about and f": {about}", stderr=True)
     for number, (_, label) in enumerate(choices, 1):
-        output.say(f"  {number}. {output.one_line(label)}", stderr=True)
+        output.say(f"  {number}. {label}", stderr=True)
     kind = text_at(schema, "type")
     hint = {"boolean": "y or n", "array": "several, with commas"}.get(kind) or text_at(schema, "format")
     hints = [hint or ("choose one" if choices else kind), "optional" * is_optional]
@@ -135,17 +137,13 @@ async def _ask_field(request: ElicitRequest, name: str, earlier: Any) -> Any:
         value = _parsed(text, kind, choices) if text else default
         if not (problem := request.problems({name: value}).get(name)):
             return value
-        output.say((f"  It {output.one_line(problem)}.", "red"), stderr=True)
+        output.say((f"  It {problem}.", "red"), stderr=True)
 
 
 def _choices(schema: dict[str, Any]) -> list[tuple[Any, str]]:
-    titled = objects_at(schema, "oneOf") or objects_at(schema, "anyOf")
-    if titled:
-        return [
-            (choice["const"], text_at(choice, "title") or str(choice["const"]))
-            for choice in titled
-            if "const" in choice
-        ]
+    if titled := objects_at(schema, "oneOf") or objects_at(schema, "anyOf"):
+        constants = (choice for choice in titled if "const" in choice)
+        return [(choice["const"], text_at(choice, "title") or str(choice["const"])) for choice in constants]
     values, names = schema.get("enum"), schema.get("enumNames")
     if not isinstance(values, list):
         return []
@@ -180,9 +178,7 @@ def _shown(value: Any) -> str:
 
 
 async def _choose(prompt: str, words: dict[str, str], default: str) -> str:
-    letters = {spelling: letter for letter, word in words.items() for spelling in (letter, word)} | {
-        "": default
-    }
-    while (typed := (await read_line(prompt)).lower()) not in letters:
+    letters = {spelling: letter for letter, word in words.items() for spelling in (letter, word)}
+    while (typed := (await read_line(prompt)).lower() or default) not in letters:
         pass
     return letters[typed]

@@ -1,9 +1,10 @@
 """Results go to stdout and the rest to stderr. Whatever a server or a file says stays plain text."""
 
 import functools
+import itertools
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,11 @@ from mcpledger.store.history import Event
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.table import Table
 
 Styled = str | tuple[str, str]  # Text, or text and its style.
 
+_ROWS_MEASURED = 500
 # Control characters could move the cursor or retitle the window; the others reorder what is shown.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _STYLES = {
@@ -36,7 +39,11 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    return printable(text.strip()).replace("\n", " ⏎ ").replace("\t", " ")
+    return printable(text.strip("\r\n")).replace("\n", " ⏎ ").replace("\t", " ")
+
+
+def _pairs(parts: Iterable[Styled], clean: Callable[[str], str] = one_line) -> list[tuple[str, str]]:
+    return [(clean(part), "") if isinstance(part, str) else (clean(part[0]), part[1]) for part in parts]
 
 
 def coloured(word: str, width: int = 0) -> Styled:
@@ -51,15 +58,13 @@ def console(*, stderr: bool = False) -> "Console":
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def say(*parts: Styled, stderr: bool = False) -> None:
-    """Print one line, with control characters escaped and without wrapping."""
+def say(*parts: Styled, stderr: bool = False, multiline: bool = False) -> None:
+    """Print text without wrapping. Control characters are escaped, and line breaks too unless `multiline`."""
     stream = sys.stderr if stderr else sys.stdout
     if stderr:  # Where both go to one file, a message must follow the output that it is about.
         with suppress(OSError):
             sys.stdout.flush()
-    pairs = [
-        (printable(part), "") if isinstance(part, str) else (printable(part[0]), part[1]) for part in parts
-    ]
+    pairs = _pairs(parts, printable if multiline else one_line)
     if stream.isatty():
         from rich.text import Text
 
@@ -69,39 +74,58 @@ def say(*parts: Styled, stderr: bool = False) -> None:
 
 
 def complain(message: str) -> None:
-    say(("error: ", "bold red"), message, stderr=True)
+    say(("error: ", "bold red"), message, stderr=True, multiline=True)
 
 
 def warn(message: str) -> None:
     say(("warning: ", "bold yellow"), message, stderr=True)
 
 
+def hint(message: str) -> None:
+    say((message, "dim"), stderr=True)
+
+
+def fields(rows: Iterable[tuple[str, object]], width: int, *, stderr: bool = False) -> None:
+    """Print each value that is not empty, after its label."""
+    for label, value in rows:
+        if value:
+            say((f"  {label:<{width}}", "dim"), str(value), stderr=stderr)
+
+
 def section(heading: str, body: str, *, stderr: bool = False) -> None:
     """Print a heading and an indented body, coloured where it is a diff."""
-    say((one_line(heading), "bold"), stderr=stderr)
+    say((heading, "bold"), stderr=stderr)
     for line in body.split("\n"):
-        say(("  " + line, {"+": "green", "-": "red"}.get(line[:1], "")), stderr=stderr)
+        say(("  " + line, {"+": "green", "-": "red"}.get(line[:1], "")), stderr=stderr, multiline=True)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[Styled]]) -> None:
-    """Print a table. Long cells fold on a terminal; in a pipe each row is one line, for `grep`."""
-    cells = [
-        [(one_line(c), "") if isinstance(c, str) else (one_line(c[0]), c[1]) for c in row] for row in rows
-    ]
-    if not sys.stdout.isatty():
-        lines = [list(headings), *([text for text, _ in row] for row in cells)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        for line in lines:
-            print("  ".join(map(str.ljust, line, widths)).rstrip())
-        return
+def table(headings: Sequence[str], rows: Iterable[Sequence[Styled]], if_empty: str = "") -> bool:
+    """Print a table of any length, and return whether it has rows.
+
+    A short one folds long cells on a terminal. Otherwise each row is one line without colour, for `grep`.
+    """
+    rest = iter(rows)
+    first = list(itertools.islice(rest, _ROWS_MEASURED))
+    if first and sys.stdout.isatty() and len(first) < _ROWS_MEASURED:
+        console().print(grid(headings, first))
+    elif first:
+        widths = [max(len(text) for text, _ in _pairs(cells)) for cells in zip(headings, *first, strict=True)]
+        for row in itertools.chain([headings], first, rest):
+            print("  ".join(map(str.ljust, (text for text, _ in _pairs(row)), widths)).rstrip())
+    elif if_empty:
+        say(if_empty, stderr=True)
+    return bool(first)
+
+
+def grid(headings: Sequence[str], rows: Iterable[Sequence[Styled]]) -> "Table":
     from rich.table import Column, Table
     from rich.text import Text
 
     columns = (Column(heading, overflow="fold") for heading in headings)
-    grid = Table(*columns, box=None, pad_edge=False, header_style="bold")
-    for row in cells:
-        grid.add_row(*(Text(text, style) for text, style in row))
-    console().print(grid)
+    made = Table(*columns, box=None, pad_edge=False, header_style="bold")
+    for row in rows:
+        made.add_row(*(Text(text, style) for text, style in _pairs(row)))
+    return made
 
 
 def print_json(value: Any, *, as_line: bool = False) -> None:
@@ -120,7 +144,22 @@ def write_exactly(text: str) -> None:
     sys.stdout.buffer.write(data)
 
 
+def described(event: Event) -> list[Styled]:
+    return [coloured(event.type), event.summary and f": {event.summary.strip()}"]
+
+
 def print_event(event: Event, server_width: int = 12) -> None:
     clock = datetime.fromtimestamp(event.time).isoformat(" ", timespec="milliseconds")
-    place = (f"{event.seq:>5} {clock} ", "dim"), (f"{one_line(event.server) or '-':<{server_width}} ", "bold")
-    say(*place, coloured(event.type, 16), " ", one_line(event.summary))
+    place = (f"{event.seq:>5} {clock} ", "dim"), (f"{event.server or '-':<{server_width}} ", "bold")
+    say(*place, coloured(event.type, 16), " ", event.summary)
+
+
+def duration(ms: float | None) -> str:
+    if ms is None:
+        return "-"
+    units = (("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1_000))
+    return next((f"{round(ms / size, 1):g} {unit}" for unit, size in units if ms >= size), f"{ms:.0f} ms")
+
+
+def local_time(iso: str) -> str:
+    return f"{datetime.fromisoformat(iso).astimezone():%Y-%m-%d %H:%M:%S}"

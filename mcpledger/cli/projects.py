@@ -29,7 +29,7 @@ def read_plan(options: ConfigOptions, *, quiet: bool = False) -> Plan:
 def print_warnings(notes: list[tuple[str, Event]]) -> None:
     for server, note in notes:
         if isinstance(note, ConfigWarning):
-            output.warn(output.one_line(f"{server}: {note.describe()}" if server else note.describe()))
+            output.warn(f"{server}: {note.describe()}" if server else note.describe())
 
 
 @contextmanager

@@ -20,18 +20,18 @@ from mcpledger.host.options import HostConfig, HostOptions
 T = TypeVar("T")
 
 
-class _WarningPrinter(logging.Handler):
-    """Prints the logger's warnings like a command's own."""
+class WarningPrinter(logging.Handler):
+    """Prints a logger's warnings like a command's own, without their tracebacks."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        output.warn(record.getMessage())
+        output.warn(record.getMessage() + (f": {record.exc_info[1]!r}" if record.exc_info else ""))
 
 
 @contextmanager
 def _printing_warnings() -> Iterator[None]:
     """Commands print the plan's warnings themselves, and those that come later through the logger."""
     config, gates = logging.getLogger("mcpledger.config"), logging.getLogger("mcpledger.gates")
-    config.disabled, gates.handlers, gates.propagate = True, [_WarningPrinter()], False
+    config.disabled, gates.handlers, gates.propagate = True, [WarningPrinter()], False
     try:
         yield
     finally:

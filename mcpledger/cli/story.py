@@ -38,13 +38,13 @@ def tell(log: Log, rows: Iterable[Row], servers: Collection[str] = (), as_json: 
             heading = f"run {step.run}, {datetime.fromtimestamp(step.time):%Y-%m-%d}"
             if heading != last_heading:
                 last_heading = heading
-                output.say((output.one_line(heading), "bold"))
+                output.say((heading, "bold"))
             _print_step(step)
         if divergence is not None:
             _print_divergence(divergence, stderr=as_json)
     if failure_count and not as_json:
         count = "1 failure" if failure_count == 1 else f"{failure_count:,} failures. The last"
-        output.say((f"The recording holds {count}: {output.one_line(last_failure)}", "bold"))
+        output.say((f"The recording holds {count}: {last_failure}", "bold"))
     return replayer.report
 
 
@@ -69,19 +69,16 @@ def print_report(report: Report, as_json: bool = False) -> None:
 
 def _print_step(step: Step) -> None:
     clock = datetime.fromtimestamp(step.time).time().isoformat(timespec="milliseconds")
-    place = (f"{step.seq:>5} {clock} ", "dim"), (f"{output.one_line(step.server) or '-'}  ", "bold")
+    place = (f"{step.seq:>5} {clock} ", "dim"), (f"{step.server or '-'}  ", "bold")
     is_decided = step.type not in ("observed", "checkpoint")
     if is_decided:
-        output.say(*place, output.one_line(step.summary))
+        output.say(*place, step.summary)
     for event in step.events:
         if step.type == "call" and event.type == "call-started":
             continue  # The input's line already says so.
-        summary = output.one_line(event.summary)
-        output.say(
-            *([_INDENT] if is_decided else place), output.coloured(event.type), summary and f": {summary}"
-        )
+        output.say(*([_INDENT] if is_decided else place), *output.described(event))
     if step.actions:
-        output.say((f"{_INDENT}then {output.one_line('; '.join(step.actions))}", "dim"))
+        output.say((f"{_INDENT}then {'; '.join(step.actions)}", "dim"))
 
 
 def _step_json(step: Step) -> dict[str, object]:
@@ -102,7 +99,7 @@ def _print_divergence(divergence: Divergence, stderr: bool) -> None:
     heading = (
         f"record {divergence.seq} of run {divergence.run}, server {record.server}, is decided differently"
     )
-    output.say((output.one_line(heading), "bold red"), stderr=stderr)
-    output.say(("  input    ", "dim"), output.one_line(describe.describe_input(record.input)), stderr=stderr)
-    for label, text in zip(("recorded", "now"), describe.first_difference(divergence), strict=True):
-        output.say((f"  {label:<9}", "dim"), output.one_line(text), stderr=stderr)
+    output.say((heading, "bold red"), stderr=stderr)
+    recorded, now = describe.first_difference(divergence)
+    rows = (("input", describe.describe_input(record.input)), ("recorded", recorded), ("now", now))
+    output.fields(rows, 9, stderr=stderr)

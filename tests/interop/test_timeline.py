@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mcpledger.audit.reader import Scope, Walk
-from mcpledger.audit.timeline import timeline
+from mcpledger.audit.timeline import timeline_page
 from mcpledger.events.kinds import lifecycle, traffic
 from mcpledger.store.sqlite import SqliteLog
 from tests.interop.devtools import chromium
@@ -27,7 +27,7 @@ def tab(scratch):
 
 def page_of(path):
     file = path.with_suffix(".html")
-    file.write_text(timeline(Walk(SqliteLog(path), Scope())).html, "utf-8")
+    file.write_text(timeline_page(Walk(SqliteLog(path), Scope())).html, "utf-8")
     return file
 
 

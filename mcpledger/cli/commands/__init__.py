@@ -1,1 +1,1 @@
-"""One module for each group of commands. Each has `register(app)`, and is found by its place here."""
+"""The commands, in a module for each group. `_PANELS` in `cli/app.py` lists them."""

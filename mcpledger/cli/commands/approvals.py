@@ -18,13 +18,6 @@ NameOrAll = Annotated[
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first on a terminal.")]
 
 
-def register(app: typer.Typer) -> None:
-    for command in (approve, decline, trust, reset_project_choices):
-        app.command(rich_help_panel="Approve")(command)
-    for switch in (enable, disable, reconnect):
-        app.command(rich_help_panel="Configure")(switch)
-
-
 def approve(
     name: NameOrAll, yes: Yes = False, mcp_config: flags.McpConfig = None, log: flags.LogFile = None
 ) -> None:
@@ -44,7 +37,7 @@ def approve(
         ]
     changes = [change for server in names for change in choices.approve(server, plan, plan.decisions)]
     if not changes:
-        output.say(f"{output.one_line(name)}: nothing waits for approval.")
+        output.say(f"{name}: nothing waits for approval.")
         for server in names:
             _warn_if_blocked(server, plan)
         return
@@ -58,7 +51,7 @@ def approve(
             )
     confirm.confirm("Approve?", yes)
     plan.decision_store.append(*changes)
-    output.say(("Approved ", "green"), output.one_line(", ".join(names)), ".")
+    output.say(("Approved ", "green"), ", ".join(names), ".")
     plan = plan.under(plan.decision_store.read())
     for server in names:
         _warn_if_blocked(server, plan)
@@ -72,7 +65,7 @@ def decline(name: flags.Name, log: flags.LogFile = None) -> None:
     plan = read_plan(flags.project_options())
     for server in servers_named(name, plan, log, takes_all=False):
         plan.decision_store.append(*choices.decline(server, plan))
-        output.say(f"Declined {output.one_line(server)}.")
+        output.say(f"Declined {server}.")
 
 
 def trust(
@@ -86,7 +79,7 @@ def trust(
     plan = read_plan(flags.project_options(), quiet=True)
     if not revoke:
         for error in plan.skipped:
-            output.warn(output.one_line(f"{error}; what it would grant cannot be shown"))
+            output.warn(f"{error}; what it would grant cannot be shown")
         entries = [server.resolved for server in plan.servers.values() if server.resolved]
         for file, grants in trust_grants(plan.settings, entries).items():
             output.section(f"{file} will take effect:", grants)
@@ -140,9 +133,7 @@ def reconnect(name: NameOrAll, mcp_config: flags.McpConfig = None, log: flags.Lo
     plan = read_plan(flags.project_options(mcp_config), quiet=True)
     names = servers_named(name, plan, log)
     plan.decision_store.append((name if names == [name] else "", Commanded(command="reconnect")))
-    output.say(
-        f"Asked running hosts to reconnect {output.one_line(name)}; `mcpledger status` shows how it went."
-    )
+    output.say(f"Asked running hosts to reconnect {name}; `mcpledger status` shows how it went.")
     if not live_servers(plan, log):
         output.warn("no running host writes to this log")
 
@@ -151,7 +142,7 @@ def _switch(name: str, mcp_config: list[str] | None, log: str | None, *, on: boo
     plan = read_plan(flags.project_options(mcp_config), quiet=True)
     names = servers_named(name, plan, log)
     plan.decision_store.append(*choices.switch(names, plan, on=on))
-    output.say(f"{'Enabled' if on else 'Disabled'} {output.one_line(', '.join(names)) or 'no server'}.")
+    output.say(f"{'Enabled' if on else 'Disabled'} {', '.join(names) or 'no server'}.")
     return names
 
 

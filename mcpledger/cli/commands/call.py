@@ -10,8 +10,7 @@ from mcpledger.actors.codec.decoder import decode_exactly
 from mcpledger.actors.codec.encoder import encode_received
 from mcpledger.cli import completion, flags, output
 from mcpledger.cli.blocks import show_blocks
-from mcpledger.cli.forms import terminal
-from mcpledger.cli.runner import on_host
+from mcpledger.cli.forms import Terminal
 from mcpledger.events import advice
 from mcpledger.events.errors import ConfigError, ServerError, UnknownTool
 from mcpledger.host.host import Host
@@ -19,11 +18,6 @@ from mcpledger.host.options import HostOptions
 from mcpledger.tools.values import ToolResult, text_block
 
 
-def register(app: typer.Typer) -> None:
-    app.command("call", rich_help_panel="Use servers")(call)
-
-
-@flags.with_options
 def call(
     options: HostOptions,
     tool: Annotated[
@@ -45,7 +39,7 @@ def call(
     """
 
     async def work(host: Host) -> ToolResult:
-        result = await host.call(tool, parsed, timeout=timeout, progress=person.progress)
+        result = await host.call(tool, parsed, timeout=timeout, progress=terminal.progress)
         if host.components.sign_in_tool.pending:  # Its URL works only while this host listens.
             _show(result, as_json)
             sys.stdout.flush()
@@ -53,18 +47,17 @@ def call(
             raise typer.Exit
         server = host.components.runtime.servers.get(host.why(tool).server) if result.is_error else None
         if fix := server and advice.tool_error_fix(server, result.text):
-            output.say((output.one_line(f"To fix: {fix}"), "dim"), stderr=True)
+            output.hint(f"To fix: {fix}")
         return result
 
+    terminal = Terminal()
     parsed = _parse(sys.stdin.buffer.read() if arguments == "-" else os.fsencode(arguments))
     options.update({"ask": lambda _request: True, "capture": "full" if capture_full else "facts"})
     try:
-        with terminal() as person:
-            options["elicit"] = person.elicit
-            result = on_host(options, work)
+        result = terminal.run(options, work)
     except UnknownTool as error:
         output.complain(str(error))
-        output.say(("`mcpledger tools` shows the names", "dim"), stderr=True)
+        output.hint("`mcpledger tools` shows the names")
         raise typer.Exit(1) from None
     except ServerError as error:
         if error.code is None and isinstance(error.data, dict):  # It ran, but broke its own outputSchema.

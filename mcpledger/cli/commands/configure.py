@@ -39,11 +39,6 @@ AllowSecrets = Annotated[
 ]
 
 
-def register(app: typer.Typer) -> None:
-    for command in (add, add_json, get, remove):
-        app.command(rich_help_panel="Configure")(command)
-
-
 def add(
     name: NewName,
     target: Annotated[list[str], typer.Argument(help="Its URL, or -- and its command.")],
@@ -106,21 +101,12 @@ def add_json(
     """
     document = parse_object(entry, "the entry", Notes())
     wrapped = list(object_at(document, "mcpServers").values())  # As servers' own instructions print it.
-    _add(
-        name,
-        wrapped[0] if len(wrapped) == len(document) == 1 else document,
-        scope,
-        client_secret,
-        allow_secrets,
-    )
+    is_wrapped = len(wrapped) == len(document) == 1
+    _add(name, wrapped[0] if is_wrapped else document, scope, client_secret, allow_secrets)
 
 
-@flags.with_options
 def get(
-    options: HostOptions,
-    name: flags.Name,
-    no_connect: Annotated[bool, typer.Option("--no-connect", help="Start nothing.")] = False,
-    as_json: flags.Json = False,
+    options: HostOptions, name: flags.Name, no_connect: flags.NoConnect = False, as_json: flags.Json = False
 ) -> None:
     """Show a server's entry, without its secrets, and try to connect it.
 
@@ -157,16 +143,11 @@ def remove(
     Example: mcpledger remove db
     """
     plan = read_plan(flags.project_options(), quiet=True)
-    scopes_searched = [
-        EditableScope(candidate, plan.project, plan.locations)
-        for candidate in ([scope] if scope else SCOPE_NAMES)
+    searched = [
+        EditableScope(each, plan.project, plan.locations) for each in ([scope] if scope else SCOPE_NAMES)
     ]
     skipped = {error.file for error in plan.skipped}
-    matching = [
-        candidate
-        for candidate in scopes_searched
-        if str(candidate.path) not in skipped and name in candidate.entries()
-    ]
+    matching = [place for place in searched if str(place.path) not in skipped and name in place.entries()]
     if len(matching) > 1:
         scopes = " and ".join(candidate.name for candidate in matching)
         raise ConfigError(f"it is in the {scopes} scopes; say which with --scope", server=name)
@@ -178,7 +159,7 @@ def remove(
             )
         raise ConfigError(f"no server is named {name!r}{suggestion(name, plan.servers)}")
     matching[0].remove(name)
-    output.say(f"Removed {output.one_line(name)} from the {matching[0].name} scope ({matching[0].path}).")
+    output.say(f"Removed {name} from the {matching[0].name} scope ({matching[0].path}).")
 
 
 def _add(name: str, entry: dict[str, Any], scope: ScopeName, wants_secret: bool, allow_secrets: bool) -> None:
@@ -219,9 +200,8 @@ def _approve_or_warn(name: str, entry: dict[str, Any], scope: ScopeName, plan: P
     if server.spec.scope != scope:
         output.warn(f"{name}: the {server.spec.scope} entry of that name is used in its place")
     elif server.blocked == "needs-approval" and server.resolved and server.resolved.source.raw == entry:
-        plan.decision_store.append(
-            *choices.approve(name, plan, Decisions())
-        )  # The user who typed it has seen it.
+        # The user who typed it has seen it.
+        plan.decision_store.append(*choices.approve(name, plan, Decisions()))
     elif server.blocked:
         output.warn(f"{name} is {server.blocked}: {server.verdict.reason}")
 
@@ -251,7 +231,7 @@ def _entry_details(name: str, plan: Plan) -> dict[str, Any]:
 
 
 def _show(details: dict[str, Any]) -> None:
-    output.say((output.one_line(details["name"]), "bold"), " ", output.coloured(details["state"]))
+    output.say((details["name"], "bold"), " ", output.coloured(details["state"]))
     rows = [(key, details[key]) for key in ("reason", "fix", "scope", "file", "transport", "url")]
     rows.append(("command", details["command"] and shlex.join((details["command"], *details["args"]))))
     rows += [("env", f"{name}={value}") for name, value in details["env"].items()]
@@ -259,6 +239,4 @@ def _show(details: dict[str, Any]) -> None:
     rows += [(key, details[key]) for key in ("revision", "tools")]
     rows += [("sign-in", details["sign_in"]), ("key store", details["key_store"])]
     rows += [("shadowed", text) for text in details["shadowed"]]
-    for label, value in rows:
-        if value:
-            output.say((f"  {label:<10}", "dim"), output.one_line(str(value)))
+    output.fields(rows, 10)

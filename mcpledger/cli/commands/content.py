@@ -1,6 +1,5 @@
 """`resources`, `read`, `prompts` and `prompt`."""
 
-import re
 import sys
 from collections.abc import Callable
 from typing import Annotated, TypeVar
@@ -10,7 +9,7 @@ import typer
 from mcpledger.actors.codec.facts import text_at
 from mcpledger.cli import completion, flags, output
 from mcpledger.cli.blocks import show_blocks
-from mcpledger.cli.forms import terminal
+from mcpledger.cli.forms import Terminal
 from mcpledger.cli.runner import on_host
 from mcpledger.events.errors import ConfigError, ServerError
 from mcpledger.host.host import Host
@@ -21,17 +20,7 @@ from mcpledger.tools.content import PromptResult, ResourceResult, blocks_in
 T = TypeVar("T")
 
 
-def register(app: typer.Typer) -> None:
-    for command in (resources, read, prompts, prompt):
-        app.command(rich_help_panel="Use servers")(command)
-
-
-@flags.with_options
-def resources(
-    options: HostOptions,
-    servers: flags.Servers = None,
-    as_json: flags.Json = False,
-) -> None:
+def resources(options: HostOptions, servers: flags.Servers = None, as_json: flags.Json = False) -> None:
     """Show the resources that servers list, and their URI templates.
 
     Example: mcpledger resources --server docs
@@ -42,14 +31,11 @@ def resources(
     if as_json:
         keys = ("server", "uri", "name", "description", "mime_type")
         output.print_json([{key: getattr(item, key) for key in keys} | {"template": t} for item, t in found])
-    elif found:
-        rows = [(item.server, (item.uri, "bold"), item.mime_type, item.name) for item, _ in found]
-        output.table(("SERVER", "URI", "TYPE", "NAME"), rows)
     else:
-        output.say("No server lists any resources.", stderr=True)
+        rows = [(item.server, (item.uri, "bold"), item.mime_type, item.name) for item, _ in found]
+        output.table(("SERVER", "URI", "TYPE", "NAME"), rows, "No server lists any resources.")
 
 
-@flags.with_options
 def read(
     options: HostOptions,
     server: Annotated[
@@ -70,8 +56,7 @@ def read(
 
     if raw and sys.stdout.isatty():
         raise ConfigError("--raw would send a server's bytes to the terminal; redirect them to a file")
-    with terminal() as person:
-        result = on_host({**options, "elicit": person.elicit}, work)
+    result = Terminal().run(options, work)
     if as_json:
         output.print_json(result.raw)
     elif raw:
@@ -86,12 +71,7 @@ def read(
         show_blocks(blocks_in(result), end_line=False)
 
 
-@flags.with_options
-def prompts(
-    options: HostOptions,
-    servers: flags.Servers = None,
-    as_json: flags.Json = False,
-) -> None:
+def prompts(options: HostOptions, servers: flags.Servers = None, as_json: flags.Json = False) -> None:
     """Show the prompts that servers offer, with their arguments.
 
     Example: mcpledger prompts --json
@@ -102,14 +82,11 @@ def prompts(
     if as_json:
         keys = ("name", "server", "description", "arguments")
         output.print_json([{key: getattr(item, key) for key in keys} for item in found])
-    elif found:
-        rows = [((item.name, "bold"), user_input.usage(item), item.description[:160]) for item in found]
-        output.table(("PROMPT", "ARGUMENTS", "DESCRIPTION"), rows)
     else:
-        output.say("No server offers any prompts.", stderr=True)
+        rows = [((item.name, "bold"), user_input.usage(item), item.description[:160]) for item in found]
+        output.table(("PROMPT", "ARGUMENTS", "DESCRIPTION"), rows, "No server offers any prompts.")
 
 
-@flags.with_options
 def prompt(
     options: HostOptions,
     name: Annotated[
@@ -130,15 +107,14 @@ def prompt(
         found = await host.components.resources.find_prompt(name.removeprefix("/"))
         return await host.get_prompt(found.name, user_input.bind(found, arguments or ()))
 
-    with terminal() as person:
-        result = on_host({**options, "elicit": person.elicit}, work)
+    result = Terminal().run(options, work)
     if as_json:
         output.print_json(result.raw)
         return
     has_turns = any(message.get("role") != "user" for message in result.messages)
     for message in result.messages:
         if has_turns:
-            output.say((f"{output.one_line(text_at(message, 'role'))}:", "bold"))
+            output.say((f"{text_at(message, 'role')}:", "bold"))
         show_blocks(blocks_in(message))
 
 
@@ -158,6 +134,6 @@ def _split(mention: str, host: Host) -> tuple[str, str]:
     """Split SERVER:URI, where the server's name may itself hold colons."""
     text = mention.removeprefix("@")
     for server in sorted(host.status(), key=len, reverse=True):
-        if re.match(f"{re.escape(server)}:.", text):
-            return server, text[len(server) + 1 :]
+        if text.startswith(f"{server}:") and (uri := text[len(server) + 1 :]):
+            return server, uri
     raise ConfigError("name a server and a URI, as in: mcpledger read docs file:///guide.md")

@@ -19,20 +19,7 @@ from mcpledger.replay.replayer import replay_rows
 from mcpledger.store.history import events_of
 from mcpledger.store.sqlite import SqliteLog
 
-_EVENTS_SHOWN = {
-    "pending",
-    "connected",
-    "expired",
-    "reconnecting",
-    "failed",
-    "closed",
-    "call-deferred",
-    "call-ended",
-}
-
-
-def register(app: typer.Typer) -> None:
-    app.command("demo", rich_help_panel="Debug")(demo)
+_STATES_SHOWN = ("pending", "connected", "expired", "reconnecting", "failed", "closed")
 
 
 def demo(
@@ -50,7 +37,7 @@ def demo(
         with closing(SqliteLog(path)) as opened:
             _heading("What the log recorded")
             for event in events_of(opened.rows(run)):
-                if event.type in _EVENTS_SHOWN:
+                if event.type in (*_STATES_SHOWN, "call-deferred", "call-ended"):
                     output.print_event(event, server_width=7)
             _heading("Replaying the log, with no server")
             report = replay_rows(opened.rows(run), opened.page)
@@ -101,9 +88,9 @@ async def _count(host: Host, name: str, server: FaultyServer) -> None:
         output.say("  the caller gets ", (f"the result {result.text!r}", "green"))
     except HostError as error:
         cause = str(error).partition(". To fix: ")[0]  # Advice on the user's credentials has no place here.
-        output.say("  the caller gets ", (type(error).__name__, "red"), f": {cause}")
+        output.say("  the caller gets ", (type(error).__name__, "red"), f": {cause}", multiline=True)
     output.say(f"  runs of the tool, as the server counts them: {server.runs('count')}")
 
 
 def _heading(text: str) -> None:
-    output.say((f"\n{text}", "bold"))
+    output.say((f"\n{text}", "bold"), multiline=True)

@@ -9,14 +9,11 @@ from mcpledger.cli import flags, output
 from mcpledger.cli.logs import find_run, open_log
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.replay.diff import Comparison, ServerHistory, compare, histories_in
-from mcpledger.store.history import Event, as_json
+from mcpledger.store.history import as_json
+from mcpledger.store.history import as_json
 
 _SHARED_SHOWN = 5
 _HELP = "A bundle or a log, whose last run is taken, or the name of a run in this project's log."
-
-
-def register(app: typer.Typer) -> None:
-    app.command("diff", rich_help_panel="Debug")(diff)
 
 
 def diff(
@@ -30,11 +27,8 @@ def diff(
 
     Example: mcpledger diff theirs.jsonl last --server db
     """
-    found = [
-        comparison
-        for comparison in compare(_histories(a, log), _histories(b, log))
-        if not servers or comparison.server in servers
-    ]
+    compared = compare(_histories(a, log), _histories(b, log))
+    found = [comparison for comparison in compared if not servers or comparison.server in servers]
     for missing in set(servers or ()) - {comparison.server for comparison in found}:
         raise LogUnavailable(f"neither run has a server named {missing!r}")
     if wants_json:
@@ -55,7 +49,7 @@ def _histories(source: str, log: str | None) -> dict[str, ServerHistory]:
 
 
 def _show(found: Comparison) -> None:
-    name, shared = (output.one_line(found.server), "bold"), [event.type for event in found.shared]
+    name, shared = (found.server, "bold"), [event.type for event in found.shared]
     path = " > ".join(["..."] * (len(shared) > _SHARED_SHOWN) + shared[-_SHARED_SHOWN:])
     if found.only_in:
         output.say(name, f": only {found.only_in} has this server")
@@ -64,19 +58,13 @@ def _show(found: Comparison) -> None:
     else:
         output.say(name, f": the runs differ after {path}" if path else ": the runs differ from the start")
         for side, event in (("A", found.a), ("B", found.b)):
-            output.say((f"  {side}  ", "bold"), *_describe(event))
+            parts = event and [*output.described(event), (f" (record {event.seq})", "dim")]
+            output.say((f"  {side}  ", "bold"), *(parts or ["no further events"]))
     for fact, (in_a, in_b) in found.differences.items():
         if isinstance(in_a, list) and fact == "tools":
             in_a, in_b = sorted(set(in_a) - set(in_b)), sorted(set(in_b) - set(in_a))
             fact = "tools that the other lacks"
-        output.say((f"  {fact}: ", "dim"), output.one_line(f"A has {in_a!r}, B has {in_b!r}"))
-
-
-def _describe(event: Event | None) -> list[output.Styled]:
-    if event is None:
-        return ["no further events"]
-    summary = output.one_line(event.summary)
-    return [output.coloured(event.type), summary and f": {summary}", (f" (record {event.seq})", "dim")]
+        output.say((f"  {fact}: ", "dim"), f"A has {in_a!r}, B has {in_b!r}")
 
 
 def _as_json(found: Comparison) -> dict[str, Any]:

@@ -28,11 +28,7 @@ HostName = Literal["claude-desktop", "cursor", "vscode", "windsurf", "gemini", "
 _UNAPPROVED = "These servers came with the project, and would start without approval"
 
 
-def register(app: typer.Typer) -> None:
-    app.command("import", rich_help_panel="Configure")(import_servers)
-
-
-def import_servers(
+def import_(
     host: Annotated[HostName, typer.Argument(metavar="HOST", help=", ".join(OTHER_HOSTS))],
     names: Annotated[list[str] | None, typer.Argument(metavar="NAME", help="Only these servers.")] = None,
     file: Annotated[Path | None, typer.Option(help="Read this file, not the host's usual ones.")] = None,
@@ -56,9 +52,7 @@ def import_servers(
     plan, other_host, notes = read_plan(flags.project_options(), quiet=True), OTHER_HOSTS[host], Notes()
     default_scopes: dict[Path, ScopeName] = dict.fromkeys(other_host.project_files(plan.project), "local")
     default_scopes |= dict.fromkeys(other_host.user_files(), "user")
-    paths = (
-        [file.expanduser().absolute()] if file else [path for path in default_scopes if os.path.exists(path)]
-    )
+    paths = [file.expanduser().absolute()] if file else list(filter(os.path.exists, default_scopes))
     if not paths:
         raise ConfigError(f"found none of {', '.join(map(str, default_scopes))}; name the file with --file")
     files = {path: read_other_host(other_host, path, notes) for path in paths}
@@ -81,16 +75,16 @@ def import_servers(
             if needs_confirmation:
                 output.section(name, describe_entry(entry, entry.cwd, {}))
             else:
-                output.say("  ", (output.one_line(name), "bold"), "  ", output.one_line(_summary(entry)))
+                output.say("  ", (name, "bold"), "  ", _summary(entry))
         if needs_confirmation and not (
             confirm.is_interactive() and typer.confirm(f"{_UNAPPROVED}. Import them?", err=True)
         ):
-            output.warn(output.one_line(f"{path} is left out. {_UNAPPROVED}; --yes imports them"))
+            output.warn(f"{path} is left out. {_UNAPPROVED}; --yes imports them")
             is_complete = False
             continue
         if added and not dry_run:
             if rules := _deny_rules(added):  # First, so that no server is ever there without them.
-                output.say(output.one_line(f"  Denied {', '.join(rules)} in {editable.deny(rules)}."))
+                output.say(f"  Denied {', '.join(rules)} in {editable.deny(rules)}.")
             added = editable.add(partial(_new_entries, usable))
         verb = "Would import" if dry_run else "Imported"
         output.say(f"{verb} {len(added)} of {len(wanted)} into the {editable.name} scope ({editable.path}).")
@@ -117,7 +111,7 @@ def _importable(
                 editable.check_shareable(entry)
             usable[name] = entry
         except BadEntry as problem:
-            output.warn(output.one_line(f"{name} is left out: {problem.with_fix()}"))
+            output.warn(f"{name} is left out: {problem.with_fix()}")
     return usable
 
 
@@ -144,9 +138,7 @@ def _new_entries(entries: dict[str, Any], present: dict[str, Any]) -> dict[str, 
     added: dict[str, Any] = {}
     for name, entry in entries.items():
         numbered = (f"{name}_{number}" for number in itertools.count(1))
-        candidates = itertools.chain(
-            [name], (candidate for candidate in numbered if candidate not in entries)
-        )
+        candidates = itertools.chain([name], (other for other in numbered if other not in entries))
         free = next(candidate for candidate in candidates if present.get(candidate, entry) == entry)
         if free not in present:
             added[free] = entry

@@ -1,6 +1,5 @@
 """`leftovers`: the servers that killed hosts left running."""
 
-from datetime import datetime
 from typing import Annotated, Any
 
 import typer
@@ -13,10 +12,6 @@ from mcpledger.host.leftovers import Leftover, find_leftovers
 from mcpledger.store.history import iso_time
 
 End = Annotated[bool, typer.Option("--end", help="End them: SIGTERM, then SIGKILL.")]
-
-
-def register(app: typer.Typer) -> None:
-    app.command("leftovers", rich_help_panel="Debug")(leftovers)
 
 
 def leftovers(end: End = False, log: flags.LogFile = None, as_json: flags.Json = False) -> None:
@@ -33,16 +28,15 @@ def leftovers(end: End = False, log: flags.LogFile = None, as_json: flags.Json =
     left = find_leftovers(path)
     ended = until_signalled(end_all) if end and left else []
     left = find_leftovers(path) if end else left
-    listed = [*((leftover, "ended") for leftover in ended), *((leftover, "running") for leftover in left)]
+    listed = [*(_as_json(item, "ended") for item in ended), *(_as_json(item, "running") for item in left)]
     if as_json:
-        output.print_json([_as_json(*pair) for pair in listed])
-    elif listed:
-        output.table(("SERVER", "STATE", "PIDS", "STARTED", "RUN", "COMMAND"), [_row(*p) for p in listed])
+        output.print_json(listed)
     else:
-        output.say("no killed host has left a process running", stderr=True)
+        headings = ("SERVER", "STATE", "PIDS", "STARTED", "RUN", "COMMAND")
+        output.table(headings, map(_row, listed), "no killed host has left a process running")
     if left:
         if not (as_json or end):
-            output.say(("add --end to end them", "dim"), stderr=True)
+            output.hint("add --end to end them")
         raise typer.Exit(1)
 
 
@@ -57,6 +51,6 @@ def _as_json(leftover: Leftover, state: str) -> dict[str, Any]:
     }
 
 
-def _row(leftover: Leftover, state: str) -> tuple[str, ...]:
-    started = datetime.fromtimestamp(leftover.started).isoformat(" ", timespec="seconds")
-    return leftover.server, state, " ".join(map(str, leftover.pids)), started, leftover.run, leftover.command
+def _row(item: dict[str, Any]) -> tuple[str, ...]:
+    pids, started = " ".join(map(str, item["pids"])), output.local_time(item["started"])
+    return item["server"], item["state"], pids, started, item["run"], item["command"]

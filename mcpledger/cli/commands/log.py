@@ -17,21 +17,13 @@ from mcpledger.store.sqlite import SqliteLog
 _POLL_S = 0.1
 
 
-def register(app: typer.Typer) -> None:
-    app.command("log", rich_help_panel="Read the log")(show_log)
-
-
-def show_log(
+def log(
+    part: flags.Filter,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep showing new events.")] = False,
-    servers: flags.Servers = None,
     types: Annotated[
         list[str] | None,
         typer.Option("--type", metavar="TYPE", help="Only this type.", autocompletion=completion.event_types),
     ] = None,
-    since: flags.Since = None,
-    until: flags.Until = None,
-    run: flags.Run = None,
-    log: flags.Log = None,
     as_json: flags.Json = False,
 ) -> None:
     """Show the events in the log, oldest first.
@@ -42,9 +34,9 @@ def show_log(
     for name in wanted:
         if name not in EVENT_TYPES:
             output.warn(f"no event type is named {name!r}{suggestion(name, EVENT_TYPES)}")
-    selection, position = history.Selection(servers or (), wanted, since, until), 0
-    with open_log(log) as opened:
-        chosen = find_run(opened, run) if run else None
+    selection, position = history.Selection(part.servers or (), wanted, part.since, part.until), 0
+    with open_log(part.log) as opened:
+        chosen = find_run(opened, part.run) if part.run else None
         follower = Follower(opened, chosen) if follow and isinstance(opened, SqliteLog) else None
         while True:
             for row in follower.read(chosen) if follower else opened.rows(chosen, position):

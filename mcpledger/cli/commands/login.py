@@ -11,6 +11,8 @@ from mcpledger.actors.auth.login import SIGN_IN_S, SignInRequest, open_browser
 from mcpledger.cli import flags, output
 from mcpledger.cli.confirm import read_line
 from mcpledger.cli.runner import on_host
+from mcpledger.events.errors import HostError
+from mcpledger.events.kinds import counted
 from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
 
@@ -21,12 +23,6 @@ _SIGNED_OUT = {
 }
 
 
-def register(app: typer.Typer) -> None:
-    app.command("login", rich_help_panel="Configure")(login)
-    app.command("logout", rich_help_panel="Configure")(logout)
-
-
-@flags.with_options
 def login(
     options: HostOptions,
     name: flags.Name,
@@ -42,38 +38,32 @@ def login(
     Example: mcpledger login issues
     """
 
-    async def work(host: Host) -> bool:
+    async def work(host: Host) -> None:
         await host.login(name, sign_in=partial(_prompt_for_sign_in, not no_browser), timeout=timeout)
         if (key := Key(host.components.runtime.plan.locations.state)).is_in_file():
             output.warn(f"the key that encrypts the tokens is in {key.source()}")
         status = host.status()[name]
-        if status.state == "connected":
-            tools = f"{status.tools} tool{'s' * (status.tools != 1)}"
-            output.say(output.one_line(name), ": ", ("signed in", "green"), f" and connected, with {tools}")
-        else:
-            output.complain(output.one_line(f"{name}: {status.state} after the sign-in: {status.reason}"))
-        return status.state == "connected"
+        if status.state != "connected":
+            raise HostError(output.one_line(f"{name}: {status.state} after the sign-in: {status.reason}"))
+        output.say(
+            name, ": ", ("signed in", "green"), f" and connected, with {counted(status.tools, 'tool')}"
+        )
 
-    if not on_host(options, work):
-        raise typer.Exit(1)
+    on_host(options, work)
 
 
-@flags.with_options
-def logout(
-    options: HostOptions,
-    name: flags.Name,
-) -> None:
+def logout(options: HostOptions, name: flags.Name) -> None:
     """Delete a server's tokens, and revoke them where its issuer allows that.
 
     Example: mcpledger logout issues
     """
-    output.say(output.one_line(name), ": ", _SIGNED_OUT[on_host(options, lambda host: host.logout(name))])
+    output.say(name, ": ", _SIGNED_OUT[on_host(options, lambda host: host.logout(name))])
 
 
 async def _prompt_for_sign_in(uses_browser: bool, request: SignInRequest) -> str | None:
     say = partial(output.say, stderr=True)
-    say(output.one_line(f"To sign in to {request.server} at {request.issuer}, open this URL:"))
-    say("\n", request.url, "\n")
+    say(f"To sign in to {request.server} at {request.issuer}, open this URL:")
+    say("\n", request.url, "\n", multiline=True)
     if uses_browser:
         say("Waiting for the browser...")
         if await open_browser(request):

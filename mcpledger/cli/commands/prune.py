@@ -8,17 +8,13 @@ from typing import Annotated
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.logs import log_path
+from mcpledger.cli.logs import duration_s, log_path
 from mcpledger.events.kinds import counted
 from mcpledger.events.limits import MIB
 from mcpledger.store import retention
 from mcpledger.store.database import save_settings, wal_size
 from mcpledger.store.decisions import current_user
 from mcpledger.store.sqlite import SqliteLog
-
-
-def register(app: typer.Typer) -> None:
-    app.command("prune", rich_help_panel="Read the log")(prune)
 
 
 def _size(text: str) -> float:
@@ -29,7 +25,7 @@ def _size(text: str) -> float:
 
 
 def _age(text: str) -> float:
-    seconds = math.inf if text == "none" else flags.duration_s(text)
+    seconds = math.inf if text == "none" else duration_s(text)
     if seconds is None:
         raise typer.BadParameter(f"{text!r} is no age; try 12h, 90d or none")
     return seconds

@@ -7,29 +7,21 @@ from typing import Annotated
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.logs import find_run, log_path, open_log
-from mcpledger.cli.recordings import Bundle, check_names, source
+from mcpledger.cli.logs import check_names, find_run, log_path, open_log, source
 from mcpledger.cli.story import print_report, tell
 from mcpledger.events.errors import LogUnavailable
-from mcpledger.replay.bundle import Bundle as BundleFile
-from mcpledger.replay.bundle import Header
+from mcpledger.replay.bundle import Bundle
 from mcpledger.replay.replayer import Report, replay_rows
 from mcpledger.store.base import Log, Row
 from mcpledger.store.postgres import is_url
 
 
-def register(app: typer.Typer) -> None:
-    app.command("replay", rich_help_panel="Debug")(replay)
-
-
 def replay(
-    bundle: Bundle = None,
+    bundle: flags.Bundle = None,
     explain: Annotated[
         bool, typer.Option("--explain", help="Show each input, and what the host did about it.")
     ] = False,
-    until: Annotated[
-        int | None, typer.Option("--until", metavar="SEQ", min=1, help="Stop after this record.")
-    ] = None,
+    until: Annotated[int | None, typer.Option(metavar="SEQ", min=1, help="Stop after this record.")] = None,
     servers: flags.Servers = None,
     run: flags.Run = None,
     log: flags.Log = None,
@@ -67,11 +59,7 @@ def _replay_part(
     if not explain:
         chosen = (row for row in rows if row.entry().server in ("", *servers)) if servers else rows
         return replay_rows(chosen, log.page)
-    if not as_json and isinstance(log, BundleFile):
-        _print_header(log.header)
+    if not as_json and isinstance(log, Bundle):
+        about = log.header.about and f" for {log.header.about}"
+        output.say((f"written by mcpledger {log.header.version}{about}", "dim"))
     return tell(log, rows, servers, as_json)
-
-
-def _print_header(header: Header) -> None:
-    about = header.about and f" for {header.about}"
-    output.say((output.one_line(f"written by mcpledger {header.version}{about}"), "dim"))

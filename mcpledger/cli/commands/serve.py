@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from mcpledger.cli import completion, flags, output
-from mcpledger.cli.runner import on_host
+from mcpledger.cli.runner import WarningPrinter, on_host
 from mcpledger.config.options import several
 from mcpledger.events.errors import ConfigError
 from mcpledger.gateway.host import GatewayHost
@@ -27,11 +27,6 @@ _WRAPPED = "server"  # The name of a server that is given after `--` without `--
 _HEALTHY_STATES = ("idle", "pending", "connected", "disabled", "closed")
 
 
-def register(app: typer.Typer) -> None:
-    app.command("serve", rich_help_panel="Use servers")(serve)
-
-
-@flags.with_options
 def serve(
     options: HostOptions,
     target: Annotated[
@@ -86,7 +81,7 @@ def serve(
     listener = None if http is None else listen(http, allow_host or ())
     arguments = sys.argv[sys.argv.index("serve") + 1 :]
     identity = Identity(arguments, listener.address, listener.names) if listener else Identity(arguments)
-    logging.getLogger().addHandler(_Warnings(logging.WARNING))
+    logging.getLogger().addHandler(WarningPrinter(logging.WARNING))
     source = listener or open_stdin()
     passes_roots = not isinstance(source, Listener) and may_have_roots(source)
     defers = search or bool(options["embed"])
@@ -134,14 +129,6 @@ async def _report_failures(runtime: Runtime) -> None:
         )
         lines = {f"{status.name} is {status.state}: {status.reason}" for status in unhealthy}
         for line in sorted(lines - reported):
-            output.warn(output.one_line(line))
+            output.warn(line)
         reported = lines
         await runtime.journal.changed.park()
-
-
-class _Warnings(logging.Handler):
-    """Prints each of the SDK's warnings as one line, without its traceback."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        cause = f": {record.exc_info[1]!r}" if record.exc_info else ""
-        output.warn(output.one_line(record.getMessage() + cause))

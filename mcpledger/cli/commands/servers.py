@@ -1,12 +1,10 @@
 """`list` and `tools`: connect, and report what is there."""
 
-from typing import Annotated
-
 import typer
 
 from mcpledger.cli import confirm, flags, logs, output
+from mcpledger.cli.commands.status import print_statuses
 from mcpledger.cli.runner import on_host
-from mcpledger.cli.statuses import print_statuses
 from mcpledger.events import advice
 from mcpledger.host.host import Host
 from mcpledger.host.options import HostOptions
@@ -15,17 +13,7 @@ from mcpledger.store.views import fold_run
 from mcpledger.tools.values import ServerStatus, Tool
 
 
-def register(app: typer.Typer) -> None:
-    app.command("list", rich_help_panel="Use servers")(list_servers)
-    app.command("tools", rich_help_panel="Use servers")(list_tools)
-
-
-@flags.with_options
-def list_servers(
-    options: HostOptions,
-    no_connect: Annotated[bool, typer.Option("--no-connect", help="Start nothing.")] = False,
-    as_json: flags.Json = False,
-) -> None:
+def list_(options: HostOptions, no_connect: flags.NoConnect = False, as_json: flags.Json = False) -> None:
     """Connect every server, and show its state and how many tools it has.
 
     Exits with 1 if a server is failed or invalid, or a file could not be read.
@@ -48,29 +36,18 @@ def list_servers(
     if statuses or as_json or not has_unread_file:
         print_statuses(statuses, as_json)
     for fix in fixes:
-        output.say((output.one_line(fix), "dim"), stderr=True)
+        output.hint(fix)
     if has_unread_file or any(status.state in ("failed", "invalid") for status in statuses):
         raise typer.Exit(1)
 
 
-@flags.with_options
-def list_tools(
-    options: HostOptions,
-    at: logs.At = None,
-    as_json: flags.Json = False,
-) -> None:
+def tools(options: HostOptions, at: flags.At = None, as_json: flags.Json = False) -> None:
     """Show every tool that can be called.
 
     With --at it starts nothing, and reads the log.
 
     Example: mcpledger tools --json
     """
-    if at is not None:
-        with logs.open_log(flags.log_option(options)) as opened:
-            _print_tools(
-                ToolView(fold_run(opened, *logs.find_moment(opened, at)), opened.page).offered(), as_json
-            )
-        return
 
     async def work(host: Host) -> list[Tool]:
         await host.wait_ready()
@@ -79,18 +56,17 @@ def list_tools(
                 output.warn(f"{status.name} is {status.state}: {status.reason}")
         return host.tools()
 
-    _print_tools(on_host({**options, "connect": True}, work), as_json)
-
-
-def _print_tools(tools: list[Tool], as_json: bool) -> None:
+    if at is None:
+        offered = on_host({**options, "connect": True}, work)
+    else:
+        with logs.open_log(flags.log_option(options)) as opened:
+            offered = ToolView(fold_run(opened, *logs.find_moment(opened, at)), opened.page).offered()
     if as_json:
         keys = ("name", "server", "description", "input_schema")
-        output.print_json([{key: getattr(tool, key) for key in keys} for tool in tools])
-    elif tools:
-        rows = [((tool.name, "bold"), _first_sentence(tool.description)) for tool in tools]
-        output.table(("TOOL", "DESCRIPTION"), rows)
+        output.print_json([{key: getattr(tool, key) for key in keys} for tool in offered])
     else:
-        output.say("No server offers any tools.", stderr=True)
+        rows = [((tool.name, "bold"), _first_sentence(tool.description)) for tool in offered]
+        output.table(("TOOL", "DESCRIPTION"), rows, "No server offers any tools.")
 
 
 def _first_sentence(description: str) -> str:

@@ -16,10 +16,6 @@ from mcpledger.store.shipper import Shipper
 _EVERY_S = 1
 
 
-def register(app: typer.Typer) -> None:
-    app.command("ship", rich_help_panel="Read the log")(ship)
-
-
 def ship(
     url: Annotated[str, typer.Argument(metavar="URL", help="postgresql://user@host/database")],
     follow: Annotated[

@@ -8,36 +8,28 @@ from typing import Annotated, Any
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.logs import open_log
-from mcpledger.cli.recordings import Bundle, Server, as_config_error, choose_run, source
+from mcpledger.cli.logs import as_config_error, choose_run, open_log, source
 from mcpledger.cli.story import tell
-from mcpledger.events.errors import ConfigError
-from mcpledger.replay.bundle import Bundle as BundleFile
-from mcpledger.replay.bundle import save_bundle
+from mcpledger.events.errors import ConfigError, HostError
+from mcpledger.replay.bundle import Bundle, save_bundle
 from mcpledger.replay.export import ExportScope, cut_rows
 from mcpledger.replay.memory import MemoryLog
 
 
-def register(app: typer.Typer) -> None:
-    app.command("shrink", rich_help_panel="Debug")(shrink)
-
-
 def shrink(
-    bundle: Bundle = None,
+    bundle: flags.Bundle = None,
     path: Annotated[
         str | None, typer.Option("--output", "-o", metavar="BUNDLE", help="Write the result here.")
     ] = None,
     test: Annotated[
         str | None, typer.Option("--pytest", metavar="FILE", help="Write it as a test, in a new file.")
     ] = None,
-    at: Annotated[int | None, typer.Option("--at", metavar="SEQ", help="The failure in this record.")] = None,
+    at: Annotated[int | None, typer.Option(metavar="SEQ", help="The failure in this record.")] = None,
     predicate: Annotated[
         str | None,
-        typer.Option(
-            "--predicate", metavar="FILE:FUNCTION", help="Keep what makes this true of the list of steps."
-        ),
+        typer.Option(metavar="FILE:FUNCTION", help="Keep what makes this true of the list of steps."),
     ] = None,
-    server: Server = None,
+    server: flags.Server = None,
     run: flags.Run = None,
     log: flags.Log = None,
     as_json: flags.Json = False,
@@ -59,18 +51,14 @@ def shrink(
         chosen = choose_run(opened, run, server, at)
         target = shrinker.find_target(opened, chosen, server, _load(predicate) if predicate else None, at)
         # Whoever exported a bundle has decided on its payloads. Nobody has asked for those of a log.
-        kept = ExportScope(keeps_payloads=isinstance(opened, BundleFile))
+        kept = ExportScope(keeps_payloads=isinstance(opened, Bundle))
     try:
         script = shrinker.shrunk(target)
     except ValueError as error:
-        output.complain(output.one_line(str(error)))
-        raise typer.Exit(1) from None
+        raise HostError(output.one_line(str(error))) from None
     small = MemoryLog(script.rows(chosen), script.pages)
-    counts = {"before": len(target.script.moves), "after": sum(1 for _ in script.play())}
-    notes = [
-        "{before} inputs shrank to {after}".format(**counts)
-        + f" that still lead to {output.one_line(target.description)}"
-    ]
+    before, after = len(target.script.moves), sum(1 for _ in script.play())
+    notes = [f"{before} inputs shrank to {after} that still lead to {target.description}"]
     if path is not None:
         save_bundle(Path(path).expanduser(), cut_rows(small, kept), small.page, target.description)
         notes.append(f"wrote {path}")
@@ -80,11 +68,12 @@ def shrink(
             Path(test).expanduser().write_text(text, encoding="utf-8")
         except OSError as error:
             raise ConfigError(f"cannot write {test}: {error.strerror}") from None
-        notes.append(
-            f"wrote {test}, which " + ("fails until the host is fixed" if fails else "pins today's decision")
-        )
+        purpose = "fails until the host is fixed" if fails else "pins today's decision"
+        notes.append(f"wrote {test}, which {purpose}")
     if as_json:
-        output.print_json(counts | {"server": script.server, "failure": target.description})
+        output.print_json(
+            {"before": before, "after": after, "server": script.server, "failure": target.description}
+        )
         return
     tell(small, small.rows())
     for note in notes:

@@ -12,16 +12,10 @@ from mcpledger.replay.bundle import save_bundle
 _RUNS, _HOST_RUNS, _RUNS_FOR_A_BUG = 200, 20, 2_000
 
 
-def register(app: typer.Typer) -> None:
-    app.command("simulate", rich_help_panel="Debug")(simulate)
-
-
 def simulate(
-    seed: Annotated[
-        int, typer.Option("--seed", min=0, help="The first run's seed. Later runs count up from it.")
-    ] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The first run's seed. Later runs count up from it.")] = 0,
     runs: Annotated[
-        int | None, typer.Option("--runs", min=1, help=f"How many: {_RUNS}, or {_HOST_RUNS} with --hosts.")
+        int | None, typer.Option(min=1, help=f"How many: {_RUNS}, or {_HOST_RUNS} with --hosts.")
     ] = None,
     hosts: Annotated[
         bool, typer.Option("--hosts", help="Simulate whole hosts on a virtual clock, with log failures.")
@@ -82,11 +76,8 @@ def _self_test(seeds: range, as_json: bool) -> None:
         check = tally.violation.check if tally.violation and is_found else None
         results.append({"bug": name, "found": is_found, "seed": tally.failed_seed, "check": check})
         if not as_json:
-            verdict = (
-                (f"found by seed {tally.failed_seed} ({check})", "green")
-                if is_found
-                else ("MISSED", "bold red")
-            )
+            found_by = f"found by seed {tally.failed_seed} ({check})"
+            verdict = (found_by, "green") if is_found else ("MISSED", "bold red")
             output.say((f"{name:<23}", "bold"), f"{bugs.BUGS[name].description} ", verdict)
     if as_json:
         output.print_json(results)

@@ -3,11 +3,11 @@
 import sys
 from typing import TYPE_CHECKING, Annotated
 
+import trio
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.logs import open_log
-from mcpledger.cli.recordings import Bundle, Server, as_config_error, choose_run, source
+from mcpledger.cli.logs import as_config_error, choose_run, open_log, source
 from mcpledger.events import inputs
 from mcpledger.events.errors import ConfigError
 from mcpledger.events.specs import REMOTE_WIRES, WIRES
@@ -19,26 +19,20 @@ if TYPE_CHECKING:
     from mcpledger.replay.standin.recorded import Part
 
 
-def register(app: typer.Typer) -> None:
-    app.command("stand-in", rich_help_panel="Debug")(stand_in)
-
-
 def stand_in(
-    bundle: Bundle = None,
-    server: Server = None,
+    bundle: flags.Bundle = None,
+    server: flags.Server = None,
     over_http: Annotated[
         bool | None,
         typer.Option("--http/--stdio", help="By default, as the server was recorded.", show_default=False),
     ] = None,
     port: Annotated[
         int,
-        typer.Option("--port", metavar="N", min=0, max=65_535, help="On 127.0.0.1; 0 is any that is free."),
+        typer.Option(metavar="N", min=0, max=65_535, help="On 127.0.0.1; 0 is any that is free."),
     ] = 0,
-    attempt: Annotated[
-        int, typer.Option("--attempt", metavar="N", min=1, help="Begin at this connection.")
-    ] = 1,
+    attempt: Annotated[int, typer.Option(metavar="N", min=1, help="Begin at this connection.")] = 1,
     speed: Annotated[
-        float, typer.Option("--speed", metavar="N", min=0.001, help="Divide the recorded delays by this.")
+        float, typer.Option(metavar="N", min=0.001, help="Divide the recorded delays by this.")
     ] = 1,
     cues: Annotated[
         bool, typer.Option("--cues", help="List the response to each request, and exit.")
@@ -50,8 +44,6 @@ def stand_in(
 
     Example: mcpledger stand-in bug.jsonl --server db
     """
-    import trio
-
     from mcpledger.replay.standin.http import HttpStandIn
     from mcpledger.replay.standin.player import Player
     from mcpledger.replay.standin.recorded import part_of
@@ -61,13 +53,10 @@ def stand_in(
         chosen = choose_run(opened, run, server)
         name = sole_server(opened, chosen, server)
         part = part_of(script_of(opened, chosen, name))
+    if not part.exchanges:
+        raise ConfigError(f"{output.one_line(name)} was never connected to, so there is nothing to play")
     if not any(exchange.attempt >= attempt for exchange in part.exchanges):
-        problem = (
-            f"has no attempt {attempt}"
-            if part.exchanges
-            else "was never connected to, so there is nothing to play"
-        )
-        raise ConfigError(f"{output.one_line(name)} {problem}")
+        raise ConfigError(f"{output.one_line(name)} has no attempt {attempt}")
     every_cue = [cue for exchange in part.exchanges for cue in exchange.cues]
     for cue in every_cue:
         if isinstance(cue.output, inputs.Reply) and cue.output.page:
@@ -83,9 +72,7 @@ def stand_in(
             trio.run(HttpStandIn(player, wire == "http").serve, port, lambda url: print(url, flush=True))
         else:
             if sys.stdin.isatty():
-                output.say(
-                    "waiting for JSON-RPC on stdin: have an MCP client start this command", stderr=True
-                )
+                output.hint("waiting for JSON-RPC on stdin: have an MCP client start this command")
             trio.run(StdioStandIn(player, output.printable).serve)
     except BrokenPipeError:
         raise  # Nobody reads the URL, and the port is not to blame.

@@ -1,23 +1,22 @@
 """`status`: the servers' states, from the log alone."""
 
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from mcpledger.cli import flags, output
-from mcpledger.cli.logs import At, find_moment, open_log
-from mcpledger.cli.statuses import print_statuses
+from mcpledger.cli.logs import find_moment, open_log
+from mcpledger.gates.approval import command_for
 from mcpledger.store.views import fold_run
-from mcpledger.tools.values import status_of
+from mcpledger.tools.values import ServerStatus, statuses
 
-
-def register(app: typer.Typer) -> None:
-    app.command("status", rich_help_panel="Read the log")(status)
+_NEXT_STEP = {"needs-auth": "login", "needs-approval": "approve"}
 
 
 def status(
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date, until Ctrl-C.")] = False,
-    at: At = None,
+    at: flags.At = None,
     run: flags.Run = None,
     log: flags.Log = None,
     as_json: flags.Json = False,
@@ -37,5 +36,18 @@ def status(
         view = fold_run(opened, chosen, until)
     if not as_json:
         run_state = view.fate if until is None else f"at record {until}"
-        output.say((f"run {chosen} ({run_state})", "dim"), stderr=True)
-    print_statuses([status_of(*server) for server in sorted(view.servers.items())], as_json, run=chosen)
+        output.hint(f"run {chosen} ({run_state})")
+    print_statuses(list(statuses(view.servers).values()), as_json, run=chosen)
+
+
+def print_statuses(servers: list[ServerStatus], as_json: bool, **extra: str) -> None:
+    """Print the table of servers, which `list` shows too."""
+    if as_json:
+        output.print_json([asdict(server) | extra for server in servers])
+        return
+    rows = [(s.name, s.scope, s.transport, output.coloured(s.state), str(s.tools), s.reason) for s in servers]
+    headings = ("SERVER", "SCOPE", "TRANSPORT", "STATE", "TOOLS", "REASON")
+    output.table(headings, rows, "No servers are configured. `mcpledger add` adds one.")
+    for server in servers:
+        if command := _NEXT_STEP.get(server.state):
+            output.hint(f"next: {command_for(command, server.name)}")

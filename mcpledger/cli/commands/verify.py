@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
+from mcpledger.audit import verifier
 from mcpledger.audit.decisions import altered_decisions
-from mcpledger.audit.verifier import Damage, Findings, verify
+from mcpledger.audit.verifier import Damage, Findings
 from mcpledger.cli import flags, output
 from mcpledger.cli.logs import log_path, open_log
 from mcpledger.config.documents import read_text
@@ -25,11 +26,7 @@ _HEADS_ON_A_TERMINAL = 10
 _HEAD = re.compile(r"([\w-]+):(\d{1,18}):([0-9a-f]{64})\b")
 
 
-def register(app: typer.Typer) -> None:
-    app.command("verify", rich_help_panel="Read the log")(verify_log)
-
-
-def verify_log(
+def verify(
     against: Annotated[
         str | None,
         typer.Option(
@@ -55,21 +52,16 @@ def verify_log(
     else:
         with open_log(log) as opened:
             assert isinstance(opened, Store)
-            findings = verify(opened, () if against is None else _heads_in(against, opened))
+            findings = verifier.verify(opened, () if against is None else _heads_in(against, opened))
             if not findings.damage and (reason := altered_decisions(opened, is_default=log is None)):
                 findings.damage = Damage(reason)
-    heads = (
-        [] if findings.damage else [f"{run}:{seq}:{digest}" for run, (seq, digest) in findings.heads.items()]
-    )
+    heads = [f"{run}:{seq}:{digest}" for run, (seq, digest) in findings.heads.items() if not findings.damage]
     is_ok = findings.damage is None and (allow_pruned or not findings.pruned_heads)
     if as_json:
         result = {"records": findings.records, "ok": is_ok, "removed": findings.removed}
-        compared = (
-            {} if against is None else {"confirmed": findings.confirmed, "retired": findings.pruned_heads}
-        )
-        output.print_json(
-            result | compared | {"damage": findings.damage and findings.damage._asdict(), "heads": heads}
-        )
+        if against is not None:
+            result |= {"confirmed": findings.confirmed, "retired": findings.pruned_heads}
+        output.print_json(result | {"damage": findings.damage and findings.damage._asdict(), "heads": heads})
     elif findings.damage:
         output.say(("damaged: ", "bold red"), findings.damage.reason)
         output.say(f"Intact before that: {counted(findings.records, 'record')}.")
@@ -120,7 +112,7 @@ def _heads_in(source: str, log: Log) -> Collection[tuple[str, Head]]:
     if is_url(source) or _is_database(log_path(source)):
         with open_log(source) as other:
             assert isinstance(other, Store)
-            findings = verify(other)
+            findings = verifier.verify(other)
         if findings.damage:
             raise LogUnavailable(f"the log to compare with is itself damaged: {findings.damage.reason}")
         return findings.heads.items()

@@ -21,24 +21,17 @@ from mcpledger.store.views import fold_run
 _RUNS_SEARCHED = 20
 
 
-def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Debug")(why)
-
-
-@flags.with_options
 def why(
     options: HostOptions,
     name: Annotated[
         str, typer.Argument(help="A server, or a tool.", autocompletion=completion.servers_and_tools)
     ],
-    no_connect: Annotated[
-        bool, typer.Option("--no-connect", help="Start nothing; answer from the log.")
-    ] = False,
+    no_connect: flags.NoConnect = False,
     as_json: flags.Json = False,
 ) -> None:
     """Name the gate that stops a server or tool, its rule and file, and how to fix it.
 
-    Exits with 1 if it is blocked.
+    With --no-connect it answers from the log. Exits with 1 if it is blocked.
 
     Example: mcpledger why mcp__db__query
     """
@@ -54,17 +47,12 @@ def why(
         if opened:
             explanation, is_live = _from_log(name, plan, opened) or (explanation, False)
     planned = plan.servers.get(explanation.server)
-    if (
-        planned
-        and is_live
-        and explanation.gate
-        and not planned.blocked
-        and "reconnect" not in explanation.fix
-    ):
+    may_start = planned is not None and not planned.blocked
+    if may_start and is_live and explanation.gate and "reconnect" not in explanation.fix:
         again = command_for("reconnect", explanation.server)
         note = f"this is the state in a running host; `{again}` makes it read its files again"
         explanation = dataclasses.replace(explanation, notes=(*explanation.notes, note))
-    if planned and not (planned.blocked or is_live or no_connect):
+    if may_start and not (is_live or no_connect):
         options["ask"] = lambda _request: False
         name = explanation.tool or explanation.server
         explanation = on_host(options, connect_and_explain)
@@ -103,28 +91,16 @@ def _is_relevant(status: ServerState, planned: PlannedServer | None, *, is_live:
     if is_live:
         return was_tried
     # The files have just been judged again, so only a connection attempt with the same entry counts.
-    return (
-        was_tried
-        and status.spec.identity == planned.spec.identity
-        and status.state not in get_args(BlockedState)
-    )
+    is_same_entry = status.spec.identity == planned.spec.identity
+    return was_tried and is_same_entry and status.state not in get_args(BlockedState)
 
 
 def _show(explanation: Explanation, as_json: bool) -> None:
     if as_json:
         output.print_json(dataclasses.asdict(explanation))
         return
-    subject = output.one_line(explanation.tool or explanation.server)
-    verdict = (
-        (f"blocked at the {explanation.gate} gate", "red") if explanation.gate else ("not blocked", "green")
-    )
+    subject, gate = explanation.tool or explanation.server, explanation.gate
+    verdict = (f"blocked at the {gate} gate", "red") if gate else ("not blocked", "green")
     output.say((subject and f"{subject}: ", "bold"), verdict)
-    rows = [
-        ("reason", explanation.reason),
-        ("rule", explanation.rule),
-        ("file", explanation.file),
-        ("fix", explanation.fix),
-    ]
-    for label, text in (*rows, *(("note", note) for note in explanation.notes)):
-        if text:
-            output.say((f"  {label:<8}", "dim"), output.one_line(text))
+    rows = [(label, getattr(explanation, label)) for label in ("reason", "rule", "file", "fix")]
+    output.fields([*rows, *(("note", note) for note in explanation.notes)], 8)
