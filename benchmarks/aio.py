@@ -41,14 +41,14 @@ async def rate(connect, in_flight):
 
 
 def main():
-    print("| calls a second over stdio: median (range) | mcpledger.aio | SDK | ratio | floor |")
+    print("| calls a second over stdio: median (range) | mcpledger.aio | SDK | ratio | target |")
     print("|---" * 5 + "|")
     with scratch_world():
-        for label, in_flight, floor in (("32 in flight", 32, 2), ("one at a time", 1, 0.7)):
-            rounds = [[asyncio.run(rate(one, in_flight)) for one in (ours, sdk)] for _ in range(ROUNDS)]
+        for label, in_flight, target in (("32 in flight", 32, 2), ("one at a time", 1, 0.7)):
+            rounds = [[asyncio.run(rate(item, in_flight)) for item in (ours, sdk)] for _ in range(ROUNDS)]
             rates, ratios = map(spread, zip(*rounds, strict=True)), [mine / theirs for mine, theirs in rounds]
-            verdict = "" if statistics.median(ratios) >= floor else ", missed"
-            print(f"| {label} | {' | '.join(rates)} | {spread(ratios, 2)} | {floor}{verdict} |", flush=True)
+            verdict = "" if statistics.median(ratios) >= target else ", missed"
+            print(f"| {label} | {' | '.join(rates)} | {spread(ratios, 2)} | {target}{verdict} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ async def median_us(hosts):
             result = await hosts[index].call("mcp__s__echo", {"text": "hello"})
             times[index].append((time.perf_counter() - started) * 1e6)
             assert result.text == "hello"
-    return [statistics.median(one) for one in times]
+    return [statistics.median(item) for item in times]
 
 
 async def one_round(url, authority):

@@ -39,13 +39,13 @@ def rate(name, entry, in_flight, request):
 
 
 def main():
-    print("| calls a second: median (range) | " + " | ".join(CLIENTS) + " | ratio to the SDK | floor |")
+    print("| calls a second: median (range) | " + " | ".join(CLIENTS) + " | ratio to the SDK | target |")
     print("|---" * 6 + "|")
     with scratch_world(), http_echo() as url:
         # The secrets give redaction something to look for.
         stdio = ECHO_ENTRY | {"env": {"TOKEN": "0123456789abcdef"}}
         http = {"type": "http", "url": url, "headers": {"X-Key": "0123456789abcdef"}}
-        for label, entry, in_flight, request, floor in (
+        for label, entry, in_flight, request, target in (
             ("stdio, 32 in flight", stdio, 32, SMALL, 3),
             ("stdio, one at a time", stdio, 1, SMALL, 1),
             ("HTTP, 32 in flight", http, 32, SMALL, 1.3),
@@ -60,10 +60,10 @@ def main():
             rounds = [
                 {name: rate(name, entry, in_flight, request) for name in CLIENTS} for _ in range(ROUNDS)
             ]
-            rates = [spread([one[name] for one in rounds], int(request is not SMALL)) for name in CLIENTS]
-            ratios = [one["mcpledger"] / one["SDK"] for one in rounds]
-            verdict = "" if statistics.median(ratios) >= floor else ", missed"
-            print(f"| {label} | {' | '.join(rates)} | {spread(ratios, 2)} | {floor}{verdict} |", flush=True)
+            rates = [spread([item[name] for item in rounds], int(request is not SMALL)) for name in CLIENTS]
+            ratios = [item["mcpledger"] / item["SDK"] for item in rounds]
+            verdict = "" if statistics.median(ratios) >= target else ", missed"
+            print(f"| {label} | {' | '.join(rates)} | {spread(ratios, 2)} | {target}{verdict} |", flush=True)
 
 
 if __name__ == "__main__":

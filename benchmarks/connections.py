@@ -41,7 +41,9 @@ async def measure(url, count):
 def main():
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 16_384), hard))
-    print("| connections | ms to connect, each (floor: flat) | KB each (floor: 200) | idle CPU (floor: 1%) |")
+    print(
+        "| connections | ms to connect, each (target: flat) | KB each (target: 200) | idle CPU (target: 1%) |"
+    )
     print("|---" * 4 + "|", flush=True)
     with scratch_world(), http_echo() as url:
         for count in (100, 1_000):

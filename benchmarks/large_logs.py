@@ -31,7 +31,7 @@ def command_figures(args: list[str], small: Path, large: Path, records: int, rou
     command = [sys.executable, "-c", _MEASURED, str(rounds), small, large, *args]
     done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, check=True)
     peak_kib, *seconds = map(float, done.stderr.splitlines()[-1].split())
-    return f"{spread([records / one / 1000 for one in seconds])}, {peak_kib / 1024:.0f} MiB"
+    return f"{spread([records / item / 1000 for item in seconds])}, {peak_kib / 1024:.0f} MiB"
 
 
 def multiply(source: Path, target: Path, records: int) -> int:

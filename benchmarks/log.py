@@ -94,7 +94,7 @@ def show(label: str, *cells: str) -> None:
 def main() -> None:
     with scratch_world() as folder:
         trio.run(record, real := folder / "real.db")
-        show("log per call", f"{real.stat().st_size / CALLS:.0f} bytes", "", "floor: under 1,000")
+        show("log per call", f"{real.stat().st_size / CALLS:.0f} bytes", "", "target: under 1,000")
         (settings := folder / "billing-service/.claude/settings.local.json").parent.mkdir(parents=True)
         settings.write_text('{"permissions": {"allow": ["mcp__s"]}}')
         trio.run(record, filed := folder / "filed.db", settings)
@@ -102,7 +102,7 @@ def main() -> None:
             "  allowed by a file",
             f"{filed.stat().st_size / CALLS:.0f} bytes",
             "",
-            f"floor: under 1,000 (a path of {len(str(settings))})",
+            f"target: under 1,000 (a path of {len(str(settings))})",
         )
         paths = {size: folder / f"{size}.db" for size in SIZES}
         logs = {path: multiply(real, path, size) for size, path in paths.items()}
@@ -111,16 +111,16 @@ def main() -> None:
             ("status", [median_ms(functools.partial(status, path)) for path in logs]),
             ("opening a host", [trio.run(opening_ms, path) for path in logs]),
         ):
-            show(label, *(f"{ms:.1f} ms" for ms in times), "floor: the same, and under 50 ms")
+            show(label, *(f"{ms:.1f} ms" for ms in times), "target: the same, and under 50 ms")
         for args in COMMANDS:
             figures = (command_figures(args, real, path, records) for path, records in logs.items())
             show(
                 " ".join(args[:3]).partition(" {")[0],
                 *figures,
-                "thousands a second; floor: the same",
+                "thousands a second; target: the same",
             )
         small = paths[SIZES[0]]
-        show("ship", f"{shipping_rate(small, logs[small]):,.0f}/s", "", "floor: 20,000/s")
+        show("ship", f"{shipping_rate(small, logs[small]):,.0f}/s", "", "target: 20,000/s")
         show("timeline", timeline_figures(small))
 
 

@@ -48,12 +48,12 @@ async def measure(label, in_flight):
                     turns[is_checked].append(await take_turn(host, in_flight))
     ratio = statistics.median(bare[0] / checked[0] for checked, bare in zip(*turns.values(), strict=True))
     checked_cpu, bare_cpu = (statistics.median(cpu for _, cpu in side) for side in turns.values())
-    floor = "0.95" if ratio >= 0.95 else "0.95, missed"
-    print(f"| {label} | {ratio:.3f} | {floor} | {checked_cpu:.0f} | {bare_cpu:.0f} |")
+    target = "0.95" if ratio >= 0.95 else "0.95, missed"
+    print(f"| {label} | {ratio:.3f} | {target} | {checked_cpu:.0f} | {bare_cpu:.0f} |")
 
 
 def main():
-    print("| | calls a second, as a ratio to no checks | floor | CPU µs per call | without the checks |")
+    print("| | calls a second, as a ratio to no checks | target | CPU µs per call | without the checks |")
     print("|---" * 5 + "|")
     with scratch_world():
         for label, in_flight in (("stdio, one at a time", 1), ("stdio, 32 in flight", 32)):

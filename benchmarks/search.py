@@ -24,7 +24,7 @@ from benchmarks.common import scratch_world
 from mcpledger.events.tokens import estimate_tokens
 from mcpledger.replay.faulty import FaultyServer
 
-TOOLS, QUERIES, FLOOR_MS = 10_000, 500, 20
+TOOLS, QUERIES, TARGET_MS = 10_000, 500, 20
 VERBS = "get list create update delete search add remove set move export archive"
 NOUNS = (
     "user file issue project message record order invoice event page comment branch table report task team "
@@ -117,7 +117,7 @@ async def speed(embed):
     print(f"ToolSearch over {len(tools):,} tools, with its permission check, load and log records:")
     p95 = statistics.quantiles(rest, n=20)[-1]
     print(
-        f"  median {statistics.median(rest):.1f} ms, 95th percentile {p95:.1f} ms (floor: under {FLOOR_MS})"
+        f"  median {statistics.median(rest):.1f} ms, 95th percentile {p95:.1f} ms (target: under {TARGET_MS})"
     )
     print(f"  {cpu_ms:.1f} ms of CPU each; listing and embedding the tools took {ready_s:.0f} s")
     print(f"  the first, which converts and indexes every tool: {first:,.0f} ms")
@@ -137,7 +137,7 @@ async def savings(programs, project):
     os.environ["PATH"] = os.pathsep.join([*map(str, programs), os.environ["PATH"]])
     async with mcpledger.open_host(servers=servers) as host:
         await host.wait_ready()
-        if down := [one for one in host.status().values() if one.state != "connected"]:
+        if down := [item for item in host.status().values() if item.state != "connected"]:
             raise SystemExit(
                 f"{down[0].name}: {down[0].reason}\n`make interop` installs the reference servers"
             )

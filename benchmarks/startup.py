@@ -71,17 +71,17 @@ def seconds_to_ready(program, name, entry):
     return elapsed
 
 
-def compare(label, programs, entry, count, floor):
+def compare(label, programs, entry, count, target):
     seconds_to_ready(programs["mcpledger"], "mcpledger", entry)  # Leaves the log that later runs start from.
     rounds = [{name: seconds_to_ready(programs[name], name, entry) for name in CLIENTS} for _ in range(count)]
-    times = [spread([one[name] for one in rounds], 2) for name in CLIENTS]
-    ratios = [one["SDK"] / one["mcpledger"] for one in rounds]
-    verdict = "" if statistics.median(ratios) >= floor else ", missed"
-    print(f"| {label} | {' | '.join(times)} | {spread(ratios, 1)} | {floor}{verdict} |", flush=True)
+    times = [spread([item[name] for item in rounds], 2) for name in CLIENTS]
+    ratios = [item["SDK"] / item["mcpledger"] for item in rounds]
+    verdict = "" if statistics.median(ratios) >= target else ", missed"
+    print(f"| {label} | {' | '.join(times)} | {spread(ratios, 1)} | {target}{verdict} |", flush=True)
 
 
 def main():
-    print("| seconds: median (range) | " + " | ".join(CLIENTS) + " | times sooner than the SDK | floor |")
+    print("| seconds: median (range) | " + " | ".join(CLIENTS) + " | times sooner than the SDK | target |")
     print("|---" * 6 + "|")
     with scratch_world() as project:
         compare("new process to first result, stdio", dict.fromkeys(CLIENTS, FIRST_RESULT), ECHO_ENTRY, 7, 2)

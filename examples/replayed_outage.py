@@ -25,8 +25,8 @@ def record(log: Path) -> None:
                     print("live:", error)
 
 
-async def relive(recording: Recording) -> None:
-    """A real host lives the recording again. The clock is virtual, so the backoff takes no time."""
+async def play_back(recording: Recording) -> None:
+    """A real host plays the recording back. The clock is virtual, so the backoff takes no time."""
     async with recording.play() as host:
         async for event in host.events():
             if event.type in ("connected", "reconnecting", "call-ended"):
@@ -37,4 +37,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         record(Path(folder, "outage.db"))
         recording = Recording(Path(folder, "outage.db"))
-        trio.run(relive, recording, clock=trio.testing.MockClock(autojump_threshold=0))
+        trio.run(play_back, recording, clock=trio.testing.MockClock(autojump_threshold=0))

@@ -47,9 +47,9 @@ def test_the_agent_loop(scratch, monkeypatch, background_ms, answer):
         monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
         monkeypatch.setenv("ANTHROPIC_API_KEY", "unused")
         monkeypatch.setenv("CLAUDE_CODE_MCP_AUTO_BACKGROUND_MS", str(background_ms))
-        said = run("agent_loop.py", "What is the answer?", stdin="y\n")
+        output = run("agent_loop.py", "What is the answer?", stdin="y\n")
         assert server.runs("echo") == 1
-    assert said == f"Allow mcp__notes__echo {{'text': '42'}}? [y/N] {answer}\n"
+    assert output == f"Allow mcp__notes__echo {{'text': '42'}}? [y/N] {answer}\n"
 
 
 def test_the_replayed_outage():
@@ -65,7 +65,7 @@ def test_the_replayed_outage():
 
 def test_the_trio_host():
     """A hook rewrites a call, a function shares the list with a server's tools, and no rule means no."""
-    said = run("trio_host.py")
-    assert "1200 g of flour" in said
-    assert "> loaves {'grams': 1200}\n2\n" in said
-    assert "discard denied" in said and "the flour is gone" not in said
+    output = run("trio_host.py")
+    assert "1200 g of flour" in output
+    assert "> loaves {'grams': 1200}\n2\n" in output
+    assert "discard denied" in output and "the flour is gone" not in output

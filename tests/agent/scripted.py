@@ -1,4 +1,4 @@
-"""A server in memory whose tools, resources and prompts a test writes, in either era of the protocol."""
+"""A legacy or stateless server in memory, whose tools, resources and prompts a test writes."""
 
 import base64
 import inspect

@@ -25,8 +25,8 @@ def library(**options):
         return {"contents": [{"uri": params["uri"], "text": f"all of {params['uri']}"}]}
 
     def get(params):
-        said = [("user", json.dumps(params["arguments"])), ("user", "Go on."), ("assistant", "Gladly.")]
-        return {"messages": [{"role": role, "content": text(words)["content"][0]} for role, words in said]}
+        output = [("user", json.dumps(params["arguments"])), ("user", "Go on."), ("assistant", "Gladly.")]
+        return {"messages": [{"role": role, "content": text(words)["content"][0]} for role, words in output]}
 
     def complete(params):
         return {"completion": {"values": [params["argument"]["value"] + "1", 2]}}
@@ -84,14 +84,14 @@ async def test_a_secret_in_a_uri_reaches_caller_and_server_but_not_the_log():
     ]
     entry, capabilities = {"env": {"PASSWORD": "hunter2-hunter2"}}, {"resources": {"subscribe": True}}
     async with hosting(*faults, entry=entry, capabilities=capabilities) as (host, server):
-        assert [one.uri for one in host.resources()] == [uri]
+        assert [item.uri for item in host.resources()] == [uri]
         await host.read_resource("s", uri)
         await host.subscribe("s", uri)
         await until(lambda: events(host, "resource-updated"))
         await host.reconnect("s")
         await host.unsubscribe("s", uri)
         await until(lambda: server.received("resources/unsubscribe"))
-        sent = [one["method"] for one in server.received() if one.get("params", {}).get("uri") == uri]
+        sent = [item["method"] for item in server.received() if item.get("params", {}).get("uri") == uri]
         assert sent == [f"resources/{what}" for what in ("read", "subscribe", "subscribe", "unsubscribe")]
     assert not any(
         b"hunter2" in path.read_bytes() for path in host.log_path.parent.glob("*.db*") if path.is_file()
@@ -134,8 +134,10 @@ async def test_mentions_and_commands_become_messages():
         box = host.toolbox()
         typed_text = "Mail me@s:x about @s:doc://guide, and @s:doc://missing."
         (message,) = await box.expand(typed_text)
-        said, guide, missing = (block["text"] for block in message["content"])
-        assert said == typed_text and "all of doc://guide</attachment>" in guide and "no such page" in missing
+        output, guide, missing = (block["text"] for block in message["content"])
+        assert (
+            output == typed_text and "all of doc://guide</attachment>" in guide and "no such page" in missing
+        )
         user, assistant, _ = await box.expand("/mcp__s__code_review 7 don't be harsh")
         assert json.loads(user["content"][0]["text"]) == {"pr": "7", "tone": "don't be harsh"}
         assert (len(user["content"]), assistant["role"]) == (2, "assistant")
@@ -144,7 +146,7 @@ async def test_mentions_and_commands_become_messages():
 
 
 @pytest.mark.parametrize(
-    ("said", "found"),
+    ("message", "found"),
     [
         ("(see @s:wiki://A_(b)).", [("s", "wiki://A_(b)")]),
         ("@s:why? and @s:why?", [("s", "why?")]),
@@ -152,9 +154,9 @@ async def test_mentions_and_commands_become_messages():
         ("@other:a://b, @s: hello", []),
     ],
 )
-def test_where_a_mention_ends(said, found):
+def test_where_a_mention_ends(message, found):
     """Punctuation belongs to the sentence, unless it is paired or the server lists the URI with it."""
-    assert user_input.mentions(said, ["s", "plugin", "plugin:p:s"], {("s", "why?")}) == found
+    assert user_input.mentions(message, ["s", "plugin", "plugin:p:s"], {("s", "why?")}) == found
 
 
 def test_a_commands_words():

@@ -75,7 +75,7 @@ async def test_functions_share_permissions_and_the_log():
     functions = {"add": add, "wipe": lambda: "wiped", "other": lambda: "ran"}
     others = {"functions": Scripted(tool("add"))}
     async with hosted(others=others, functions=functions, allow=["add"], deny=["wipe"]) as host:
-        assert [one.name for one in host.tools()] == ["add", "mcp__functions__add", "other"]
+        assert [item.name for item in host.tools()] == ["add", "mcp__functions__add", "other"]
         await host.reload()
         assert (await host.call("add", {"a": 2})).text == "3"
         for name in ("wipe", "other", "mcp__functions__add"):
@@ -98,9 +98,9 @@ async def test_a_function_that_fails_or_blocks_affects_only_its_call():
     functions = {"add": add, "hang": hang, "block": lambda: release.wait(), "divide": lambda: 1 / 0}
     functions |= {"leave": lambda: sys.exit(3), "wrapped": lambda: add(1, 1)}
     async with hosted(functions=functions, allow=list(functions)) as host:
-        for name, said in (("divide", "ZeroDivisionError: division by zero"), ("leave", "SystemExit: 3")):
+        for name, output in (("divide", "ZeroDivisionError: division by zero"), ("leave", "SystemExit: 3")):
             result = await host.call(name)
-            assert (result.is_error, result.text) == (True, said)
+            assert (result.is_error, result.text) == (True, output)
         for name in ("hang", "block"):
             with pytest.raises(mcpledger.OutcomeUnknown):
                 await host.call(name, timeout=0.2)

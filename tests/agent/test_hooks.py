@@ -21,7 +21,7 @@ def echo():
 
 
 def saying(event, matcher="", **specific):
-    return Hook(event, lambda _given: {"hookSpecificOutput": specific}, matcher)
+    return Hook(event, lambda _input: {"hookSpecificOutput": specific}, matcher)
 
 
 def settings(event, *commands, matcher="mcp__s__echo", **more):
@@ -76,12 +76,12 @@ async def test_the_strictest_word_counts_and_no_hook_beats_a_rule(decisions, opt
 
 async def test_a_block_at_the_top_beats_an_allow_beside_it():
     """As exit status 2 does."""
-    said = {
+    output = {
         "decision": "block",
         "reason": "Not today.",
         "hookSpecificOutput": {"permissionDecision": "allow"},
     }
-    async with hosted(echo(), hooks=[Hook("PreToolUse", lambda _given: said)]) as host:
+    async with hosted(echo(), hooks=[Hook("PreToolUse", lambda _input: output)]) as host:
         with pytest.raises(mcpledger.PermissionDenied, match="Not today"):
             await host.call("mcp__s__echo")
 
@@ -115,7 +115,7 @@ async def test_output_is_replaced_and_context_reaches_the_model():
             assert (await box.call(name)).text == "[removed]\nAfter."
 
 
-async def hang(_given):
+async def hang(_input):
     await trio.sleep_forever()
 
 

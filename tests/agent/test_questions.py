@@ -1,4 +1,4 @@
-"""Forms, URLs and completions that servers ask for, in both eras."""
+"""Forms, URLs and completions that servers ask for, in the legacy and the stateless protocol."""
 
 import pytest
 import trio
@@ -63,7 +63,7 @@ async def test_a_bad_answer_fails_that_call_only(asker, elicit, message):
         assert "private" not in str([event.data for event in events(host, "input-given")])
 
 
-async def test_fault_28_deadlines_pause_while_a_person_answers(asker, autojump_clock):
+async def test_deadlines_pause_while_a_person_answers(asker, autojump_clock):
     """Other calls go on meanwhile."""
 
     async def think(_request):
@@ -84,7 +84,7 @@ async def test_a_url_needs_consent_and_must_be_a_web_address(asker):
         async with hosted(asker(VISIT | {"url": url}), elicit=seen.append) as host:
             with pytest.raises(mcpledger.ServerError, match="no http or https URL"):
                 await answer_to(host)
-    assert [(one.server, one.mode, one.url) for one in seen] == [("s", "url", VISIT["url"])]
+    assert [(item.server, item.mode, item.url) for item in seen] == [("s", "url", VISIT["url"])]
 
 
 @pytest.mark.parametrize(("consents", "refusals", "sent"), [(True, 1, 2), (False, 1, 1), (True, 9, 2)])

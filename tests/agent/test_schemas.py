@@ -44,7 +44,7 @@ def test_a_good_schema_is_left_alone():
         ({"$ref": "other.json"}, {}),
     ],
 )
-def test_older_and_careless_schemas_are_mended(written, expected):
+def test_older_and_careless_schemas_are_repaired(written, expected):
     """What a model API would refuse is restated or dropped."""
     assert adapt(shape(x=written)).schema == shape(x=expected)
 
@@ -95,7 +95,7 @@ def test_any_schema_is_made_valid_or_refused(junk):
     assert junk == before
 
 
-async def test_fault_31_one_schema_is_withheld_alone_and_odd_names_are_mapped_back():
+async def test_one_schema_is_withheld_alone_and_odd_names_are_mapped_back():
     """The other tools stay, the reason is given, and the server gets its own names for arguments."""
     odd = tool("odd", properties={"$filter": TEXT, "_filter": TEXT})
     server = Scripted(tool("bad", inputSchema={"anyOf": [TEXT, NUMBER]}), odd)

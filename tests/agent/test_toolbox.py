@@ -27,7 +27,7 @@ def saved_path(result):
 
 
 async def test_the_anthropic_format():
-    """Blocks that the API would refuse are mended: empty text, a mislabelled image, unknown members."""
+    """Blocks that the API would refuse are repaired: empty text, a mislabelled image, unknown members."""
     blocks = [
         {"type": "text", "text": " "},
         {"type": "text", "text": "hi", "annotations": {"priority": 1}},
@@ -44,7 +44,7 @@ async def test_the_anthropic_format():
         }
         structured = text('{ "n": 1 }') | {"structuredContent": {"n": 1}}
         (answer,) = await box.respond(
-            uses(*(("mcp__s__t", one) for one in ({"content": blocks}, {}, structured)))
+            uses(*(("mcp__s__t", item) for item in ({"content": blocks}, {}, structured)))
         )
         assert [result["tool_use_id"] for result in answer["content"]] == ["use-0", "use-1", "use-2"]
         picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
@@ -117,7 +117,7 @@ async def test_failures_are_results_that_say_what_to_do():
     server = Scripted(tool("query"), tool("crash"), query=refuse, crash=crash)
     async with hosted(server) as host:
         box = host.toolbox()
-        for name, arguments, said in [
+        for name, arguments, output in [
             ("mcp__s__qeury", {}, "did you mean mcp__s__query?\nFind tools with ToolSearch."),
             ("mcp__s__query", {}, "no such table"),
             ("mcp__s__query", [1], "one valid JSON object"),
@@ -127,7 +127,7 @@ async def test_failures_are_results_that_say_what_to_do():
             ("mcp__s__crash", {}, "It may or may not have run. Check its effect"),
         ]:
             result = await box.call(name, arguments)
-            assert result.is_error and said in result.text
+            assert result.is_error and output in result.text
     assert "the host is closed" in (await box.call("mcp__s__query")).text
 
 
@@ -219,7 +219,7 @@ async def test_a_long_call_goes_on_in_the_background(autojump_clock):
         handed = await box.call("mcp__s__build", {"seconds": 500}, progress=seen.append)
         assert round(trio.current_time() - began) == 119 + 120
         assert "as task-1" in handed.text and not handed.is_error and box.tasks() == ["task-1"]
-        assert [(one.progress, one.total) for one in seen] == [(1, 2)]
+        assert [(item.progress, item.total) for item in seen] == [(1, 2)]
         assert names(box)[-2:] == ["WaitForMcpTask", "CancelMcpTask"]
         done = {"role": "assistant", "content": "Done."}
         assert await box.respond(done) == []
@@ -299,6 +299,6 @@ async def test_a_search_does_not_claim_to_load_what_has_no_room():
     eager = Scripted(*(tool(f"t{number}") for number in range(125)))
     async with hosted(eager, {"alwaysLoad": True}, others={"late": Scripted(tool("vacuum"))}) as host:
         box = host.toolbox("openai")
-        said = (await box.call("ToolSearch", {"query": "vacuum"})).text
+        output = (await box.call("ToolSearch", {"query": "vacuum"})).text
         assert "mcp__late__vacuum" not in names(box)
-        assert "are loaded" not in said and "no room for mcp__late__vacuum" in said
+        assert "are loaded" not in output and "no room for mcp__late__vacuum" in output

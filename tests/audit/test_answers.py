@@ -136,7 +136,7 @@ def test_decisions_include_those_that_the_log_lacks(command):
 
 
 @pytest.fixture
-def troubled(path):
+def with_outages(path):
     """Starting 1 s, up 60 s, down 4 s, up 20 s, down 16 s to the end."""
     scribe = Scribe(path, "a", TUESDAY).configure("db").wait(1_000).say("db", connected())
     for ms in range(1, 101):
@@ -149,7 +149,7 @@ def troubled(path):
     scribe.say("db", lifecycle.Failed("exit 1", "connection")).wait(16_000).close()
 
 
-def test_health(path, troubled, command):
+def test_health(path, with_outages, command):
     [db] = health(walk(path))
     assert (db.up_ms, db.down_ms, db.uptime) == (80_000, 20_000, 0.8)
     assert (db.outages, db.reconnects, db.expiries, db.recover_p50_ms) == (2, 1, 1, 4_000)
@@ -158,7 +158,7 @@ def test_health(path, troubled, command):
     assert " ".join(row.split()) == "db 80% 2 1 1 4 s 101 4.95% 50 ms 95 ms 99 ms"
 
 
-def test_health_counts_only_the_time_asked_about(path, troubled):
+def test_health_counts_only_the_time_asked_about(path, with_outages):
     [db] = health(walk(path, since=TUESDAY + 51_000, until=TUESDAY + 63_000))
     assert (db.up_ms, db.down_ms, db.outages, db.reconnects, db.calls) == (10_000, 2_000, 1, 0, 0)
 
@@ -226,7 +226,7 @@ def test_what_if(path, settings, expected):
     scribe.call("db").call("db", "drop", verdict=ASKED).call("db", "drop", "denied", verdict=DENIED)
     scribe.call("web", "fetch").fill(1, records=1).close()
     found = what_if(walk(path), Proposal(json.dumps(settings)))
-    assert [f"{one.tool or one.server} {one.effect}" for one in found] == expected
+    assert [f"{item.tool or item.server} {item.effect}" for item in found] == expected
 
 
 async def test_what_if_reads_captured_arguments_of_a_real_host():

@@ -63,7 +63,7 @@ def test_what_if_sees_a_server_that_was_configured_before_the_period(path):
     Scribe(path, "ended", TUESDAY).connect("gone").close()
     Scribe(path, "long", TUESDAY).connect("db").wait(2 * DAY).close()
     found = what_if(walk(path, since=TUESDAY + DAY), Proposal('{"allowedMcpServers": []}'))
-    assert [(one.server, one.time[:10]) for one in found] == [("db", "2026-03-04")]
+    assert [(item.server, item.time[:10]) for item in found] == [("db", "2026-03-04")]
 
 
 def test_an_unused_tool_without_a_prefix_has_its_rule(path):

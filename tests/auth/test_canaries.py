@@ -45,7 +45,7 @@ def _servers(authority, scratch, noisy):
     }
 
 
-async def test_fault_45_no_secret_reaches_a_log_a_bundle_a_message_or_a_repr(
+async def test_no_secret_reaches_a_log_a_bundle_a_message_or_a_repr(
     authority, scratch, cli, monkeypatch, caplog
 ):
     monkeypatch.setenv("MCPLEDGER_TOKEN_KEY", CANARY["key"])
@@ -83,7 +83,7 @@ async def test_fault_45_no_secret_reaches_a_log_a_bundle_a_message_or_a_repr(
                 "s": "needs-auth"
             }
             # Each echo did arrive, and was caught.
-            assert [one.reason for one in host.status().values() if "[secret:" not in one.reason] == []
+            assert [item.reason for item in host.status().values() if "[secret:" not in item.reason] == []
             credentials = [
                 actor.runner.credentials for actor in host.components.runtime.supervisor.actors.values()
             ]

@@ -149,7 +149,7 @@ async def test_a_pasted_redirect_does_as_well_as_the_browser(authority):
 
 
 async def test_a_model_gets_the_url_and_then_the_real_tools(authority):
-    """No allow rule is needed, asking twice gives one URL, and each use is on record."""
+    """No allow rule is needed, asking twice gives one URL, and each use is logged."""
     async with guarded(authority, allow=["mcp__s__read"]) as host:
         assert names(host) == ["mcp__s__authenticate"]
         with pytest.raises(

@@ -42,7 +42,7 @@ async def test_a_token_is_refreshed_before_the_call_that_would_outlive_it(author
     assert len(authority.seen["tools/call"]) == 1
 
 
-async def test_a_token_that_ended_between_runs_is_refreshed_on_record(authority):
+async def test_a_token_that_ended_between_runs_is_refreshed_and_logged(authority):
     """Tokens that are born expired still serve, and cause no loop."""
     authority.lifetime = 0.001
     async with guarded(authority, signed_in=True):
@@ -96,7 +96,7 @@ print([host.join() or host.exitcode for host in hosts])
 
 
 @pytest.mark.slow
-async def test_fault_36_five_processes_that_refresh_together_stay_signed_in(authority):
+async def test_five_processes_that_refresh_together_stay_signed_in(authority):
     """A refresh token works once, and its second use would end the sign-in for all of them."""
     async with guarded(authority, signed_in=True):
         authority.token_delay = 0.2
@@ -105,7 +105,7 @@ async def test_fault_36_five_processes_that_refresh_together_stay_signed_in(auth
     assert (len(authority.seen["tools/call"]), len(authority.grants("refresh_token"))) == (20, 2)
 
 
-async def test_fault_37_a_passing_failure_to_refresh_keeps_the_tokens(authority, monkeypatch):
+async def test_a_passing_failure_to_refresh_keeps_the_tokens(authority, monkeypatch):
     monkeypatch.setattr("mcp.client.oauth._backoff._BACKOFF_SECONDS", (0,))
     async with guarded(authority, signed_in=True) as host:
         authority.access.clear()
@@ -118,7 +118,7 @@ async def test_fault_37_a_passing_failure_to_refresh_keeps_the_tokens(authority,
     assert len(authority.seen["/authorize"]) == 1
 
 
-async def test_fault_40_a_bare_403_is_no_reason_to_sign_in(authority):
+async def test_a_bare_403_is_no_reason_to_sign_in(authority):
     authority.faults["server/discover"] = authority.faults["initialize"] = [(403, {"by": "firewall"}, {})] * 9
     async with guarded(authority, sign_in=consent) as host:
         assert state(host) == "failed" and "403" in host.status()["s"].reason
@@ -126,7 +126,7 @@ async def test_fault_40_a_bare_403_is_no_reason_to_sign_in(authority):
     assert not authority.seen["/register"]
 
 
-async def test_fault_40_a_bare_403_fails_only_its_call(authority):
+async def test_a_bare_403_fails_only_its_call(authority):
     async with guarded(authority, signed_in=True) as host:
         authority.faults["tools/call"] = [(403, {}, {})]
         with pytest.raises(mcpledger.ServerUnavailable, match="403"):
@@ -135,7 +135,7 @@ async def test_fault_40_a_bare_403_fails_only_its_call(authority):
 
 
 @pytest.mark.parametrize("header", ["Authorization", "X-API-Key"])
-async def test_fault_40_a_refused_static_header_is_failed_and_says_so(authority, header):
+async def test_a_refused_static_header_is_failed_and_says_so(authority, header):
     if header == "X-API-Key":
         authority.faults["server/discover"] = [(401, {}, {})]
     async with guarded(authority, entry={"headers": {header: "stale"}}, sign_in=consent) as host:
@@ -144,7 +144,7 @@ async def test_fault_40_a_refused_static_header_is_failed_and_says_so(authority,
     assert sum(map(len, authority.seen.values())) == 1
 
 
-async def test_fault_40_tokens_belong_to_a_name_and_a_url(authority):
+async def test_tokens_belong_to_a_name_and_a_url(authority):
     async with guarded(authority, signed_in=True):
         pass
     async with guarded(authority, entry={"url": f"{authority.url}/mcp/other"}) as host:

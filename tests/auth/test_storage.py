@@ -55,7 +55,7 @@ async def sign_in(authority):
         return [event.summary for event in events(host, "token-key-read")]
 
 
-async def standing(authority):
+async def server_state(authority):
     async with guarded(authority) as host:
         return f"{state(host)}: {host.status()['s'].reason}"
 
@@ -70,13 +70,13 @@ def test_a_keyring_that_is_switched_off_has_not_lost_the_key(ring, scratch, monk
     assert Key(scratch.state).load() == key
 
 
-async def test_fault_38_the_keyring_holds_only_a_short_key(authority, ring, scratch, monkeypatch):
+async def test_the_keyring_holds_only_a_short_key(authority, ring, scratch, monkeypatch):
     """Tokens of any length are in a file, encrypted, and all that is stored is the owner's alone."""
     mint = authority.mint
     monkeypatch.setattr(authority, "mint", lambda kind: mint(kind + "x" * 4000))
     assert await sign_in(authority) == ["from the system keyring"]
     assert [len(value) for value in ring.values.values()] == [64]
-    assert await standing(authority) == "connected: "
+    assert await server_state(authority) == "connected: "
     for path in (scratch.state / "auth").rglob("*"):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0, path
         stored = path.read_bytes() if path.is_file() else b""
@@ -85,8 +85,8 @@ async def test_fault_38_the_keyring_holds_only_a_short_key(authority, ring, scra
         )
 
 
-async def test_fault_39_a_keyring_that_hangs_holds_up_nothing(authority, ring, scratch, monkeypatch):
-    """The event loop goes on, the wait ends, and the fallback is on record and told by `get`."""
+async def test_a_keyring_that_hangs_holds_up_nothing(authority, ring, scratch, monkeypatch):
+    """The event loop goes on, the wait ends, and the fallback is logged and told by `get`."""
     monkeypatch.setattr("mcpledger.actors.auth.keys.KEYRING_S", 0.5)
     ring.answers.clear()
     (source,) = await sign_in(authority)
@@ -94,19 +94,21 @@ async def test_fault_39_a_keyring_that_hangs_holds_up_nothing(authority, ring, s
     assert "token.key, because the keyring did not answer within 0.5 s" in key_store(scratch.state)
     assert source == f"from {key_store(scratch.state)}"
     ring.answers.set()
-    assert await standing(authority) == "connected: "
+    assert await server_state(authority) == "connected: "
 
 
 async def test_a_keyring_that_fails_later_never_leads_to_a_new_key(authority, ring, scratch):
     """The tokens would be lost under it."""
     await sign_in(authority)
     ring.is_locked = True
-    assert "failed: the key of the stored tokens is in the system keyring, but" in await standing(authority)
+    assert "failed: the key of the stored tokens is in the system keyring, but" in await server_state(
+        authority
+    )
     ring.is_locked, kept, ring.values = False, ring.values, {}
-    assert "is gone from the system keyring" in await standing(authority)
+    assert "is gone from the system keyring" in await server_state(authority)
     assert ring.values == {} and not list(scratch.state.rglob("token.key"))
     ring.values = kept
-    assert await standing(authority) == "connected: "
+    assert await server_state(authority) == "connected: "
 
 
 def test_running_out_of_descriptors_makes_no_new_key_and_signs_nobody_out(ring, scratch, monkeypatch):
@@ -130,7 +132,7 @@ async def test_with_no_keyring_the_key_is_in_a_file(authority, scratch):
     (source,) = await sign_in(authority)
     assert source.endswith("token.key, because no keyring is running")
     (scratch.state / "auth/default/token.key").write_bytes(b"torn")
-    assert "is damaged" in await standing(authority)
+    assert "is damaged" in await server_state(authority)
 
 
 async def test_a_key_from_the_environment_comes_first_and_a_wrong_one_loses_nothing(
@@ -139,7 +141,7 @@ async def test_a_key_from_the_environment_comes_first_and_a_wrong_one_loses_noth
     monkeypatch.setenv("MCPLEDGER_TOKEN_KEY", "right " * 8)
     assert await sign_in(authority) == ["from the variable MCPLEDGER_TOKEN_KEY"]
     monkeypatch.setenv("MCPLEDGER_TOKEN_KEY", "wrong " * 8)
-    assert await standing(authority) == "needs-auth: nobody has signed in"
+    assert await server_state(authority) == "needs-auth: nobody has signed in"
     await sign_in(authority)
     monkeypatch.setenv("MCPLEDGER_TOKEN_KEY", "short")
     async with guarded(authority, sign_in=consent) as host:

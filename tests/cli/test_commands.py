@@ -71,12 +71,12 @@ def test_no_connect_starts_nothing_and_tools_shows_the_schemas(cli, scratch):
 def test_a_servers_text_cannot_drive_the_terminal(cli, scratch):
     hostile = "\x1b]0;owned\x07\x1b[2J[bold]x"
     with FaultyServer(Fault("tools/call", stderr=hostile, error={"code": 1, "message": hostile})) as server:
-        said = (
+        output = (
             cli("call", "mcp__s__echo", *configure(scratch, s=server.entry), status=1).stderr
             + cli("log").stdout
         )
-    assert "\x1b" not in said
-    assert said.count(r"\x1b]0;owned\x07\x1b[2J[bold]x") == 3
+    assert "\x1b" not in output
+    assert output.count(r"\x1b]0;owned\x07\x1b[2J[bold]x") == 3
 
 
 @pytest.mark.parametrize(
@@ -148,10 +148,10 @@ def test_following_goes_on_in_a_log_that_replaces_the_first(cli, scratch, words)
 
 def test_the_demo_tells_its_story_and_touches_nothing_of_the_users(cli, scratch, monkeypatch):
     monkeypatch.setenv("GITHUB_TOKEN", "unrelated-credential")
-    said = cli("demo", "--log", "demo.db").stdout
-    assert "GITHUB_TOKEN" not in said
-    assert all(word in said for word in ("expired", "reconnecting", "OutcomeUnknown", "replay matches"))
-    assert said.count("as the server counts them: 1") == 3
+    output = cli("demo", "--log", "demo.db").stdout
+    assert "GITHUB_TOKEN" not in output
+    assert all(word in output for word in ("expired", "reconnecting", "OutcomeUnknown", "replay matches"))
+    assert output.count("as the server counts them: 1") == 3
     assert [*scratch.state.iterdir(), *scratch.home.iterdir()] == []
 
 
@@ -163,5 +163,5 @@ def test_a_first_try_says_what_to_do_next(command):
 
 def test_a_file_that_does_not_parse_is_not_reported_as_no_servers(cli, scratch):
     (scratch.project / ".mcp.json").write_text('{"mcpServers": {')
-    said = cli("list", status=1).stderr
-    assert (".mcp.json" in said, "No servers" in said) == (True, False)
+    output = cli("list", status=1).stderr
+    assert (".mcp.json" in output, "No servers" in output) == (True, False)

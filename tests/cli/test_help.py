@@ -8,7 +8,7 @@ import pytest
 from tests.cli.world import every_command, used_project
 
 COMMANDS = dict(every_command())
-EXAMPLES = {path: re.findall(r"(?m)^Example: (.*)", one.help) for path, one in COMMANDS.items()}
+EXAMPLES = {path: re.findall(r"(?m)^Example: (.*)", item.help) for path, item in COMMANDS.items()}
 # These need a network, a client or some seconds. Their own tests run them.
 ONLY_PARSED = ("serve", "login", "logout", "ship", "stand-in", "demo", "simulate")
 # In this order: they take `db` away, or add servers that only a network has.
@@ -25,12 +25,12 @@ def test_an_example_is_one_line_that_the_command_accepts(path):
         program, *words = shlex.split(example)
         assert (program, *words[: len(path)]) == ("mcpledger", *path)
         COMMANDS[path].make_context(program, words[len(path) :])
-    assert [one.name for one in COMMANDS[path].params if not (one.help or one.hidden)] == []
+    assert [item.name for item in COMMANDS[path].params if not (item.help or item.hidden)] == []
 
 
 @pytest.mark.slow
 def test_the_examples_run(scratch, command):
-    examples = [shlex.split(one)[1:] for found in EXAMPLES.values() for one in found]
+    examples = [shlex.split(item)[1:] for found in EXAMPLES.values() for item in found]
     examples.sort(key=lambda words: LAST.index(words[0]) if words[0] in LAST else -1)
     with used_project(scratch, command):
         for name in ("bug.jsonl", "theirs.jsonl"):

@@ -14,7 +14,9 @@ URL = "https://example.com/mcp"
 
 
 def written(machine):
-    return {name: (one.spec.scope, one.resolved.source.raw) for name, one in machine.plan().servers.items()}
+    return {
+        name: (item.spec.scope, item.resolved.source.raw) for name, item in machine.plan().servers.items()
+    }
 
 
 def test_add_writes_what_claude_code_would(machine, command):

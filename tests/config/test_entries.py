@@ -42,7 +42,7 @@ URL = "https://example.com/mcp"
         ({"type": "in-process", "server": "x"}, "only be given in code"),
     ],
 )
-def test_fault_46_a_bad_entry_is_explained_and_costs_no_other(machine, entry, reason):
+def test_a_bad_entry_is_explained_and_costs_no_other(machine, entry, reason):
     machine.user_file(user={"before": {"command": "x"}, "bad": entry, "after": {"serverUrl": URL}})
     plan = machine.plan()
     assert [server.blocked for server in plan.servers.values()] == [None, "invalid", None]
@@ -64,13 +64,13 @@ def test_fault_46_a_bad_entry_is_explained_and_costs_no_other(machine, entry, re
         ({"transport": {"type": "sse", "url": URL}}, "sse", False),
     ],
 )
-def test_fault_47_a_transport_is_understood_however_it_is_spelled(machine, entry, transport, is_inferred):
+def test_a_transport_is_understood_however_it_is_spelled(machine, entry, transport, is_inferred):
     plan = machine.plan(servers={"s": entry})
     assert (plan.servers["s"].spec.transport, plan.servers["s"].blocked) == (transport, None)
     assert ("no type" in warnings(plan)) == is_inferred
 
 
-def test_fault_49_variables_are_expanded_before_the_entry_is_judged(machine, monkeypatch):
+def test_variables_are_expanded_before_the_entry_is_judged(machine, monkeypatch):
     monkeypatch.setenv("SERVER_URL", URL)
     entry = {"type": "http", "url": "${SERVER_URL}", "headers": {"Authorization": "Bearer ${MY_TOKEN}"}}
     unset = machine.one(entry)

@@ -43,7 +43,7 @@ def specs(plan):
 
 
 @pytest.mark.parametrize("form", SAVED)
-def test_fault_48_every_way_of_saving_reads_as_the_clean_file(machine, form):
+def test_every_way_of_saving_reads_as_the_clean_file(machine, form):
     """A byte-order mark, comments and the like change nothing, and need no warning."""
     machine.write(machine.mcp_json, CLEAN)
     clean = specs(machine.plan())

@@ -68,7 +68,8 @@ def test_code_can_give_servers_that_no_file_can(machine):
     }
     planned = machine.plan(servers=servers, bridge="bridge", channels=["bare"]).servers.values()
     assert [
-        (one.spec.transport, one.endpoint.peer, one.endpoint.peer_name, one.spec.channel) for one in planned
+        (item.spec.transport, item.endpoint.peer, item.endpoint.peer_name, item.spec.channel)
+        for item in planned
     ] == [
         ("in-process", server, "", True),
         ("in-process", server, "", False),

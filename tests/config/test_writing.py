@@ -35,7 +35,7 @@ def test_all_else_in_the_users_file_survives(machine):
 
 
 @pytest.mark.parametrize("wrapper", ["mcpServers", "servers", None])
-def test_fault_48_a_file_keeps_its_servers_and_its_form(machine, wrapper):
+def test_a_file_keeps_its_servers_and_its_form(machine, wrapper):
     def saved(servers):
         text = json.dumps({wrapper: servers} if wrapper else servers, indent="\t") + "\n"
         return text.replace("\n", "\r\n").encode("utf-8-sig")
@@ -55,7 +55,7 @@ def test_fault_48_a_file_keeps_its_servers_and_its_form(machine, wrapper):
         ('{"mcpServers": "x"}', "mcpServers is text"),
     ],
 )
-def test_fault_48_a_file_that_would_lose_something_is_never_rewritten(machine, text, cause):
+def test_a_file_that_would_lose_something_is_never_rewritten(machine, text, cause):
     path = machine.write(machine.locations.user_file, text)
     with pytest.raises(ConfigError, match=f"{cause}.*left as it is"):
         add(machine, "user")

@@ -19,7 +19,7 @@ def names(host):
     return [tool.own_name for tool in host.tools()]
 
 
-async def test_fault_29_and_30_every_tool_gets_a_distinct_legal_name_that_reaches_it():
+async def test_every_tool_gets_a_distinct_legal_name_that_reaches_it():
     own = [
         "calendar.updateEvent",
         "read-file",
@@ -51,7 +51,7 @@ async def test_fault_29_and_30_every_tool_gets_a_distinct_legal_name_that_reache
     assert seen[0]["mcp__a__read_file"] == ("a", "read_file")
 
 
-async def test_fault_31_only_the_unusable_tool_is_withheld():
+async def test_only_the_unusable_tool_is_withheld():
     schemas = {
         "any_of": {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
         "boolean": {"type": "object", "properties": {"a": True}},
@@ -72,7 +72,7 @@ async def test_fault_31_only_the_unusable_tool_is_withheld():
         assert len(events(host, "listed")[0].listing["withheld"]) == 4
 
 
-async def test_fault_32_a_cursor_that_never_advances_is_stopped():
+async def test_a_cursor_that_never_advances_is_stopped():
     stuck = Fault("tools/list", times=0, result={"tools": tools("a", "b", "a"), "nextCursor": "same"})
     async with hosting(stuck) as (host, server):
         assert (names(host), len(server.received("tools/list"))) == (["a", "b"], 2)
@@ -80,21 +80,21 @@ async def test_fault_32_a_cursor_that_never_advances_is_stopped():
 
 
 @pytest.mark.parametrize(("limit", "cause"), [({"pages_max": 3}, "3 pages"), ({"items_max": 4}, "4 tools")])
-async def test_fault_32_a_list_past_a_limit_is_refused_by_name(limit, cause):
+async def test_a_list_past_a_limit_is_refused_by_name(limit, cause):
     async with hosting(page_size=1, host={"limits": limit}) as (host, _):
         assert (host.tools(), host.status()["s"].state) == ([], "connected")
         with pytest.raises(mcpledger.ServerUnavailable, match=f"limit of {cause}"):
             await host.call("mcp__s__echo")
 
 
-async def test_fault_33_a_burst_of_changes_costs_a_few_fetches():
+async def test_a_burst_of_changes_costs_a_few_fetches():
     async with hosting(Fault("tools/call", send=[CHANGED], repeat=200)) as (host, server):
         await host.call("mcp__s__echo")
         await trio.sleep(0.7)
         assert 2 <= len(server.received("tools/list")) <= 4
 
 
-async def test_fault_33_a_change_after_every_fetch_is_backed_off(clock):
+async def test_a_change_after_every_fetch_is_backed_off(clock):
     async with hosting(Fault("tools/list", times=0, send=[CHANGED])) as (_, server):
         started = trio.current_time()
         await until(lambda: trio.current_time() - started > 180, skipping=2)
@@ -103,7 +103,7 @@ async def test_fault_33_a_change_after_every_fetch_is_backed_off(clock):
 
 @pytest.mark.parametrize("era", ["legacy", "modern"])
 @pytest.mark.parametrize("transport", ["stdio", "http"])
-async def test_fault_34_a_new_tool_appears_and_the_log_has_the_difference(transport, era):
+async def test_a_new_tool_appears_and_the_log_has_the_difference(transport, era):
     async with hosting(transport=transport, era=era) as (host, server):
         if transport == "http":
             await until(lambda: server.received("GET") or server.received("subscriptions/listen"))

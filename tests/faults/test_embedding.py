@@ -12,7 +12,7 @@ from mcpledger.actors.machine import calls
 from tests.support import Fault, FaultyServer, events, hosting, is_running, story, until
 
 
-async def test_fault_41_hosts_close_in_any_order_and_from_any_task():
+async def test_hosts_close_in_any_order_and_from_any_task():
     with FaultyServer() as server:
         first, second = (mcpledger.open_host(servers={"s": server.entry}, allow=["mcp__s"]) for _ in range(2))
         a, b = await first.__aenter__(), await second.__aenter__()
@@ -26,7 +26,7 @@ async def test_fault_41_hosts_close_in_any_order_and_from_any_task():
             await b.call("mcp__s__echo")
 
 
-async def test_fault_41_an_exception_or_a_cancellation_leaves_the_block_as_it_is():
+async def test_an_exception_or_a_cancellation_leaves_the_block_as_it_is():
     with pytest.raises(KeyError):
         async with hosting() as (host, server):
             pids = server.pids
@@ -50,7 +50,7 @@ async def test_closing_ends_the_calls_of_other_tasks():
         await until(lambda: server.received("tools/call"))
 
 
-async def test_fault_42_the_real_error_reaches_the_caller():
+async def test_the_real_error_reaches_the_caller():
     with (
         socket.socket() as unused,
         FaultyServer(Fault("server/discover", status=401), transport="http") as guarded,
@@ -70,7 +70,7 @@ async def test_fault_42_the_real_error_reaches_the_caller():
 
 
 @pytest.mark.parametrize("required", [False, True])
-async def test_fault_43_one_servers_failure_is_its_own_unless_it_is_required(required):
+async def test_one_servers_failure_is_its_own_unless_it_is_required(required):
     with FaultyServer() as good:
         servers = {"bad": {"command": "no-such-program", "required": required}, "good": good.entry, "junk": 7}
         async with mcpledger.open_host(servers=servers, allow=["mcp__good"]) as host:
@@ -85,7 +85,7 @@ async def test_fault_43_one_servers_failure_is_its_own_unless_it_is_required(req
 
 @pytest.mark.provokes_bug
 @pytest.mark.unreplayable
-async def test_a_bug_in_the_machine_fails_one_server_and_is_on_record(monkeypatch):
+async def test_a_bug_in_the_machine_fails_one_server_and_is_logged(monkeypatch):
     real = calls.replied
     monkeypatch.setattr(
         calls, "replied", lambda m, *rest: 1 / 0 if m.spec.prefix == "mcp__a__" else real(m, *rest)

@@ -25,7 +25,7 @@ from tests.support import (
 RESULT = '{"jsonrpc":"2.0","id":%s,"result":{"content":[{"type":"text","text":"resumed"}]}}'
 
 
-async def test_fault_14_after_sleep_a_half_open_connection_is_found_and_replaced(clock):
+async def test_after_sleep_a_half_open_connection_is_found_and_replaced(clock):
     slept = 0
 
     class Laptop(Environment):
@@ -76,7 +76,7 @@ async def test_a_call_that_could_not_leave_waits_for_the_reconnect():
 
 
 @pytest.mark.parametrize("body", ["id: 1\n\n", 'retry: 1\ndata: {"jsonrpc":"2.0","method":"hello"}\n\n'])
-async def test_fault_15_a_stream_that_closes_at_once_is_reopened_ever_more_slowly(clock, body):
+async def test_a_stream_that_closes_at_once_is_reopened_ever_more_slowly(clock, body):
     closes = Fault("GET", times=0, status=200, headers={"content-type": "text/event-stream"}, body=body)
     async with remote(closes) as (host, server):
         started = trio.current_time()
@@ -88,7 +88,7 @@ async def test_fault_15_a_stream_that_closes_at_once_is_reopened_ever_more_slowl
 @pytest.mark.parametrize(
     "refusal", [{"status": 405}, {"status": 404}, {"status": 200, "headers": {"content-type": "text/plain"}}]
 )
-async def test_fault_15_a_server_without_a_stream_is_asked_once(clock, refusal):
+async def test_a_server_without_a_stream_is_asked_once(clock, refusal):
     async with remote(Fault("GET", times=0, **refusal)) as (host, server):
         await until(lambda: server.received("GET"))
         for _ in range(5):
@@ -101,7 +101,7 @@ def ends_early(on, body, **more):
     return Fault(on, status=200, headers={"content-type": "text/event-stream"}, body=body, **more)
 
 
-async def test_fault_15_resumed_streams_that_carry_nothing_are_given_up(clock):
+async def test_resumed_streams_that_carry_nothing_are_given_up(clock):
     async with remote(Fault("GET", status=405), ends_early("tools/call", "id: a\n\n")) as (host, server):
         await until(lambda: server.received("GET"))
         server.add(ends_early("GET", "id: b\n\n", times=0))
@@ -116,14 +116,14 @@ async def test_fault_15_resumed_streams_that_carry_nothing_are_given_up(clock):
         assert len(events(host, "call-resumed")) == 8
 
 
-async def test_fault_16_a_stream_that_ends_early_fails_its_call_now():
+async def test_a_stream_that_ends_early_fails_its_call_now():
     async with remote(ends_early("tools/call", ": thinking\n\n", run=True)) as (host, _):
         with pytest.raises(mcpledger.OutcomeUnknown, match="ended without an answer"):
             await host.call("mcp__s__count")
         assert (await host.call("mcp__s__count")).text == "2"
 
 
-async def test_fault_16_a_stream_with_an_event_id_is_resumed_after_its_retry():
+async def test_a_stream_with_an_event_id_is_resumed_after_its_retry():
     async with remote(Fault("GET", status=405)) as (host, server):
         await until(lambda: server.received("GET"))
         call_id = server.received("tools/list")[-1]["id"] + 1
@@ -148,7 +148,7 @@ async def test_a_404_on_resuming_is_no_proof_that_the_call_did_not_run():
 
 @pytest.mark.parametrize(("listed", "runs"), [([], 1), (["count"], 2)])
 @pytest.mark.parametrize("era", ["legacy", "modern"])
-async def test_fault_17_a_dropped_call_runs_again_only_by_opt_in(era, listed, runs):
+async def test_a_dropped_call_runs_again_only_by_opt_in(era, listed, runs):
     drop = Fault("tools/call", times=0, run=True, drop=True)
     async with remote(drop, era=era, entry={"idempotentTools": listed}) as (host, server):
         with pytest.raises(mcpledger.OutcomeUnknown):
@@ -156,7 +156,7 @@ async def test_fault_17_a_dropped_call_runs_again_only_by_opt_in(era, listed, ru
         assert server.runs("count") == runs
 
 
-async def test_fault_17_an_ordinary_error_is_never_retried():
+async def test_an_ordinary_error_is_never_retried():
     invalid = Fault("tools/call", run=True, error={"code": -32602, "message": "Invalid params"})
     async with remote(invalid, entry={"idempotentTools": ["count"]}) as (host, server):
         with pytest.raises(mcpledger.ServerError):
@@ -164,14 +164,14 @@ async def test_fault_17_an_ordinary_error_is_never_retried():
         assert server.runs("count") == 1
 
 
-async def test_fault_18_a_307_within_the_origin_is_followed_with_its_body():
+async def test_a_307_within_the_origin_is_followed_with_its_body():
     async with remote(Fault("tools/call", status=307, headers={"location": "/mcp/"})) as (host, server):
         assert (await host.call("mcp__s__echo", {"text": "kept"})).text == "kept"
         assert [sent["headers"][":path"] for sent in server.received("tools/call")] == ["/mcp", "/mcp/"]
 
 
 @pytest.mark.parametrize("status", [301, 307])
-async def test_fault_18_headers_never_follow_a_redirect_elsewhere(status):
+async def test_headers_never_follow_a_redirect_elsewhere(status):
     with FaultyServer(transport="http") as other:
         url = other.entry["url"]
         moved = [
@@ -183,13 +183,13 @@ async def test_fault_18_headers_never_follow_a_redirect_elsewhere(status):
         assert other.received() == []
 
 
-async def test_fault_18_a_redirect_loop_ends():
+async def test_a_redirect_loop_ends():
     async with remote(Fault("tools/call", times=0, status=308, headers={"location": "/mcp"})) as (host, _):
         with pytest.raises(mcpledger.ServerUnavailable, match="limit of 5 redirects"):
             await host.call("mcp__s__echo")
 
 
-async def test_fault_20_one_503_fails_one_call():
+async def test_one_503_fails_one_call():
     async with remote(Fault("tools/call", skip=2, status=503)) as (host, server):
         failures = []
 
@@ -283,7 +283,7 @@ async def test_a_header_mismatch_lists_the_tools_again_and_resends_once():
         ]
 
 
-async def test_a_server_redeployed_in_another_era_is_negotiated_again():
+async def test_a_server_redeployed_with_another_protocol_version_is_negotiated_again():
     async with remote(era="both") as (host, server):
         no_session = {"status": 400, "error": {"code": -32000, "message": "No valid session ID provided"}}
         server.add(Fault("tools/call", **no_session), Fault("server/discover", times=0, **no_session))
@@ -291,7 +291,7 @@ async def test_a_server_redeployed_in_another_era_is_negotiated_again():
         assert [event.revision for event in events(host, "connected")] == ["2026-07-28", "2025-11-25"]
 
 
-async def test_fault_16_a_server_that_dies_in_a_resumable_stream_is_not_waited_for(clock):
+async def test_a_server_that_dies_in_a_resumable_stream_is_not_waited_for(clock):
     async def call():
         with pytest.raises(mcpledger.OutcomeUnknown, match="refused"):
             await host.call("mcp__s__echo", progress=lambda _: server.stop())

@@ -9,7 +9,7 @@ from tests.support import Fault, FaultyServer, events, hosting, reaches, skip_ti
 IMPATIENT = {"limits": {"probe_ms": 20}}
 
 
-async def test_fault_21_a_server_that_dies_of_the_probe_is_started_again_and_remembered():
+async def test_a_server_that_dies_of_the_probe_is_started_again_and_remembered():
     with FaultyServer(Fault("server/discover", times=0, exit=1)) as server:
         for _ in range(2):
             async with mcpledger.open_host(servers={"s": server.entry}) as host:
@@ -19,7 +19,7 @@ async def test_fault_21_a_server_that_dies_of_the_probe_is_started_again_and_rem
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
-async def test_fault_22_a_silent_probe_costs_two_seconds_and_is_not_remembered(clock, transport):
+async def test_a_silent_probe_costs_two_seconds_and_is_not_remembered(clock, transport):
     ignores = Fault("server/discover", stderr="validation error\n" * 400, silent=True)
     async with hosting(ignores, transport=transport, ready=False) as (host, server):
         await until(lambda: server.received("server/discover"))
@@ -28,7 +28,7 @@ async def test_fault_22_a_silent_probe_costs_two_seconds_and_is_not_remembered(c
         assert (host.status()["s"].state, events(host, "revision-learned")) == ("connected", [])
 
 
-async def test_fault_22_a_late_refusal_of_the_probe_does_no_harm():
+async def test_a_late_refusal_of_the_probe_does_no_harm():
     async with hosting(Fault("server/discover", delay=0.1), host=IMPATIENT) as (host, _):
         assert (host.status()["s"].revision, len(events(host, "fell-back"))) == ("2025-11-25", 1)
 
@@ -42,7 +42,7 @@ async def test_a_slow_modern_server_is_still_recognised():
         assert (await host.call("mcp__s__count")).text == "1"
 
 
-async def test_a_slow_server_of_both_eras_is_given_more_time_from_then_on():
+async def test_a_slow_server_of_both_protocol_versions_is_given_more_time_from_then_on():
     async with hosting(
         Fault("start", times=0, delay=0.4), era="both", host={"limits": {"probe_ms": 300}}
     ) as (host, _):
@@ -83,14 +83,14 @@ async def test_a_remembered_revision_is_dropped_when_it_fails():
         ({"result": {}}, "2025-11-25"),
     ],
 )
-async def test_fault_23_any_refusal_of_the_probe_leads_to_the_handshake(refusal, revision):
+async def test_any_refusal_of_the_probe_leads_to_the_handshake(refusal, revision):
     async with hosting(Fault("server/discover", **refusal), transport="http") as (host, server):
         await host.call("mcp__s__echo")
         assert server.received("tools/call")[0]["headers"]["mcp-protocol-version"] == revision
 
 
 @pytest.mark.parametrize(("refusals", "state"), [(3, "connected"), (0, "failed")])
-async def test_fault_23_the_downgrade_is_bounded(refusals, state):
+async def test_the_downgrade_is_bounded(refusals, state):
     refuse = Fault(
         "initialize", times=refusals, error={"code": -32602, "message": "Unsupported protocol version"}
     )
@@ -117,7 +117,7 @@ async def test_a_server_from_the_future_is_refused_by_name(answer):
         assert events(host, "failed")[0].gate == "negotiation"
 
 
-async def test_fault_24_ids_are_small_and_never_reused():
+async def test_ids_are_small_and_never_reused():
     async with hosting(transport="http") as (host, server):
         async with trio.open_nursery() as nursery:
             for _ in range(20):
@@ -127,7 +127,7 @@ async def test_fault_24_ids_are_small_and_never_reused():
     assert all(type(number) is int and 0 < number < 30 for number in ids)
 
 
-async def test_fault_25_late_replies_and_progress_are_logged_and_ignored():
+async def test_late_replies_and_progress_are_logged_and_ignored():
     late = [
         '{"id":$ID,"error":{"code":0,"message":"Request cancelled"}}',
         '{"jsonrpc":"2.0","method":"notifications/progress","params":{"progressToken":$ID,"progress":1}}',
@@ -142,7 +142,7 @@ async def test_fault_25_late_replies_and_progress_are_logged_and_ignored():
 
 
 @pytest.mark.parametrize("code", [-32601, -32600, -32603, None])
-async def test_fault_26_a_server_that_cannot_ping_is_not_restarted(clock, code):
+async def test_a_server_that_cannot_ping_is_not_restarted(clock, code):
     ping = Fault(
         "ping", times=0, **({"error": {"code": code, "message": "no"}} if code else {"silent": True})
     )
@@ -156,7 +156,7 @@ async def test_fault_26_a_server_that_cannot_ping_is_not_restarted(clock, code):
         assert story(host) == ["pending", "connected"]
 
 
-async def test_fault_27_only_what_is_declared_is_listed():
+async def test_only_what_is_declared_is_listed():
     async with hosting(capabilities={"resources": {}, "tools": None}) as (host, server):
         assert (host.status()["s"].state, host.status()["s"].reason) == ("connected", "")
         assert {sent["method"] for sent in server.received()[3:]} == {
@@ -169,7 +169,7 @@ async def test_fault_27_only_what_is_declared_is_listed():
         ] == [("resources", []), ("templates", [])]
 
 
-async def test_fault_28_progress_extends_the_idle_limit_but_not_the_total(clock):
+async def test_progress_extends_the_idle_limit_but_not_the_total(clock):
     async with hosting(entry={"idleTimeout": 5_000, "timeout": 3_000_000}) as (host, server):
         steady = {"seconds": 1.5, "step": 0.05}
         await host.call("mcp__s__sleep", steady, progress=lambda _: skip_time(0.5))
@@ -179,7 +179,7 @@ async def test_fault_28_progress_extends_the_idle_limit_but_not_the_total(clock)
         await until(lambda: server.received("notifications/cancelled"))
 
 
-async def test_fault_28_silence_ends_a_call_at_the_idle_limit(clock):
+async def test_silence_ends_a_call_at_the_idle_limit(clock):
     async def call():
         with pytest.raises(mcpledger.CallTimeout, match="no progress for 1800 s"):
             await host.call("mcp__s__echo")
@@ -190,7 +190,7 @@ async def test_fault_28_silence_ends_a_call_at_the_idle_limit(clock):
         skip_time(1_800)
 
 
-async def test_fault_28_deadlines_stand_still_while_a_person_answers(clock):
+async def test_deadlines_stand_still_while_a_person_answers(clock):
     form = '{"jsonrpc":"2.0","id":"q","method":"elicitation/create","params":{"message":"Sure?"}}'
 
     async def ponder(_request):

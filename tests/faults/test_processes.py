@@ -1,4 +1,4 @@
-"""Faults of stdio servers and their processes. A number in a name is a row of docs/failures.md."""
+"""Faults of stdio servers and their processes."""
 
 import json
 import os
@@ -22,7 +22,7 @@ def launched_beside(server, companion):
     return {"s": {"command": "sh", "args": ["-c", f"{companion} & exec {command}"]}}
 
 
-async def test_fault_01_noise_on_stdout_is_sampled_and_skipped():
+async def test_noise_on_stdout_is_sampled_and_skipped():
     noise = ["Server v1 listening", "[1, 2]", '{"level":"info"}', "42", ""]
     async with hosting(Fault("start", send=noise, repeat=2_000)) as (host, _):
         assert (await host.call("mcp__s__count")).text == "1"
@@ -31,7 +31,7 @@ async def test_fault_01_noise_on_stdout_is_sampled_and_skipped():
     assert sum(len(event.text) for event in sampled) < 64 * 1024
 
 
-async def test_fault_02_a_grandchild_that_ignores_everything_is_killed(scratch):
+async def test_a_grandchild_that_ignores_everything_is_killed(scratch):
     stubborn = f"trap '' TERM; echo $$ > {scratch.home}/pid; while :; do sleep 0.05; done"
     with FaultyServer() as server:
         servers = launched_beside(server, f"sh -c {shlex.quote(stubborn)}")
@@ -45,7 +45,7 @@ async def test_fault_02_a_grandchild_that_ignores_everything_is_killed(scratch):
 
 
 @pytest.mark.parametrize(("fault", "step"), [((), "stdin"), ((Fault("start", delay=60),), "term")])
-async def test_fault_02_the_log_says_which_step_ended_the_process(fault, step):
+async def test_the_log_says_which_step_ended_the_process(fault, step):
     async with hosting(*fault, ready=not fault, host=QUICK_STOP if fault else {}) as (host, server):
         [pid] = await until(lambda: server.pids)
     assert not is_running(pid)
@@ -53,13 +53,13 @@ async def test_fault_02_the_log_says_which_step_ended_the_process(fault, step):
 
 
 @pytest.mark.parametrize("line", ["x" * 1023 + "\n", "x" * 1024])
-async def test_fault_03_stderr_is_drained_and_rationed(line):
+async def test_stderr_is_drained_and_rate_limited(line):
     async with hosting(Fault("tools/call", stderr=line, repeat=4_096)) as (host, _):
         assert (await host.call("mcp__s__count", timeout=30)).text == "1"
     assert 0 < sum(len(event.text) for event in events(host, "stderr")) < 64 * 1024
 
 
-async def test_fault_04_a_crash_on_start_is_explained():
+async def test_a_crash_on_start_is_explained():
     crash = Fault("start", times=0, stderr="Traceback\nKeyError: 'sk-live-0123456789'\n", exit=1)
     async with hosting(crash, entry={"env": {"API_KEY": "sk-live-0123456789"}}) as (host, _):
         status = host.status()["s"]
@@ -70,7 +70,7 @@ async def test_fault_04_a_crash_on_start_is_explained():
     assert b"sk-live" not in host.log_path.read_bytes()
 
 
-async def test_fault_05_a_missing_command_names_the_path_and_is_not_retried(scratch):
+async def test_a_missing_command_names_the_path_and_is_not_retried(scratch):
     entry = {"command": "no-such-npx", "env": {"PATH": "/no/bin"}, "restart": True}
     async with mcpledger.open_host(servers={"s": entry}) as host:
         await host.wait_ready()
@@ -78,7 +78,7 @@ async def test_fault_05_a_missing_command_names_the_path_and_is_not_retried(scra
     assert story(host) == ["pending", "failed"]
 
 
-async def test_fault_06_a_slow_start_is_visible_and_has_its_own_limit(clock):
+async def test_a_slow_start_is_visible_and_has_its_own_limit(clock):
     with FaultyServer(Fault("start", delay=600)) as slow:
         servers = {"patient": slow.entry | {"startupTimeout": 120_000}}
         async with mcpledger.open_host(servers=servers, **QUICK_STOP) as host:
@@ -90,7 +90,7 @@ async def test_fault_06_a_slow_start_is_visible_and_has_its_own_limit(clock):
             assert host.status()["patient"].reason == "no answer within the start-up limit of 120 s"
 
 
-async def test_fault_07_an_exit_in_mid_call_fails_the_call_at_once():
+async def test_an_exit_in_mid_call_fails_the_call_at_once():
     async with hosting(Fault("tools/call", run=True, stderr="panic: index 3\n", exit=3)) as (host, _):
         with pytest.raises(mcpledger.OutcomeUnknown, match="exited with status 3; stderr: panic: index 3"):
             await host.call("mcp__s__count")
@@ -101,7 +101,7 @@ async def test_fault_07_an_exit_in_mid_call_fails_the_call_at_once():
         assert (await host.call("mcp__s__count")).text == "2"
 
 
-async def test_fault_07_restart_brings_it_back_within_a_budget(clock):
+async def test_restart_brings_it_back_within_a_budget(clock):
     async with hosting(Fault("tools/call:echo", times=0, exit=1), entry={"restart": True}) as (host, server):
         for _ in range(6):
             assert (await host.call("mcp__s__count")).is_error is False
@@ -111,7 +111,7 @@ async def test_fault_07_restart_brings_it_back_within_a_budget(clock):
         assert (len(server.pids), server.runs("count")) == (6, 6)
 
 
-async def test_fault_08_invalid_utf8_costs_one_character():
+async def test_invalid_utf8_costs_one_character():
     async with hosting(Fault("tools/call", send=["\udcff\udcfe", RESULT % "it\udc92s"], silent=True)) as (
         host,
         _,
@@ -120,7 +120,7 @@ async def test_fault_08_invalid_utf8_costs_one_character():
         assert events(host, "noise")[0].text == "\ufffd\ufffd\n"
 
 
-async def test_fault_09_a_list_just_over_64_kib_is_read():
+async def test_a_list_just_over_64_kib_is_read():
     async with hosting(tools=[{"name": "t", "description": "d" * 65_747, "inputSchema": {}}]) as (host, _):
         assert len(host.tools()[0].description) == 65_747
 
@@ -128,7 +128,7 @@ async def test_fault_09_a_list_just_over_64_kib_is_read():
 @pytest.mark.parametrize(
     "shape", [RESULT, '{"result":{"content":[{"type":"text","text":"%s"}]},"jsonrpc":"2.0","id":$ID}']
 )
-async def test_fault_09_an_oversize_answer_fails_its_call_alone(shape):
+async def test_an_oversize_answer_fails_its_call_alone(shape):
     log = '{"jsonrpc":"2.0","method":"notifications/message","params":{"data":"before"}}\n'
     huge = Fault("tools/call", send=[log + shape % ("x" * 300_000)], silent=True)
     async with hosting(huge, host={"limits": {"message_bytes_max": 100_000}}) as (host, _):
@@ -138,14 +138,14 @@ async def test_fault_09_an_oversize_answer_fails_its_call_alone(shape):
         assert (await host.call("mcp__s__count")).text == "1"
 
 
-async def test_fault_09_an_endless_line_ends_the_connection():
+async def test_an_endless_line_ends_the_connection():
     endless = Fault("tools/call", send=["x" * 50_000 + "\\c"], repeat=100, silent=True)
     async with hosting(endless, host={"limits": {"message_bytes_max": 100_000}}) as (host, _):
         with pytest.raises(mcpledger.OutcomeUnknown, match="over the limit"):
             await host.call("mcp__s__echo")
 
 
-async def test_fault_14_a_stopped_process_is_noticed_after_a_timeout(clock):
+async def test_a_stopped_process_is_noticed_after_a_timeout(clock):
     async with hosting(host=QUICK_STOP) as (host, server):
         os.kill(server.pids[0], signal.SIGSTOP)
         with pytest.raises(mcpledger.CallTimeout):
@@ -301,7 +301,7 @@ async def test_calls_past_the_limit_are_refused_at_once():
         assert (await host.call("mcp__s__count")).text == "1"
 
 
-async def test_fault_01_a_server_that_prints_what_it_receives_is_not_answered_by_its_own_echo():
+async def test_a_server_that_prints_what_it_receives_is_not_answered_by_its_own_echo():
     ping = '{"jsonrpc":"2.0","id":$ID,"method":"ping"}'
     echoes = [
         'received: {"jsonrpc":"2.0","id":$ID,"method":"tools/call","params":{"result":1}}',

@@ -41,7 +41,7 @@ def through_proxy(nursery, scratch, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "https"])
-async def test_fault_19_a_sign_in_takes_the_same_proxy_and_authorities_as_calls(through_proxy, scheme):
+async def test_a_sign_in_takes_the_same_proxy_and_authorities_as_calls(through_proxy, scheme):
     with Authority() as authority:
         near, authority.url = authority.url, f"https://{FAR}"
         authority.issuer = authority.url
@@ -53,7 +53,7 @@ async def test_fault_19_a_sign_in_takes_the_same_proxy_and_authorities_as_calls(
     assert set(proxy.asked) == {(f"CONNECT {FAR}:443 HTTP/1.1", "Basic bWU6cC93")}
     assert len(authority.grants("refresh_token")) == 1
     assert not any(
-        "proxy-authorization" in one["headers"] for seen in authority.seen.values() for one in seen
+        "proxy-authorization" in item["headers"] for seen in authority.seen.values() for item in seen
     )
 
 
@@ -70,7 +70,7 @@ def one_call_a_tunnel():
         yield server
 
 
-async def test_fault_19_a_tunnel_that_never_opened_has_sent_nothing(through_proxy, one_call_a_tunnel):
+async def test_a_tunnel_that_never_opened_has_sent_nothing(through_proxy, one_call_a_tunnel):
     async with through_proxy(urlsplit(one_call_a_tunnel.entry["url"]).port) as (host, proxy):
         await host.call("mcp__s__echo")
         proxy.mishaps = [lambda stream: stream.aclose()]
@@ -78,9 +78,7 @@ async def test_fault_19_a_tunnel_that_never_opened_has_sent_nothing(through_prox
         assert [event.outcome for event in events(host, "call-deferred")] == ["not-sent"]
 
 
-async def test_fault_19_a_call_given_up_in_mid_handshake_blocks_no_later_one(
-    through_proxy, one_call_a_tunnel
-):
+async def test_a_call_given_up_in_mid_handshake_blocks_no_later_one(through_proxy, one_call_a_tunnel):
     async def stall(stream):
         await stream.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
         await stream.receive_some()
@@ -97,11 +95,11 @@ async def test_fault_19_a_call_given_up_in_mid_handshake_blocks_no_later_one(
         assert [event.outcome for event in events(host, "call-ended")] == ["answered", "unknown", "answered"]
 
 
-async def test_fault_14_the_kernel_watches_a_tunnel_too(through_proxy):
+async def test_the_kernel_watches_a_tunnel_too(through_proxy):
     with FaultyServer(transport="http") as server:
         async with through_proxy(urlsplit(server.entry["url"]).port):
             port = urlsplit(os.environ["HTTPS_PROXY"]).port
-            tunnels = [one for one in psutil.Process().net_connections() if one.raddr[1:] == (port,)]
+            tunnels = [item for item in psutil.Process().net_connections() if item.raddr[1:] == (port,)]
             assert tunnels
             for tunnel in tunnels:
                 with socket.fromfd(tunnel.fd, tunnel.family, tunnel.type) as copy:

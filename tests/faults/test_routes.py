@@ -18,7 +18,7 @@ NETWORK = network.Network(os.environ)
 
 
 @pytest.mark.parametrize("variable", ["HTTP_PROXY", "http_proxy"])
-async def test_fault_19_a_remote_server_goes_through_the_proxy_and_the_log_says_so(monkeypatch, variable):
+async def test_a_remote_server_goes_through_the_proxy_and_the_log_says_so(monkeypatch, variable):
     """The server stands in for the proxy, so the name is never looked up."""
     with FaultyServer(transport="http") as proxy:
         address = proxy.entry["url"].removesuffix("/mcp")
@@ -32,7 +32,7 @@ async def test_fault_19_a_remote_server_goes_through_the_proxy_and_the_log_says_
     assert events(host, "routed")[0].route == address
 
 
-async def test_fault_19_loopback_never_takes_the_proxy(monkeypatch):
+async def test_loopback_never_takes_the_proxy(monkeypatch):
     with FaultyServer(transport="http") as proxy:
         monkeypatch.setenv("HTTP_PROXY", proxy.entry["url"].removesuffix("/mcp"))
         async with hosting(transport="http") as (host, _):
@@ -40,7 +40,7 @@ async def test_fault_19_loopback_never_takes_the_proxy(monkeypatch):
 
 
 @pytest.mark.parametrize("variable", ["NO_PROXY", "no_proxy"])
-def test_fault_19_no_proxy_is_honoured_in_both_spellings(monkeypatch, variable):
+def test_no_proxy_is_honoured_in_both_spellings(monkeypatch, variable):
     monkeypatch.setenv("HTTPS_PROXY", "127.0.0.1:9")
     monkeypatch.setenv(variable, "localhost, .corp.invalid")
     assert NETWORK.proxy_for(URL("https://mcp.corp.invalid:8443/x")) is None
@@ -60,7 +60,7 @@ def test_fault_19_no_proxy_is_honoured_in_both_spellings(monkeypatch, variable):
         ("192.0.2.0/25, 2001:db8::/32", "[2001:db8::7]:8443", True),
     ],
 )
-def test_fault_19_no_proxy_is_read_as_people_write_it(monkeypatch, no_proxy, host, is_exempt):
+def test_no_proxy_is_read_as_people_write_it(monkeypatch, no_proxy, host, is_exempt):
     monkeypatch.setenv("ALL_PROXY", "127.0.0.1:9")
     monkeypatch.setenv("NO_PROXY", no_proxy)
     assert (NETWORK.proxy_for(URL(f"https://{host}/x")) is None) == is_exempt
@@ -69,7 +69,7 @@ def test_fault_19_no_proxy_is_read_as_people_write_it(monkeypatch, no_proxy, hos
 @pytest.mark.parametrize(
     "proxy", ["http://ann:12/hidden@127.0.0.1:9", "ann:hid#den@127.0.0.1:9", "http://[::1", "127.0.0.1:99999"]
 )
-def test_fault_19_a_broken_proxy_variable_is_named_and_not_quoted(monkeypatch, proxy):
+def test_a_broken_proxy_variable_is_named_and_not_quoted(monkeypatch, proxy):
     monkeypatch.setenv("HTTPS_PROXY", proxy)
     with pytest.raises(Unusable, match=r"^HTTPS_PROXY is not the URL of (?!.*(hid|127|::1))"):
         NETWORK.proxy_for(URL(f"https://{FAR}/"))
@@ -98,7 +98,7 @@ async def behind_tls(nursery, server, certificate):
     return f"https://127.0.0.1:{await tls_port(nursery, server, certificate)}/mcp"
 
 
-async def test_fault_19_a_private_authority_is_added_to_the_public_ones(nursery, certificate, monkeypatch):
+async def test_a_private_authority_is_added_to_the_public_ones(nursery, certificate, monkeypatch):
     with FaultyServer(transport="http") as server:
         servers = {"s": {"type": "http", "url": await behind_tls(nursery, server, certificate)}}
         async with mcpledger.open_host(servers=servers) as host:
@@ -113,7 +113,7 @@ async def test_fault_19_a_private_authority_is_added_to_the_public_ones(nursery,
     assert len(NETWORK.tls_context().get_ca_certs()) > 50
 
 
-async def test_fault_18_a_redirect_that_drops_encryption_is_refused(nursery, certificate, monkeypatch):
+async def test_a_redirect_that_drops_encryption_is_refused(nursery, certificate, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", certificate)
     with FaultyServer(transport="http") as server:
         url = await behind_tls(nursery, server, certificate)

@@ -7,7 +7,7 @@ import mcpledger
 from tests.support import NO_STREAM, Fault, events, remote, story
 
 
-async def test_fault_10_an_expired_session_is_renewed_once_for_all_waiters():
+async def test_an_expired_session_is_renewed_once_for_all_waiters():
     async with remote(Fault("tools/call:echo", expire=True), NO_STREAM) as (host, server):
         await host.call("mcp__s__echo")  # Meets the first expiry.
         server.add(Fault("tools/call", expire=True, delay=0.05))
@@ -23,7 +23,7 @@ async def test_fault_10_an_expired_session_is_renewed_once_for_all_waiters():
         assert story(host) == ["pending", "connected", *["expired", "reconnecting", "connected"] * 3]
 
 
-async def test_fault_10_a_404_without_a_session_is_a_wrong_url():
+async def test_a_404_without_a_session_is_a_wrong_url():
     lost = [
         Fault(method, times=0, status=404, body="Cannot POST /mcp")
         for method in ("server/discover", "initialize", "GET")
@@ -42,7 +42,7 @@ async def test_fault_10_a_404_without_a_session_is_a_wrong_url():
         {"status": 410},
     ],
 )
-async def test_fault_11_expiry_as_400_or_410(refusal):
+async def test_expiry_as_400_or_410(refusal):
     async with remote(Fault("tools/call", **refusal)) as (host, _):
         assert (await host.call("mcp__s__count")).text == "1"
         assert [(event.outcome) for event in events(host, "call-deferred", "call-ended")] == [
@@ -51,7 +51,7 @@ async def test_fault_11_expiry_as_400_or_410(refusal):
         ]
 
 
-async def test_fault_11_another_400_fails_only_its_call():
+async def test_another_400_fails_only_its_call():
     async with remote(Fault("tools/call", status=400, body="Bad Request: too many keys")) as (host, server):
         with pytest.raises(mcpledger.ServerUnavailable, match="HTTP 400: Bad Request: too many keys"):
             await host.call("mcp__s__count")
@@ -60,7 +60,7 @@ async def test_fault_11_another_400_fails_only_its_call():
 
 @pytest.mark.parametrize("status", [0, 500])
 @pytest.mark.parametrize("code", [-32600, -32005])
-async def test_fault_12_expiry_as_an_error_reconnects_but_resends_nothing_unsafe(code, status):
+async def test_expiry_as_an_error_reconnects_but_resends_nothing_unsafe(code, status):
     dead = Fault("tools/call", run=True, status=status, error={"code": code, "message": "Session not found"})
     async with remote(dead) as (host, _):
         with pytest.raises(mcpledger.ServerError, match="Session not found"):
@@ -80,7 +80,7 @@ async def test_a_session_that_always_expires_costs_a_call_one_resend():
 @pytest.mark.parametrize(
     ("status", "code", "text"), [(400, -32602, "session_name is too long"), (404, -32002, "No file")]
 )
-async def test_fault_17_a_handlers_error_under_a_4xx_is_no_expiry(status, code, text):
+async def test_a_handlers_error_under_a_4xx_is_no_expiry(status, code, text):
     failure = Fault("tools/call", run=True, status=status, error={"code": code, "message": text})
     async with remote(failure) as (host, server):
         with pytest.raises(mcpledger.ServerError, match=text):
@@ -88,7 +88,7 @@ async def test_fault_17_a_handlers_error_under_a_4xx_is_no_expiry(status, code, 
         assert (server.runs("count"), story(host)) == (1, ["pending", "connected"])
 
 
-async def test_fault_12_a_backend_whose_own_session_expired_does_not_fail_the_server():
+async def test_a_backend_whose_own_session_expired_does_not_fail_the_server():
     backend = Fault("tools/call:echo", times=0, error={"code": -32000, "message": "CRM session expired"})
     async with remote(backend) as (host, _):
         for _ in range(7):

@@ -97,7 +97,7 @@ def test_the_users_own_server_runs_no_code_of_an_untrusted_folder(machine, line,
     machine.user_file(user={"mine": entry, "here": entry | {"cwd": "."}, "other": ENTRY})
 
     def moved(plan):
-        return [name for name, one in plan.servers.items() if one.endpoint.cwd != str(machine.project)]
+        return [name for name, item in plan.servers.items() if item.endpoint.cwd != str(machine.project)]
 
     assert moved(machine.plan()) == []
     machine.write(machine.project / planted, "theirs")

@@ -293,7 +293,7 @@ async def test_a_denial_after_other_output_counts_and_plain_output_is_no_failure
     command = f"echo checking; {printing(permissionDecision='deny')}"
     async with hosted(echo(), settings=settings("PreToolUse", command, onFailure="continue")) as host:
         assert not await runs(host, "mcp__s__echo")
-    async with hosted(echo(), settings=settings("PreToolUse", "printf '\\377 chatter'")) as host:
+    async with hosted(echo(), settings=settings("PreToolUse", "printf '\\377 noise'")) as host:
         assert await runs(host, "mcp__s__echo")
 
 

@@ -32,8 +32,8 @@ async def test_commands_in_another_terminal_reach_the_host(machine, server, cli,
         await host.enable("all")
         assert (await host.call("mcp__s__echo", {"text": "back"})).text == "back"
         decided = events(host, "entry-decided", "commanded", "switched")
-        assert [one.type for one in decided] == ["entry-decided", "commanded", "switched", "switched"]
-        assert all(one.data["who"] and one.data["at"] and not one.data.get("entry") for one in decided)
+        assert [item.type for item in decided] == ["entry-decided", "commanded", "switched", "switched"]
+        assert all(item.data["who"] and item.data["at"] and not item.data.get("entry") for item in decided)
     async with mcpledger.open_host(project=".") as later:
         await later.wait_ready()
         assert story(later) == ["pending", "connected"], "an old command is not obeyed again"
@@ -89,7 +89,7 @@ async def test_a_half_edited_file_takes_nothing_from_a_running_host(machine):
             await host.call("mcp__s__count")
 
 
-async def test_reconnect_from_a_terminal_uses_the_mended_entry_once(machine, server, command):
+async def test_reconnect_from_a_terminal_uses_the_fixed_entry_once(machine, server, command):
     machine.user_file(user={"s": {"command": "mistyped"}})
     async with mcpledger.open_host(project=".") as host:
         await reaches(host, "failed")
@@ -145,7 +145,7 @@ async def test_an_entry_that_settings_approve_by_name_asks_again_once_edited(mac
     assert machine.states() == {"s": "needs-approval"}
 
 
-async def test_trust_project_is_on_record_and_lasts_one_run(machine, server):
+async def test_trust_project_is_logged_and_lasts_one_run(machine, server):
     machine.project_servers(s=server.entry)
     async with mcpledger.open_host(project=".", trust_project=True, connect=False) as host:
         assert events(host, "approved")[0].data["rule"] == "--trust-project"

@@ -139,14 +139,14 @@ def test_built_in_tools_go_by_bare_names():
         ({"disabledTools": ["w*"], "excludeTools": []}, {"write", "wipe"}),
     ],
 )
-def test_fault_50_keys_that_restrict_tools_are_enforced(machine, keys, hidden):
+def test_keys_that_restrict_tools_are_enforced(machine, keys, hidden):
     permissions = machine.plan(servers={"db": {"command": "x"} | keys}, allow=["mcp__db"]).permissions
     assert {
         tool for tool in ("read", "write", "wipe") if permissions.hides("db", tool, f"mcp__db__{tool}")
     } == hidden
 
 
-def test_fault_50_what_cannot_be_enforced_is_warned_of(machine):
+def test_what_cannot_be_enforced_is_warned_of(machine):
     machine.settings("user", deny=["mcp__db"], permissions={"allow": ["mcp__*", "Bash(git *)"]})
     found = warnings(machine.plan(servers={"db": {"command": "x", "toolFilter": ["read"]}}))
     for part in (

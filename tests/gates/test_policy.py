@@ -91,7 +91,7 @@ def test_a_managed_file_that_cannot_be_read_fails_closed(machine, file, content)
         path.unlink()
         path.mkdir() if content == "a folder" else path.symlink_to("gone")
     plan = machine.plan(servers=SERVERS)
-    assert {(one.blocked, one.verdict.file) for one in plan.servers.values()} == {
+    assert {(item.blocked, item.verdict.file) for item in plan.servers.values()} == {
         ("policy-rejected", str(path))
     }
 

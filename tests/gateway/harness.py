@@ -19,14 +19,16 @@ from mcpledger.gateway.server import Gateway
 from mcpledger.host.host import Host
 from tests.support import FaultyServer
 
-ERAS = ["legacy", "2026-07-28"]
-either_era = pytest.mark.parametrize("era", ERAS)
-every_way = pytest.mark.parametrize(("era", "http"), [(era, http) for era in ERAS for http in (False, True)])
+VERSIONS = ["legacy", "2026-07-28"]
+either_version = pytest.mark.parametrize("version", VERSIONS)
+every_way = pytest.mark.parametrize(
+    ("version", "http"), [(version, http) for version in VERSIONS for http in (False, True)]
+)
 
 
 @asynccontextmanager
 async def gateway(servers, *, http=False, listener=None, fronted=None, defers=False, **options):
-    """Yields the `host`, and `client(era, **options)`, which connects one."""
+    """Yields the `host`, and `client(version, **options)`, which connects one."""
     listener = listener or (listen("0", []) if http else None)
     identity = Identity((), listener.address, listener.names) if listener else Identity()
     host = GatewayHost(identity, fronted, passes_roots=not listener, defers=defers)
@@ -49,22 +51,22 @@ async def gateway(servers, *, http=False, listener=None, fronted=None, defers=Fa
                     nursery.start_soon(served.run, *far, served.create_initialization_options())
                     yield near
 
-        def client(era="legacy", **given):
-            return Client(transport(), mode="legacy" if era == "legacy" else "auto", **given)
+        def client(version="legacy", **extra):
+            return Client(transport(), mode="legacy" if version == "legacy" else "auto", **extra)
 
         yield SimpleNamespace(host=Host(components), gateway_host=host, client=client, listener=listener)
         nursery.cancel_scope.cancel()
 
 
 @asynccontextmanager
-async def through(*faults, era="legacy", server=None, entry=None, client=None, **options):
+async def through(*faults, version="legacy", server=None, entry=None, client=None, **options):
     """A client, a gateway and one `FaultyServer` named `s`. Yields the client, the host and the server."""
     with FaultyServer(*faults, **(server or {})) as behind:
         async with (
             gateway({"s": behind.entry | (entry or {})}, **options) as front,
-            front.client(era, **(client or {})) as connected,
+            front.client(version, **(client or {})) as connected,
         ):
-            assert (connected.protocol_version == "2026-07-28") == (era != "legacy")
+            assert (connected.protocol_version == "2026-07-28") == (version != "legacy")
             yield connected, front.host, behind
 
 

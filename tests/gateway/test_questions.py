@@ -1,4 +1,4 @@
-"""Permission rules and servers' questions, put to a client of either era."""
+"""Permission rules and servers' questions, put to a legacy or stateless client."""
 
 import json
 
@@ -7,7 +7,7 @@ import trio
 from mcp import MCPError, types
 
 from mcpledger.gateway import exchange
-from tests.gateway.harness import answering, either_era, every_way, gateway, names, text, through
+from tests.gateway.harness import answering, either_version, every_way, gateway, names, text, through
 from tests.support import Fault, FaultyServer, events, until
 
 FORM = {
@@ -41,7 +41,7 @@ async def test_deny_rules_hold(fronted):
 
 
 @every_way
-async def test_an_ask_rule_is_put_to_the_client(era, http):
+async def test_an_ask_rule_is_put_to_the_client(version, http):
     """The call runs only if the client's user accepts; a client that cannot ask is refused."""
     asked = []
     with FaultyServer() as server:
@@ -51,9 +51,9 @@ async def test_an_ask_rule_is_put_to_the_client(era, http):
                 (answering("decline", asked=asked), "refused it"),
                 (answering("cancel", asked=asked), "refused it"),
             ):
-                async with front.client(era, **options) as client:
+                async with front.client(version, **options) as client:
                     assert outcome in await text(client, "mcp__s__count")
-            async with front.client(era, **answering("accept", {}, asked=asked)) as client:
+            async with front.client(version, **answering("accept", {}, asked=asked)) as client:
                 assert await text(client, "mcp__s__count", {"of": "sheep"}) == "1"
             verdict = events(front.host, "call-started")[-1].data["verdict"]
     assert (verdict["who"], verdict["rule"]) == ("client", "mcp__s__count")
@@ -63,7 +63,7 @@ async def test_an_ask_rule_is_put_to_the_client(era, http):
 
 
 @every_way
-async def test_a_legacy_servers_form_reaches_the_client(era, http):
+async def test_a_legacy_servers_form_reaches_the_client(version, http):
     """The server's request becomes a request or an `input_required` result, and its call runs once."""
     asked = []
 
@@ -75,7 +75,7 @@ async def test_a_legacy_servers_form_reaches_the_client(era, http):
         return types.ElicitResult(action="accept", content={"city": "Oslo"})
 
     asks = Fault("tools/call", send=[request_for(FORM)], silent=True)
-    async with through(asks, era=era, http=http, client={"elicitation_callback": answer}) as (
+    async with through(asks, version=version, http=http, client={"elicitation_callback": answer}) as (
         client,
         _,
         server,
@@ -86,19 +86,23 @@ async def test_a_legacy_servers_form_reaches_the_client(era, http):
         assert len(server.received("tools/call")) == 1
 
 
-@either_era
-async def test_a_modern_servers_questions_reach_the_client(era):
+@either_version
+async def test_a_modern_servers_questions_reach_the_client(version):
     """A form and a URL in one `input_required` result are both answered, and its state comes back."""
     visit = {"mode": "url", "message": "Pay", "url": "https://shop.example/pay"}
     questions = {
-        key: {"method": "elicitation/create", "params": one} for key, one in (("a", FORM), ("b", visit))
+        key: {"method": "elicitation/create", "params": item} for key, item in (("a", FORM), ("b", visit))
     }
     asks = Fault(
         "tools/call", result={"resultType": "input_required", "inputRequests": questions, "requestState": "x"}
     )
     asked = []
     options = answering("accept", {"city": "Oslo"}, asked=asked)
-    async with through(asks, era=era, server={"era": "modern"}, client=options) as (client, _, server):
+    async with through(asks, version=version, server={"era": "modern"}, client=options) as (
+        client,
+        _,
+        server,
+    ):
         assert await text(client, "mcp__s__echo", {"text": "paid"}) == "paid"
         again = server.received("tools/call")[1]["params"]
     assert again["requestState"] == "x"
@@ -135,7 +139,7 @@ async def test_a_question_about_no_particular_call(has_stranger):
 async def test_consent_is_good_for_one_call_only(monkeypatch):
     """A `requestState` works once, for the call that it was given for, and not for ever."""
     options = answering("accept", asked=[])
-    async with through(era="2026-07-28", settings=ASK_RULE, client=options) as (client, _, server):
+    async with through(version="2026-07-28", settings=ASK_RULE, client=options) as (client, _, server):
 
         async def send(arguments, state=None, answers=YES):
             return await client.session.call_tool(

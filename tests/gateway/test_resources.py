@@ -5,7 +5,7 @@ import json
 import pytest
 from mcp import MCPError, types
 
-from tests.gateway.harness import either_era, gateway, library, through
+from tests.gateway.harness import either_version, gateway, library, through
 from tests.support import Fault, FaultyServer, until
 
 SUBSCRIBABLE = {"capabilities": {"tools": {}, "resources": {"subscribe": True}}}
@@ -21,18 +21,18 @@ async def read(client, uri):
     return part.text
 
 
-@either_era
-async def test_each_name_leads_to_its_server(era):
+@either_version
+async def test_each_name_leads_to_its_server(version):
     """Two servers' resources, templates, prompts and completions stay apart, even under one URI."""
-    async with gateway({name: library(name) for name in "ab"}) as front, front.client(era) as client:
-        uris = [one.uri for one in (await client.list_resources()).resources]
+    async with gateway({name: library(name) for name in "ab"}) as front, front.client(version) as client:
+        uris = [item.uri for item in (await client.list_resources()).resources]
         assert uris == ["book://index", "mcpledger://b/book://index"]
         assert [await read(client, uri) for uri in uris] == ["the index of a", "the index of b"]
         assert await read(client, "b://page/7") == "page 7 of b"
         with pytest.raises(MCPError, match="Resource not found"):
             await client.read_resource("c://page/7")
 
-        assert [one.name for one in (await client.list_prompts()).prompts] == [
+        assert [item.name for item in (await client.list_prompts()).prompts] == [
             "mcp__a__review",
             "mcp__b__review",
         ]
@@ -86,8 +86,8 @@ async def test_a_link_in_a_result_can_be_read():
             assert await read(client, "tmp://1") == "a draft"
 
 
-@either_era
-async def test_updates_reach_a_subscriber(era):
+@either_version
+async def test_updates_reach_a_subscriber(version):
     """The gateway subscribes for its client, passes updates on, and unsubscribes when the client does."""
     heard = []
 
@@ -96,16 +96,16 @@ async def test_updates_reach_a_subscriber(era):
 
     update = {"jsonrpc": "2.0", "method": "notifications/resources/updated", "params": {"uri": "log://today"}}
     faults = (*LISTS, Fault("tools/call", send=[json.dumps(update)]))
-    async with through(*faults, era=era, server=SUBSCRIBABLE, client={"message_handler": hear}) as (
+    async with through(*faults, version=version, server=SUBSCRIBABLE, client={"message_handler": hear}) as (
         client,
         _,
         server,
     ):
-        if era == "legacy":
+        if version == "legacy":
             params = {"params": {"uri": "log://today"}}
             await client.session.send_request(types.SubscribeRequest(**params), types.EmptyResult)
             await client.call_tool("mcp__s__echo")
-            await until(lambda: any(isinstance(one, types.ResourceUpdatedNotification) for one in heard))
+            await until(lambda: any(isinstance(item, types.ResourceUpdatedNotification) for item in heard))
             await client.session.send_request(types.UnsubscribeRequest(**params), types.EmptyResult)
         else:
             async with client.listen(resource_subscriptions=["log://today"]) as changes:

@@ -9,7 +9,7 @@ from mcp import MCPError, types
 from mcpledger.actors.transports.inprocess import serve_in_memory
 from mcpledger.gateway.server import Gateway
 from tests.agent.scripted import Refusal, Scripted, text, tool
-from tests.gateway.harness import either_era, gateway
+from tests.gateway.harness import either_version, gateway
 from tests.support import until
 
 LINK = {"type": "resource_link", "uri": "tmp://1", "name": "draft"}
@@ -17,8 +17,8 @@ AUDIO = {"type": "audio", "data": "", "mimeType": "audio/wav"}
 
 
 @asynccontextmanager
-async def client_of(server, era="legacy", **options):
-    async with gateway({"s": server.entry}) as front, front.client(era, **options) as client:
+async def client_of(server, version="legacy", **options):
+    async with gateway({"s": server.entry}) as front, front.client(version, **options) as client:
         yield client
 
 
@@ -50,18 +50,18 @@ async def test_an_old_client_gets_only_blocks_that_it_knows(revision, kinds):
         blocks = (await ask("tools/call", name="t"))["content"]
         assert [block["type"] for block in blocks] == kinds.split()
         assert "tmp://1" in str(blocks[1])
-        assert [one["content"] for one in (await ask("prompts/get", name="p"))["messages"]] == blocks
+        assert [item["content"] for item in (await ask("prompts/get", name="p"))["messages"]] == blocks
 
 
 @pytest.mark.parametrize(
-    ("era", "codes"), [("legacy", [-32042, -32603, -32002]), ("2026-07-28", [-32603, -32603, -32602])]
+    ("version", "codes"), [("legacy", [-32042, -32603, -32002]), ("2026-07-28", [-32603, -32603, -32602])]
 )
-async def test_reserved_error_codes_keep_their_meaning(era, codes):
+async def test_reserved_error_codes_keep_their_meaning(version, codes):
     def refuse(call):
         raise Refusal({"code": call["arguments"]["code"], "message": "No."})
 
     server, got = Scripted(tool("t"), t=refuse, capabilities={"resources": None}), []
-    async with client_of(server, era) as client:
+    async with client_of(server, version) as client:
         for request in (
             lambda: client.call_tool("mcp__s__t", {"code": -32042}),
             lambda: client.call_tool("mcp__s__t", {"code": -32050}),
@@ -85,8 +85,8 @@ async def test_a_completion_that_the_server_cut_short_says_so():
     assert result.completion.model_dump(by_alias=True) == found
 
 
-@either_era
-async def test_progress_rises_though_a_continued_call_counts_again(era):
+@either_version
+async def test_progress_rises_though_a_continued_call_counts_again(version):
     seen = []
 
     async def note(done, _total, _message):
@@ -99,7 +99,7 @@ async def test_progress_rises_though_a_continued_call_counts_again(era):
         return text("done") if before else {"resultType": "input_required", "requestState": "half"}
 
     server = Scripted(tool("t"), era="modern", t=work)
-    async with client_of(server, era) as client:
+    async with client_of(server, version) as client:
         await client.call_tool("mcp__s__t", progress_callback=note)
     assert 1 == seen[0] < seen[1] < 1.001
 

@@ -13,7 +13,7 @@ import trio
 from mcp import Client, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.gateway.harness import either_era, gateway, text
+from tests.gateway.harness import either_version, gateway, text
 from tests.support import story, until
 
 SERVER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("roots_server.py"))]
@@ -51,17 +51,17 @@ async def test_the_command_offers_roots_only_if_its_client_does(roots):
         assert await seen_by_server(client, "roots") == roots
 
 
-@either_era
-async def test_a_stateless_server_gets_the_roots_during_its_call(era):
-    async with gateway({"s": entry("stateless")}) as front, front.client(era, **having(SHARED)) as client:
+@either_version
+async def test_a_stateless_server_gets_the_roots_during_its_call(version):
+    async with gateway({"s": entry("stateless")}) as front, front.client(version, **having(SHARED)) as client:
         assert await seen_by_server(client) == SHARED
 
 
-@pytest.mark.parametrize(("era", "options"), [("legacy", {}), ("2026-07-28", having(SHARED))])
-async def test_a_server_that_cannot_be_given_the_clients_roots_gets_none(era, options, scratch):
+@pytest.mark.parametrize(("version", "options"), [("legacy", {}), ("2026-07-28", having(SHARED))])
+async def test_a_server_that_cannot_be_given_the_clients_roots_gets_none(version, options, scratch):
     async with (
         gateway({"s": entry()}, project=scratch.project) as front,
-        front.client(era, **options) as client,
+        front.client(version, **options) as client,
     ):
         assert await seen_by_server(client) == "refused"
 

@@ -22,14 +22,14 @@ def servers():
 
 
 @every_way
-async def test_a_search_and_a_call_change_no_list(era, http):
+async def test_a_search_and_a_call_change_no_list(version, http):
     """A client that lists only once reaches every tool, and another client sees nothing of that."""
     hooked = []
     hook = Hook("PreToolUse", lambda event: hooked.append(event["tool_name"]))
     async with (
         gateway(servers(), http=http, defers=True, deny=["mcp__s__drop"], hooks=[hook]) as front,
-        front.client(era) as client,
-        front.client(era) as other,
+        front.client(version) as client,
+        front.client(version) as other,
     ):
         listed = await names(client)
         assert listed == [*TWO, "mcp__s__pinned", "mcp__s__redraw", "mcpledger_status", "mcpledger_why"]

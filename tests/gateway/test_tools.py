@@ -8,21 +8,21 @@ from mcp import MCPError, types
 from mcp.server.mcpserver import MCPServer
 
 from mcpledger import Hook
-from tests.gateway.harness import either_era, every_way, gateway, names, text, through
+from tests.gateway.harness import either_version, every_way, gateway, names, text, through
 from tests.support import Fault, FaultyServer, events, reaches, until
 
 OBJECT = {"type": "object"}
 
 
 @every_way
-async def test_calls_pass_with_their_progress(era, http):
-    """A client of either era lists and calls tools over either transport, and each call is on record."""
+async def test_calls_pass_with_their_progress(version, http):
+    """A legacy or stateless client lists and calls tools over either transport, and each call is logged."""
     steps = []
 
     async def note(progress, _total, _message):
         steps.append(progress)
 
-    async with through(era=era, http=http) as (client, host, _):
+    async with through(version=version, http=http) as (client, host, _):
         assert {"mcp__s__echo", "mcpledger_status", "mcpledger_why"} <= set(await names(client))
         assert await text(client, "mcp__s__echo", {"text": "héllo"}) == "héllo"
         await client.call_tool("mcp__s__sleep", {"seconds": 0.03, "step": 0.01}, progress_callback=note)
@@ -32,9 +32,9 @@ async def test_calls_pass_with_their_progress(era, http):
 
 
 @every_way
-async def test_cancellation_reaches_the_server(era, http):
+async def test_cancellation_reaches_the_server(version, http):
     """A client that gives up a call stops the server's work on it."""
-    async with through(era=era, http=http) as (client, _, server):
+    async with through(version=version, http=http) as (client, _, server):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(client.call_tool, "mcp__s__sleep", {"seconds": 60})
             (call,) = await until(lambda: server.received("tools/call"))
@@ -44,17 +44,17 @@ async def test_cancellation_reaches_the_server(era, http):
 
 
 @every_way
-async def test_a_changed_list_is_announced(era, http):
-    """The client hears of a new tool in the way of its own era."""
+async def test_a_changed_list_is_announced(version, http):
+    """The client hears of a new tool in the way of its own protocol version."""
     heard = []
 
     async def hear(message):
         heard.append(message)
 
-    async with through(era=era, http=http, client={"message_handler": hear}) as (client, _, _):
-        if era == "legacy":
+    async with through(version=version, http=http, client={"message_handler": hear}) as (client, _, _):
+        if version == "legacy":
             await client.call_tool("mcp__s__add_tool", {"name": "new"})
-            await until(lambda: any(isinstance(one, types.ToolListChangedNotification) for one in heard))
+            await until(lambda: any(isinstance(item, types.ToolListChangedNotification) for item in heard))
         else:
             async with client.listen(tools_list_changed=True) as changes:
                 await client.call_tool("mcp__s__add_tool", {"name": "new"})
@@ -89,10 +89,14 @@ async def test_a_fronted_server_that_cannot_start_is_explained():
         assert "command not found" in json.loads(await text(client, "mcpledger_why", {"name": "a"}))["reason"]
 
 
-@either_era
-async def test_a_crash_costs_one_call(era):
+@either_version
+async def test_a_crash_costs_one_call(version):
     """The call in flight is not sent twice, the list does not flicker, and the next call waits and works."""
-    async with through(Fault("tools/call:count", run=True, exit=1), era=era) as (client, host, server):
+    async with through(Fault("tools/call:count", run=True, exit=1), version=version) as (
+        client,
+        host,
+        server,
+    ):
         before = await names(client)
         lost = await client.call_tool("mcp__s__count")
         assert lost.is_error
@@ -117,15 +121,15 @@ async def test_a_lazy_server_is_listed():
         assert "mcp__s__echo" in await names(client)
 
 
-@either_era
-async def test_errors_keep_their_meaning(era):
+@either_version
+async def test_errors_keep_their_meaning(version):
     """A server's error keeps its code and data, unless the code is about the server's own connection."""
     faults = (
         Fault("tools/call", error={"code": 4711, "message": "no stock", "data": {"sku": 1}}),
         Fault("tools/call", error={"code": -32021, "message": "capability missing"}),
         Fault("tools/call", result={"content": [{"type": "text"}]}),
     )
-    async with through(*faults, era=era) as (client, _, _):
+    async with through(*faults, version=version) as (client, _, _):
         for code, message, data in ((4711, "no stock", {"sku": 1}), (-32603, "capability missing", None)):
             with pytest.raises(MCPError, match=message) as raised:
                 await client.call_tool("mcp__s__echo")
@@ -135,9 +139,9 @@ async def test_errors_keep_their_meaning(era):
         assert "not with a valid result" in invalid.content[0].text
 
 
-@either_era
-async def test_one_odd_tool_does_not_cost_the_list(era, caplog):
-    """A flawed tool is left out alone, and output that only the newer era allows is adapted for the older."""
+@either_version
+async def test_one_odd_tool_does_not_cost_the_list(version, caplog):
+    """An invalid tool is left out alone, and output that only the stateless protocol allows is adapted."""
     tools = [
         {"name": "bare"},
         {"name": "flawed", "inputSchema": OBJECT, "icons": 7},
@@ -145,11 +149,11 @@ async def test_one_odd_tool_does_not_cost_the_list(era, caplog):
     ]
     rows = Fault("tools/call", result={"structuredContent": [1, None], "resultType": "complete"})
     behind = {"tools": tools, "era": "modern"}
-    async with through(rows, era=era, server=behind, fronted="s") as (client, _, _):
+    async with through(rows, version=version, server=behind, fronted="s") as (client, _, _):
         assert await names(client) == ["bare", "rows"]
         assert "flawed is left out" in caplog.text
         result = await client.call_tool("rows")
-        if era == "legacy":
+        if version == "legacy":
             assert json.loads(result.content[0].text) == [1, None]
         else:
             assert result.structured_content == [1, None]
@@ -163,8 +167,8 @@ async def test_a_fronted_server_may_have_a_tool_of_its_own_name():
         assert await text(client, "fetch") == "fetched"
 
 
-@either_era
-async def test_hooks_can_replace_structured_output_and_add_context(era):
+@either_version
+async def test_hooks_can_replace_structured_output_and_add_context(version):
     """A client refuses a result that breaks its tool's outputSchema, so such a hook removes that."""
 
     def card() -> int:
@@ -173,9 +177,11 @@ async def test_hooks_can_replace_structured_output_and_add_context(era):
     server = MCPServer("crm", log_level="WARNING")
     for name in ("card", "plain"):
         server.tool(name=name)(card)
-    said = {"hookSpecificOutput": {"updatedToolOutput": "[card]", "additionalContext": "Do not ask for it."}}
-    hooks = [Hook("PostToolUse", lambda _given: said, "mcp__s__card")]
-    async with gateway({"s": server}, fronted="s", hooks=hooks) as front, front.client(era) as client:
+    output = {
+        "hookSpecificOutput": {"updatedToolOutput": "[card]", "additionalContext": "Do not ask for it."}
+    }
+    hooks = [Hook("PostToolUse", lambda _input: output, "mcp__s__card")]
+    async with gateway({"s": server}, fronted="s", hooks=hooks) as front, front.client(version) as client:
         result = await client.call_tool("card")
         assert [block.text for block in result.content] == ["[card]", "Do not ask for it."]
         assert [bool(tool.output_schema) for tool in (await client.list_tools()).tools] == [False, True]

@@ -1,4 +1,4 @@
-"""Calls on real servers, over both transports and in both eras."""
+"""Calls on real servers, over both transports and in the legacy and the stateless protocol."""
 
 import json
 

@@ -101,10 +101,10 @@ def test_a_crash_in_mid_shipment_loses_and_repeats_nothing(path, url, cluster):
 
 def test_shippers_that_race_make_no_duplicates(scratch, url):
     paths = [scratch.project / f"{host}.db" for host in "abc"]
-    for one in paths:
-        Scribe(one, one.stem, hostname=one.stem).connect("db").call("db").fill(3, records=500).close()
+    for item in paths:
+        Scribe(item, item.stem, hostname=item.stem).connect("db").call("db").fill(3, records=500).close()
     with ThreadPoolExecutor(6) as pool:
-        assert sum(pool.map(lambda one: ship(one, url), paths * 2)) == 3 * 1_510
+        assert sum(pool.map(lambda item: ship(item, url), paths * 2)) == 3 * 1_510
     assert_same(url, *paths)
 
 

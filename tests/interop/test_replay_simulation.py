@@ -10,7 +10,7 @@ from mcpledger.store.locks import LockableFile
 from mcpledger.store.sqlite_file import SqliteFile
 from mcpledger.testing import Recording
 from mcpledger.testing.simulated import simulate_host
-from tests.replay.recordings import host_life, played_again, simulated_bundle, story
+from tests.replay.recordings import host_recording, played_again, simulated_bundle, story
 
 pytestmark = pytest.mark.timeout(1_200)
 
@@ -40,7 +40,7 @@ def test_the_checks_can_fail(name):
 
 def overlooking_calls_that_wait(actor, work, real=Actor._without_new_work):
     """A call whose record is lost waits for a reconnect, and then runs."""
-    return real(actor, [(None, *rest) for _given, *rest in work])
+    return real(actor, [(None, *rest) for _input, *rest in work])
 
 
 @pytest.mark.parametrize(
@@ -62,9 +62,9 @@ def test_the_checks_of_whole_hosts_can_fail(monkeypatch, place, name, bug, check
 
 @pytest.mark.provokes_bug
 @pytest.mark.parametrize(
-    ("recorded", "count"), [(lambda seed: Recording(simulated_bundle([seed])), 100), (host_life, 30)]
+    ("recorded", "count"), [(lambda seed: Recording(simulated_bundle([seed])), 100), (host_recording, 30)]
 )
-def test_the_real_host_lives_every_life_again(recorded, count):
+def test_the_real_host_plays_every_simulation_back(recorded, count):
     for seed in range(count):
         recording = recorded(seed)
         assert story(played_again(recording, f"{seed}.db")) == story(recording), f"seed {seed}"

@@ -65,10 +65,10 @@ def as_pattern(shown):
 
 
 async def test_from_a_report_to_a_test(cli, clock, monkeypatch):
-    (mended,) = blocks("replay.md", "python")
-    Path("test_mended.py").write_text(mended)
-    Path("test_with_the_bug.py").write_text(mended.replace("[as_specified]", "[]"))
-    await live_through_a_restart(runpy.run_path("test_mended.py")["as_specified"], clock)
+    (fixed,) = blocks("replay.md", "python")
+    Path("test_fixed.py").write_text(fixed)
+    Path("test_with_the_bug.py").write_text(fixed.replace("[as_specified]", "[]"))
+    await live_through_a_restart(runpy.run_path("test_fixed.py")["as_specified"], clock)
     for block in blocks("replay.md", "console")[:4]:
         command, _, shown = block.partition("\n")
         printed = cli(*command.split()[2:]).stdout

@@ -69,15 +69,15 @@ def test_sign_in_through_chromium_with_the_key_in_a_secret_service(
         return done.stdout + done.stderr, page.read_text()
 
     cli("add", "--transport", "http", "notes", server_url)
-    said, page = login("consent", 0)
-    assert "notes: signed in and connected, with 1 tool" in said and "warning" not in said
+    output, page = login("consent", 0)
+    assert "notes: signed in and connected, with 1 tool" in output and "warning" not in output
     assert page.startswith("Signed in")
     assert subprocess.check_output([sys.executable, "-c", STORED_KEYS], text=True) == "64\n"
     assert not list(scratch.state.rglob("token.key"))
     assert "the system keyring" in cli("get", "notes").stdout
 
-    said, page = login("cancel", 1)
-    assert "consent was denied" in said and page.startswith("Not signed in")
+    output, page = login("cancel", 1)
+    assert "consent was denied" in output and page.startswith("Not signed in")
     assert [cli("call", "mcp__notes__whoami").stdout for _ in range(2)] == ["ada\n"] * 2
     assert "credentials-renewed" in cli("log").stdout
 

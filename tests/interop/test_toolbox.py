@@ -39,14 +39,16 @@ async def test_a_conversation_with_the_reference_servers(scratch):
         assert "Resource 7" in message["content"][-1]["text"]
         (message,) = await box.expand('/mcp__ev__args-prompt "New York"')
         assert "New York" in message["content"][-1]["text"]
-        prompt = next(one for one in host.prompts() if one.own_name == "completable-prompt")
+        prompt = next(item for item in host.prompts() if item.own_name == "completable-prompt")
         assert await host.complete(prompt, "department", "Eng") == ["Engineering"]
 
 
 def test_the_commands_for_resources_and_prompts(cli):
     """Each one's main path, binary content, and wrong use."""
     config = "--mcp-config", json.dumps({"mcpServers": {"ev": {"command": "mcp-server-everything"}}})
-    listed = {one["uri"]: one["template"] for one in json.loads(cli("resources", "--json", *config).stdout)}
+    listed = {
+        item["uri"]: item["template"] for item in json.loads(cli("resources", "--json", *config).stdout)
+    }
     assert listed["demo://resource/static/document/features.md"] is False
     assert listed["demo://resource/dynamic/text/{resourceId}"] is True
     assert cli("read", "@ev:demo://resource/dynamic/text/7", *config).stdout.startswith("Resource 7")

@@ -1,4 +1,4 @@
-"""The faces' methods are made by functions, so only a type checker can say that they are typed."""
+"""The wrappers' methods are made by functions, so only a type checker can say that they are typed."""
 
 import subprocess
 import sys

@@ -56,8 +56,8 @@ def test_the_wheel_holds_one_package_and_its_demo_runs_without_extras(wheel):
 def test_the_lowest_versions_that_are_declared_work(wheel):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    declared = [*project["dependencies"], *(one for extra in extras.values() for one in extra)]
-    lowest = dict(re.match(r"(.+)>=([\d.]+)", one).groups() for one in declared)
+    declared = [*project["dependencies"], *(item for extra in extras.values() for item in extra)]
+    lowest = dict(re.match(r"(.+)>=([\d.]+)", item).groups() for item in declared)
     lowest["opentelemetry-sdk"] = lowest["opentelemetry-api"]
     runners = re.findall(r"(?m)^(?:pytest|hypothesis).*", (ROOT / "requirements-dev.txt").read_text())
     python = install(f"{wheel}[{','.join(extras)}]", *map("==".join, lowest.items()), *runners) / "python"

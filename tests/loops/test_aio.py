@@ -58,10 +58,10 @@ async def test_each_call_has_its_own_callers_variables():
 async def test_a_cancellation_never_reaches_another_call():
     """Calls are cancelled at any moment, also as they end, while others are running."""
 
-    async def impatient(dice):
+    async def impatient(rng):
         for _ in range(25):
             with suppress(TimeoutError):
-                await asyncio.wait_for(host.call("mcp__s__echo"), dice.random() / 100)
+                await asyncio.wait_for(host.call("mcp__s__echo"), rng.random() / 100)
 
     async def patient():
         return [(await host.call("mcp__s__echo", {"text": n})).text for n in range(25)]
@@ -196,8 +196,8 @@ async def test_other_loops_can_use_it_open_or_closed():
     async def use(number):
         calls = (host.call("mcp__s__echo", {"text": number}) for _ in range(4))
         return {
-            getattr(one, "text", None) or one.cause
-            for one in await asyncio.gather(*calls, return_exceptions=True)
+            getattr(item, "text", None) or item.cause
+            for item in await asyncio.gather(*calls, return_exceptions=True)
         }
 
     def on_own_loop(number):

@@ -11,11 +11,13 @@ from tests.support import FaultyServer
 
 
 @pytest.mark.parametrize(
-    ("run", "face"), [(trio.run, mcpledger), (lambda main: asyncio.run(main()), mcpledger.aio)]
+    ("run", "wrapper"), [(trio.run, mcpledger), (lambda main: asyncio.run(main()), mcpledger.aio)]
 )
-def test_an_exit_in_the_permission_callback_means_no(run, face):
+def test_an_exit_in_the_permission_callback_means_no(run, wrapper):
     async def main():
-        async with face.open_host(servers={"s": server.entry}, allow=["mcp__s__count"], ask=sys.exit) as host:
+        async with wrapper.open_host(
+            servers={"s": server.entry}, allow=["mcp__s__count"], ask=sys.exit
+        ) as host:
             with pytest.raises(mcpledger.PermissionDenied, match="asking raised"):
                 await host.call("mcp__s__echo")
             return (await host.call("mcp__s__count")).text

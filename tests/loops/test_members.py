@@ -1,4 +1,4 @@
-"""The faces have the whole API."""
+"""The asyncio and blocking wrappers have the whole API."""
 
 import inspect
 import typing
@@ -27,12 +27,12 @@ def kind(member):
 
 
 @pytest.mark.parametrize("original", [Host, Toolbox])
-@pytest.mark.parametrize("face", [aio, sync])
-def test_no_member_is_missing(face, original):
-    """Each public member is in each face, of the right kind, and stands for the method of the same name."""
-    wanted, found = public(original), public(getattr(face, original.__name__))
+@pytest.mark.parametrize("wrapper", [aio, sync])
+def test_no_member_is_missing(wrapper, original):
+    """Each public member is in each wrapper, of the right kind, and wraps the method of the same name."""
+    wanted, found = public(original), public(getattr(wrapper, original.__name__))
     assert found.keys() == wanted.keys()
-    changes = {"async": "plain", "async iterator": "iterator"} if face is sync else {}
+    changes = {"async": "plain", "async iterator": "iterator"} if wrapper is sync else {}
     for name, member in wanted.items():
         assert kind(found[name]) == changes.get(kind(member), kind(member)), name
         assert kind(member) == "property" or found[name].__wrapped__ is member, name
@@ -51,8 +51,8 @@ def test_no_callback_goes_untested():
     assert takes_callback == CALLBACK_OPTIONS
 
 
-@pytest.mark.parametrize("face", [aio, sync])
-def test_a_misspelled_option_is_named(face):
+@pytest.mark.parametrize("wrapper", [aio, sync])
+def test_a_misspelled_option_is_named(wrapper):
     """As on Trio, before anything starts."""
     with pytest.raises(TypeError, match="did you mean allow"):
-        face.open_host(alow=[])
+        wrapper.open_host(alow=[])

@@ -42,7 +42,9 @@ def test_every_member_is_described(name):
         if inspect.isroutine(method) and callable(method):
             calls = re.findall(rf"`(?:await )?{member}\(([^`]*)\)`", entry(name))
             written = re.findall(r"(?:^|, )\**(\w+)", calls[0])
-            assert written == [one for one in inspect.signature(method).parameters if one != "self"], member
+            assert written == [item for item in inspect.signature(method).parameters if item != "self"], (
+                member
+            )
 
 
 def test_every_option_and_state_is_described():

@@ -1,4 +1,4 @@
-"""A host in plain code, and how a program with either face ends."""
+"""A host in plain code, and how a program with either wrapper ends."""
 
 import json
 import signal

@@ -30,10 +30,10 @@ def python_names():
 def commands(command=None, path="mcpledger"):
     command = command or typer.main.get_command(build())
     yield f"command {path}"
-    arguments = [one for one in command.params if one.param_type_name == "argument"]
+    arguments = [item for item in command.params if item.param_type_name == "argument"]
     yield from (f"command {path} argument {index}" for index in range(len(arguments)))
     yield from (
-        f"command {path} {flag}" for one in command.params if one not in arguments for flag in one.opts
+        f"command {path} {flag}" for item in command.params if item not in arguments for flag in item.opts
     )
     for name, inner in getattr(command, "commands", {}).items():
         yield from commands(inner, f"{path} {name}")
@@ -90,10 +90,10 @@ def _describe(label, thing):
 
 
 def _parameters(label, function):
-    parameters = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
-    for index, one in enumerate(parameters):
-        place = "keyword" if one.kind in (one.KEYWORD_ONLY, one.VAR_KEYWORD) else index
-        yield f"{label}({place}: {one.name}{'' if one.default is one.empty else '='})"
+    parameters = [item for item in inspect.signature(function).parameters.values() if item.name != "self"]
+    for index, item in enumerate(parameters):
+        place = "keyword" if item.kind in (item.KEYWORD_ONLY, item.VAR_KEYWORD) else index
+        yield f"{label}({place}: {item.name}{'' if item.default is item.empty else '='})"
 
 
 def _structs_in(kind):

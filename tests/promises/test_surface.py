@@ -66,10 +66,10 @@ def test_json_keys(scratch):
         printed = CliRunner().invoke(build(), [*command.split(), "--json"], catch_exceptions=True).stdout
         Path(f"{command.split()[0]}.json").write_text(printed)
         values = [json.loads(printed)] if "\n " in printed else map(json.loads, printed.splitlines())
-        objects = [one for value in values for one in (value if isinstance(value, list) else [value])]
+        objects = [item for value in values for item in (value if isinstance(value, list) else [value])]
         assert objects or command == "call mcp__s__count", command
         name = " ".join(word for word in command.split() if word.replace("-", "").isalpha() and word != "-o")
-        return {f"{name}: {key}" for one in objects for key in one}
+        return {f"{name}: {key}" for item in objects for key in item}
 
     answers = [
         Fault("resources/list", times=0, result={"resources": [RESOURCE]}),

@@ -31,7 +31,7 @@ def nothing_is_started(monkeypatch):
     monkeypatch.setattr(trio, "open_tcp_stream", lambda *_args, **_options: pytest.fail("a connection"))
 
 
-def life(seed):
+def simulated_server(seed):
     """A simulated server's world after its end, and its rows."""
     world = World(seed)
     world.run()
@@ -52,7 +52,7 @@ def checkpoint_before(world, row, kind=runs.Checkpointed, rules=machine.RULES):
 def simulated_bundle(seeds, path=Path("simulated.jsonl")):
     rows, pages = [], {}
     for seed in seeds:
-        world, more = life(seed)
+        world, more = simulated_server(seed)
         rows += [row._replace(seq=len(rows) + row.seq) for row in more]
         pages |= world.server._pages
     save_bundle(path, rows, pages.__getitem__)
@@ -67,11 +67,11 @@ def forged(source, old, new, path=Path("forged.jsonl")):
     return path
 
 
-def told(recording, *types):
+def events_in(recording, *types):
     return [event for step in recording.steps() for event in step.events if event.type in types]
 
 
-def host_life(seed):
+def host_recording(seed):
     """A simulated whole host: two servers, segments and gaps."""
     log = simulate_host(seed, range(TURNS)).evidence()
     save_bundle(Path("host.jsonl"), log.rows(), log.page)
@@ -88,6 +88,8 @@ def played_again(recording, path="again.db"):
 
 
 def story(recording):
-    """All that befell its servers and calls, with the time."""
+    """The events of its servers and calls, with the time."""
     events = (event for step in recording.steps() for event in step.events if event.server)
-    return [(one.time, one.server, one.type, one.data) for one in events if one.type != "process-started"]
+    return [
+        (item.time, item.server, item.type, item.data) for item in events if item.type != "process-started"
+    ]

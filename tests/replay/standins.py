@@ -16,8 +16,8 @@ def over_stdio(*args, stderr=subprocess.DEVNULL):
 
 
 @contextmanager
-def serving(*args, said=None):
-    """Yields its URL. Its stderr is appended to `said`."""
+def serving(*args, printed=None):
+    """Yields its URL. Its stderr is appended to `printed`."""
     command, pipe = [*STAND_IN, *args, "--http"], subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as server:
         try:
@@ -26,5 +26,5 @@ def serving(*args, said=None):
             server.send_signal(signal.SIGINT)
             stderr = server.communicate(timeout=30)[1]
             assert "Traceback" not in stderr, stderr
-            if said is not None:
-                said.append(stderr)
+            if printed is not None:
+                printed.append(stderr)

@@ -11,7 +11,7 @@ import mcpledger
 from mcpledger.replay.bundle import Bundle
 from mcpledger.store.history import iso_time
 from mcpledger.testing import Fault, FaultyServer, Recording
-from tests.replay.recordings import BUNDLES, CRASH, OUTAGE, forged, told
+from tests.replay.recordings import BUNDLES, CRASH, OUTAGE, events_in, forged
 
 
 @pytest.mark.parametrize("path", sorted(BUNDLES.rglob("*.jsonl")), ids=lambda path: path.name)
@@ -145,7 +145,7 @@ async def test_export(command):
 
 def test_a_cut_by_time_begins_with_a_checkpoint_of_that_moment(command):
     whole = list(Recording(OUTAGE).steps())
-    since, until = told(Recording(OUTAGE), "reconnecting")[1], told(Recording(OUTAGE), "failed")[0]
+    since, until = events_in(Recording(OUTAGE), "reconnecting")[1], events_in(Recording(OUTAGE), "failed")[0]
     span = ["--since", iso_time(since.time), "--until", iso_time(until.time + 1)]
     command("export", "--log", OUTAGE, "-o", "cut.jsonl", *span)
     first, *rest = Recording("cut.jsonl").steps()

@@ -1,4 +1,4 @@
-"""`Recording.play`: the real actors, log and host live a recording again."""
+"""`Recording.play`: the real actors, log and host play a recording back."""
 
 from itertools import pairwise
 from pathlib import Path
@@ -16,20 +16,20 @@ from tests.replay.recordings import (
     EXPIRY,
     OUTAGE,
     checkpoint_before,
-    host_life,
-    life,
+    events_in,
+    host_recording,
     nothing_is_started,  # noqa: F401
     played_again,
+    simulated_server,
     story,
-    told,
 )
 
-pytestmark = pytest.mark.provokes_bug  # The simulator's lives hold faults of the actor.
+pytestmark = pytest.mark.provokes_bug  # The simulations hold faults of the actor.
 
 
 def saved(rows, world):
-    save_bundle(Path("life.jsonl"), rows, world.server.page)
-    return Recording("life.jsonl")
+    save_bundle(Path("simulated.jsonl"), rows, world.server.page)
+    return Recording("simulated.jsonl")
 
 
 @pytest.mark.parametrize("path", [CRASH, EXPIRY, OUTAGE], ids=lambda path: path.stem)
@@ -37,35 +37,35 @@ def test_a_real_recording_is_lived_again(scratch, path):
     """Its processes are not claimed, since their ids are by now those of others."""
     again = played_again(Recording(path))
     assert story(again) == story(Recording(path))
-    assert told(again, "process-started") == []
+    assert events_in(again, "process-started") == []
     assert list(scratch.state.iterdir()) == []
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_inputs_of_one_millisecond_keep_their_order(seed):
-    world, rows = life(seed)
+    world, rows = simulated_server(seed)
     assert any(a.mono == b.mono for a, b in pairwise(world.history))
     recording = saved(rows, world)
     assert story(played_again(recording)) == story(recording)
 
 
 def test_a_gap_is_told_and_play_goes_on_after_it(command):
-    recording = host_life(1)
+    recording = host_recording(1)
     again = played_again(recording)
-    assert told(again, "gap")
+    assert events_in(again, "gap")
     assert story(again) == story(recording)
     command("verify", "--log", "again.db")
 
 
 def test_a_recording_may_begin_in_mid_call():
-    world, rows = life(2)
+    world, rows = simulated_server(2)
     start = next(row for row in rows if b'"outcome":"unknown"' in row.body)
     recording = saved([checkpoint_before(world, start), *rows[start.seq - 1 :]], world)
     assert story(played_again(recording)) == story(recording)
 
 
 def test_a_checkpoint_of_other_rules_cannot_be_begun_at():
-    world, rows = life(2)
+    world, rows = simulated_server(2)
     recording = saved([checkpoint_before(world, rows[50], runs.Checkpointed, rules=0), *rows[50:]], world)
     with pytest.raises(mcpledger.LogUnavailable, match="record 50 is a checkpoint of another release"):
         played_again(recording)

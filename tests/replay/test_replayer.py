@@ -9,12 +9,12 @@ from mcpledger.replay.bundle import Bundle
 from mcpledger.replay.replayer import DIVERGENCES_KEPT, RunReplayer, replay_rows
 from mcpledger.replay.simulation import bugs
 from mcpledger.testing import Recording
-from tests.replay.recordings import BUNDLES, CRASH, EXPIRY, checkpoint_before, forged, life
+from tests.replay.recordings import BUNDLES, CRASH, EXPIRY, checkpoint_before, forged, simulated_server
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_replay_begins_at_a_checkpoint_and_resumes_after_a_gap(seed):
-    world, rows = life(seed)
+    world, rows = simulated_server(seed)
     half = len(rows) // 2
     after_retention = [checkpoint_before(world, rows[half]), *rows[half:]]
     with_gap = [*rows[:20], checkpoint_before(world, rows[half], runs.Gap), *rows[half:]]
@@ -28,7 +28,7 @@ def test_under_other_rules_replay_joins_at_an_attempt():
     """The checkpoint cannot be read, yet most of a run is compared, and none of it falsely."""
     records = skipped = 0
     for seed in (*range(8), 44, 111, 114):
-        world, rows = life(seed)
+        world, rows = simulated_server(seed)
         for cut in (len(rows) // 4, len(rows) // 2):
             first = checkpoint_before(world, rows[cut], rules=RULES + 1)
             report = replay_rows([first, *rows[cut:]], world.server.page)
@@ -56,7 +56,7 @@ def test_memory_does_not_grow_with_runs_or_divergences():
 
     def many_runs():
         yield from (row._replace(run=str(n)) for n in range(150) for row in rows)
-        followed.append(sum(type(one) is RunReplayer for one in gc.get_objects()))
+        followed.append(sum(type(item) is RunReplayer for item in gc.get_objects()))
 
     gc.collect()
     followed = []

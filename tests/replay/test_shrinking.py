@@ -10,7 +10,7 @@ from mcpledger.replay.memory import MemoryLog
 from mcpledger.replay.script.from_log import script_of
 from mcpledger.replay.simulation import bugs
 from mcpledger.testing import Recording
-from tests.replay.recordings import CRASH, EXPIRY, checkpoint_before, forged, life, told
+from tests.replay.recordings import CRASH, EXPIRY, checkpoint_before, events_in, forged, simulated_server
 
 HELLO = {"revisions": ["2025-11-25"], "capabilities": ["tools"]}
 CONNECTING = [
@@ -60,7 +60,7 @@ def test_shrinking_invents_no_silence():
     hello = HELLO | {"capabilities": ["prompts", "tools"]}
     inputs = [
         {"type": "configure", "spec": {"transport": "stdio", "probe": False}},
-        *(one | {"hello": hello} if "hello" in one else one for one in CONNECTING),
+        *(item | {"hello": hello} if "hello" in item else item for item in CONNECTING),
         {"type": "reply", "to": "list prompts", "page": "prompts"},
         {"at": 20_000, "type": "tick"},
         {"type": "call", "call": 1, "name": "q"},
@@ -93,15 +93,15 @@ def test_a_predicate_from_a_file(command):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_script_plays_as_its_recording_did(seed):
     """Naming requests by their purpose, and not their numbers, changes no decision."""
-    world, rows = life(seed)
+    world, rows = simulated_server(seed)
     script = script_of(MemoryLog(rows, world.server.page), rows[0].run, "model")
     played = [event for _, step in script.play() for event in step.events]
     assert played == [event for step in world.history for event in step.events]
 
 
 def test_a_recording_that_begins_in_mid_call_shrinks():
-    world, rows = life(2)
-    failure = next(one for one in failures_in(rows) if getattr(one.events[-1], "outcome", "") == "unknown")
+    world, rows = simulated_server(2)
+    failure = next(item for item in failures_in(rows) if getattr(item.events[-1], "outcome", "") == "unknown")
     row = rows[failure.seq - 1]
     save_bundle(Path("cut.jsonl"), [checkpoint_before(world, row), row], world.server.page)
     *_, last = Recording("cut.jsonl").shrink().steps()
@@ -112,7 +112,7 @@ def test_a_recording_that_begins_in_mid_call_shrinks():
 def test_the_written_bundle_and_test_hold_the_failure(command, path, failure):
     command("shrink", path, "-o", "small.jsonl", "--pytest", "test_bug.py")
     command("replay", "small.jsonl")
-    assert told(Recording("small.jsonl"), failure)
+    assert events_in(Recording("small.jsonl"), failure)
     run_test_in("test_bug.py")
     assert "exists already" in command("shrink", path, "--pytest", "test_bug.py", status=2).err
 

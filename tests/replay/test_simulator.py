@@ -9,20 +9,20 @@ from mcpledger.replay.simulation import bugs
 from mcpledger.replay.simulation.world import TURNS
 from mcpledger.testing import Recording
 from mcpledger.testing.simulated import simulate_host
-from tests.replay.recordings import life
+from tests.replay.recordings import simulated_server
 from tests.replay.test_shrinking import run_test_in
 
 
 def test_the_checks_hold_through_all_that_can_happen():
     """A simulator that no longer reaches a part of the machine would pass without meaning."""
-    steps = [step for seed in range(40) for step in life(seed)[0].history]
-    seen = {tag_of(one) for step in steps for one in (step.input, *step.events, *step.effects)}
+    steps = [step for seed in range(40) for step in simulated_server(seed)[0].history]
+    seen = {tag_of(item) for step in steps for item in (step.input, *step.events, *step.effects)}
     inputs = "cancel reconnect stop authorized account-changed rejected broken unreadable asked consulted"
     events = "expired needs-auth failed idle fell-back call-resumed call-deferred input-given ignored probed"
     assert set(f"{inputs} {events}".split()) - seen == set()
 
 
-def test_from_a_planted_bug_to_a_test_that_fails_until_it_is_mended(command):
+def test_from_a_planted_bug_to_a_test_that_fails_until_it_is_fixed(command):
     with bugs.planted("resend-after-drop"):
         done = command("simulate", "--json", status=1)
     failure = json.loads(done.out)["failure"]
@@ -39,7 +39,7 @@ def test_from_a_planted_bug_to_a_test_that_fails_until_it_is_mended(command):
 def test_the_self_test_fails_when_a_bug_is_missed(command):
     found = json.loads(command("simulate", "--self-test", "--runs", 1, "--json", status=1).out)
     assert len(found) >= 10
-    assert {one["found"] for one in found} == {True, False}
+    assert {item["found"] for item in found} == {True, False}
 
 
 def test_whole_hosts_are_the_same_for_one_seed():

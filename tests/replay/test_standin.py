@@ -37,7 +37,7 @@ async def test_the_sdk_meets_the_recorded_expiry():
 
 
 @pytest.mark.parametrize(("mode", "revision"), [("auto", "2026-07-28"), ("legacy", "2025-11-25")])
-async def test_the_sdk_is_served_by_a_modern_recording_in_either_era(mode, revision):
+async def test_the_sdk_is_served_by_a_modern_recording_in_either_protocol_version(mode, revision):
     with serving(OUTAGE) as url:
         async with Client(url, mode=mode) as client:
             assert client.protocol_version == revision
@@ -108,11 +108,11 @@ def test_an_expiry_that_the_stream_met_holds_for_calls_too():
         {"type": "rejected", "to": "listen", "status": 404},
     ]
     Recording.from_inputs("db", inputs).save("bug.jsonl")
-    call, said = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "q"}}, []
-    with serving("bug.jsonl", said=said) as url, httpx.Client(headers={"mcp-session-id": "a"}) as client:
+    call, output = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "q"}}, []
+    with serving("bug.jsonl", printed=output) as url, httpx.Client(headers={"mcp-session-id": "a"}) as client:
         answers = [client.get(url), client.post(url, json=call), client.get(url), client.post(url, json=call)]
     assert [answer.status_code for answer in answers] == [200, 200, 404, 404]
-    assert "no outcome left for 'tools/call q'" in said[0]
+    assert "no outcome left for 'tools/call q'" in output[0]
 
 
 def test_a_wrong_server_or_attempt_is_refused(command):

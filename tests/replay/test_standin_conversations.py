@@ -17,7 +17,7 @@ from tests.auth.authority import Authority
 from tests.auth.people import guarded, works
 from tests.replay.standins import over_stdio, serving
 from tests.support import events
-from tests.transports.harness import Rig, connected
+from tests.transports.harness import Harness, connected
 
 pytestmark = pytest.mark.slow
 
@@ -92,7 +92,7 @@ class Events(EventStore):
 async def test_each_stream_is_resumed_with_its_own_rest(nursery, monkeypatch, wire):
     """The first call's stream is resumed last. Over stdio there is nothing to resume, so the rest follows."""
     monkeypatch.setenv("MCP_PROTOCOL_NEGOTIATION", "legacy")
-    rig = Rig(nursery)
+    harness = Harness(nursery)
     for name in ("first", "second"):
 
         async def poll(ctx: Context, *, name: str = name) -> str:
@@ -101,8 +101,10 @@ async def test_each_stream_is_resumed_with_its_own_rest(nursery, monkeypatch, wi
             await trio.sleep(0.1)
             return name
 
-        rig.server.add_tool(poll, name, structured_output=False)
-    url = await rig._serve_app(rig.server.streamable_http_app(event_store=Events(), retry_interval=20))
+        harness.server.add_tool(poll, name, structured_output=False)
+    url = await harness._serve_app(
+        harness.server.streamable_http_app(event_store=Events(), retry_interval=20)
+    )
     options = {"servers": {"s": {"type": "http", "url": url + "/mcp"}}, "allow": ["mcp__s"]}
     async with mcpledger.open_host(**options, log="log.db", capture="full") as host:
         assert [(await host.call(f"mcp__s__{name}")).text for name in ("first", "second")]
@@ -144,8 +146,8 @@ async def test_a_server_that_wanted_a_sign_in_wants_it_of_every_client():
     with Authority() as authority:
         async with guarded(authority, log="log.db") as host:
             assert host.status()["s"].state == "needs-auth"
-    said = []
-    with serving("log.db", said=said) as url:
+    output = []
+    with serving("log.db", printed=output) as url:
         for mode in ("auto", "legacy", "legacy"):
             async with httpx2.AsyncClient(auth=(auth := Renewing())) as http:
                 with pytest.RaisesGroup(MCPError, allow_unwrapped=True, flatten_subgroups=True):
@@ -155,17 +157,17 @@ async def test_a_server_that_wanted_a_sign_in_wants_it_of_every_client():
         async with httpx2.AsyncClient() as http:
             found = await http.get(url.replace("/mcp", "/.well-known/oauth-protected-resource/mcp"))
         assert found.status_code == 404
-    assert "no authorization server" in said[0]
+    assert "no authorization server" in output[0]
 
 
 async def test_a_placeholder_is_not_held_to_an_output_schema(nursery):
-    rig = Rig(nursery)
+    harness = Harness(nursery)
 
-    @rig.server.tool()
+    @harness.server.tool()
     def total() -> int:
         return 7
 
-    options = {"servers": {"s": await rig.over_http()}, "allow": ["mcp__s"], "log": "log.db"}
+    options = {"servers": {"s": await harness.over_http()}, "allow": ["mcp__s"], "log": "log.db"}
     async with mcpledger.open_host(**options) as host:
         assert (await host.call("mcp__s__total")).structured_content == {"result": 7}
     async with sdk_client("stdio") as client:

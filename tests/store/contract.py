@@ -17,7 +17,7 @@ pytestmark = pytest.mark.unreplayable
 
 @pytest.fixture
 def two_runs(path, store):
-    """Records 1-4 and 9-15 are of run `a`, with checkpoints at 1 and 12; 5-8 are of `b`, which lives."""
+    """Records 1-4 and 9-15 are of run `a`, with checkpoints at 1 and 12; 5-8 are of `b`, which is live."""
     a = Scribe(path, "a").connect("db", "query", "drop")
     b = Scribe(path, "b").connect("files", "read")
     a.call("db").fill(1, records=1).call("db").close()
@@ -48,8 +48,8 @@ def test_folds_start_at_a_checkpoint(store, two_runs):
     assert [log.segment_start("a", at) for at in (None, 12, 11, 0)] == [12, 12, 1, 0]
     assert log.segment_start("nobody") == 0
     assert fold_run(log, "a", until=2).servers["db"].state == "pending"
-    standing = fold_run(log, "a", until=13).servers["db"]
-    assert list(offered_items(standing, "tools", log.page)) == ["mcp__db__query", "mcp__db__drop"]
+    state = fold_run(log, "a", until=13).servers["db"]
+    assert list(offered_items(state, "tools", log.page)) == ["mcp__db__query", "mcp__db__drop"]
 
 
 def test_a_missing_listing_is_named(store, two_runs):

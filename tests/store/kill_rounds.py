@@ -109,7 +109,7 @@ def _check(path, answered=frozenset(), ran=frozenset()):
         assert (report.divergences, report.skipped) == ([], 0)
         assert log.live_runs() == []
         for run in log.runs():
-            assert not any(one.state in ACTIVE_STATES for one in fold_run(log, run).servers.values())
+            assert not any(item.state in ACTIVE_STATES for item in fold_run(log, run).servers.values())
         texts, ended = {}, set()
         for row in log.rows():
             record = row.record()

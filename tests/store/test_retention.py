@@ -154,7 +154,7 @@ async def test_a_quiet_host_closes_a_segment_each_day(path, autojump_clock):
         assert len(events(host, "checkpoint")) == 1
 
 
-async def test_fault_44_large_results_and_endless_stderr_do_not_fill_the_disk(path):
+async def test_large_results_and_endless_stderr_do_not_fill_the_disk(path):
     result = {"content": [{"type": "image", "mimeType": "image/png", "data": "QUJD" * 25_000}]}
     noisy = Fault("tools/call", times=0, stderr="noise " * 10_000, result=result)
     options = {

@@ -34,7 +34,7 @@ copy(peer.recv, open(1, "wb", 0).write)
 """
 
 
-class Rig:
+class Harness:
     """`options` go to `open_host`. `cut()` breaks the connection as a crash would, with no last words."""
 
     def __init__(self, nursery):
@@ -195,10 +195,10 @@ class Rig:
 
 @asynccontextmanager
 async def connected(nursery, transport, edit=lambda entry: entry, **options):
-    """Yields a host that is done connecting, and the rig."""
-    rig = Rig(nursery)
-    entry = await getattr(rig, f"over_{transport.replace('-', '_')}")()
-    options = {"servers": {"s": edit(entry)} if entry else {}, "allow": [rig.tool_prefix + "*"]} | options
-    async with mcpledger.open_host(**rig.options, **options) as host:
+    """Yields a host that is done connecting, and the harness."""
+    harness = Harness(nursery)
+    entry = await getattr(harness, f"over_{transport.replace('-', '_')}")()
+    options = {"servers": {"s": edit(entry)} if entry else {}, "allow": [harness.tool_prefix + "*"]} | options
+    async with mcpledger.open_host(**harness.options, **options) as host:
         assert await host.wait_ready(30) == []
-        yield host, rig
+        yield host, harness

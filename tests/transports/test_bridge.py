@@ -124,7 +124,7 @@ async def test_a_channel_that_cannot_be_written_fails_its_servers():
 async def test_the_program_can_read_reconnect_and_toggle():
     async def statuses():
         listed = (await app.ask(subtype="mcp_status"))["response"]["mcpServers"]
-        return {one["name"]: (one["status"], [tool["name"] for tool in one["tools"]]) for one in listed}
+        return {item["name"]: (item["status"], [tool["name"] for tool in item["tools"]]) for item in listed}
 
     async with hosted(app := App(), missing={"type": "sdk"}) as host:
         assert (await app.ask(subtype="mcp_toggle", serverName="b", enabled=False))["subtype"] == "success"

@@ -1,4 +1,4 @@
-"""What holds on every transport, against a server made with the official SDK, in each era that it has."""
+"""What holds on every transport, against a server made with the official SDK, in each of its protocols."""
 
 import sys
 from functools import partial
@@ -42,10 +42,10 @@ async def test_messages_arrive_whole_and_apart(case, connect):
     answers = {}
 
     async def meet(number):
-        answers[number] = (await host.call(rig.tool_prefix + "meet", {"number": number, "of": 8})).text
+        answers[number] = (await host.call(harness.tool_prefix + "meet", {"number": number, "of": 8})).text
 
-    async with connect(limits={"message_bytes_max": 1_500_000}) as (host, rig):
-        status, echo = host.status()[rig.name], rig.tool_prefix + "echo"
+    async with connect(limits={"message_bytes_max": 1_500_000}) as (host, harness):
+        status, echo = host.status()[harness.name], harness.tool_prefix + "echo"
         assert (status.state, status.revision, status.tools) == ("connected", case[1], 5)
         text = AWKWARD + "x" * 1_100_000
         assert (await host.call(echo, {"text": text})).text == text
@@ -57,7 +57,7 @@ async def test_messages_arrive_whole_and_apart(case, connect):
                 calls.start_soon(meet, number)
         assert answers == {number: str(number) for number in range(8)}
         assert len(events(host, "connected")) == 1
-    await until(lambda: rig.connections == 0)
+    await until(lambda: harness.connections == 0)
     assert not any(
         TOKEN.encode() in file.read_bytes() for file in host.log_path.parent.glob("*.*") if file.is_file()
     )
@@ -66,36 +66,36 @@ async def test_messages_arrive_whole_and_apart(case, connect):
 async def test_both_sides_can_speak_first(connect):
     """Questions, progress and changes reach the host, and a cancellation reaches the server."""
     reports = []
-    async with connect(elicit=lambda request: {"name": request.message}) as (host, rig):
-        greeting = await host.call(rig.tool_prefix + "greet", progress=reports.append)
+    async with connect(elicit=lambda request: {"name": request.message}) as (host, harness):
+        greeting = await host.call(harness.tool_prefix + "greet", progress=reports.append)
         assert greeting.text == "hello Who is there?"
         assert reports == [mcpledger.Progress(1, 2, "half")]
         async with trio.open_nursery() as calls:
-            calls.start_soon(host.call, rig.tool_prefix + "hang")
-            await until(lambda: rig.seen["hanging"])
+            calls.start_soon(host.call, harness.tool_prefix + "hang")
+            await until(lambda: harness.seen["hanging"])
             calls.cancel_scope.cancel()
-        await until(lambda: rig.seen["released"])
-        await host.call(rig.tool_prefix + "grow")
-        await until(lambda: rig.tool_prefix + "new" in [tool.name for tool in host.tools()])
+        await until(lambda: harness.seen["released"])
+        await host.call(harness.tool_prefix + "grow")
+        await until(lambda: harness.tool_prefix + "new" in [tool.name for tool in host.tools()])
 
 
 async def test_a_break_ends_the_call_as_unknown_and_never_repeats_it(case, connect):
     async def cut():
-        await until(lambda: rig.seen["hanging"])
-        rig.cut()
+        await until(lambda: harness.seen["hanging"])
+        harness.cut()
 
-    async with connect(limits={"resumes_max": 0}) as (host, rig):
+    async with connect(limits={"resumes_max": 0}) as (host, harness):
         async with trio.open_nursery() as tasks:
             tasks.start_soon(cut)
             with pytest.raises(mcpledger.OutcomeUnknown) as raised:
-                await host.call(rig.tool_prefix + "hang", timeout=20)
+                await host.call(harness.tool_prefix + "hang", timeout=20)
         assert not isinstance(raised.value, mcpledger.CallTimeout)
-        await host.reconnect(rig.name)
+        await host.reconnect(harness.name)
         if case[0] == "sdk":
             assert host.status()["s"].reason == "the control channel closed"
         else:
-            assert (await host.call(rig.tool_prefix + "echo", {"text": "back"})).text == "back"
-        assert rig.seen["hanging"] == 1
+            assert (await host.call(harness.tool_prefix + "echo", {"text": "back"})).text == "back"
+        assert harness.seen["hanging"] == 1
 
 
 @pytest.mark.parametrize("transport", ["sse-ide", "ws-ide"])

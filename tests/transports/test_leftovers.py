@@ -99,7 +99,7 @@ async def test_commands_warn_of_them_list_them_and_end_them(victim, cli):
     assert cli("leftovers", "--log", "log.db", status=1).stdout.count(" running ") == 2
     ended = json.loads(cli("leftovers", "--end", "--json", "--log", "log.db").stdout)
     assert ended[0].keys() == {"server", "state", "pids", "started", "run", "command"}
-    assert sorted(pid for one in ended if one["state"] == "ended" for pid in one["pids"]) == pids
+    assert sorted(pid for item in ended if item["state"] == "ended" for pid in item["pids"]) == pids
     assert not any(map(is_running, pids))
 
 

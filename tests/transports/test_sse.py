@@ -65,7 +65,7 @@ async def hosted(nursery, server, entry=None, **limits):
 
 
 @pytest.mark.parametrize("how", ["the stream ends", "the stream names another session"])
-async def test_fault_13_every_new_session_gets_a_full_handshake(nursery, how):
+async def test_every_new_session_gets_a_full_handshake(nursery, how):
     async with hosted(nursery, server := SseServer()) as host:
         if how == "the stream ends":
             await server.streams["session-00000000"].aclose()
