@@ -10,7 +10,6 @@ from mcpledger.cli.logs import find_run, open_log
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.replay.diff import Comparison, ServerHistory, compare, histories_in
 from mcpledger.store.history import as_json
-from mcpledger.store.history import as_json
 
 _SHARED_SHOWN = 5
 _HELP = "A bundle or a log, whose last run is taken, or the name of a run in this project's log."
