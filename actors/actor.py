@@ -18,7 +18,7 @@ from mcpledger.events.kinds import Event
 from mcpledger.events.records import NO_EFFECTS, Record, encode
 
 _MAILBOX_MAX = 1_024  # Past this, the server's traffic waits. Commands and timers never do.
-_NEEDS_THE_SERVER = frozenset({inputs.Call, inputs.Start, inputs.Reconnect, inputs.Subscribe})
+_NEEDS_THE_SERVER = frozenset({inputs.StartCall, inputs.Start, inputs.Reconnect, inputs.Subscribe})
 _UNASKED = (inputs.AttemptInput, inputs.Tick, inputs.Authorized)  # Unless they answer a call.
 _STARTS_SOMETHING = (effects.Admit, effects.Open, effects.Send, effects.Listen, effects.Authorize)
 
@@ -55,7 +55,7 @@ class Actor:
     def observe(self, *events: Event) -> None:
         self.post(inputs.Observed(), events)
 
-    def call(self, command: inputs.Call, caller: Caller) -> None:
+    def call(self, command: inputs.StartCall, caller: Caller) -> None:
         self._services.callers[command.call] = caller
         self.post(command, caller)
 
@@ -127,7 +127,7 @@ class Actor:
             stored = msgspec.Raw(encode(decided)) if decided else NO_EFFECTS
             body = self._captured(payload) if self._services.captures_bodies else None
             work.append((incoming, decided, payload))
-            record = Record(time, mono, self.name, incoming, tuple(events), stored, body)  # type: ignore[arg-type]
+            record = Record(time, mono, self.name, incoming, tuple(events), stored, body)
             self._append(
                 record, is_unasked=isinstance(incoming, _UNASKED) and effects.Answer not in map(type, decided)
             )
@@ -147,7 +147,7 @@ class Actor:
         unlogged: dict[int, None] = {}
         endings: Work = []
         for incoming, decided, payload in work:
-            if isinstance(incoming, inputs.Call):
+            if isinstance(incoming, inputs.StartCall):
                 unlogged[incoming.call] = None
             for effect in decided:
                 if isinstance(effect, effects.Send) and effect.call is not None:

@@ -41,7 +41,7 @@ class Stop(Input, frozen=True, tag="stop"):
     removed: bool = False  # It left the configuration; otherwise the host is closing.
 
 
-class Call(Input, frozen=True, tag="call"):
+class StartCall(Input, frozen=True, tag="call"):
     """A call to a tool, prompt or resource, with the gates' verdict on it."""
 
     call: int
@@ -109,7 +109,7 @@ class AttemptInput(Input, frozen=True):
 class Waiting(Value, frozen=True):
     """A call that is waiting when an attempt begins."""
 
-    command: Call = field(name="asked")
+    command: StartCall = field(name="asked")
     began: int
     deadline: int
     outcome: Literal["not-sent", "refused", "unknown"] = "not-sent"
@@ -303,33 +303,3 @@ class Checkpoint(Input, frozen=True, tag="checkpoint"):
     """Each machine's state, readable only under the rules of its run."""
 
     machines: dict[str, Raw] = {}
-
-
-AnyInput = (
-    Configure
-    | Start
-    | Reconnect
-    | Stop
-    | Call
-    | Cancel
-    | Refresh
-    | Subscribe
-    | Tick
-    | Authorized
-    | AccountChanged
-    | Begin
-    | Opened
-    | Lost
-    | Reply
-    | Rejected
-    | Accepted
-    | Broken
-    | Unreadable
-    | Notified
-    | ServerRequested
-    | Withdrawn
-    | CallbackReturned
-    | HostFault
-    | Observed
-    | Checkpoint
-)

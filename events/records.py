@@ -4,12 +4,13 @@ import functools
 import hashlib
 import operator
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 
-from mcpledger.events.inputs import AnyInput, Observed
+from mcpledger.events import inputs
 from mcpledger.events.kinds import Event, auth, gates, lifecycle, model, runs, traffic, transports
 from mcpledger.events.text import clean_text, map_strings
 
@@ -17,15 +18,21 @@ T = TypeVar("T", bound=Struct)
 
 FORMAT = 1
 NO_EFFECTS = Raw(b"[]")
-_INPUT_TAGS = {kind.__struct_config__.tag for kind in AnyInput.__args__}
 
-EVENT_TYPES: dict[str, type[Event]] = {
-    str(kind.__struct_config__.tag): kind
-    for module in (runs, lifecycle, traffic, transports, auth, gates, model)
-    for kind in vars(module).values()
-    # Bases that only share fields keep the default tag, which is the class's name.
-    if isinstance(kind, type) and issubclass(kind, Event) and kind.__struct_config__.tag != kind.__name__
-}
+
+def _by_tag(base: type[T], *modules: ModuleType) -> dict[str, type[T]]:
+    return {
+        str(kind.__struct_config__.tag): kind
+        for module in modules
+        for kind in vars(module).values()
+        # Bases that only share fields keep the default tag, which is the class's name.
+        if isinstance(kind, type) and issubclass(kind, base) and kind.__struct_config__.tag != kind.__name__
+    }
+
+
+EVENT_TYPES = _by_tag(Event, runs, lifecycle, traffic, transports, auth, gates, model)
+INPUT_TYPES = _by_tag(inputs.Input, inputs)
+ANY_INPUT: Any = functools.reduce(operator.or_, INPUT_TYPES.values())
 
 
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -34,7 +41,7 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     time: int  # Wall clock, in milliseconds since 1970.
     mono: int  # Milliseconds since the run began.
     server: str  # Empty for the host itself.
-    input: AnyInput
+    input: inputs.Input
     events: tuple[Event, ...] = ()
     effects: Raw = NO_EFFECTS
     payload: str | None = None  # Only with capture="full".
@@ -62,11 +69,11 @@ class _Tagged(Struct):
     events: tuple[dict[str, Any], ...] = ()
 
 
-def _decoder(base: type[T]) -> Callable[[bytes], T]:
+def _decoder(base: type[T], *fields: tuple[str, Any]) -> Callable[[bytes], T]:
     """Make a decoder that raises `msgspec.DecodeError`, but not for a later release's inputs and events."""
     any_event = functools.reduce(operator.or_, EVENT_TYPES.values(), UnknownEvent)
-    field = ("events", tuple[any_event, ...], ())  # type: ignore[valid-type]
-    stored: Any = msgspec.defstruct(base.__name__, [field], bases=(base,), frozen=True, gc=False)
+    events = ("events", tuple[any_event, ...], ())  # type: ignore[valid-type]
+    stored: Any = msgspec.defstruct(base.__name__, [*fields, events], bases=(base,), frozen=True, gc=False)
     decode_known: Callable[[bytes], T] = msgspec.json.Decoder(stored).decode
 
     def decode(body: bytes) -> T:
@@ -81,12 +88,12 @@ def _decoder(base: type[T]) -> Callable[[bytes], T]:
 def _with_placeholders(body: bytes) -> bytes:
     """Replace an unknown input with `Observed`, and each unknown event with an `UnknownEvent`."""
     tagged = msgspec.json.decode(body, type=_Tagged)
-    incoming = tagged.input if str(tagged.input.get("type")) in _INPUT_TAGS else Observed()
+    incoming = tagged.input if str(tagged.input.get("type")) in INPUT_TYPES else inputs.Observed()
     events = [item if str(item.get("type")) in EVENT_TYPES else UnknownEvent(item) for item in tagged.events]
     return encode(msgspec.json.decode(body, type=dict[str, Raw]) | {"input": incoming, "events": events})
 
 
-decode_record, decode_entry = _decoder(Record), _decoder(RecordEvents)
+decode_record, decode_entry = _decoder(Record, ("input", ANY_INPUT)), _decoder(RecordEvents)
 _encode = msgspec.json.Encoder().encode
 
 

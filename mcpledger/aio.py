@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 from mcpledger.host.host import Host as TrioHost
 from mcpledger.host.options import HostOptions, check_names
-from mcpledger.loops.asyncio_loop import AsyncioLoop, call_soon, complete
+from mcpledger.loops.asyncio_loop import AsyncioLoop, call_soon
 from mcpledger.loops.thread import HostThread
 from mcpledger.loops.wrapper import (
     HostLifetime,
@@ -97,14 +97,12 @@ def open_host(**options: Unpack[HostOptions]) -> AbstractAsyncContextManager[Hos
 
 @asynccontextmanager
 async def _opened(options: HostOptions) -> AsyncIterator[Host]:
-    loop = asyncio.get_running_loop()
     thread = HostThread()
-    callers_loop = thread.callers_loop = AsyncioLoop(loop, thread)
-    opening = loop.create_future()
-    lifetime = HostLifetime(thread, options, functools.partial(call_soon, loop, complete, opening))
+    callers_loop = thread.callers_loop = AsyncioLoop(asyncio.get_running_loop(), thread)
+    lifetime = HostLifetime(thread, options)
     thread.submit(lifetime.job)
     try:
-        yield Host(await opening, thread)
+        yield Host(await asyncio.wrap_future(lifetime.opened), thread)
     finally:
         await _despite_cancellation(asyncio.wrap_future(lifetime.close()))
         await callers_loop.wait_for_cancelled_tasks()

@@ -96,10 +96,9 @@ def open_host(**options: Unpack[HostOptions]) -> AbstractContextManager[Host]:
 def _opened(options: HostOptions) -> Iterator[Host]:
     thread = HostThread()
     callers_loop = thread.callers_loop = NoLoop(thread)
-    waiter = Waiter(thread)
-    lifetime = HostLifetime(thread, options, waiter.deliver)
+    lifetime = HostLifetime(thread, options)
     try:
-        yield Host(waiter.wait_for(lifetime.job), thread)
+        yield Host(Waiter(thread).wait_for(lifetime.job, lifetime.opened), thread)
     finally:
         with closing(callers_loop):
             lifetime.close_and_wait()

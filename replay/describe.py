@@ -97,7 +97,7 @@ def describe_input(item: inputs.Input, about: str = "") -> str:
             return f"{who or 'somebody'} asks for a reconnect"
         case inputs.Stop(removed):
             return "it is removed from the configuration" if removed else "the host closes"
-        case inputs.Call(call, name, method=method):
+        case inputs.StartCall(call, name, method=method):
             return f"call {call} is made: {method} {name}".rstrip()
         case inputs.Cancel(call, unlogged):
             return f"call {call} cannot be logged" if unlogged else f"call {call} is cancelled"

@@ -1,7 +1,7 @@
 """Finds where one server's history differs between two runs."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
@@ -27,6 +27,8 @@ _PRIVATE_TO_A_MACHINE = ("identity", "account", "file")
 
 @dataclass
 class ServerHistory:
+    """What happened to one server in one run."""
+
     milestones: list[tuple[object, Event]] = field(default_factory=list)  # Each with what it is compared by.
     facts: dict[str, Any] = field(default_factory=dict)
     joined_at: str = ""  # Its state, if the recording begins midway.
@@ -34,6 +36,8 @@ class ServerHistory:
 
 @dataclass(frozen=True)
 class Comparison:
+    """How two histories of one server differ."""
+
     server: str
     shared: list[Event]
     a: Event | None  # The first that differ. None where a history has no more.
@@ -66,16 +70,14 @@ def histories_in(log: Log, run: str) -> dict[str, ServerHistory]:
 
 
 def compare(a: dict[str, ServerHistory], b: dict[str, ServerHistory]) -> list[Comparison]:
-    return [
-        replace(
-            _compare(name, a.get(name, ServerHistory()), b.get(name, ServerHistory())),
-            only_in="B" if name not in a else "A" if name not in b else "",
-        )
-        for name in sorted(a.keys() | b.keys())
-    ]
+    def only_in(name: str) -> str:
+        return "B" if name not in a else "A" if name not in b else ""
+
+    empty = ServerHistory()
+    return [_compare(name, a.get(name, empty), b.get(name, empty), only_in(name)) for name in sorted(a | b)]
 
 
-def _compare(server: str, a: ServerHistory, b: ServerHistory) -> Comparison:
+def _compare(server: str, a: ServerHistory, b: ServerHistory, only_in: str) -> Comparison:
     differences = {
         name: (a.facts[name], b.facts[name])
         for name in a.facts
@@ -84,9 +86,9 @@ def _compare(server: str, a: ServerHistory, b: ServerHistory) -> Comparison:
     shared: list[Event] = []
     for (left, in_a), (right, in_b) in zip_longest(_level(a, b), _level(b, a), fillvalue=(None, None)):
         if left != right or in_a is None:
-            return Comparison(server, shared, in_a, in_b, differences)
+            return Comparison(server, shared, in_a, in_b, differences, only_in)
         shared.append(in_a)
-    return Comparison(server, shared, None, None, differences)
+    return Comparison(server, shared, None, None, differences, only_in)
 
 
 def _level(history: ServerHistory, other: ServerHistory) -> list[tuple[object, Event]]:

@@ -95,7 +95,7 @@ class RunReplayer:
             if any(type(event) is CallDeferred for event in record.events):
                 self._forget(record.server)
             return None
-        if isinstance(stimulus, inputs.Call):
+        if isinstance(stimulus, inputs.StartCall):
             late_start.calls.add(stimulus.call)
         events = tuple(machine.step(m, stimulus, record.time, record.mono)[0])
         if any(_is_of_other_call(event, late_start) for event in record.events):

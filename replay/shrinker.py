@@ -157,6 +157,6 @@ def minimize(
 
 
 def _with_last_calls(moves: Sequence[Move], count: int) -> list[Move]:
-    calls = [index for index, move in enumerate(moves) if isinstance(move.input, inputs.Call)]
+    calls = [index for index, move in enumerate(moves) if isinstance(move.input, inputs.StartCall)]
     dropped = set(calls[:-count])
     return [move for index, move in enumerate(moves) if index not in dropped]

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import force_setattr, replace
 
 from mcpledger.events.errors import LogUnavailable
-from mcpledger.events.inputs import Call
+from mcpledger.events.inputs import StartCall
 from mcpledger.events.kinds.traffic import CallStarted
 from mcpledger.events.pages import Page
 from mcpledger.events.records import Record, RecordEvents, decode_entry, decode_record
@@ -20,7 +20,7 @@ T = TypeVar("T")
 RETENTION = "retention-"  # Starts the name of a run that holds one `pruned` event and had no host.
 COMMAND = "command-"  # Starts the name of a run that holds decisions made without a host.
 _HEX_DIGITS = "0123456789abcdef"
-_NO_VERDICT = Call(0, "", Handle(0, "")).verdict  # The encoder omits this object, but not an equal one.
+_NO_VERDICT = StartCall(0, "", Handle(0, "")).verdict  # The encoder omits this object, but not an equal one.
 
 
 class LogDamaged(LogUnavailable):
@@ -128,7 +128,7 @@ class Store(Log, Protocol):
 def as_stored(record: Record) -> Record:
     """The record without its call's verdict, which is large and is stored in the event too."""
     call, first = record.input, record.events[0] if record.events else None
-    if type(call) is Call and type(first) is CallStarted and call.verdict == first.verdict:
+    if type(call) is StartCall and type(first) is CallStarted and call.verdict == first.verdict:
         return replace(record, input=replace(call, verdict=_NO_VERDICT))
     return record
 
@@ -136,7 +136,7 @@ def as_stored(record: Record) -> Record:
 def _restore_verdict(record: Record) -> None:
     """Undo `as_stored` in a record that has just been decoded."""
     call = record.input
-    if type(call) is Call and call.verdict is _NO_VERDICT:
+    if type(call) is StartCall and call.verdict is _NO_VERDICT:
         for event in record.events:
             if type(event) is CallStarted:
                 force_setattr(call, "verdict", event.verdict)

@@ -5,7 +5,7 @@ from mcpledger.actors.machine.diagnosis import Ending
 from mcpledger.actors.machine.state import Link, Machine, OpenCall, PendingRequest, Timer
 from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.events.effects import Answer, Listen, RunCallback, Send
-from mcpledger.events.inputs import Broken, Call, Cancel, Rejected, Reply, RpcError, Unreadable
+from mcpledger.events.inputs import Broken, Cancel, Rejected, Reply, RpcError, StartCall, Unreadable
 from mcpledger.events.kinds.traffic import (
     CallAnswered,
     CallDeferred,
@@ -26,7 +26,7 @@ _UNREACHABLE_RESUMES_MAX = 3  # A server that is gone has most likely taken its 
 _LASTING_STREAM_MS = 5_000
 
 
-def start(m: Machine, command: Call) -> None:
+def start(m: Machine, command: StartCall) -> None:
     if command.again:
         m.events.append(CallRechecked(command.call, command.params, command.verdict))
     else:

@@ -87,7 +87,7 @@ ON_COMMAND: dict[type, Callable[[Machine, Any], None]] = {
     inputs.Reconnect: lifecycle.reconnect,
     inputs.Stop: lifecycle.stop,
     inputs.Begin: lifecycle.begin,
-    inputs.Call: calls.start,
+    inputs.StartCall: calls.start,
     inputs.Cancel: server_requests.cancel,
     inputs.Refresh: _refresh,
     inputs.Subscribe: notifications.subscribe,

@@ -2,13 +2,13 @@
 
 from mcpledger.actors.machine.state import Link, Machine, OpenCall
 from mcpledger.events.effects import Forget
-from mcpledger.events.inputs import Call, Reply
+from mcpledger.events.inputs import Reply, StartCall
 from mcpledger.events.names import is_within
 
 _READ = "resources/read"
 
 
-def has(m: Machine, link: Link, command: Call) -> bool:
+def has(m: Machine, link: Link, command: StartCall) -> bool:
     return command.method == _READ and link.reads.get(command.params.digest, ("", 0))[1] > m.now
 
 

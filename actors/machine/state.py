@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from mcpledger.events.effects import Effect
-from mcpledger.events.inputs import Call, Handshake
+from mcpledger.events.inputs import Handshake, StartCall
 from mcpledger.events.kinds import Event
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import Item, PageSource, items_of
@@ -71,7 +71,7 @@ class PendingRequest(Struct, omit_defaults=True, gc=False):
 class OpenCall(Struct, omit_defaults=True, gc=False):
     """A call that is waiting, in flight, or paused for a person."""
 
-    command: Call = msgspec.field(name="asked")
+    command: StartCall = msgspec.field(name="asked")
     began: int
     deadline: int
     outcome: Literal["not-sent", "refused", "unknown"] = "not-sent"  # If it ended now, with no answer.

@@ -138,7 +138,7 @@ class Calls:
         runtime, encoded = self.runtime, _encoded(params, call)
         await trio.lowlevel.checkpoint_if_cancelled()
         runtime.require_open(call.server)
-        command = inputs.Call(
+        command = inputs.StartCall(
             call.id,
             self.log.name_of(call),
             runtime.digester.handle(encoded),
@@ -159,7 +159,7 @@ class Calls:
             note_result(result)
         return result
 
-    async def _await_answer(self, call: Call, command: inputs.Call, caller: Caller) -> None:
+    async def _await_answer(self, call: Call, command: inputs.StartCall, caller: Caller) -> None:
         actor = self.runtime.supervisor.actor(call.server)
         call.stage, call.began_ms = "with-machine", self.runtime.journal.clock.mono_ms()
         actor.call(command, caller)

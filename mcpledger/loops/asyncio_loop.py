@@ -5,7 +5,7 @@ import concurrent.futures
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 import trio
 
@@ -43,12 +43,10 @@ class AsyncioLoop(CallersLoop):
         call_soon(self._loop, function, *args)
 
     async def run_on_host(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-        loop = asyncio.get_running_loop()
-        future: asyncio.Future[T] = loop.create_future()
-        job = Job(partial(function, *args), partial(call_soon, loop, complete, future))
+        job = Job(partial(function, *args))
         self._thread.submit(job)
         try:
-            return await future
+            return cast(T, await asyncio.wrap_future(job.outcome))
         except asyncio.CancelledError:
             job.cancel()
             raise
@@ -73,15 +71,6 @@ class AsyncioLoop(CallersLoop):
 def call_soon(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:
     with suppress(RuntimeError):  # The loop is closed, so nobody is waiting.
         loop.call_soon_threadsafe(function, *args)
-
-
-def complete(future: "asyncio.Future[Any]", result: Any, error: BaseException | None) -> None:
-    if future.done():
-        return
-    if error is None:
-        future.set_result(result)
-    else:
-        future.set_exception(error)
 
 
 async def wait_on_trio(future: "concurrent.futures.Future[Any]") -> None:

@@ -23,14 +23,10 @@ class Waiter:
 
     def __init__(self, thread: HostThread) -> None:
         self._thread = thread
-        self._callbacks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._has_left = False
         self._futures: list[Future[Any]] = []
-
-    def deliver(self, result: Any, error: BaseException | None) -> None:
-        self.soon(setattr, self, "_outcome", (result, error))
 
     def soon(self, function: Callable[[*Args], object], *args: *Args) -> None:
         if not self._has_left:
@@ -48,15 +44,17 @@ class Waiter:
         return future
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        return cast(T, self.wait_for(Job(work, self.deliver)))
+        job = Job(work)
+        return self.wait_for(job, cast("Future[T]", job.outcome))
 
-    def wait_for(self, job: Job) -> Any:
-        """Submit a job and return its result. Ctrl-C cancels it."""
+    def wait_for(self, job: Job, outcome: "Future[T]") -> T:
+        """Submit a job, and return an outcome that it sets. Ctrl-C cancels it."""
+        outcome.add_done_callback(lambda _outcome: self._callbacks.put(None))
         job.context.run(_WAITER.set, self)
         try:
             self._thread.submit(job)
-            while self._outcome is None:
-                self._callbacks.get()()
+            while callback := self._callbacks.get():
+                callback()
         except BaseException:
             job.cancel()
             raise
@@ -65,10 +63,7 @@ class Waiter:
                 self._has_left = True
             for future in self._futures:
                 future.cancel()
-        result, error = self._outcome
-        if error is not None:
-            raise error
-        return result
+        return outcome.result()
 
 
 _WAITER: contextvars.ContextVar[Waiter | None] = contextvars.ContextVar("waiter", default=None)

@@ -5,6 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -13,15 +14,21 @@ import trio
 from mcpledger.actors.embedder import CALLERS_LOOP, CallersLoop
 from mcpledger.events.errors import ServerUnavailable
 
-OnDone = Callable[[Any, BaseException | None], None]  # Gets a result or else an error. It must not raise.
+
+def running_future() -> "Future[Any]":
+    """Return a future that a waiter cannot cancel, so that it can always be completed."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
 
 
 class Job:
     """An async function to run as one Trio task, with the context variables of the code that made the job."""
 
-    def __init__(self, function: Callable[[], Awaitable[Any]], on_done: OnDone) -> None:
+    def __init__(self, function: Callable[[], Awaitable[Any]]) -> None:
         self.context = contextvars.copy_context()
-        self._function, self._on_done = function, on_done
+        self.outcome = running_future()
+        self._function = function
         self._scope = trio.CancelScope()
         self._token: trio.lowlevel.TrioToken | None = None
         self._is_cancelled = False
@@ -41,9 +48,9 @@ class Job:
             with self._scope:
                 result = await self._function()
         except BaseException as error:
-            self._on_done(None, error)
+            self.outcome.set_exception(error)
         else:
-            self._on_done(result, None)
+            self.outcome.set_result(result)
 
 
 class HostThread:

@@ -16,7 +16,7 @@ from mcpledger.host.call import require_plain
 from mcpledger.host.host import Host, open_host
 from mcpledger.host.options import HostOptions
 from mcpledger.loops.no_loop import Waiter
-from mcpledger.loops.thread import HostThread, Job, OnDone
+from mcpledger.loops.thread import HostThread, Job, running_future
 from mcpledger.toolbox.toolbox import Toolbox
 
 P = ParamSpec("P")
@@ -31,38 +31,33 @@ _EXIT_WAIT_S = 30
 class HostLifetime:
     """The job that keeps a host open until it is cancelled.
 
-    `on_open` gets the host, or why it did not open. `close` returns a future for the end of closing.
+    `opened` gets the host, or why it did not open. `close` returns a future for the end of closing.
     """
 
-    def __init__(self, thread: HostThread, options: HostOptions, on_open: OnDone) -> None:
-        self.job = Job(self._keep_open, self._end)
-        self._ending: futures.Future[None] = futures.Future()
-        self._thread, self._options, self._on_open = thread, options, on_open
-        self._was_open = False
+    def __init__(self, thread: HostThread, options: HostOptions) -> None:
+        self.job, self.opened = Job(self._keep_open), running_future()
+        self._thread, self._options = thread, options
 
     async def _keep_open(self) -> None:
         atexit.register(self._close_at_exit)
-        async with open_host(**self._options) as host:
-            self._was_open = True
-            self._on_open(host, None)
-            await trio.sleep_forever()
-
-    def _end(self, _result: None, error: BaseException | None) -> None:
-        atexit.unregister(self._close_at_exit)
-        if not self._was_open:
-            self._on_open(None, error)
-        if self._was_open and error is not None:
-            self._ending.set_exception(error)
-        else:
-            self._ending.set_result(None)
+        try:
+            async with open_host(**self._options) as host:
+                self.opened.set_result(host)
+                await trio.sleep_forever()
+        except BaseException as error:
+            if self.opened.done():
+                raise
+            self.opened.set_exception(error)
+        finally:
+            atexit.unregister(self._close_at_exit)
 
     def close(self) -> "futures.Future[None]":
         """Start closing. A forked child has nothing to close, since the servers are its parent's."""
         if not self._thread.is_forked:
             self.job.cancel()
-        elif not self._ending.done():
-            self._ending.set_result(None)
-        return self._ending
+        elif not self.job.outcome.done():
+            self.job.outcome.set_result(None)
+        return self.job.outcome
 
     def close_and_wait(self, timeout: float | None = None) -> None:
         """Close the host. Ctrl-C takes effect only once the servers have ended."""
@@ -87,7 +82,7 @@ class IteratorProxy(Generic[T]):
 
     def __init__(self, thread: HostThread, source: AsyncIterator[T], fetched: deque[T]) -> None:
         self._source, self._fetched, self._lock = source, fetched, trio.Lock()
-        holding = Job(self._hold, lambda _result, _error: None)
+        holding = Job(self._hold)
         self.close = holding.cancel
         thread.submit(holding)
 

@@ -149,7 +149,7 @@ class Playback(Environment):
         return actor
 
     def _post(self, actor: Actor, command: inputs.Input, recorded: str | None) -> None:
-        if isinstance(command, inputs.Call):
+        if isinstance(command, inputs.StartCall):
             actor.call(command, Caller(command.name, (recorded or "{}").encode(), {}))
         elif isinstance(command, inputs.Configure):
             actor.post(command, Endpoint())

@@ -182,7 +182,7 @@ class _Simulation(PlayedEnvironment):
                 accepted = self._accepted.setdefault((server, tool), set())
                 if self._approving[server] or not accepted:
                     accepted.add(definition)
-        if self._holds_drift and isinstance(call, inputs.Call) and call.verdict.allowed:
+        if self._holds_drift and isinstance(call, inputs.StartCall) and call.verdict.allowed:
             accepted = self._accepted.get((server, call.name), set())
             if call.definition and call.definition not in accepted:
                 detail = f"call {call.call} is allowed, and nobody has approved the change of its tool"

@@ -10,7 +10,7 @@ from mcpledger.events import inputs
 from mcpledger.events.kinds import tag_of
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import Item, content_digest, encode_page
-from mcpledger.events.records import encode
+from mcpledger.events.records import ANY_INPUT, encode
 from mcpledger.events.specs import ServerSpec
 from mcpledger.replay.script.moves import Move, Script
 
@@ -39,7 +39,7 @@ def script_from(
         if "to" not in fields:
             implied["request"] = None if fields.get("type") not in ("accepted", "broken") else 0
         try:
-            stated = msgspec.json.decode(encode(implied | dict(fields)), type=inputs.AnyInput)
+            stated = msgspec.json.decode(encode(implied | dict(fields)), type=ANY_INPUT)
             incoming = _with_digests(stated, digests)
         except KeyError as error:
             raise ValueError(f"input {number}: there is no listing named {error}") from None

@@ -36,8 +36,7 @@ class Decided(NamedTuple):
 
     def record(self, server: str) -> Record:
         effects = Raw(encode(self.effects)) if self.effects else NO_EFFECTS
-        incoming: Any = self.input
-        return Record(self.time, self.mono, server, incoming, tuple(self.events), effects, self.payload)
+        return Record(self.time, self.mono, server, self.input, tuple(self.events), effects, self.payload)
 
 
 class Move(NamedTuple):

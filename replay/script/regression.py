@@ -105,13 +105,13 @@ def _bare_entry(incoming: inputs.Input) -> inputs.Input:
 
 
 def _bare_verdict(incoming: inputs.Input) -> inputs.Input:
-    is_allowed = isinstance(incoming, inputs.Call | inputs.Configure) and incoming.verdict.allowed
+    is_allowed = isinstance(incoming, inputs.StartCall | inputs.Configure) and incoming.verdict.allowed
     return changed(incoming, verdict=Verdict()) if is_allowed else incoming
 
 
 def _listings(script: Script, goal: Goal) -> dict[str, list[dict[str, str]]]:
     """Return the listings, with only the tools that are called if the failure needs no others."""
-    called = {move.input.name for move in script.moves if isinstance(move.input, inputs.Call)}
+    called = {move.input.name for move in script.moves if isinstance(move.input, inputs.StartCall)}
     named = pages_named(encode([move.input for move in script.moves]))
     whole = {digest: script.pages(digest) for digest in named}
     few = {digest: tuple(item for item in page if item.name in called) for digest, page in whole.items()}

@@ -45,7 +45,7 @@ class Violation(Exception):
 class _Call:
     """What the checker knows of an open call."""
 
-    command: inputs.Call
+    command: inputs.StartCall
     deadline: int
     sent_as: tuple[int, int] | None = None  # Attempt and request.
     may_have_run: bool = False
@@ -101,7 +101,7 @@ class InvariantChecker:
             self._stopped_by = incoming.blocked or ""
         elif isinstance(incoming, inputs.Stop):
             self._stopped_by = "closed"
-        elif isinstance(incoming, inputs.Call):
+        elif isinstance(incoming, inputs.StartCall):
             limit_ms = self.server_state.spec.call_ms if self.server_state else 0
             limit_ms = limit_ms if incoming.timeout_ms is None else incoming.timeout_ms
             self.calls[incoming.call] = _Call(incoming, self._now + limit_ms)

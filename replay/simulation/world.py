@@ -79,7 +79,7 @@ class World:
         self._checker = InvariantChecker(self.limits, self.server.page)
         self._agenda = Agenda()
         self._lines: dict[int, Line] = {}
-        self._calls: dict[int, inputs.Call] = {}
+        self._calls: dict[int, inputs.StartCall] = {}
         self._timer = 0  # Each replaces the one before.
         self._clock_offset = EPOCH_MS
 
@@ -160,7 +160,7 @@ class World:
         about = (Handle(2, name), verdict or Verdict(), tool.hash if tool else "", method, timeout_ms)
         # The last calls of a run, which have no verdict of their own, are judged by their `call-ended`.
         checked = verdict is not None and number % 3 == 0
-        self._calls[number] = inputs.Call(number, name, *about, checked=checked)
+        self._calls[number] = inputs.StartCall(number, name, *about, checked=checked)
         self._post(self._calls[number])
         return number
 

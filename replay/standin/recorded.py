@@ -97,7 +97,7 @@ class _Reader:
         if isinstance(incoming, inputs.Configure):
             self.part.began = self.part.began if self.part.spec.transport else step.mono
             self.part.spec = incoming.spec
-        elif isinstance(incoming, inputs.Call):
+        elif isinstance(incoming, inputs.StartCall):
             self._names[incoming.call] = incoming.name
         elif isinstance(incoming, inputs.Authorized):
             self.part.renewals.append((step.mono - self._asked_at, incoming))

@@ -39,7 +39,7 @@ class Bench:
 
     def call(self, number, name="write", **fields):
         tool = self.machine.tools.get(name)
-        return inputs.Call(number, name, BODY, definition=tool.hash if tool else "", **fields)
+        return inputs.StartCall(number, name, BODY, definition=tool.hash if tool else "", **fields)
 
     def reply(self, request, attempt=None, **facts):
         return inputs.Reply(attempt or self.machine.attempt, request, BODY, **facts)

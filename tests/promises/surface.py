@@ -8,7 +8,7 @@ import typer
 import mcpledger
 from mcpledger import aio, sync, testing
 from mcpledger.cli.app import build
-from mcpledger.events import inputs, records
+from mcpledger.events import records
 from mcpledger.events.limits import Limits
 from mcpledger.host.options import HostOptions
 from mcpledger.store.views import STATES
@@ -57,7 +57,7 @@ def stored_fields():
                     seen.add(inner.cls)
                     yield from walk(f"stored {inner.cls.__name__}", inner)
 
-    for family, kinds in (("event", records.EVENT_TYPES.values()), ("input", inputs.AnyInput.__args__)):
+    for family, kinds in (("event", records.EVENT_TYPES.values()), ("input", records.INPUT_TYPES.values())):
         for kind in map(msgspec.inspect.type_info, kinds):
             yield from walk(f"{family} {kind.tag}", kind)
 

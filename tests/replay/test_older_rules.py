@@ -28,7 +28,7 @@ def test_what_rules_1_decided_differently_still_replays():
     give(bench.tools(2, "write"))
     give(bench.call(1, timeout_ms=5))
     assert give(bench.call(2))[1][0].method == "tools/call", "the queue was in the transport"
-    changed = give(inputs.Call(3, "write", bench.call(3).params, definition="another"))[0][-1]
+    changed = give(inputs.StartCall(3, "write", bench.call(3).params, definition="another"))[0][-1]
     assert (type(changed), changed.outcome) == (CallEnded, "denied")
     give(bench.tick())
     assert bench.timer == bench.now + 7

@@ -113,7 +113,7 @@ def _check(path, answered=frozenset(), ran=frozenset()):
         texts, ended = {}, set()
         for row in log.rows():
             record = row.record()
-            if isinstance(record.input, inputs.Call):
+            if isinstance(record.input, inputs.StartCall):
                 texts[row.run, record.input.call] = json.loads(record.payload)["arguments"]["text"]
             ends = [event for event in record.events if isinstance(event, CallEnded)]
             ended |= {texts.get((row.run, end.call)) for end in ends if end.outcome == "answered"}

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from mcpledger.audit.verifier import verify
-from mcpledger.events.inputs import Call
+from mcpledger.events.inputs import StartCall
 from mcpledger.events.kinds.lifecycle import Listed
 from mcpledger.events.kinds.traffic import Stderr
 from mcpledger.events.records import encode
@@ -57,7 +57,7 @@ async def test_a_calls_verdict_is_stored_once_and_read_back_whole():
     async with hosting() as (host, _):
         await host.call("mcp__s__echo")
     with closing(SqliteLog(host.log_path)) as log:
-        [(row, record)] = [(row, one) for row in log.rows() if type((one := row.record()).input) is Call]
+        [(row, record)] = [(row, one) for row in log.rows() if type((one := row.record()).input) is StartCall]
     assert row.body.count(b'"verdict"') == 1
     assert record.input.verdict == record.events[0].verdict
     assert record.input.verdict.gate == "permission"
