@@ -77,12 +77,10 @@ class Deferral:
         name, arguments = given.get("name"), as_object(given.get("arguments"))
         if not isinstance(name, str):
             return Call(called), ConfigError(f"{called} needs the argument `name`, as text")
-        call = Call(self._host.full_name(name), arguments or {})
+        call = Call(self._host.full_name(name), arguments or {}, prepare=_require_for_model)
         if arguments is None or given.keys() - {"name", "arguments"}:
             return call, ConfigError(f"{called} needs the tool's arguments in `arguments`, as one object")
-        # The client cannot see which tool this is, so it cannot keep an app's own tools from its model.
-        tool = self._components.view.find(call.name)
-        return call, UnknownTool(f"no tool is named {name!r}") if tool and not is_for_model(tool) else None
+        return call, None
 
     def handles(self, name: str) -> bool:
         return name in (SEARCH, _CALL.name) and self.is_on
@@ -138,3 +136,9 @@ class Deferral:
         spec, meta = self._runtime.servers[tool.server].spec, object_at(tool.definition, "_meta")
         is_marked = spec.always_load or meta.get("anthropic/alwaysLoad") is True or "ui" in meta
         return (is_marked or not spec.prefix) and name not in (SEARCH, _CALL.name)
+
+
+def _require_for_model(tool: Tool, _call: Call) -> None:
+    """The client cannot see which tool is called, so it cannot keep an app's own tools from its model."""
+    if not is_for_model(tool):
+        raise UnknownTool(f"no tool is named {tool.name!r}")

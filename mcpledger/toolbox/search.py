@@ -26,7 +26,8 @@ _FILLER_WORDS = "a an and any are as at be by can for from i in into is it mcp m
 _FILLER = frozenset([*_FILLER_WORDS.split(), "this", "to", "tool", "tools", "want", "with"])
 # Not "search", "find", "fetch", "read" or "write": such tools take any subject.
 _VERB_WORDS = "add create delete edit get list make new remove set show update"
-_VERBS = frozenset(_VERB_WORDS.split())
+_GERUNDS = "adding creating deleting editing getting making removing showing updating"
+_VERBS = frozenset([*_VERB_WORDS.split(), *_GERUNDS.split()])
 _TABLE = """CREATE VIRTUAL TABLE tools USING fts5(
     name, server, description, arguments, tokenize = 'porter unicode61 remove_diacritics 2')"""
 _COUNT = f"SELECT count(*) FROM (SELECT 1 FROM tools WHERE tools MATCH ? LIMIT {_SCORED_MAX})"

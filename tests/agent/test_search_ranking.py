@@ -51,6 +51,7 @@ async def test_a_verb_alone_is_no_match():
     """A query that nothing fits loads nothing, and says so."""
     async with hosted(Scripted(*TOOLS)) as host:
         assert await found(host, "create a playlist") == []
+        assert await found(host, "creating a playlist") == []
         assert await found(host, "create a new branch") == ["create_branch"]
         assert len(await found(host, "create")) == 3
         assert (

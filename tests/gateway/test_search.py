@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import trio
 
 from mcpledger import Hook
 from tests.agent.scripted import Scripted, tool
@@ -62,6 +63,19 @@ async def test_mistakes_are_results_that_a_model_can_read():
         assert len(events(front.host, "call-ended")) == len(mistakes)
         assert "No tool matches" in await text(client, "ToolSearch", {"query": "playlist"})
         assert "no tool named absent" in await text(client, "ToolSearch", {"query": "select:query,absent"})
+
+
+async def test_an_apps_tool_is_refused_even_before_its_server_has_listed_it():
+    server = Scripted()
+    async with gateway({"s": server.entry}, defers=True) as front, front.client() as client:
+        await names(client)
+        server.lists["tools"].append(tool("erase", _meta={"ui": {"visibility": ["app"]}}))
+        server.delay = 0.3
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(front.host.reconnect, "s")
+            await trio.sleep(0.05)
+            assert "no tool named" in await text(client, "CallMcpTool", {"name": "mcp__s__erase"})
+    assert not server.params_of("tools/call")
 
 
 async def test_a_fronted_server_keeps_its_own_names():
