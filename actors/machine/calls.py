@@ -52,7 +52,7 @@ def dispatch(m: Machine) -> None:
     if m.state == "connected" and link is not None:
         if m.credentials.expires_at is not None:
             auth.renew_if_expired(m, link)
-        if m.credentials.awaited or link.awaits_tools:
+        if m.credentials.awaited or link.awaits_tools or (not link.proven and Timer("roots") in link.timers):
             return
         room = _room_on(m, link)
         while m.waiting and room > 0:

@@ -56,6 +56,8 @@ def give_up(m: Machine, call: OpenCall, reason: str, unknown: Failure = "unknown
     link = m.link_of(call.attempt)
     if call.request and link is not None:
         abandon(m, link, call.request)
+        if m.rules > 1:
+            link.abandoned_at = m.now
     outcome = "unknown" if call.request else call.outcome
     fail_call(m, call, outcome, unknown if outcome == "unknown" else "unavailable", reason)
 

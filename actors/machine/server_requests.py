@@ -2,12 +2,15 @@
 
 from mcpledger.actors.machine import calls, requests
 from mcpledger.actors.machine.diagnosis import INTERNAL_ERROR, METHOD_NOT_FOUND, URL_ELICITATION_REQUIRED
-from mcpledger.actors.machine.state import Link, Machine, OpenCall
+from mcpledger.actors.machine.state import Link, Machine, OpenCall, Timer
 from mcpledger.events.effects import Dismiss, Respond, RunCallback
 from mcpledger.events.inputs import CallbackReturned, Cancel, ServerRequested, Withdrawn
 from mcpledger.events.kinds.traffic import Ignored, InputGiven, InputRequested
 
 _CANCELLED = "the call was cancelled"
+_ABANDONED_RUNS_MS = 1_800_000  # How long a server may be working on a call that the host gave up on.
+# A server takes on its roots in the background, and nothing in the protocol says when it has.
+_ROOTS_ANSWER_MS, _ROOTS_SETTLE_MS = 2_000, 500
 
 
 def request_received(m: Machine, link: Link, incoming: ServerRequested) -> None:
@@ -25,7 +28,8 @@ def request_received(m: Machine, link: Link, incoming: ServerRequested) -> None:
         in_flight = _calls_on(m, link)
         carrier = link.requests.get(incoming.request or 0)
         # On a shared stream, nothing says which call a question belongs to unless there is only one.
-        only = in_flight[0].command.call if len(in_flight) == 1 else None
+        may_be_late = link.abandoned_at is not None and m.now - link.abandoned_at < _ABANDONED_RUNS_MS
+        only = in_flight[0].command.call if len(in_flight) == 1 and not may_be_late else None
         owner = carrier.call if carrier and carrier.call else only
         held = [
             call
@@ -35,6 +39,9 @@ def request_received(m: Machine, link: Link, incoming: ServerRequested) -> None:
         link.questions[incoming.question] = tuple(call.command.call for call in held)
         for call in held:
             requests.pause(m, call)
+        is_new = not (link.proven or in_flight or Timer("roots") in link.timers)
+        if incoming.method == "roots/list" and is_new and m.rules > 1:
+            m.set_timer(link, Timer("roots"), _ROOTS_ANSWER_MS)
         m.events.append(InputRequested((incoming.method,), owner))
         m.effects.append(RunCallback(link.attempt, incoming.question, owner))
 
@@ -69,6 +76,8 @@ def callback_returned(m: Machine, result: CallbackReturned) -> None:
         code = (result.code or INTERNAL_ERROR) if result.failure else 0
         m.effects.append(Respond(link.attempt, result.question, link.revision, code, result.failure))
         _close(m, link, result.question)
+        if (due := link.timers.get(Timer("roots"))) is not None:
+            m.set_timer(link, Timer("roots"), min(_ROOTS_SETTLE_MS, due - m.now))
 
 
 def _continue_call(m: Machine, result: CallbackReturned) -> None:

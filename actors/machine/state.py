@@ -32,6 +32,7 @@ TimerKind = Literal[
     "listen",  # The delay before the stream of notifications is opened again.
     "check",  # The answer to a liveness check.
     "woke",  # The delay between a jump of the clock and a liveness check.
+    "roots",  # The time that a new connection's calls give the server to take on its roots.
     "list",  # By kind of list: its answer, or the delay before it is fetched.
     "resume",  # By request: the delay before its stream is resumed.
     "subscribe",  # By request: the answer to a subscription.
@@ -131,6 +132,7 @@ class Link(Struct, omit_defaults=True):
     ready_at: int = 0
     used_at: int = 0
     proven: bool = False  # It has answered a call.
+    abandoned_at: int | None = None  # When the host last gave up on a call that the server may still run.
     last_id: int = 0
     requests: dict[int, PendingRequest] = {}
     questions: dict[int, tuple[int, ...]] = {}  # The server's open requests, and the calls they pause.

@@ -14,6 +14,7 @@ _ON_DUE: dict[TimerKind, Callable[[Machine, Link], None]] = {
     "unused": lifecycle.stop_if_unused,
     "listen": notifications.open_stream,
     "check": liveness.unanswered,
+    "roots": lambda _m, _link: None,  # The calls that wait are sent at the end of the step.
     "woke": lambda m, _link: liveness.check(m, "the clock jumped"),
 }
 

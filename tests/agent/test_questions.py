@@ -119,3 +119,24 @@ async def test_sampling_is_offered_only_with_a_callback(asker):
 async def test_a_root_that_is_not_there_is_not_offered(asker, scratch):
     async with hosted(asker({}, "roots/list"), roots=[scratch.project, "missing"]) as host:
         assert await answer_to(host) == {"roots": [{"uri": scratch.project.as_uri(), "name": "project"}]}
+
+
+async def test_a_first_call_gives_the_server_time_to_take_on_its_roots(autojump_clock):
+    """As the npm filesystem server does, this one asks as it starts and applies the answer later."""
+    roots = []
+
+    async def take_roots():
+        answer = await server.asking("roots/list", {})({})
+        await trio.sleep(0.1)
+        roots.extend(answer["structuredContent"]["roots"])
+
+    class Asking(Scripted):
+        async def send(self, message):
+            if message.get("method") == "notifications/initialized":
+                self._nursery.start_soon(take_roots)
+                await trio.sleep(0.001)
+            await super().send(message)
+
+    server = Asking(tool("t"), t=lambda _call: {"content": [], "structuredContent": {"roots": len(roots)}})
+    async with hosted(server, {"roots": True}, ready=False) as host:
+        assert (await host.call("mcp__s__t")).structured_content == {"roots": 1}

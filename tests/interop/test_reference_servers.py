@@ -8,7 +8,6 @@ import subprocess
 import pytest
 
 import mcpledger
-from tests.support import events, until
 
 
 @pytest.fixture
@@ -76,6 +75,4 @@ def test_the_filesystem_server_gets_no_roots_by_default_and_advice_only_if_it_ne
 async def test_the_filesystem_server_serves_the_project_with_that_line(scratch):
     entry = {"command": "mcp-server-filesystem", "roots": True}
     async with mcpledger.open_host(servers={"files": entry}, allow=["mcp__files"]) as host:
-        # It takes on roots in the background, and says so when it has.
-        await until(lambda: any("Updated allowed" in event.text for event in events(host, "stderr")))
         assert str(scratch.project) in (await host.call("mcp__files__list_allowed_directories")).text

@@ -8,10 +8,12 @@ from contextlib import ExitStack
 
 import anyio
 import pytest
+import trio
 from mcp.server.mcpserver import MCPServer
 
 import mcpledger
 from mcpledger import aio, sync
+from tests.agent.scripted import Scripted, hosted, text, tool
 from tests.loops.test_callbacks import QUESTIONS
 from tests.support import Fault, FaultyServer
 
@@ -126,3 +128,27 @@ async def test_functions_get_and_return_exact_values():
         result = await host.call("echo", {"value": 10**30})
     assert result.structured_content["value"] == 10**30
     assert math.isnan(result.structured_content["nan"])
+
+
+async def test_a_late_question_of_a_cancelled_call_does_not_run_as_the_next_caller(autojump_clock):
+    form = {"message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
+
+    async def late(call):
+        await trio.sleep(2)
+        return await server.asking("elicitation/create", form)(call)
+
+    async def slow(_call):
+        await trio.sleep(5)
+        return text("done")
+
+    seen, server = [], Scripted(tool("late"), tool("slow"), late=late, slow=slow)
+    async with hosted(server, elicit=lambda _request: seen.append(USER.get())) as host:
+        USER.set("ada")
+        await host.call("mcp__s__late")
+        with trio.move_on_after(1):
+            await host.call("mcp__s__late")
+        USER.set("bob")
+        await host.call("mcp__s__slow")
+        await trio.sleep(3600)
+        await host.call("mcp__s__late")
+    assert seen == ["ada", "nobody", "bob"]
