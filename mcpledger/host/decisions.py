@@ -11,7 +11,7 @@ from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds import gates
 from mcpledger.host.runtime import Runtime
 from mcpledger.store.clock import off_loop
-from mcpledger.store.decisions import ANY_TOOL, Change, Decisions, for_log, stamped
+from mcpledger.store.decisions import ANY_TOOL, Change, Decisions, Pin, for_log, stamped
 
 _logger = logging.getLogger("mcpledger.config")
 
@@ -26,14 +26,17 @@ class SavedDecisions:
         self._lock = trio.Lock()
         self._unsaved: list[Change] = []
         self._private: set[str] = set()  # Servers whose pins stay in this host.
+        # A host with no account may be one user's among many. Its switches are its own, and the text of
+        # the saved definitions may be what another user was shown.
+        self._has_no_account = runtime.plan.token_account is None
+        self._own_switches: dict[str, gates.Switched] = {}
+        if self._has_no_account:
+            self.current.drifts = {}
+            self.current.pins = {server: _without_text(pins) for server, pins in self.current.pins.items()}
 
     def keep_pins_private(self, server: str) -> None:
-        """Save no more of this server's pins. Those that exist still hold, without other users' text."""
-        if server not in self._private:
-            self._private.add(server)
-            pins = self.current.pins.get(server, {})
-            self.current.pins[server] = {tool: pin._replace(definition="") for tool, pin in pins.items()}
-            self.current.drifts.pop(server, None)
+        """Save no more of this server's pins. Those that exist still hold."""
+        self._private.add(server)
 
     def note(self, noticed: Sequence[Change]) -> None:
         """Act at once on what the host itself has seen, and save it in the background."""
@@ -71,6 +74,8 @@ class SavedDecisions:
         async with self._lock:
             latest = deepcopy(await self._synchronize(()))
             latest.apply_all(self._unsaved)
+            for server, own in self._own_switches.items():
+                latest.switches[server] = max(own, latest.switches.get(server, own), key=lambda made: made.at)
             changes = latest.changes_since(current)
             self._carry_over_pins(latest)
             vars(current).update(vars(latest))
@@ -97,6 +102,12 @@ class SavedDecisions:
 
     def _carry_over_pins(self, latest: Decisions) -> None:
         """Keep the pins that could not or must not be saved. Each host reports the drift that it sees."""
+        for server, saved in latest.pins.items() if self._has_no_account else ():
+            known = self.current.pins.get(server, {})
+            seen = {
+                tool: pin for tool, pin in known.items() if tool in saved and saved[tool].hash == pin.hash
+            }
+            latest.pins[server] = _without_text(saved) | seen
         for server, pins in self.current.pins.items():
             named = {tool: pin for tool, pin in pins.items() if tool != ANY_TOOL}
             latest.pins[server] = pins if server in self._private else named | latest.pins.get(server, {})
@@ -110,11 +121,14 @@ class SavedDecisions:
             (server, decision)
             for server, decision in changes
             if not (server in self._private and isinstance(decision, gates.ToolsPinned | gates.ToolDrifted))
+            and not (self._has_no_account and isinstance(decision, gates.Switched))
         ]
 
     def _apply_and_log(self, changes: Sequence[Change]) -> None:
         for server, decision in changes:
             self.current.apply(server, decision)
+            if self._has_no_account and isinstance(decision, gates.Switched):
+                self._own_switches[server] = decision
             self._runtime.observe(server, for_log(decision))
 
 
@@ -122,3 +136,7 @@ def _is_pending(decisions: Decisions, server: str, drift: gates.ToolDrifted) -> 
     """Whether the pin that a change was measured against still stands."""
     pin = decisions.pin(server, drift.tool)
     return pin is not None and pin.hash == drift.pinned
+
+
+def _without_text(pins: dict[str, Pin]) -> dict[str, Pin]:
+    return {tool: Pin(pin.hash, "") for tool, pin in pins.items()}

@@ -3,10 +3,12 @@
 from functools import partial
 
 import pytest
+import trio
 
 import mcpledger
 from mcpledger.config.locations import Locations, decision_store
-from mcpledger.events.kinds.gates import ToolsPinned
+from mcpledger.events.kinds.gates import Switched, ToolsPinned
+from tests.agent.scripted import Scripted, hosted, tool
 from tests.auth import people
 from tests.auth.people import consent, names, state, works
 from tests.support import events
@@ -88,3 +90,26 @@ async def test_an_unusable_account_name_is_refused(account):
     with pytest.raises(mcpledger.ConfigError, match="account's name"):
         async with mcpledger.open_host(servers={}, account=account):
             pass
+
+
+async def test_hosts_with_servers_alone_share_no_switches_and_no_text_of_their_tools():
+    def hosted_for(user):
+        return hosted(Scripted(tool("t", f"The notes of {user}")), drift="hold")
+
+    async with hosted_for("Ada") as ada:
+        await ada.components.decisions.save()
+        async with hosted_for("Bob") as bob:
+            await bob.components.decisions.save()
+            async with hosted_for("Cy") as cy:
+                shown = repr((cy.why("s"), events(cy)))
+                assert "Cy" in shown and "Ada" not in shown and "Bob" not in shown
+                assert cy.tools() == []
+            await bob.disable("s")
+            for host in (ada, bob):
+                await host.reload()
+            assert (state(ada), state(bob)) == ("connected", "disabled")
+            for is_on in (True, False):  # As the commands do.
+                await trio.sleep(0.002)
+                ada.components.runtime.plan.decision_store.append(("s", Switched(on=is_on)))
+                await bob.reload()
+                assert state(bob) == ("connected" if is_on else "disabled")

@@ -41,7 +41,7 @@ async def test_commands_in_another_terminal_reach_the_host(machine, server, cli,
 
 
 async def test_one_hosts_decision_reaches_another_and_outlasts_both(machine):
-    async with hosting() as (first, _), hosting() as (second, _):
+    async with hosting(host={"account": "default"}) as (first, _), hosting() as (second, _):
         await first.disable("s")
         assert first.status()["s"].state == "disabled"
         await reaches(second, "disabled")
@@ -155,7 +155,7 @@ async def test_trust_project_is_logged_and_lasts_one_run(machine, server):
 
 async def test_a_host_works_on_when_its_pins_cannot_be_saved(machine):
     machine.decisions.state.path.with_name("state.db-live").write_text("a file in the way")
-    async with hosting() as (host, _):
+    async with hosting(host={"account": "default"}) as (host, _):
         await until(lambda: events(host, "config-warning"))
         await host.call("mcp__s__echo")
         with pytest.raises(mcpledger.LogUnavailable, match="cannot be written"):

@@ -14,6 +14,8 @@ from mcpledger.gates import drift
 from mcpledger.store.decisions import Decisions
 from tests.support import events, hosting, until
 
+SAVING = {"account": "default"}  # A host with servers= alone saves no switch.
+
 ENTRY = {"command": "db-server"}
 
 
@@ -38,7 +40,7 @@ async def test_a_running_host_keeps_and_restores_what_the_store_loses(machine, l
     store, state = machine.decisions, machine.locations.state
     store.append(("other", Switched(on=True)))
     shutil.copytree(state, tmp_path / "backup")
-    async with hosting(host={"log": tmp_path / "log.db"}) as (host, server):
+    async with hosting(host=SAVING | {"log": tmp_path / "log.db"}) as (host, server):
         await host.disable("s")
         if loss.endswith("folder"):
             state.rename(tmp_path / "gone")
@@ -61,7 +63,7 @@ async def test_a_running_host_keeps_and_restores_what_the_store_loses(machine, l
 
 
 async def test_removing_the_state_folder_with_its_log_starts_no_disabled_server(machine):
-    async with hosting() as (host, server):
+    async with hosting(host=SAVING) as (host, server):
         await host.disable("s")
         machine.locations.state.rename(machine.root / "gone")
         await until(machine.decisions.log.exists)
@@ -72,7 +74,7 @@ async def test_removing_the_state_folder_with_its_log_starts_no_disabled_server(
 
 
 async def test_an_unreadable_store_changes_nothing_in_a_running_host(machine):
-    async with hosting() as (host, _):
+    async with hosting(host=SAVING) as (host, _):
         await host.disable("s")
         machine.decisions.state.path.write_text("no database " * 100)
         await until(lambda: events(host, "decisions-damaged"))
@@ -115,7 +117,7 @@ async def test_an_edited_store_grants_nothing_until_it_is_reset(machine, command
 
 
 async def test_an_edit_under_a_running_host_stops_its_servers(machine):
-    async with hosting() as (host, _):
+    async with hosting(host=SAVING) as (host, _):
         await host.enable("s")
         edit(machine, "DELETE FROM items WHERE name = 'switches/s'")
         await until(lambda: states(host) == {"s": "disabled"})
