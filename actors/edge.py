@@ -79,8 +79,13 @@ class Edge:
         self._questions = self._free_questions = 0
         self._their_ids: deque[int | None] = deque(maxlen=self._limits.questions_max)
         self._noise_filter = NoiseFilter()
-        self._output = OutputRecorder(self._observe, nursery, self._budget, self._payloads, services)
+        self._output = OutputRecorder(
+            self._observe, nursery, self._budget, self._payloads, services, self._awaits_result
+        )
         self.stderr = self._output.stderr
+
+    def _awaits_result(self) -> bool:
+        return any(caller for _, caller in self.awaited.values())
 
     def call_sent(self, params: bytes) -> None:
         """The server may now quote these parameters, and make some requests whatever its budget."""
@@ -204,7 +209,7 @@ class Edge:
         if method != "ping" and method == self.awaited.get(request_number(their_id) or 0, ("",))[0]:
             self._output.noise("the host's own request, printed back")
             return False
-        if method in INPUT_CAPABILITIES and any(caller for _, caller in self.awaited.values()):
+        if method in INPUT_CAPABILITIES and self._awaits_result():
             self._free_questions -= 1
             if self._free_questions >= 0 or self._budget.allows(Priority.NORMAL):
                 return True
@@ -231,6 +236,8 @@ class Edge:
             self._post(reply(rpc_error), Received(message, data, unmasked))
         else:
             details = self._result_facts(method, message.get("result"), caller) if method else {}
+            if caller is not None and not details.get("is_error"):
+                self._payloads.remember_result(data)
             self._post(reply(**details), Received(message, data))
         return exchange is not None and request == exchange
 

@@ -1,9 +1,10 @@
-"""Keeps what a server was sent out of the log when the server prints it back.
+"""Keeps payloads out of the log when a server prints them.
 
-Arguments and form answers are not logged by default, but servers quote them on stderr, in log messages and in
-refusals. They come back reformatted and cut, so they are matched word by word.
+Arguments, form answers and results are not logged by default, but servers quote them on stderr, in log
+messages and in refusals. They come back reformatted and cut, so they are matched word by word.
 """
 
+import base64
 import json
 import re
 from collections import deque
@@ -16,9 +17,14 @@ _REMEMBERED_BYTES_MAX = 1024 * 1024
 _MESSAGE_BYTES = 256  # What a message counts for beside its text, which bounds their number.
 _KEYS_MAX = 500_000
 _BLIND_MESSAGES = 100
+_RESULTS_MAX, _RESULT_BYTES_MAX = 32, 16 * 1024
 _WORD_CHARS_MIN = 3
 _KEY_CHARS = 8  # Words are compared by their start, so that one that was cut still matches.
 _WORD = re.compile(r"\\[nrtbf]|%[0-9A-F]{2}|((?:[^\W_]|\\u[0-9a-fA-F]{4})+)")  # Escapes separate words.
+# A string that is no key, perhaps cut, or a long number. The words of the protocol are skipped.
+_RESULT_VALUE = re.compile(
+    r'"(?:type|jsonrpc|resultType|id)"\s*:\s*"?[\w.]*"?|"((?:[^"\\]|\\.)*+)"?(\s*:)?|(\d{5,})'
+)
 _PROTOCOL_KEYS = ("name", "uri", "ref", "action", "role", "roots")  # The log has these anyway.
 
 
@@ -30,6 +36,7 @@ class PayloadFilter:
         self._messages: deque[bytes] = deque()
         self._size = 0
         self._unindexed = 0  # How many of the last messages are not in `_keys`.
+        self._results: deque[bytes] = deque(maxlen=_RESULTS_MAX)  # Those that are not in `_keys`.
         self._keys: set[str] = set()
         self._blind_for = 0  # After a message too large to index, all is masked for this many more.
 
@@ -46,8 +53,12 @@ class PayloadFilter:
             while self._size > _REMEMBERED_BYTES_MAX:
                 self._size -= len(self._messages.popleft()) + _MESSAGE_BYTES
 
+    def remember_result(self, message: bytes) -> None:
+        if self._is_enabled:
+            self._results.append(message[:_RESULT_BYTES_MAX])
+
     def mask(self, text: str) -> str:
-        """Replace each run of words that the server was sent."""
+        """Replace each run of words that comes from a payload."""
         if self._blind_for > 0:
             return MARK if text.strip() else text
         self._index()
@@ -76,7 +87,16 @@ class PayloadFilter:
             for value in _values([value for key, value in members.items() if key not in _PROTOCOL_KEYS]):
                 for spelling in {value, json.dumps(value)[1:-1]}:
                     self._keys.update(_keys_of(spelling))
+                if len(value) >= _KEY_CHARS:
+                    self._keys.update(_keys_of(base64.b64encode(value.encode(errors="replace")).decode()))
         self._unindexed = 0
+        while self._results:
+            for text, is_key, number in _RESULT_VALUE.findall(self._results.pop().decode(errors="replace")):
+                # Of prose only pairs count: results hold so many words that little else would be left.
+                keys = list(_keys_of(number if is_key else text or number))
+                self._keys.update(
+                    key for key in keys if " " in key or len(keys) == 1 or not key[-1].isalpha()
+                )
 
 
 def _values(document: Any) -> Iterator[str]:

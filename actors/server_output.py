@@ -26,15 +26,17 @@ class OutputRecorder:
         budget: LogBudget,
         payloads: PayloadFilter,
         services: Services,
+        awaits_result: Callable[[], bool],
     ) -> None:
         self._record, self._nursery, self._budget = record, nursery, budget
         self._redactor, self._mask = services.redactor, payloads.mask
-        self._chars_max = services.limits.text_chars_max
+        self._chars_max, self._awaits_result = services.limits.text_chars_max, awaits_result
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stderr_tail = ""
         self._undecided = ""  # The end of stderr so far, which may be the start of a secret.
-        self._gathered: dict[type[ServerOutput], str] = {Stderr: "", Noise: ""}
+        self._gathered: dict[type[ServerOutput], str] = {Stderr: "", Noise: "", ServerLogged: ""}
         self._dropped: dict[type[ServerOutput], int] = {Stderr: 0, Noise: 0, ServerLogged: 0}
+        self._logged: list[tuple[str, int, str]] = []  # Each log message's text, dropped count and level.
         self._in_window: set[type[ServerOutput]] = set()
 
     def stderr_tail(self) -> str:
@@ -52,8 +54,9 @@ class OutputRecorder:
 
     def logged(self, level: str, scrubbed: str) -> None:
         if self._is_affordable(ServerLogged, scrubbed):
-            self._record(ServerLogged(self._mask(scrubbed), self._dropped[ServerLogged], level))
+            self._logged.append((scrubbed, self._dropped[ServerLogged], level))
             self._dropped[ServerLogged] = 0
+            self._gather(ServerLogged, "")
 
     def flush(self) -> None:
         for kind in self._gathered:
@@ -65,17 +68,22 @@ class OutputRecorder:
         self._dropped[kind] += max(0, len(gathered) - self._chars_max)
         if kind not in self._in_window:
             self._in_window.add(kind)
-            self._emit(kind)
+            if not self._awaits_result():  # A server may print a result just before it sends it.
+                self._emit(kind)
             self._nursery.start_soon(self._emit_each_window, kind)
 
     async def _emit_each_window(self, kind: type[ServerOutput]) -> None:
         await trio.sleep(_WINDOW_S)
-        while self._gathered[kind]:
+        while self._gathered[kind] or (kind is ServerLogged and self._logged):
             self._emit(kind)
             await trio.sleep(_WINDOW_S)
         self._in_window.remove(kind)
 
     def _emit(self, kind: type[ServerOutput]) -> None:
+        if kind is ServerLogged:
+            logged, self._logged = self._logged, []
+            for text, dropped, level in logged:
+                self._record(ServerLogged(self._mask(text), dropped, level))
         text, self._gathered[kind] = self._gathered[kind], ""
         if text.strip() and self._is_affordable(kind, text):
             self._record(kind(self._mask(text), self._dropped[kind]))

@@ -1,5 +1,6 @@
 """Under the default capture, no way in which a server repeats a payload brings it into the log."""
 
+import base64
 import json
 
 import pytest
@@ -123,4 +124,28 @@ async def test_a_form_answer_that_the_server_quotes_is_masked():
         with pytest.raises(mcpledger.ServerError, match="CANARY"):
             await host.call("mcp__s__t")
         await until(lambda: events(host, "server-logged"))
+    assert leaks(host) == []
+
+
+@pytest.mark.parametrize("is_before", [True, False])
+async def test_a_result_that_the_server_prints_is_masked(is_before, autojump_clock):
+    result = text("Zelda Quux has a salary of") | {"structuredContent": {"card": 41111111, "id2": "CANARY"}}
+    encoded = base64.b64encode(b"a private note").decode()
+
+    def log():
+        server.notify("message", level="debug", data=f"returning {result} for {encoded}, as text")
+
+    def answer(_call):
+        if is_before:
+            log()
+        return result
+
+    server = Scripted(tool("t"), t=answer)
+    async with hosted(server) as host:
+        assert (await host.call("mcp__s__t", {"note": "a private note"})).raw == result
+        if not is_before:
+            log()
+        await trio.sleep(1)
+    [logged] = events(host, "server-logged")
+    assert logged.text.startswith("returning {'content'") and logged.text.endswith("for [payload]=, as text")
     assert leaks(host) == []
