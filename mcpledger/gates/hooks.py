@@ -60,6 +60,10 @@ class Matcher:
         except re.error as error:
             raise ValueError(f"its matcher is not a regular expression ({error})") from None
 
+    @property
+    def is_for_claude_code(self) -> bool:
+        return bool(self.names) and all(map(is_claude_code_tool, self.names))
+
     def covers(self, tool: ToolName) -> bool:
         if not self.regex:
             return not self.names or any(covers(name, tool) for name in self.names)
@@ -144,7 +148,7 @@ def warn_of_plugin_hooks(plugin: Path, notes: Notes) -> None:
         names = [
             handler.name
             for handler in command_handlers([(str(path), hooks)], Notes())
-            if not (handler.matcher.names and all(map(is_claude_code_tool, handler.matcher.names)))
+            if not handler.matcher.is_for_claude_code
         ]
         if names:
             notes.warn(path, f"plugins' hooks do not run: {', '.join(names)}. To fix: copy them to settings")
@@ -180,7 +184,7 @@ def _command_handler(
         defect = str(error)
     is_async = entry.get("async") is True or entry.get("asyncRewake") is True
     fails_open = is_async or entry.get("onFailure") == "continue"
-    if defect:
+    if defect and not matcher.is_for_claude_code:
         outcome = "it is skipped" if fails_open else "what it would apply to is refused"
         notes.warn(file, f"{place} cannot run, so {outcome}: {defect}")
     for key in entry:

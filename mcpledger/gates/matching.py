@@ -27,7 +27,7 @@ _CLAUDE_CODE_TOOL = re.compile(
     r"Agent|Artifact|AskUserQuestion|Bash(Output)?|Cd|Cron(Create|Delete|List)|(Multi|Notebook)?Edit"
     r"|(Enter|Exit)(PlanMode|Worktree)|Glob|Grep|KillShell|LS|LSP|Monitor|(Notebook)?Read|PowerShell"
     r"|SendMessage|Skill|SlashCommand|Task(Create|Get|List|Output|Stop|Update)?|Todo(Read|Write)"
-    r"|Web(Fetch|Search)|Write|ToolSearch|WaitForMcp(Servers|Task)|CancelMcpTask"
+    r"|Web(Fetch|Search)|Write|(Tool|MCP)Search|Team(Create|Delete)|Workflow|WaitForMcp(Servers|Task)|CancelMcpTask"
     r"|(ListMcpResources|ReadMcpResource)Tool"
 )
 _BOOLEANS = dict.fromkeys(("true", "yes", "on"), 1) | dict.fromkeys(("false", "no", "off"), 0)

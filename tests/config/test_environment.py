@@ -18,6 +18,7 @@ CREDENTIALS = {  # By name: the value, with the secret in angle brackets.
     "MYSQL_PWD": "<tiger>",
     "DB_PASS": "<s3cr3t>",
     "PIN_PASSWORD": "<7391846>",
+    "ENCRYPTIONKEY": "<rosebud>",
     "githubToken": "<octopus-ink>",
     "DATABASE_URL": "postgres://app:<pa55w0>@db/app",
     "REDIS": "redis://:<cachepw>@cache:6379",
@@ -37,6 +38,7 @@ SETTINGS = {
     "MAX_MCP_OUTPUT_TOKENS": "25000",
     "API_URL": "https://example.com/v1?region=eu",
     "GITHUB_SHA": "9f86d081884c7d659a2feaa0c55ad015a3bf4f1b",
+    "OS_AUTH_URL": "https://example.com/v3",
     "KEYBOARD": "colemak",
 }
 PROXY = "http://me:proxypw@127.0.0.1:9"

@@ -339,3 +339,11 @@ async def test_what_a_hook_says_reaches_the_caller_and_is_logged_only_with_paylo
         assert result.is_error and result.text.count("canary17") == 1
         assert ("canary17" in str([event.data for event in events(host)])) == (capture == "full")
     assert (b"canary17" in host.log_path.read_bytes()) <= (capture == "full")
+
+
+async def test_what_only_concerns_claude_codes_tools_causes_no_warning():
+    hooks = {"PreToolUse": [{"matcher": "Bash", "hooks": [{"type": "prompt", "prompt": "Is it safe?"}]}]}
+    shared = json.dumps({"hooks": hooks, "permissions": {"deny": ["MCPSearch", "Bash(rm *)"]}})
+    async with hosted(database(), settings=shared) as host:
+        assert await runs(host, DROP)
+        assert events(host, "config-warning") == []
