@@ -23,9 +23,11 @@ def withheld_fix(spec: ServerSpec, output: str = "") -> str:
         return ""
     needed = _named_in(output, spec.withheld) or spec.withheld
     line = f'"inheritEnv": {json.dumps([*spec.inherit_env, *needed])}'
+    flags = " ".join(f"--inherit-env {name}" for name in needed)
     return (
         f"these variables hold credentials and were withheld: {', '.join(spec.withheld)}; "
         f"if it needs {'one' if len(spec.withheld) == 1 else 'some'}, add {line} to its entry"
+        + (f" (for `serve -- COMMAND`, pass {flags})" if spec.file == "--mcp-config" else "")
         + (", keeping only the names that it needs" if len(needed) > 1 else "")
     )
 

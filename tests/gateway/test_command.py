@@ -61,3 +61,15 @@ def test_wrong_usage_starts_nothing(cli, scratch, arguments):
     """It is refused before a log is opened."""
     assert "--http" in cli("serve", *arguments, status=2).stderr
     assert not (scratch.state / "logs").exists()
+
+
+def test_a_wrapped_command_gets_only_the_credentials_that_are_named(cli, scratch, monkeypatch):
+    for name in ("GITHUB_TOKEN", "DB_PASS", "MCPLEDGER_SERVE_TOKEN"):
+        monkeypatch.setenv(name, f"value-of-{name}")
+    flags = ["--inherit-env", "GITHUB_TOKEN", "--inherit-env", "MCPLEDGER_SERVE_TOKEN"]
+    script = "import os, sys; print(*os.environ, file=open('names', 'w')); sys.exit('DB_PASS is not set')"
+    typed = lines(INITIALIZE, {"id": 2, "method": "tools/call", "params": {"name": "echo"}})
+    done = cli("serve", *flags, "--", sys.executable, "-c", script, stdin=typed)
+    names = set((scratch.project / "names").read_text().split())
+    assert names & {"GITHUB_TOKEN", "DB_PASS", "MCPLEDGER_SERVE_TOKEN"} == {"GITHUB_TOKEN"}
+    assert "pass --inherit-env DB_PASS" in done.stdout

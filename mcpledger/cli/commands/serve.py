@@ -41,6 +41,10 @@ def serve(
             autocompletion=completion.servers,
         ),
     ] = None,
+    inherit_env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A variable with a credential that the command after -- needs."),
+    ] = None,
     http: Annotated[
         str | None, typer.Option(metavar="[HOST:]PORT", help="Listen for HTTP, by default on loopback.")
     ] = None,
@@ -72,9 +76,11 @@ def serve(
         return
     if allow_host and http is None:
         raise ConfigError("--allow-host needs --http")
+    if inherit_env and not target:
+        raise ConfigError('--inherit-env needs a command after --. In an entry, write "inheritEnv"')
     if target:
         server = server or _WRAPPED
-        wrapped = json.dumps({"mcpServers": {server: _entry(target)}})
+        wrapped = json.dumps({"mcpServers": {server: _entry(target, inherit_env or [])}})
         options["mcp_config"] = [*several(options["mcp_config"]), wrapped]
     options.update({"connect": True, "capture": "full" if capture_full else "facts"})
     options["embed"] = embed_model or embed
@@ -89,11 +95,10 @@ def serve(
     on_host(options, lambda _host: _serve(source, gateway_host), gateway_host.open)
 
 
-def _entry(target: list[str]) -> dict[str, object]:
+def _entry(target: list[str], inherit_env: list[str]) -> dict[str, object]:
     if len(target) == 1 and target[0].startswith(("http://", "https://")):
         return {"type": "http", "url": target[0]}
-    # The environment is what the client's entry gave to this very server.
-    return {"command": target[0], "args": target[1:], "inheritEnv": True}
+    return {"command": target[0], "args": target[1:], "inheritEnv": inherit_env}
 
 
 async def _serve(source: Listener | BufferedReader, host: GatewayHost) -> None:
