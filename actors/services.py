@@ -1,4 +1,4 @@
-"""What an actor is given by its host, and what it keeps for a caller."""
+"""The services that a host supplies to its actors, and the state that they keep for a caller."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field

@@ -13,6 +13,8 @@ _DRAIN_S = 0.5  # A child that the command left running may keep the pipes open.
 
 
 class Captured(NamedTuple):
+    """How a command ended, and what it printed."""
+
     """A command's exit status and output."""
 
     status: int | None  # None if it was killed, for timing out or printing too much.

@@ -11,7 +11,7 @@ Mark = tuple[str, ...]
 
 # What somebody asked for is no failure, though it may end calls and connections.
 _ASKED_FOR = (inputs.Stop, inputs.Cancel, inputs.Reconnect, inputs.Configure, inputs.AccountChanged)
-_GRAVITY: dict[type, int] = {
+_SEVERITY: dict[type, int] = {
     lifecycle.Faulted: 5,
     lifecycle.Failed: 4,
     auth.NeedsAuth: 4,
@@ -23,23 +23,25 @@ _GRAVITY: dict[type, int] = {
 
 
 class Failure(NamedTuple):
+    """A record in which something went wrong."""
+
     seq: int
     run: str
     time: int
     server: str
-    events: tuple[Event, ...]  # The gravest first.
+    events: tuple[Event, ...]  # The most severe first.
 
     @property
-    def gravity(self) -> int:
-        return _GRAVITY[type(self.events[0])]
+    def severity(self) -> int:
+        return _SEVERITY[type(self.events[0])]
 
     def describe(self) -> str:
         return f"{tag_of(self.events[0])}: {self.events[0].describe()}"
 
 
 def failing(incoming: inputs.Input, events: Sequence[Event]) -> list[Event]:
-    found = [event for event in events if type(event) in _GRAVITY and _is_bad(incoming, event)]
-    return sorted(found, key=lambda event: -_GRAVITY[type(event)])
+    found = [event for event in events if type(event) in _SEVERITY and _is_bad(incoming, event)]
+    return sorted(found, key=lambda event: -_SEVERITY[type(event)])
 
 
 def marks_of(events: Iterable[Event]) -> set[Mark]:

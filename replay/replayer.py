@@ -67,13 +67,13 @@ class RunReplayer:
         self._late_starts: dict[str, _LateStart] = {}
 
     def feed(self, row: Row, record: Record) -> Divergence | None:
-        stimulus = record.input
+        incoming = record.input
         self.report.records += 1
-        if type(stimulus) is inputs.Observed:
+        if type(incoming) is inputs.Observed:
             self.has_ended = not record.server and runs.RunEnded() in record.events
             return None
-        if type(stimulus) is inputs.Checkpoint:
-            self._open_segment(row, record, stimulus)
+        if type(incoming) is inputs.Checkpoint:
+            self._open_segment(row, record, incoming)
             return None
         m = self.machines.get(record.server) or self._new_machine(record)
         if m is None:
@@ -81,23 +81,23 @@ class RunReplayer:
             return None
         if record.server in self._late_starts:
             return self._feed_late_start(row, record, m)
-        events, effects = machine.step(m, stimulus, record.time, record.mono)
+        events, effects = machine.step(m, incoming, record.time, record.mono)
         encoded = encode(effects) if self.has_same_rules else None
         if tuple(events) == record.events and (encoded is None or _is_same_json(encoded, record.effects)):
             return None
         return self._diverge(Divergence(row.seq, row.run, record, tuple(events), encoded))
 
     def _feed_late_start(self, row: Row, record: Record, m: machine.Machine) -> Divergence | None:
-        stimulus, late_start = record.input, self._late_starts[record.server]
-        if isinstance(stimulus, inputs.AttemptInput) and stimulus.attempt < late_start.attempt:
+        incoming, late_start = record.input, self._late_starts[record.server]
+        if isinstance(incoming, inputs.AttemptInput) and incoming.attempt < late_start.attempt:
             self.report.skipped += 1
             # An earlier attempt may hand a call over to this one. Its parameters are then unknown.
             if any(type(event) is CallDeferred for event in record.events):
                 self._forget(record.server)
             return None
-        if isinstance(stimulus, inputs.StartCall):
-            late_start.calls.add(stimulus.call)
-        events = tuple(machine.step(m, stimulus, record.time, record.mono)[0])
+        if isinstance(incoming, inputs.StartCall):
+            late_start.calls.add(incoming.call)
+        events = tuple(machine.step(m, incoming, record.time, record.mono)[0])
         if any(_is_of_other_call(event, late_start) for event in record.events):
             self.report.skipped += 1
             self._forget(record.server)
@@ -132,17 +132,17 @@ class RunReplayer:
                 self._forget(server)
 
     def _new_machine(self, record: Record) -> machine.Machine | None:
-        stimulus, server = record.input, record.server
+        incoming, server = record.input, record.server
         if self.header is None:
             return None
         if server in self.machines:
             # An opening that led to nothing came too late for its attempt.
-            if self.has_same_rules or not isinstance(stimulus, inputs.Begin) or record.effects == NO_EFFECTS:
+            if self.has_same_rules or not isinstance(incoming, inputs.Begin) or record.effects == NO_EFFECTS:
                 return None
-            if stimulus.state not in CONNECTING:
+            if incoming.state not in CONNECTING:
                 return None
             self._late_starts[server] = _LateStart(
-                stimulus.attempt, {call.command.call for call in stimulus.waiting}
+                incoming.attempt, {call.command.call for call in incoming.waiting}
             )
         m = self.machines[server] = machine.Machine(
             limits=self.limits, pages=self._pages, rules=self.header.rules

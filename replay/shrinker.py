@@ -37,7 +37,7 @@ def find_target(
     predicate: Callable[[list[Step]], object] | None = None,
     seq: int | None = None,
 ) -> ShrinkTarget:
-    """The predicate, the failure in record `seq`, or else the last of the gravest. Raises `ValueError`."""
+    """The predicate, the failure in record `seq`, or the last of the most severe. Raises `ValueError`."""
     if predicate is not None:
         return ShrinkTarget(
             script_of(log, run, sole_server(log, run, server)), satisfying(predicate), "the predicate"
@@ -51,7 +51,7 @@ def find_target(
         for item in failures_in(log.rows(run))
         if server in (None, item.server) and seq in (None, item.seq)
     )
-    failure = max(found, key=lambda item: (item.gravity, item.seq), default=None)
+    failure = max(found, key=lambda item: (item.severity, item.seq), default=None)
     if failure is None:
         place = f"run {run}" if seq is None else f"record {seq}"
         raise ValueError(f"{place} holds no failure{f' of {server}' if server else ''}")
@@ -65,7 +65,7 @@ def shrunk(target: ShrinkTarget) -> Script:
     if small is None:
         raise ValueError(
             f"under today's rules the recorded inputs do not lead to {target.description}; "
-            "if the recording begins in mid-life, export more of it"
+            "if the recording begins midway through a run, export more of it"
         )
     return small
 

@@ -51,9 +51,8 @@ def challenged(m: Machine, link: Link, request: PendingRequest | None, rejected:
     if request is not None and request.purpose == "listen":
         can_renew = (m.spec.auth == "helper" or _has_token(m)) and not credentials.renewals
         if not (can_renew and link.stream.has_opened):
-            return (
-                False  # Some servers guard their stream differently from their calls. Only the stream fails.
-            )
+            # Some servers guard their stream differently from their calls. Only the stream fails.
+            return False
     if m.spec.auth == "none":
         _fail(m, f"it wants credentials ({reason}); add them to the entry's headers")
     elif m.spec.auth == "static" or _refuses_key_header(m, rejected):

@@ -35,8 +35,7 @@ def step(m: Machine, incoming: inputs.Input, time: int, mono: int) -> tuple[list
         _decide(m, incoming)
         if m.waiting:
             calls.dispatch(m)
-        if m.draining:
-            links.close_drained(m)
+        links.close_drained(m)
     except Exception as bug:
         _fault(m, inputs.HostFault(f"{type(bug).__name__}: {bug}"))
     if m.wake_at is not None and (m.wake_at != wake_at or type(incoming) is inputs.Tick):
@@ -52,11 +51,6 @@ def _decide(m: Machine, incoming: Any) -> None:
         on_link(m, link, incoming)
     elif isinstance(incoming, inputs.Reply):
         m.events.append(Ignored(f"a late reply from attempt {incoming.attempt}"))
-
-
-def _opened(m: Machine, link: Link, incoming: inputs.Opened) -> None:
-    if link.phase == "opening":
-        negotiation.opened(m, link, incoming)
 
 
 def _refresh(m: Machine, _command: inputs.Refresh) -> None:
@@ -98,7 +92,7 @@ ON_COMMAND: dict[type, Callable[[Machine, Any], None]] = {
     inputs.HostFault: _fault,
 }
 _ON_LINK: dict[type, Callable[[Machine, Link, Any], None]] = {
-    inputs.Opened: _opened,
+    inputs.Opened: negotiation.opened,
     inputs.Lost: router.lost,
     inputs.Reply: router.replied,
     inputs.Rejected: router.ended,

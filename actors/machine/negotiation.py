@@ -19,6 +19,8 @@ _REVISION = re.compile(r"20\d\d-\d\d-\d\d")
 
 
 def opened(m: Machine, link: Link, incoming: Opened) -> None:
+    if link.phase != "opening":
+        return
     if incoming.pid:
         m.events.append(ProcessStarted(incoming.pid, incoming.started))
     if incoming.route:
@@ -133,13 +135,12 @@ def _complete_handshake(m: Machine, link: Link, handshake: Handshake) -> None:
     link.has_session = handshake.session is not None or link.wire == "sse"
     if not revision:
         _fail_for_revisions(m, handshake.revisions)
-    elif link.handshake.revisions:
+        return
+    if link.handshake.revisions:
         # The server is also stateless, but has accepted the handshake. Next time, wait for the probe.
         _learn(m, _first_of(MODERN, link.handshake.revisions))
         link.conclusive = False
-        _agree_on_revision(m, link, revision, handshake)
-    else:
-        _agree_on_revision(m, link, revision, handshake)
+    _agree_on_revision(m, link, revision, handshake)
 
 
 def _handshake_refused(m: Machine, link: Link, ending: Ending) -> None:

@@ -1,6 +1,6 @@
 """Helpers that register, send and abandon requests, and that defer or fail calls."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from mcpledger.actors.machine.state import Link, Machine, OpenCall, PendingRequest, Purpose, Timer
 from mcpledger.events.effects import Abandon, Answer, Failure, Send
@@ -14,19 +14,10 @@ def register(m: Machine, link: Link, purpose: Purpose, subject: str = "", call: 
     return link.last_id
 
 
-def send(
-    m: Machine,
-    link: Link,
-    purpose: Purpose,
-    method: str,
-    *,
-    subject: str = "",
-    cursor: str = "",
-    topics: tuple[str, ...] = (),
-    uris: tuple[str, ...] = (),
-) -> int:
+def send(m: Machine, link: Link, purpose: Purpose, method: str, *, subject: str = "", **params: Any) -> int:
+    """Send one of the host's own requests. `params` are the optional fields of `Send`."""
     request = register(m, link, purpose, subject)
-    m.effects.append(Send(link.attempt, request, method, link.revision, None, cursor, topics, uris))
+    m.effects.append(Send(link.attempt, request, method, link.revision, **params))
     return request
 
 

@@ -1,9 +1,12 @@
 """The states of a server and the phases of a connection, as tables that the machine checks."""
 
+from typing import get_args
+
 from mcpledger.actors.machine.state import Link, Machine, Phase
 from mcpledger.events.kinds import Event, tag_of
+from mcpledger.events.specs import BlockedState
 
-BLOCKED = ("invalid", "policy-rejected", "needs-approval", "declined", "disabled")
+BLOCKED = get_args(BlockedState)
 CONNECTING = ("pending", "reconnecting")
 
 TRANSITIONS = {

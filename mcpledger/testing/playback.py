@@ -158,7 +158,7 @@ class Playback(Environment):
         elif isinstance(command, inputs.Reply | inputs.Notified | inputs.ServerRequested):
             translator = MessageTranslator(self._journal.page)
             if isinstance(command, inputs.Reply) and command.needs is not None:
-                translator.hear(command.request or 0, {})
+                translator.remember(command.request or 0, {})
             data = translator.render(command, recorded) or b"{}"
             actor.post(command, Received(parse(data) or {}, data))
         else:

@@ -27,7 +27,7 @@ from mcpledger.tools.values import ServerStatus, statuses
 
 
 class Recording:
-    """Reading one runs no command and opens no connection. Raises `LogUnavailable` if it is damaged."""
+    """One recorded run. Reading it runs no command and opens no connection; damage is `LogUnavailable`."""
 
     def __init__(self, path: StrPath | MemoryLog, *, run: str | None = None) -> None:
         """`path` is a bundle or a log. `run` is the start of a run's name; by default the last is taken."""
@@ -92,7 +92,7 @@ class Recording:
     def shrink(
         self, predicate: Callable[[list[Step]], object] | None = None, *, server: str | None = None
     ) -> Self:
-        """The few inputs of one server that still give the gravest failure, or satisfy `predicate`.
+        """The few inputs of one server that still give the most severe failure, or satisfy `predicate`.
 
         Raises `ValueError` if there is no such failure, or if the whole recording does not satisfy it.
         """

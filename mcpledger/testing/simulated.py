@@ -86,7 +86,7 @@ class _Simulation(PlayedEnvironment):
         runtime.journal.observers.append(self._check_drift)
         super().attach(runtime)
 
-    async def live(self, host: Host, turns: Iterable[int]) -> None:
+    async def run(self, host: Host, turns: Iterable[int]) -> None:
         self.host, rng = host, self._rng
         async with trio.open_nursery() as users:
             faults: list[Callable[[], object]] = [
@@ -253,17 +253,17 @@ class _Simulation(PlayedEnvironment):
 
 def simulate_host(seed: int, turns: Iterable[int]) -> Outcome:
     with _seeded_scheduler(seed):
-        return trio.run(_live, seed, turns, clock=trio.testing.MockClock(autojump_threshold=0))
+        return trio.run(_simulate, seed, turns, clock=trio.testing.MockClock(autojump_threshold=0))
 
 
-async def _live(seed: int, turns: Iterable[int]) -> Outcome:
+async def _simulate(seed: int, turns: Iterable[int]) -> Outcome:
     violation = None
     with tempfile.TemporaryDirectory(prefix="mcpledger-simulated-") as folder:
         options: HostOptions = {"log": Path(folder, "logs", "log.db"), "limits": {"segment_bytes": 8_000}}
         simulation = _Simulation(seed)
         try:
             async with in_scratch(simulation.options(options), simulation) as host:
-                await simulation.live(host, turns)
+                await simulation.run(host, turns)
         except Violation as found:
             violation = found
         finally:

@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
     evidence: Callable[[], Log]
 
 
-Live = Callable[[int, Iterable[int]], Outcome]  # From a seed, and the turns to keep.
+Simulator = Callable[[int, Iterable[int]], Outcome]  # From a seed, and the turns to keep.
 
 
 @dataclass
@@ -51,11 +51,11 @@ def simulate_machine(seed: int, turns: Iterable[int]) -> Outcome:
     return Outcome(violation, len(world.history), evidence)
 
 
-def simulate(seeds: Iterable[int], live: Live = simulate_machine) -> Tally:
+def simulate(seeds: Iterable[int], simulate_one: Simulator = simulate_machine) -> Tally:
     """Run the seeds up to the first that breaks an invariant."""
     tally = Tally()
     for seed in seeds:
-        outcome = live(seed, range(TURNS))
+        outcome = simulate_one(seed, range(TURNS))
         tally.runs, tally.inputs = tally.runs + 1, tally.inputs + outcome.inputs
         if outcome.violation is not None:
             tally.failed_seed, tally.violation = seed, outcome.violation
@@ -63,9 +63,9 @@ def simulate(seeds: Iterable[int], live: Live = simulate_machine) -> Tally:
     return tally
 
 
-def shrunk_failure(seed: int, check: str, live: Live = simulate_machine) -> Log:
+def shrunk_failure(seed: int, check: str, simulate_one: Simulator = simulate_machine) -> Log:
     def attempt(turns: Sequence[int]) -> Sequence[int] | None:
-        violation = live(seed, turns).violation
+        violation = simulate_one(seed, turns).violation
         return turns if violation is not None and violation.check == check else None
 
-    return live(seed, minimize(range(TURNS), attempt, windows=False)).evidence()
+    return simulate_one(seed, minimize(range(TURNS), attempt, windows=False)).evidence()

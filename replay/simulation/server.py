@@ -152,10 +152,10 @@ class ModelServer:
             line.tell(inputs.Rejected(line.attempt, None, 401), self._lag())
         else:
             self._sessions[line.attempt] = _Session(line, self._protocol)
-            lives = (
+            lifetimes = (
                 (None, 45_000, 0 if self.fault_rate else 45_000) if self._spec.auth == "oauth" else (None,)
             )
-            token_ms = self._rng.choice(lives)
+            token_ms = self._rng.choice(lifetimes)
             line.tell(inputs.Opened(line.attempt, token_ms=token_ms))
 
     def request(self, line: Line, request: Request) -> None:

@@ -183,7 +183,7 @@ class World:
             self._spec = replace(self._spec, identity=f"{rng.getrandbits(16):x}")
         if change == "block":
             verdict = Verdict(False, "policy", reason="a gate says no")
-            self._post(inputs.Configure(self._spec, verdict, rng.choice(BLOCKED)))  # type: ignore[arg-type]
+            self._post(inputs.Configure(self._spec, verdict, rng.choice(BLOCKED)))
         self._agenda.later(rng.choice(PAUSES_MS) * (change in ("block", "remove")), self._configure)
 
     def _configure(self, start: bool = True) -> None:
@@ -234,7 +234,7 @@ class World:
             case effects.Admit(attempt):
                 later(rng.choice((0, 0, 30)), lambda: self._post(machine.opening(self._machine, attempt)))
             case effects.Open(attempt, wire):
-                self._lines[attempt] = Line(attempt, wire, self._agenda, self._hear)
+                self._lines[attempt] = Line(attempt, wire, self._agenda, self._receive)
                 self.server.open(self._lines[attempt])
             case effects.Close(attempt) if attempt in self._lines:
                 self._lines[attempt].is_open = False
@@ -264,7 +264,7 @@ class World:
         if timer == self._timer:
             self._post(inputs.Tick())
 
-    def _hear(self, output: PeerOutput, _payload: str | None) -> None:
+    def _receive(self, output: PeerOutput, _payload: str | None) -> None:
         assert isinstance(output, inputs.AttemptInput)
         # What a closed connection had already put in the mailbox still arrives, and may be slow to.
         if self._lines[output.attempt].is_open:

@@ -82,7 +82,7 @@ class HttpStandIn:
 
     def __init__(self, peer: Peer, was_http: bool) -> None:
         self._peer, self._was_http = peer, was_http
-        self._conversation = MessageTranslator(peer.page)
+        self._translator = MessageTranslator(peer.page)
         self._numbers = itertools.count(1)
         self._open: dict[int, trio.MemorySendChannel[_Output]] = {}
         self._stream = 0  # The exchange that carries what belongs to no request.
@@ -137,7 +137,7 @@ class HttpStandIn:
         elif message is None:
             await response.whole(400, b"the body is no JSON-RPC message")
         elif "method" in message and "id" in message:
-            await self._carry(response, self._conversation.hear(next(self._numbers), message), session)
+            await self._carry(response, self._translator.remember(next(self._numbers), message), session)
         else:
             if (question := question_answered(message)) is not None:
                 self._peer.answered(self._line, question)
@@ -148,7 +148,7 @@ class HttpStandIn:
             await response.client_leaves()
             nursery.cancel_scope.cancel()
 
-        self._open[request.id], told = trio.open_memory_channel[_Output](math.inf)
+        self._open[request.id], outputs = trio.open_memory_channel[_Output](math.inf)
         if request.method in (STREAM, "subscriptions/listen"):
             self._stream = request.id
         if self._unheard:
@@ -159,7 +159,7 @@ class HttpStandIn:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(notice_leaving)
                 with suppress(h11.ProtocolError, trio.BrokenResourceError):
-                    while await self._relay(response, request, session, *await told.receive()):
+                    while await self._relay(response, request, session, *await outputs.receive()):
                         pass
                 nursery.cancel_scope.cancel()
         finally:
@@ -176,7 +176,7 @@ class HttpStandIn:
                 link = Link(0, "http", has_session=bool(session) and (self._has_streamed or not is_get))
                 if is_refused_for_session(link, output):
                     self._dead_sessions[session] = output, payload
-                await _refuse(response, output, payload, self._conversation.their_id(request.id))
+                await _refuse(response, output, payload, self._translator.their_id(request.id))
             case inputs.Accepted() if is_get:
                 self._has_streamed = True
                 await response.event(b": open")
@@ -193,9 +193,9 @@ class HttpStandIn:
             case inputs.Broken() | inputs.Lost():
                 pass
             case inputs.Reply() | inputs.Unreadable() if output.request is not None:
-                await self._answer(response, output, self._conversation.render(output, payload) or b"")
+                await self._answer(response, output, self._translator.render(output, payload) or b"")
             case _:
-                if data := self._conversation.render(output, payload):
+                if data := self._translator.render(output, payload):
                     await response.event(b"data: " + data)
                 return True
         return False

@@ -76,9 +76,9 @@ class MessageTranslator:
 
     def __init__(self, pages: PageSource) -> None:
         self._pages = pages
-        self._heard: dict[int, tuple[Message, Request]] = {}
+        self._requests: dict[int, tuple[Message, Request]] = {}
 
-    def hear(self, number: int, message: Message) -> Request:
+    def remember(self, number: int, message: Message) -> Request:
         params = object_at(message, "params")
         revision = text_at(object_at(params, "_meta"), f"{META}protocolVersion")
         request = Request(
@@ -89,11 +89,11 @@ class MessageTranslator:
             text_at(params, "cursor"),
             text_at(object_at(params, "arguments"), "call"),
         )
-        self._heard[number] = message, request
+        self._requests[number] = message, request
         return request
 
     def their_id(self, number: int | None) -> Any:
-        return self._heard[number][0].get("id") if number in self._heard else None
+        return self._requests[number][0].get("id") if number in self._requests else None
 
     def render(self, output: PeerOutput, payload: str | None) -> bytes | None:
         """Return a server's output as a JSON-RPC message, or None if it is not one."""
@@ -125,10 +125,10 @@ class MessageTranslator:
     def _reply(self, reply: inputs.Reply) -> Message:
         if reply.error is not None:
             return error_message(None, reply.error)
-        if reply.shape_error or reply.request not in self._heard:
+        if reply.shape_error or reply.request not in self._requests:
             # A number is the wrong type for each member that is checked.
             return {"result": {reply.invalid_member: 1} if reply.invalid_member else PLACEHOLDER}
-        request = self._heard[reply.request][1]
+        request = self._requests[reply.request][1]
         if reply.needs is not None:
             requested = {
                 f"q{n}": {"method": m, "params": _QUESTIONS.get(m, {})} for n, m in enumerate(reply.needs)
@@ -165,7 +165,7 @@ class MessageTranslator:
         return results.get(request.method, {})
 
     def _notification_params(self, output: inputs.Notified) -> Message:
-        message, request = self._heard.get(output.request or 0, ({}, None))
+        message, request = self._requests.get(output.request or 0, ({}, None))
         params = object_at(message, "params")
         if output.method == "notifications/progress":
             return {"progressToken": object_at(params, "_meta").get("progressToken", "none"), "progress": 0}

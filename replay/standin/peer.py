@@ -60,15 +60,15 @@ class Line:
     """One connection to a played server."""
 
     def __init__(
-        self, attempt: int, wire: Wire, agenda: Agenda, hear: Callable[[PeerOutput, str | None], None]
+        self, attempt: int, wire: Wire, agenda: Agenda, deliver: Callable[[PeerOutput, str | None], None]
     ):
         self.attempt, self.wire, self.agenda = attempt, wire, agenda
         self.is_open = True
-        self._hear = hear
+        self._deliver = deliver
 
     def tell(self, output: PeerOutput, delay_ms: int = 0, payload: str | None = None) -> None:
         """Send output to the client. `payload` is the message itself, if the recording has it."""
-        self.agenda.later(delay_ms, self._hear, output, payload)
+        self.agenda.later(delay_ms, self._deliver, output, payload)
 
 
 class Peer(Protocol):

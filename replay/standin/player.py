@@ -85,7 +85,7 @@ class Player:
 
     def _for_a_legacy_client(self, key: Key, line: Line, request: int) -> list[Cue]:
         """Translate a stateless server's outcome for a client that uses the handshake."""
-        told: list[Cue] = []
+        translated: list[Cue] = []
         cues, start_ms = deque(self._outcome(key, line, request)), 0
         while cues:
             delay_ms, output, payload = cues.popleft()
@@ -93,15 +93,17 @@ class Player:
             if isinstance(output, inputs.Reply) and output.needs is not None:
                 for method, question in questions_in(output, payload):
                     number = next(self._question_numbers)
-                    told.append(Cue(delay_ms, inputs.ServerRequested(0, number, method, request), question))
-                    told.append(Cue(delay_ms, inputs.CallbackReturned(0, number), None))
+                    translated.append(
+                        Cue(delay_ms, inputs.ServerRequested(0, number, method, request), question)
+                    )
+                    translated.append(Cue(delay_ms, inputs.CallbackReturned(0, number), None))
                 cues, start_ms = deque(self._outcome(key, line, request)), delay_ms
             elif isinstance(output, inputs.Reply) and output.handshake is not None:
                 handshake = replace(output.handshake, revisions=LEGACY[:1])
-                told.append(Cue(delay_ms, replace(output, handshake=handshake), None))
+                translated.append(Cue(delay_ms, replace(output, handshake=handshake), None))
             else:
-                told.append(Cue(delay_ms, output, payload))
-        return told
+                translated.append(Cue(delay_ms, output, payload))
+        return translated
 
     def _cues_for(self, key: Key, line: Line, request: int) -> list[Cue] | None:
         now, queue = line.agenda.time(), self._queues.get(key, deque())

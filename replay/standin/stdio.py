@@ -30,7 +30,7 @@ class StdioStandIn:
 
     def __init__(self, peer: Peer, for_terminal: Callable[[str], str]) -> None:
         self._peer, self._for_terminal = peer, for_terminal
-        self._conversation = MessageTranslator(peer.page)
+        self._translator = MessageTranslator(peer.page)
         self._stderr_tail = ""
 
     async def serve(self) -> NoReturn:
@@ -47,7 +47,7 @@ class StdioStandIn:
             ):
                 message = parse(data) or {}
                 if "method" in message:
-                    self._peer.request(line, self._conversation.hear(next(numbers), message))
+                    self._peer.request(line, self._translator.remember(next(numbers), message))
                 elif (question := question_answered(message)) is not None:
                     self._peer.answered(line, question)
             with trio.move_on_after(_LINGER_S):
@@ -68,7 +68,7 @@ class StdioStandIn:
             case inputs.Broken():
                 _exit(1)  # Recorded over HTTP. One pipe has no other way to break.
             case inputs.Rejected(_, request, status, text, error):
-                if (their_id := self._conversation.their_id(request)) is not None:
+                if (their_id := self._translator.their_id(request)) is not None:
                     refusal = error or inputs.RpcError(-32000, f"HTTP {status}: {text}")
                     self._send(json.encode(error_message(their_id, refusal)))
             case Stderr(text):
@@ -77,7 +77,7 @@ class StdioStandIn:
             case Noise(text):
                 self._write(sys.stdout, text)
             case _:
-                self._send(self._conversation.render(output, payload))
+                self._send(self._translator.render(output, payload))
 
     def _send(self, message: bytes | None) -> None:
         if message:

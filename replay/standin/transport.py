@@ -61,8 +61,8 @@ class PlayedTransport(Transport):
     def __init__(self, wire: Wire, wiring: Wiring, peer: Peer, agenda: Agenda, number: int) -> None:
         super().__init__(wiring)
         self._peer = peer
-        self._line = Line(number, wire, agenda, self._hear)
-        self._conversation = MessageTranslator(peer.page)
+        self._line = Line(number, wire, agenda, self._receive)
+        self._translator = MessageTranslator(peer.page)
         self._abandoned: set[int] = set()
         self._has_written_stderr = False
 
@@ -76,7 +76,7 @@ class PlayedTransport(Transport):
     def send(self, outgoing: Outgoing) -> None:
         message = msgspec.json.decode(outgoing.body)
         if outgoing.exchange is not None:
-            self._peer.request(self._line, self._conversation.hear(outgoing.exchange, message))
+            self._peer.request(self._line, self._translator.remember(outgoing.exchange, message))
         elif (question := question_answered(message)) is not None:
             self._peer.answered(self._line, question)
 
@@ -87,7 +87,7 @@ class PlayedTransport(Transport):
         if self._line.wire == "http":
             self._abandoned.add(exchange)
 
-    def _hear(self, output: PeerOutput, payload: str | None) -> None:
+    def _receive(self, output: PeerOutput, payload: str | None) -> None:
         sink, request = self.sink, getattr(output, "request", None)
         if not self._line.is_open or request in self._abandoned:
             return
@@ -118,5 +118,5 @@ class PlayedTransport(Transport):
             case _:
                 if isinstance(output, inputs.Reply) and output.handshake and output.handshake.session:
                     sink.session_began(_SESSION)
-                if data := self._conversation.render(output, payload):
+                if data := self._translator.render(output, payload):
                     sink.message(data, request if self._line.wire == "http" else None)

@@ -39,18 +39,18 @@ def simulate(
     if self_test:
         _self_test(range(seed, seed + (runs or _RUNS_FOR_A_BUG)), as_json)
         return
-    live: runner.Live = runner.simulate_machine
+    simulator: runner.Simulator = runner.simulate_machine
     if hosts:
         from mcpledger.testing.simulated import simulate_host
 
-        live = simulate_host
+        simulator = simulate_host
     started, failure = time.perf_counter(), None
-    tally = runner.simulate(range(seed, seed + (runs or (_HOST_RUNS if hosts else _RUNS))), live)
+    tally = runner.simulate(range(seed, seed + (runs or (_HOST_RUNS if hosts else _RUNS))), simulator)
     if tally.violation is not None and tally.failed_seed is not None:
         again = f"mcpledger simulate --seed {tally.failed_seed} --runs 1" + " --hosts" * hosts
         output.say((f"seed {tally.failed_seed} fails: ", "bold red"), str(tally.violation), stderr=as_json)
         output.say(f"to see it again: {again}", stderr=as_json)
-        small = runner.shrunk_failure(tally.failed_seed, tally.violation.check, live)
+        small = runner.shrunk_failure(tally.failed_seed, tally.violation.check, simulator)
         path = path or f"simulation-{tally.failed_seed}.jsonl"
         count = save_bundle(Path(path).expanduser(), small.rows(), small.page, f"{again}: {tally.violation}")
         output.say(f"shrunk to {count} records in {path}", stderr=as_json)
