@@ -10,11 +10,11 @@ from typing import Any
 from mcp import MCPError, types
 
 from mcpledger.actors.codec.decoder import decode_exactly, valid_unicode
-from mcpledger.actors.codec.encoder import encode_exactly, quoted, unquoted
+from mcpledger.actors.codec.encoder import encode_exactly, quoted
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.actors.codec.numbers import ExactFloat
 
-_REFUSAL = "mcpledger/refusal"  # In a request's params: why `exact_params` must refuse it.
+_REFUSAL = "mcpledger/refusal"  # In a request's params: why it must be refused.
 
 
 def from_client(data: bytes) -> bytes:
@@ -26,11 +26,10 @@ def from_client(data: bytes) -> bytes:
         return _refused(data, f"it cannot be passed on exactly: {error}")
 
 
-def exact_params(params: Any) -> Any:
-    """Return a request's params with their exact numbers, or raise the reason that `from_client` found."""
-    if reason := (params or {}).get(_REFUSAL):
-        raise MCPError(types.INVALID_PARAMS, f"The request was not sent, because {reason}")
-    return unquoted(params)
+def refusal(params: Any) -> MCPError | None:
+    """Return the error for a request that `from_client` has marked."""
+    reason = (params or {}).get(_REFUSAL)
+    return MCPError(types.INVALID_PARAMS, f"The request was not sent, because {reason}") if reason else None
 
 
 def restored(rebuilt: Any, original: Any) -> Any:

@@ -47,8 +47,8 @@ def session_of(context: Context) -> str:
 class Exchange:
     """One client request, which may span several retries."""
 
-    def __init__(self, context: Context, call: Call, server: str, names_server: bool) -> None:
-        self.context, self.call, self.server = context, call, server
+    def __init__(self, context: Context, call: Call, names_server: bool) -> None:
+        self.context, self.call = context, call
         self.request = _request_key(context)
         self.scope = trio.CancelScope()
         self._names_server = names_server
@@ -176,11 +176,11 @@ class Exchanges:
         self._open: dict[Exchange, None] = {}
         self._unanswered: dict[str, Exchange] = {}
 
-    async def serve(self, context: Context, call: Call, server: str, work: Work) -> Result:
+    async def serve(self, context: Context, call: Call, work: Work) -> Result:
         """Start or resume the work for a request. Cancelling this call cancels the work."""
         state = (context.params or {}).get("requestState") if is_modern(context) else None
         if state is None:
-            exchange = Exchange(context, call, server, self._names_servers)
+            exchange = Exchange(context, call, self._names_servers)
             self._spawn(self._run, exchange, work)
         else:
             exchange = self._resume(state, context)
@@ -192,7 +192,7 @@ class Exchanges:
         return exchange.input_required(self._suspend(exchange)) if result is None else result
 
     def open_on(self, server: str) -> list[Exchange]:
-        return [exchange for exchange in self._open if exchange.server == server]
+        return [exchange for exchange in self._open if exchange.call.server == server]
 
     async def ask_any(self, request: ElicitRequest) -> Result:
         """Show a form that belongs to no known call, but only if a single client is using its server."""

@@ -1,7 +1,6 @@
 """The MCP server in front of a host. The SDK speaks the protocol, in every revision."""
 
 import socket
-from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -13,7 +12,7 @@ from mcp.server.context import CallNext, HandlerResult
 from mcp.server.lowlevel import NotificationOptions, Server
 from mcp.server.models import InitializationOptions
 
-from mcpledger.actors.codec.encoder import quoted
+from mcpledger.actors.codec.encoder import quoted, unquoted
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.events import errors
 from mcpledger.events.names import suggestion
@@ -22,18 +21,20 @@ from mcpledger.events.version import __version__
 from mcpledger.gateway import codec, wire
 from mcpledger.gateway.catalogue import Catalogue
 from mcpledger.gateway.deferral import Deferral
-from mcpledger.gateway.exchange import Context, Exchanges, Result, is_modern
+from mcpledger.gateway.exchange import Context, Exchanges, Result, Work, is_modern
 from mcpledger.gateway.host import GatewayHost
 from mcpledger.gateway.notifications import Notifications
 from mcpledger.gateway.roots import Roots
 from mcpledger.host.call import Call
 from mcpledger.toolbox import server_notes
 from mcpledger.tools.content import Prompt, Resource
-from mcpledger.tools.values import text_block, text_result
+from mcpledger.tools.values import ToolResult, text_block, text_result
 
 _PROBE_WAIT_S = 2  # A client that gets no answer soon falls back to the legacy handshake.
 # In `_meta`: the HTTP gateways that a definition or a request has passed, to detect loops.
 _VIA = "mcpledger/via"
+_LOOP = "This request has come back to a gateway that it passed"
+_LOGGED_METHODS = ("tools/call", "prompts/get", "resources/read")
 # A relayed result as its handler returned it, for the middleware, which otherwise sees only the SDK's copy.
 _relayed: ContextVar[Result | None] = ContextVar("relayed", default=None)
 
@@ -90,8 +91,11 @@ class Gateway(Server[Any]):
         try:
             if ctx.method in ("initialize", "server/discover"):
                 return await self._handshake(ctx, call_next)
+            is_new_call = ctx.method in _LOGGED_METHODS and "requestState" not in (ctx.params or {})
+            if not is_new_call and (refusal := codec.refusal(ctx.params)):
+                raise refusal
             _relayed.set(None)
-            rebuilt = await call_next(replace(ctx, params=codec.exact_params(ctx.params)))
+            rebuilt = await call_next(replace(ctx, params=unquoted(ctx.params)))
             own = {key: value for key, value in (_relayed.get() or {}).items() if key not in wire.UNCACHED}
             result: HandlerResult = quoted(codec.restored(rebuilt, own)) if own else rebuilt
             return result
@@ -134,50 +138,49 @@ class Gateway(Server[Any]):
             if is_indirect
             else (Call(host.full_name(name), arguments), None)
         )
-        server = self._components.view.owner(call.name)
+        call.server = self._components.view.owner(call.name)
 
         async def call_tool(call: Call) -> Result:
             if problem:
-                await self._components.calls.refuse(call, problem)
+                raise problem
             result = await self._components.calls.call_tool(call)
-            self._catalogue.note_links(server, result.content)
+            self._catalogue.note_links(call.server, result.content)
             from_hooks = [text_block(text) for text in call.hook_context]
             return result.raw | {"content": result.content + from_hooks} if from_hooks else result.raw
 
         try:
-            return await self._relay(context, call, server, call_tool)
+            return await self._relay(context, call, call_tool)
         except errors.UnknownTool:
-            if is_indirect:  # A protocol error would say that the tool which the client called is missing.
-                absence = self._deferral.explain_absence(str(arguments.get("name")))
-                return wire.result(context, text_result(absence, is_error=True).raw, server)
-            near = suggestion(params.name, self._catalogue.tools())
-            raise errors.UnknownTool(f"no tool is named {params.name!r}{near}") from None
+            if not is_indirect:
+                near = suggestion(name, self._catalogue.tools())
+                raise errors.UnknownTool(f"no tool is named {name!r}{near}") from None
+            # A protocol error would say that the tool which the client called is missing.
+            text = self._deferral.explain_absence(str(arguments.get("name")))
         except errors.HostError as failure:
             if isinstance(failure, errors.ServerError) and failure.code is not None:
                 raise
-            return wire.result(context, text_result(server_notes.explain(failure), is_error=True).raw, server)
+            text = server_notes.explain(failure)
+        return wire.result(context, text_result(text, is_error=True).raw, call)
 
     async def _get_prompt(self, context: Context, params: types.GetPromptRequestParams) -> Result:
-        prompt = await self._prompt(params.name)
-
         async def get(call: Call) -> Result:
+            call.name = (await self._prompt(params.name)).name
             return (await self._components.resources.get_prompt(call)).raw
 
-        return await self._relay(context, Call(prompt.name, params.arguments or {}), prompt.server, get)
+        return await self._relay(context, Call(params.name, params.arguments or {}), get)
 
     async def _read_resource(self, context: Context, params: types.ReadResourceRequestParams) -> Result:
-        await self._catalogue.settle()
-        server, uri = self._catalogue.locate(context, params.uri)
-
         async def read(call: Call) -> Result:
+            await self._catalogue.settle()
+            server, uri = self._catalogue.locate(context, params.uri)
             call.verdict = self._components.authorizer.denies_server(server) or Verdict(who="client")
-            found = await self._components.resources.read(server, call)
+            found = await self._components.resources.read_for(call, server, uri)
             contents = [
                 part | {"uri": params.uri} if part.get("uri") == uri else part for part in found.contents
             ]
             return found.raw | {"contents": contents}
 
-        return await self._relay(context, Call(uri, {}), server, read)
+        return await self._relay(context, Call(params.uri), read)
 
     async def _complete(self, context: Context, params: types.CompleteRequestParams) -> Result:
         target: Prompt | Resource
@@ -201,26 +204,28 @@ class Gateway(Server[Any]):
             raise errors.UnknownTool(f"no prompt is named {name!r}{suggestion(name, prompts)}")
         return prompts[name]
 
-    async def _relay(
-        self,
-        context: Context,
-        call: Call,
-        server: str,
-        work: Callable[[Call], Awaitable[Result]],
-    ) -> Result:
+    async def _relay(self, context: Context, call: Call, work: Work) -> Result:
+        """Serve a request as one logged call, which covers the gateway's own refusals too."""
         params = dict(context.params or {})
-        call.meta = wire.forwarded_meta(object_at(params, "_meta"))
-        if self._mark:
-            if self._mark in _gateways_passed(params):
-                raise MCPError(
-                    types.INVALID_REQUEST, "This request has come back to a gateway that it passed"
-                )
-            call.meta |= self._via(params)
+        call.method, call.meta = context.method, wire.forwarded_meta(object_at(params, "_meta"))
+        call.meta |= self._via(params) if self._mark else {}
 
-        async def convert(call: Call) -> Result:
-            return wire.result(context, await work(call), server)
+        async def convert(call: Call) -> ToolResult:
+            if refusal := codec.refusal(params):
+                call.failure = "its parameters cannot be passed on exactly"
+                raise refusal
+            try:
+                if self._mark and self._mark in _gateways_passed(params):
+                    raise MCPError(types.INVALID_REQUEST, _LOOP)
+                return ToolResult(wire.result(context, await work(call), call))
+            except MCPError as error:
+                call.failure = error.message
+                raise
 
-        result = await self._exchanges.serve(context, call, server, convert)
+        async def logged(call: Call) -> Result:
+            return (await self._components.calls.logged(call, convert)).raw
+
+        result = await self._exchanges.serve(context, call, logged)
         _relayed.set(result)
         return result
 

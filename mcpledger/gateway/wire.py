@@ -13,6 +13,7 @@ from mcpledger.actors.codec.encoder import dump_json, encode_exactly, quoted
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.events.errors import HostError, ServerError, UnknownTool
 from mcpledger.gateway.exchange import Context, Result, is_modern
+from mcpledger.host.call import Call
 from mcpledger.tools.values import ToolResult, text_block, text_result
 
 # Lists change with every server's state, and the host has a cache of its own.
@@ -48,10 +49,12 @@ def listing(context: Context, key: str, definitions: list[Result]) -> Result:
     return {key: definitions} | UNCACHED
 
 
-def result(context: Context, raw: Result, server: str) -> Result:
+def result(context: Context, raw: Result, call: Call) -> Result:
+    """Convert a result for the client. If that gives the client an error, the call's `failure` says why."""
     if reason := _unsendable(raw):
+        call.failure = "its result cannot be passed on exactly"
         if context.method != "tools/call":
-            raise ServerError(f"its answer cannot be passed on exactly: {reason}", server=server)
+            raise ServerError(f"its answer cannot be passed on exactly: {reason}", server=call.server)
         notice = f"The tool ran, but its result cannot be passed on exactly: {reason}. Its text, repaired:"
         raw = text_result(f"{notice}\n{ToolResult(raw).text}", is_error=True).raw
     converted: Result = {key: value for key, value in raw.items() if key != "_meta"} | UNCACHED
@@ -64,7 +67,8 @@ def result(context: Context, raw: Result, server: str) -> Result:
             if structured is not None and not converted["content"]:
                 converted["content"] = [text_block(dump_json(structured))]
     if problem := _validation_error(context, converted):
-        raise ServerError(f"it answered, but not with a valid result: {problem}", server=server)
+        call.failure = "it answered, but not with a valid result"
+        raise ServerError(f"{call.failure}: {problem}", server=call.server)
     if context.method == "tools/call":
         converted["content"] = [_known_block(context, block) for block in converted["content"]]
     elif context.method == "prompts/get":

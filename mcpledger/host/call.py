@@ -57,6 +57,7 @@ class Call:
     hook_context: list[str] = field(default_factory=list)  # What hooks have to tell the model.
     open_questions: int = 0  # That a person is being asked about the call.
     failure: str = ""  # Why it failed, for the log, where what the caller is told may quote a payload.
+    is_cached: bool = False
     began_ms: int = 0
     # Who must log the call's end. While it is "new", its start is not logged either.
     stage: Literal["new", "with-machine", "returned", "answered"] = "new"

@@ -78,7 +78,8 @@ class CallLog:
             outcome = "answered"
         reason = self._runtime.loggable(call.failure or _reason(error))
         took_ms = self._journal.clock.mono_ms() - call.began_ms
-        return [*events, CallEnded(call.id, name, outcome, took_ms, is_error, reason=reason)]
+        ended = CallEnded(call.id, name, outcome, took_ms, is_error, reason=reason, cached=call.is_cached)
+        return [*events, ended]
 
     def name_of(self, call: Call) -> str:
         """The name by which the log knows a call."""

@@ -93,7 +93,12 @@ class Calls:
 
     @trio.lowlevel.enable_ki_protection
     async def logged(self, call: Call, work: Callable[[Call], Awaitable[T]]) -> T:
-        """Do the work of one call, and see that its end is logged however it ends."""
+        """Do the work of one call, and see that its end is logged however it ends.
+
+        A gateway has work of its own before and after the host's, and then the outermost use logs the end.
+        """
+        if call.id:
+            return await work(call)
         await self.log.begin(call)
         try:
             result = await work(call)
@@ -133,7 +138,8 @@ class Calls:
         """Hand a logged call to its server's machine, which sends it or refuses it, and await the result.
 
         `definition` is the digest of the tool that the gates saw. With `is_checked`, the caller may yet
-        get something other than the result, so the machine leaves it to `CallLog` to end the call.
+        get something other than the result, so the machine leaves it to `CallLog` to end the call. That is
+        always so for a built-in tool, and for a gateway's client, whose revision may not allow the result.
         """
         runtime, encoded = self.runtime, _encoded(params, call)
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -146,7 +152,7 @@ class Calls:
             definition,
             call.method,
             None if call.timeout is None or call.timeout > 1e9 else max(0, math.ceil(call.timeout * 1000)),
-            checked=is_checked,
+            checked=is_checked or bool(call.built_in or call.client),
             again=call.stage == "returned",
         )
         context = contextvars.copy_context()
@@ -182,6 +188,7 @@ class Calls:
         answer = caller.answer
         assert answer is not None
         if answer.failure is None:
+            call.is_cached = bool(answer.kept)
             result: dict[str, Any] = caller.reply["result"]
             return result
         subject, reason = self.log.name_of(call) or call.method, answer.reason

@@ -46,9 +46,9 @@ class Resources:
         return await self.calls.logged(call, lambda call: self.read_for(call, server, call.name))
 
     async def read_for(self, call: Call, server: str, uri: str) -> ResourceResult:
-        """Read as the work of a call that is logged already. A built-in tool's caller may get less."""
+        """Read as the work of a call that is logged already."""
         call.server, call.own_name, call.method = self.runtime.require_server(server), uri, "resources/read"
-        return ResourceResult(await self.calls.request(call, {"uri": uri}, is_checked=bool(call.built_in)))
+        return ResourceResult(await self.calls.request(call, {"uri": uri}))
 
     async def subscribe(self, server: str, uri: str, *, wanted: bool) -> None:
         runtime = self.runtime

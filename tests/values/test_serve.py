@@ -8,10 +8,13 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 
+from mcpledger.config.locations import Locations
+from tests.host.test_audit_rows import rows
 from tests.values.samples import MIRROR, at, carrying, exact, replies, samples
 
 MODERN, LEGACY, META = "2026-07-28", "2025-11-25", "io.modelcontextprotocol/"
@@ -125,9 +128,17 @@ def test_a_form_and_its_answer_keep_their_digits(revision):
                 question["result"]["inputRequests"].items(),
             )
             retry = call | {"requestState": state, "inputResponses": {key: "DATA"}}
+            assert_refused(front.request("tools/call", retry, b'{"action":"accept","action":"decline"}'))
             done = front.request("tools/call", retry, answer)
     assert question["params"]["requestedSchema"]["properties"]["n"] == exact(field)
     assert exact(done["result"]["content"][0]["text"])["result"] == exact(answer)
+
+
+def test_a_call_that_is_refused_for_its_values_has_an_audit_row():
+    with client(LEGACY) as front:
+        assert_refused(front.request("tools/call", {"name": "seen", "arguments": "DATA"}, b'{"x":NaN}'))
+        (row,) = rows(Locations.from_environment().default_log(Path.cwd()), None)
+    assert (row.outcome, row.reason) == ("not-sent", "its parameters cannot be passed on exactly")
 
 
 @pytest.mark.slow
