@@ -11,6 +11,7 @@ from mcpledger.audit.reader import Run, Span, Walk
 from mcpledger.events.kinds.lifecycle import Expired
 from mcpledger.events.kinds.runs import RunEnded
 from mcpledger.events.kinds.traffic import CallEnded
+from mcpledger.store.views import OFFERING_STATES
 
 _DOWN = ("reconnecting", "failed", "needs-auth")
 _EXACT_BELOW_MS = 1_000
@@ -76,7 +77,7 @@ def health(walk: Walk) -> list[Health]:
     for _, run, entry in walk.entries(add_span):
         server = entry.server
         for event in entry.events:
-            if isinstance(event, CallEnded) and server and event.outcome != "denied":
+            if isinstance(event, CallEnded) and _concerns_server(event, run, server):
                 is_in_period = scope.covers(server, entry.time - event.duration_ms)
                 if is_in_period and scope.covers_tool(event.name, run.full_name(server, event.name)):
                     rows[server].calls += 1
@@ -94,6 +95,13 @@ def health(walk: Walk) -> list[Health]:
         row.recover_p50_ms, row.recover_max_ms = map(recoveries[server].percentile, (50, 100))
         row.p50_ms, row.p95_ms, row.p99_ms = map(latencies[server].percentile, (50, 95, 99))
     return [rows[server] for server in sorted(rows)]
+
+
+def _concerns_server(ended: CallEnded, run: Run, server: str) -> bool:
+    """A denial says nothing of a server, and nor does a wrong name or argument while it is up."""
+    if ended.outcome == "not-sent" and server in run.view.servers:
+        return run.view.servers[server].state not in OFFERING_STATES
+    return bool(server) and ended.outcome != "denied"
 
 
 def _share(part: int, whole: int) -> float | None:

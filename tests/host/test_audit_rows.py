@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import mcpledger
 from mcpledger.audit.calls import calls
+from mcpledger.audit.health import health
 from mcpledger.audit.reader import Scope, Walk
 from mcpledger.store.sqlite import SqliteLog
 from tests.support import Fault, events, hosting, until
@@ -169,6 +170,15 @@ async def test_a_resource_read_by_the_built_in_tool_is_one_row_with_its_uri():
         "note://1",
         "ReadMcpResourceTool",
     )
+
+
+async def test_a_callers_mistake_is_no_error_in_its_servers_health():
+    async with hosting(*ANSWERS, tools=TOOLS) as (host, _):
+        for name, arguments in ("missing", {}), ("fine", {"x": float("nan")}), ("errs", {}):
+            with pytest.raises(mcpledger.HostError):
+                await host.call(f"mcp__s__{name}", arguments)
+    with closing(SqliteLog(host.log_path)) as log:
+        assert [(server.calls, server.errors) for server in health(Walk(log, Scope()))] == [(1, 1)]
 
 
 async def test_editing_a_tool_changes_it_for_nobody_else():
