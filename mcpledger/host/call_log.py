@@ -19,8 +19,6 @@ from mcpledger.host.call import Call
 from mcpledger.host.runtime import Runtime
 from mcpledger.host.tool_view import ToolView
 
-_NAME_CHARS_MAX = 256  # Of a name that no server has listed.
-
 
 class CallLog:
     """Numbers a host's calls, and logs what happens to them outside the machines."""
@@ -83,10 +81,9 @@ class CallLog:
 
     def name_of(self, call: Call) -> str:
         """The name by which the log knows a call."""
-        if call.own_name and call.method == CALL_TOOL:
-            return call.own_name
-        name = self._runtime.loggable(str(call.own_name or call.name))
-        return name[:_NAME_CHARS_MAX] if call.method == CALL_TOOL else name
+        if call.method != CALL_TOOL:
+            return self._runtime.loggable(str(call.own_name or call.name))
+        return call.own_name or self._runtime.unlisted_name(call.server, str(call.name))
 
 
 def _reason(error: BaseException | None) -> str:

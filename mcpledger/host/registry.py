@@ -68,7 +68,7 @@ class Registry:
 
     def _why_missing(self, call: Call) -> HostError:
         if server := self.runtime.servers.get(call.server):
-            name = call.own_name = self.runtime.loggable(call.name.removeprefix(server.spec.prefix))[:256]
+            name = self.runtime.unlisted_name(call.server, call.name)
             if server.state != "connected":
                 return self.unavailable(call, name)
             if server.reason:

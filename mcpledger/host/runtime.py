@@ -39,6 +39,7 @@ from mcpledger.store.journal import Journal
 from mcpledger.store.sqlite import SqliteLog
 
 _LISTING_WAIT_S = 5
+_UNLISTED_NAME_CHARS_MAX = 256
 
 
 class Runtime:
@@ -158,6 +159,11 @@ class Runtime:
     def loggable(self, text: str) -> str:
         """The text without known secrets, and within the limit on a record's text."""
         return self.redactor.redact(text)[: self.limits.text_chars_max]
+
+    def unlisted_name(self, server: str, full_name: str) -> str:
+        """What the log calls a tool that has not been found in its server's list."""
+        prefix = self.servers[server].spec.prefix if server in self.servers else ""
+        return self.loggable(full_name.removeprefix(prefix))[:_UNLISTED_NAME_CHARS_MAX]
 
     # Tasks.
 
