@@ -25,6 +25,7 @@ from mcpledger.store.locks import FileId, LockableFile, file_id
 LOCK_WAIT_S = 10
 _READERS_WAIT_S = 0.05
 _POLL_S = 0.002
+_FRAME_COUNT_OFFSET = 16  # In the WAL's index: https://sqlite.org/walformat.html#the_mxframe_field
 
 _opening = threading.RLock()  # Guards the next two. Taken after a connection's own lock.
 _files = locks.OpenFiles()
@@ -340,19 +341,27 @@ class SqliteFile:
         return False
 
     def _is_untouched(self) -> bool:
-        """A check in two system calls. Whoever replaces the WAL also changes the database's time."""
+        """A quick check. Whoever replaces the WAL also changes the database's time."""
         try:
-            now = os.stat(self._name)
+            return _version_of(os.stat(self._name)) == self._version and not self._is_wal_emptied()
         except OSError:
             return False
-        return (now.st_ino, now.st_size, now.st_mtime_ns) == self._version and os.access(self._wal, os.F_OK)
+
+    def _is_wal_emptied(self) -> bool:
+        """Whether the WAL has lost its header though its index counts frames. Raises if there is no WAL."""
+        if _has_header(self._wal) or self._index is None:
+            return False
+        with _opening:
+            os.lseek(self._index.descriptor, _FRAME_COUNT_OFFSET, os.SEEK_SET)
+            has_frames = any(os.read(self._index.descriptor, 4))
+        return has_frames and not _has_header(self._wal)  # A writer may have begun it meanwhile.
 
     def _is_overwritten(self) -> bool:
-        """Whether the database was emptied or copied over in place, so that the WAL no longer fits it."""
+        """Whether the database or its WAL was emptied or copied over in place, so that they do not fit."""
         if file_id(self._name) != self._ids[self._name] or self._was_wal_replaced():
             return False
         status = os.stat(self._name)
-        if not status.st_size:
+        if not status.st_size or (self.is_current() and self._is_wal_emptied()):
             return True
         version = _version_of(status)
         if version != self._version and str(version) != self._read_stamp():  # Not by one of our checkpoints.
@@ -413,6 +422,14 @@ class SqliteFile:
 
 def _version_of(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _has_header(wal: str) -> bool:
+    descriptor = os.open(wal, os.O_RDONLY)  # SQLite holds no lock on a WAL that closing this could release.
+    try:
+        return any(os.read(descriptor, 4))
+    finally:
+        os.close(descriptor)
 
 
 def _poll(is_done: Callable[[], bool], timeout: float) -> bool:

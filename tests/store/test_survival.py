@@ -64,6 +64,7 @@ REMOVALS = {
     "folder renamed": lambda path: path.parent.rename(path.parent.with_name("old")),
     "renamed": lambda path: path.rename(path.with_name("rotated.db")),
     "truncated": lambda path: os.truncate(path, 0),
+    "WAL truncated": lambda path: os.truncate(f"{path}-wal", 0),
     "replaced": replace_with_another_log,
     "overwritten": copy_another_log_over,
     "restored": restore_a_backup,
