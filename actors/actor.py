@@ -128,9 +128,11 @@ class Actor:
             body = self._captured(payload) if self._services.captures_bodies else None
             work.append((incoming, decided, payload))
             record = Record(time, mono, self.name, incoming, tuple(events), stored, body)
-            self._append(
-                record, is_unasked=isinstance(incoming, _UNASKED) and effects.Answer not in map(type, decided)
+            kinds = [type(effect) for effect in decided]
+            is_wanted = effects.Answer in kinds or (
+                effects.Deliver in kinds and not self._services.is_channel_full()
             )
+            self._append(record, is_unasked=not is_wanted and isinstance(incoming, _UNASKED))
         return work
 
     def _append(self, record: Record, *, is_unasked: bool = False) -> None:

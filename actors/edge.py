@@ -303,7 +303,7 @@ class Edge:
             text = content if isinstance(content, str) else encoder.encode_received(content).decode()
             self._output.logged(self.scrub(text_at(params, "level"))[:16] or "info", self.scrub(text))
         elif method == "notifications/claude/channel":
-            if self._budget.allows(Priority.NORMAL):
+            if not self._services.is_channel_full() or self._budget.allows(Priority.NORMAL):
                 self._post(notified(body=self._services.digester.handle(received.data)), received)
             else:
                 self._output.noise(f"a channel message, dropped: {_OVER_BUDGET}")

@@ -60,6 +60,7 @@ class Services:
     captures_bodies: bool
     answer: Callable[[ServerRequest], Awaitable[dict[str, Any]]]
     deliver: Callable[[str, str, dict[str, Any]], None]  # A pushed message: server, method, params.
+    is_channel_full: Callable[[], bool]  # Nobody is taking those messages, so nobody is asking for more.
     credentials: Callable[[str, ServerSpec, Endpoint], Credentials]
     transport: TransportFactory = make_transport
     callers: dict[int, Caller] = field(default_factory=dict)  # Of all the host's open calls, by number.

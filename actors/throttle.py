@@ -85,7 +85,9 @@ class Throttle:
         elif method != "claude/channel":
             self._offer((attempt, method, purpose == "listen"), notified, Priority.NORMAL)
         elif self._machine.spec.channel:
-            self._post(notified, payload)
+            link = self._machine.link_of(attempt)
+            if link is not None and link.declares("experimental.claude/channel"):
+                self._post(notified, payload)
 
     def _offer(self, key: Hashable, item: inputs.Input, priority: Priority) -> None:
         held = self._held[priority]

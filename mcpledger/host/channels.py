@@ -22,7 +22,7 @@ class Channels:
         self._runtime = runtime
         self._pushed: deque[tuple[ChannelMessage, int]] = deque()
         self._pushed_chars = 0
-        self._is_overflowing = False
+        self.is_overflowing = False
         self._has_pushed = ParkingLot()
 
     async def next_message(self) -> ChannelMessage | None:
@@ -30,7 +30,7 @@ class Channels:
         await checkpoint()
         while not self._pushed and self._runtime.is_open:
             await self._has_pushed.park()
-        self._is_overflowing &= len(self._pushed) > 1
+        self.is_overflowing &= len(self._pushed) > 1
         return self._take_pushed() if self._pushed else None
 
     def deliver(self, server: str, method: str, params: dict[str, Any]) -> None:
@@ -45,8 +45,8 @@ class Channels:
         self._pushed_chars += size
         while len(self._pushed) > _UNTAKEN_MAX or self._pushed_chars > _UNTAKEN_CHARS_MAX:
             self._take_pushed()
-            if not self._is_overflowing:
-                self._is_overflowing = True
+            if not self.is_overflowing:
+                self.is_overflowing = True
                 reason = "too many pushed messages wait for channel_messages(); the oldest are dropped"
                 self._runtime.observe(server, ChannelOverflowed(reason))
         self._has_pushed.unpark_all()

@@ -109,6 +109,7 @@ class Components:
             captures_bodies=self.config.capture == "full",
             answer=self.server_requests.answer,
             deliver=self.channels.deliver,
+            is_channel_full=lambda: self.channels.is_overflowing,
             credentials=self.auth.credentials,
             transport=self._transport,
         )

@@ -14,6 +14,7 @@ PER_DAY = 4 * 1024  # A 512th of the default, so that a short flood uses it up.
 LIMITS = {"unasked_bytes_per_day": PER_DAY}
 BOUND = 44 * PER_DAY
 PADDING = "x" * 1_500
+CHANNEL = {"experimental": {"claude/channel": {}}}
 
 
 def stored_bytes(host):
@@ -47,6 +48,7 @@ FLOODS = {
     "updates": lambda server, n: server.notify("resources/updated", uri=f"other://{n}/{PADDING}"),
     "subscribed": lambda server, n: server.notify("resources/updated", uri=f"note://a/{n}/{PADDING}"),
     "channel": lambda server, n: server.notify("claude/channel", content=str(n)),
+    "undeclared-channel": lambda server, n: server.notify("claude/channel", content=str(n)),
     "log": lambda server, n: server.notify("message", level="info", data=PADDING),
     "unknown": lambda server, n: server.notify(f"{n}{PADDING}"),
     "cancelled": lambda server, n: server.notify("cancelled", requestId=n),
@@ -69,8 +71,9 @@ class Flooder(Scripted):
 
 
 @pytest.mark.parametrize("flood", FLOODS)
-async def test_a_flood_stops_filling_the_log(autojump_clock, scratch, flood):
-    capabilities = {"experimental": {"claude/channel": {}}}
+async def test_a_flood_stops_filling_the_log(autojump_clock, scratch, flood, monkeypatch):
+    monkeypatch.setattr("mcpledger.host.channels._UNTAKEN_MAX", 10)
+    capabilities = {} if flood == "undeclared-channel" else CHANNEL
     server = Flooder(tool("t"), tool("slow"), slow=lambda _: trio.sleep_forever(), capabilities=capabilities)
     options = {"limits": LIMITS, "channels": ["s"], "roots": [scratch.project]}
     async with hosted(server, {"restart": True}, **options) as host, trio.open_nursery() as nursery:
@@ -90,6 +93,21 @@ async def test_a_flood_stops_filling_the_log(autojump_clock, scratch, flood):
         if flood == "pings":
             assert sum("result" in message for message in server.received) == 480
         nursery.cancel_scope.cancel()
+
+
+async def test_channel_messages_that_are_taken_all_arrive_whatever_the_budget(autojump_clock):
+    server = Flooder(tool("t"), capabilities=CHANNEL)
+    async with hosted(server, limits=LIMITS, channels=["s"]) as host:
+        messages = host.channel_messages()
+        for number in range(300):
+            FLOODS["channel"](server, number)
+            with trio.fail_after(1):
+                assert (await anext(messages)).content == str(number)
+        await messages.aclose()
+        server.lists["tools"].append(tool("new"))
+        server.notify("tools/list_changed")
+        await trio.sleep(1)
+        assert len(host.tools()) == 2, "they have not used up the budget either"
 
 
 async def test_a_stream_that_keeps_ending_is_reopened_ever_more_slowly(clock):
