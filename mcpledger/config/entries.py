@@ -123,6 +123,10 @@ def read_entry(raw: object, warn: Warn = ignore_warning, *, from_code: bool = Fa
     fields = _FieldReader(raw, warn)
     url_key = next((key for key in ("url", "httpUrl", "serverUrl") if key in fields.remaining), "url")
     transport = _transport(fields, url_key)
+    if transport == "sdk" and from_code and "instance" in fields.remaining:
+        # The Claude Agent SDK's `create_sdk_mcp_server` returns this, around a server of the mcp package.
+        fields.take("name")
+        transport, fields.remaining["server"] = "in-process", fields.take("instance")
     if transport == "stdio":
         transport_fields = _stdio_fields(fields)
     elif WIRES[transport] in REMOTE_WIRES:

@@ -1,12 +1,15 @@
 """One request from a caller, as it passes the components of a host."""
 
 import inspect
+import json
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from mcpledger.actors.codec.encoder import META
+from mcpledger.events.errors import ConfigError
 from mcpledger.events.specs import CALL_TOOL, Verdict
 from mcpledger.tools.server_requests import ElicitAnswer, ElicitRequest
 from mcpledger.tools.values import Progress, Tool, ToolResult
@@ -85,6 +88,20 @@ class Call:
 
 # Set in the copy of the caller's context that goes with each call, and comes back with a server's requests.
 CURRENT_CALL: ContextVar[Call] = ContextVar("current_call")
+
+
+def checked_meta(meta: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A copy of a caller's `_meta`, which must be JSON and may not set the protocol's own fields."""
+    if meta is None:
+        return {}
+    try:
+        copy: dict[str, Any] = json.loads(json.dumps({**meta}, allow_nan=False, ensure_ascii=False).encode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"meta must be a JSON object: {error}") from None
+    for key in copy:
+        if key == "progressToken" or key.startswith(META):
+            raise ConfigError(f"meta may not set {key!r}, which belongs to the protocol")
+    return copy
 
 
 def require_plain(progress: object) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal, Unpack, final
 
 from mcpledger.actors.auth.login import SIGN_IN_S
 from mcpledger.gates.explainer import Explanation
-from mcpledger.host.call import Call, ProgressCallback
+from mcpledger.host.call import Call, ProgressCallback, checked_meta
 from mcpledger.host.components import Components, open_components
 from mcpledger.host.environment import Environment
 from mcpledger.host.events import follow_events
@@ -72,9 +72,10 @@ class Host:
         *,
         timeout: float | None = None,
         progress: ProgressCallback | None = None,
+        meta: Mapping[str, Any] | None = None,
     ) -> ToolResult:
         """Call a tool. `timeout` replaces the server's wall-clock limit; `progress` must not block."""
-        call = Call(name, {} if arguments is None else arguments, timeout, progress)
+        call = Call(name, {} if arguments is None else arguments, timeout, progress, meta=checked_meta(meta))
         return await self.components.calls.call_tool(call)
 
     def toolbox(
@@ -86,14 +87,16 @@ class Host:
         context_tokens: int | None = None,
         defer_loading: bool | None = None,
         state: Mapping[str, Any] | None = None,
+        shared: bool | None = None,
     ) -> Toolbox:
         """The tools for one conversation, in a model API's format: Anthropic's, unless told otherwise.
 
         `servers` narrows it, `search` overrides ENABLE_TOOL_SEARCH, and `state` continues an earlier one.
         `defer_loading=False` is for gateways to Anthropic's API that lack that feature.
+        A `shared` toolbox serves any number of conversations, as a framework's adapter needs.
         """
         options = {"search": search, "context_tokens": context_tokens, "defer_loading": defer_loading}
-        return open_toolbox(self.components, state, servers, format=format, **options)
+        return open_toolbox(self.components, state, servers, format=format, shared=shared, **options)
 
     # Resources, prompts and pushed messages.
 

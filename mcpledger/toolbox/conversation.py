@@ -23,6 +23,8 @@ from mcpledger.tools.values import Tool, element
 if TYPE_CHECKING:
     from mcpledger.host.components import Components
 
+_OUTAGE_STATES = ("pending", "reconnecting", "failed")
+
 
 class Conversation:
     """Keeps what a model knows in step with the host."""
@@ -66,6 +68,16 @@ class Conversation:
     async def _commit(self) -> None:
         self._is_commit_due = False
         await self.host.runtime.journal.commit()
+
+    def image_budget(self, *, in_error: bool) -> ImageBudget | None:
+        """The room for a result's images. A shared toolbox's errors may go to any API, so they get none."""
+        if in_error and (self.options.shared or not self.form.takes_images_in_errors):
+            return None
+        return (
+            ImageBudget(self.form.images_max, self.form.image_chars_max)
+            if self.options.shared
+            else self.images
+        )
 
     # Servers.
 
@@ -116,6 +128,8 @@ class Conversation:
         included = [adapted for adapted in current if self.includes(adapted.tool.server)]
         self.searches = self._should_search(included)
         tools.offer([*self._built_ins(), *included], self._is_upfront)
+        if self.options.shared:
+            self._drop_removed_tools()
         if self.fixed:
             self.fixed.declare(tools.offered, self._is_hidden)
 
@@ -132,6 +146,13 @@ class Conversation:
                 self.fixed.pin(adapted)
         return loaded
 
+    def _drop_removed_tools(self) -> None:
+        """A shared toolbox outlives conversations, so it keeps a missing tool only during an outage."""
+        down = {name for name, state in self.servers().items() if state.state in _OUTAGE_STATES}
+        for name, adapted in list(self.tools.loaded.items()):
+            if name not in self.tools.offered and adapted.tool.server not in down:
+                self.tools.drop(name)
+
     def offer_task_tools(self) -> None:
         self._has_tasks, self._updated_for = True, (None, None)
 
@@ -143,6 +164,8 @@ class Conversation:
         return object_at(tool.definition, "_meta").get("anthropic/alwaysLoad") is True
 
     def _should_search(self, tools: list[AdaptedTool]) -> bool:
+        if self.options.shared:
+            return False
         if not self._has_servers or self.host.authorizer.hides(builtins.BUILT_INS[builtins.SEARCH]):
             return False
         if self.options.search is not None or self.searches:
@@ -176,8 +199,14 @@ class Conversation:
     # What the model is told.
 
     def instructions(self) -> str:
-        if self._instructions is None:
-            self._told = self._summaries()
+        if self._instructions is None or self.options.shared:
+            before, self._told = self._told or {}, self._summaries()
+            # A server's restart does not change the system prompt, so that prompt caches hold.
+            self._told |= {
+                name: old
+                for name, old in before.items()
+                if name in self._told and self._told[name].problem in _OUTAGE_STATES
+            }
             self._instructions = server_notes.introduce(self._told, self.tools.loaded, self.searches)
         return self._instructions
 

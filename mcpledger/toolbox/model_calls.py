@@ -1,9 +1,11 @@
 """Takes a model's call to the host's call path, and makes a result for the model of whatever happens."""
 
+import math
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from mcpledger.actors.codec.decoder import valid_unicode
 from mcpledger.actors.codec.facts import object_at
@@ -47,20 +49,35 @@ class ModelCalls:
         return hints.get("readOnlyHint") is True
 
     async def run(
-        self, use: ToolUse, progress: ProgressCallback | None, *, may_refer: bool, may_move_images: bool
+        self,
+        use: ToolUse,
+        progress: ProgressCallback | None,
+        *,
+        may_refer: bool,
+        may_move_images: bool,
+        meta: dict[str, Any] | None = None,
     ) -> ToolResult:
         """The flags say whether the result may hold `tool_reference` blocks, and an error images."""
         use, runtime = self._unwrapped(use), self._host.runtime
         parsed = arguments.as_object(use.arguments)
-        call = Call(use.name, parsed or {}, progress=progress, tool_use_id=use.id, prepare=self._prepare)
+        call = Call(
+            use.name,
+            parsed or {},
+            progress=progress,
+            tool_use_id=use.id,
+            prepare=self._prepare,
+            meta=meta or {},
+        )
         problem = _CUT_OFF if use.is_cut else _NO_OBJECT if parsed is None else ""
         perform = partial(self._perform, call, problem, may_refer, may_move_images)
         if problem or use.name in self._handlers or not runtime.is_open:
             return await perform()
+        # In a shared toolbox, a background result could reach another conversation.
+        background_s = math.inf if self._conversation.options.shared else runtime.plan.tuning.background_s
         task = Task(call)
         runtime.spawn(task.run, perform)
         try:
-            if not await task.outlasts(runtime.plan.tuning.background_s):
+            if not await task.outlasts(background_s):
                 return task.outcome
         except BaseException:
             task.scope.cancel()
@@ -105,12 +122,11 @@ class ModelCalls:
         if name == builtins.WAIT_FOR_TASK and self._tasks.has_result(result):
             return ToolResult(result.raw | {"content": result.content + context})  # It was fitted before.
         tool = self._host.view.find(name) if call.server else None
-        takes_images = not result.is_error or may_move_images or conversation.form.takes_images_in_errors
         fitted = await catalog.fit(
             outputs.blocks_for_model(result),
             tool.server if tool else "",
             name,
-            conversation.images if takes_images else None,
+            conversation.image_budget(in_error=result.is_error and not may_move_images),
             outputs.own_limit(tool.definition) if tool else None,
         )
         raw = {"content": fitted.blocks + context or [text_block("(no output)")], "isError": result.is_error}

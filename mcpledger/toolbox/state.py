@@ -70,6 +70,7 @@ class Options(Struct, frozen=True):
     search: bool | None = None
     context_tokens: int = 200_000
     defer_loading: bool = True
+    shared: bool = False
 
 
 class State(Struct, frozen=True):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from mcpledger.actors.concurrency import together
 from mcpledger.events.errors import ConfigError
-from mcpledger.host.call import ProgressCallback
+from mcpledger.host.call import ProgressCallback, checked_meta
 from mcpledger.toolbox import state as states
 from mcpledger.toolbox.attachments import turns_for
 from mcpledger.toolbox.background import Tasks
@@ -95,11 +95,16 @@ class Toolbox:
         arguments: Mapping[str, Any] | None = None,
         *,
         progress: ProgressCallback | None = None,
+        meta: Mapping[str, Any] | None = None,
     ) -> ToolResult:
         """One call on the model's behalf. A failure is an `is_error` result that says what to do."""
         self._conversation.update()
         return await self._calls.run(
-            ToolUse("", name, arguments), progress, may_refer=False, may_move_images=False
+            ToolUse("", name, arguments),
+            progress,
+            may_refer=False,
+            may_move_images=False,
+            meta=checked_meta(meta),
         )
 
     def tasks(self) -> list[str]:
@@ -131,6 +136,11 @@ def open_toolbox(
     if saved is not None and chosen.format != state.options.format:
         raise ConfigError(
             f"the state is of a conversation in the format {state.options.format}, not {chosen.format}"
+        )
+    if chosen.shared and (chosen.search or FORMATS[chosen.format].has_fixed_tools):
+        raise ConfigError(
+            "search and the format anthropic keep track of one conversation, so they cannot be shared. "
+            'To fix: toolbox("openai-responses", shared=True)'
         )
     if isinstance(servers, str):
         raise ConfigError(f"servers is a list of names. To fix: servers=[{servers!r}]")
