@@ -21,6 +21,8 @@ REPRESENTATIVE = """
     auth/test_storage.py cli/test_completion.py cli/test_help.py config/test_files.py faults/test_proxies.py
     gateway/test_http.py store/test_files.py transports/test_leftovers.py transports/test_websocket.py
 """
+# These need newer releases of our own dependencies, so they cannot be installed beside the lowest.
+FRAMEWORKS = ("langchain", "openai-agents", "pydantic-ai")
 
 
 def pip(*args):
@@ -51,11 +53,22 @@ def test_the_wheel_holds_one_package_and_its_demo_runs_without_extras(wheel):
     for extra, line in (("http", "serve --http 0"), ("postgres", "ship postgresql://127.0.0.1/fleet")):
         done = subprocess.run([program, *line.split()], capture_output=True, text=True)
         assert (done.returncode, f"its extra `{extra}`" in done.stderr) == (2, True), done.stderr
+    for extra in FRAMEWORKS:
+        command = [program.with_name("python"), "-c", f"import mcpledger.adapters.{extra.replace('-', '_')}"]
+        assert f"its extra `{extra}`" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+def test_the_frameworks_lowest_versions_are_those_that_the_adapters_are_tested_with():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    lowest = {requirement.replace(">=", "==") for extra in FRAMEWORKS for requirement in extras[extra]}
+    assert lowest <= set((ROOT / "requirements-dev.txt").read_text().split())
 
 
 def test_the_lowest_versions_that_are_declared_work(wheel):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
+    extras = {
+        name: needs for name, needs in project["optional-dependencies"].items() if name not in FRAMEWORKS
+    }
     declared = [*project["dependencies"], *(item for extra in extras.values() for item in extra)]
     lowest = dict(re.match(r"(.+)>=([\d.]+)", item).groups() for item in declared)
     lowest["opentelemetry-sdk"] = lowest["opentelemetry-api"]

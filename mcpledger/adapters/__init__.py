@@ -1,0 +1,1 @@
+"""A host's tools in agent frameworks. Each module needs the extra that is named after its framework."""

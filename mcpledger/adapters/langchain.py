@@ -1,0 +1,156 @@
+"""A host's tools in LangChain and LangGraph: `create_agent(model, tools(host))`, or its `Middleware`."""
+
+import warnings
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from mcpledger.adapters.core import Adapter, Definition, Host, Meta, Request, needs_extra
+from mcpledger.tools.values import ToolResult
+
+with needs_extra("langchain"):
+    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest
+    from langchain_core.messages import SystemMessage
+    from langchain_core.runnables import RunnableConfig, ensure_config
+    from langchain_core.tools import BaseTool, ToolException
+
+__all__ = ["Middleware", "tools"]
+
+T = TypeVar("T")
+
+# LangChain tells a tool its call's id only through a Pydantic schema, and these tools have JSON schemas.
+_TOOL_CALL_ID: ContextVar[str | None] = ContextVar("tool_call_id", default=None)
+
+
+def tools(
+    host: Host, *, servers: Collection[str] | None = None, meta: Meta[RunnableConfig] = None
+) -> list[BaseTool]:
+    """The tools that a host has now. `meta` may be a function of the `RunnableConfig`.
+
+    With an asyncio host, await its `wait_ready` first. `Middleware` follows later changes to the list.
+    """
+    adapter = Adapter(host, servers, meta)
+    adapter.wait_ready_blocking()
+    states = host.status()
+    if pending := [name for name in servers or states if states[name].state == "pending"]:
+        warnings.warn(
+            f"the list may lack the tools of servers that are still connecting: {', '.join(pending)}. "
+            "To fix: await host.wait_ready() first, or use Middleware(host)",
+            stacklevel=2,
+        )
+    return [_tool(adapter, definition) for definition in adapter.definitions()]
+
+
+class Middleware(AgentMiddleware[Any, Any]):
+    """Gives each request to the model the host's present tools and its servers' instructions."""
+
+    def __init__(
+        self, host: Host, *, servers: Collection[str] | None = None, meta: Meta[RunnableConfig] = None
+    ) -> None:
+        self._adapter = Adapter(host, servers, meta)
+
+    def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], T]) -> T:
+        self._adapter.wait_ready_blocking()
+        return handler(self._with_tools(request))
+
+    async def awrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[T]]
+    ) -> T:
+        await self._adapter.wait_ready()
+        return await handler(self._with_tools(request))
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], T]) -> T:
+        self._adapter.wait_ready_blocking()  # A run that resumes in a new process begins here.
+        return handler(self._with_tool(request))
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[T]]
+    ) -> T:
+        await self._adapter.wait_ready()
+        return await handler(self._with_tool(request))
+
+    def _with_tools(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
+        taken = {tool.name for tool in request.tools if isinstance(tool, BaseTool)}
+        added = [_tool(self._adapter, tool) for tool in self._adapter.definitions() if tool.name not in taken]
+        request = request.override(tools=[*request.tools, *added])
+        if not (instructions := self._adapter.instructions()):
+            return request
+        system = request.system_message or SystemMessage([])
+        blocks = (
+            [{"type": "text", "text": system.content}] if isinstance(system.content, str) else system.content
+        )
+        content = [*(blocks if system.content else []), {"type": "text", "text": instructions}]
+        return request.override(system_message=system.model_copy(update={"content": content}))
+
+    def _with_tool(self, request: ToolCallRequest) -> ToolCallRequest:
+        for definition in () if request.tool else self._adapter.definitions():
+            if definition.name == request.tool_call["name"]:
+                return request.override(tool=_tool(self._adapter, definition))
+        return request
+
+
+class _HostTool(BaseTool):
+    """One of a host's tools. Its methods name no parameter, since a tool's arguments may have any name."""
+
+    _adapter: Adapter[RunnableConfig]
+
+    def __init__(self, adapter: Adapter[RunnableConfig], **fields: Any) -> None:
+        super().__init__(**fields)
+        self._adapter = adapter
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        with _calling(kwargs.get("tool_call_id")):
+            return super().run(*args, **kwargs)
+
+    async def arun(self, *args: Any, **kwargs: Any) -> Any:
+        with _calling(kwargs.get("tool_call_id")):
+            return await super().arun(*args, **kwargs)
+
+    def _run(self, /, **arguments: Any) -> tuple[object, object]:
+        return _output(self._adapter.call_blocking(self._request(arguments)))
+
+    async def _arun(self, /, **arguments: Any) -> tuple[object, object]:
+        return _output(await self._adapter.call(self._request(arguments)))
+
+    def _request(self, arguments: dict[str, Any]) -> Request[RunnableConfig]:
+        config = ensure_config()
+        # The namespace ends in the id of LangGraph's task, which stays the same when a node is run again.
+        step = config.get("metadata", {}).get("langgraph_checkpoint_ns")
+        return Request(self.name, arguments, config, step, _TOOL_CALL_ID.get())
+
+
+def _tool(adapter: Adapter[RunnableConfig], definition: Definition) -> BaseTool:
+    return _HostTool(
+        adapter,
+        name=definition.name,
+        description=definition.description,
+        args_schema={"properties": {}} | definition.schema,
+        metadata={"annotations": definition.hints},
+        response_format="content_and_artifact",
+        handle_tool_error=True,  # A failure becomes a message, which no retry policy acts on.
+    )
+
+
+@contextmanager
+def _calling(tool_call_id: str | None) -> Iterator[None]:
+    token = _TOOL_CALL_ID.set(tool_call_id)
+    try:
+        yield
+    finally:
+        _TOOL_CALL_ID.reset(token)
+
+
+def _output(result: ToolResult) -> tuple[object, object]:
+    """The content and the artifact of a `ToolMessage`."""
+    if result.is_error:
+        raise ToolException(f"Error: {result.text}")  # Not every API is sent the message's status.
+    blocks = [
+        block
+        if block["type"] == "text"
+        else {"type": "image", "base64": block["data"], "mime_type": block["mimeType"]}
+        for block in result.content
+    ]
+    structured = result.structured_content
+    content = result.text if all(block["type"] == "text" for block in blocks) else blocks
+    return content, None if structured is None else {"structured_content": structured}

@@ -1,0 +1,94 @@
+"""A host's tools in the OpenAI Agents SDK: `Agent(name, mcp_servers=[Server(host)])`."""
+
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any
+
+from mcp.types import CallToolResult, GetPromptResult, ListPromptsResult, Tool
+
+from mcpledger.adapters.core import Adapter, Host, Meta, Request, meta_for, needs_extra
+from mcpledger.tools.values import text_block
+
+with needs_extra("openai-agents"):
+    from agents import RunContextWrapper
+    from agents.mcp import MCPServer
+
+__all__ = ["Server"]
+
+
+class Server(MCPServer):
+    """All of a host's servers as one. `meta` may be a function of the run's context.
+
+    Other options, such as `require_approval`, are those of the SDK's `MCPServer`.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        *,
+        servers: Collection[str] | None = None,
+        meta: Meta[RunContextWrapper[Any]] = None,
+        name: str = "mcpledger",
+        **options: Any,
+    ) -> None:
+        # The SDK shows the run's context only to this resolver, and passes its answer to `call_tool`.
+        if meta is not None:
+            if "tool_meta_resolver" in options:
+                raise TypeError("meta and tool_meta_resolver do the same job. To fix: pass only one")
+            options["tool_meta_resolver"] = lambda call: meta_for(meta, call.run_context)
+        super().__init__(**options)
+        self._adapter: Adapter[dict[str, Any] | None] = Adapter(host, servers, lambda resolved: resolved)
+        self._name, self._servers = name, servers
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    async def connect(self) -> None:
+        await self._adapter.wait_ready()
+
+    async def cleanup(self) -> None:
+        """Do nothing: the host owns the connections."""
+
+    def instructions(self, text: str = "") -> Callable[[object, object], Awaitable[str]]:
+        """A value for `Agent(instructions=)`: this text, and then the servers' own instructions."""
+
+        async def current(_context: object, _agent: object) -> str:
+            await self._adapter.wait_ready()
+            return "\n\n".join(filter(None, (text, self._adapter.instructions())))
+
+        return current
+
+    async def list_tools(self, run_context: object = None, agent: object = None) -> list[Tool]:
+        await self._adapter.wait_ready()
+        return [
+            Tool.model_validate(
+                {
+                    "name": tool.name,
+                    "description": tool.description,
+                    "inputSchema": tool.schema,
+                    "annotations": tool.hints,
+                }
+            )
+            for tool in self._adapter.definitions()
+        ]
+
+    async def call_tool(
+        self, tool_name: str, arguments: dict[str, Any] | None, meta: dict[str, Any] | None = None
+    ) -> CallToolResult:
+        result = await self._adapter.call(Request(tool_name, arguments or {}, meta))
+        # The SDK does not show `isError` to the model.
+        content = [text_block(f"Error: {result.text}")] if result.is_error else result.content
+        return CallToolResult.model_validate(result.raw | {"content": content})
+
+    async def list_prompts(self) -> ListPromptsResult:
+        await self._adapter.wait_ready()
+        prompts = [
+            prompt.definition | {"name": prompt.name}
+            for prompt in self._adapter.host.prompts()
+            if self._servers is None or prompt.server in self._servers
+        ]
+        return ListPromptsResult.model_validate({"prompts": prompts})
+
+    async def get_prompt(self, name: str, arguments: dict[str, Any] | None = None) -> GetPromptResult:
+        result = await self._adapter.run(self._adapter.host.get_prompt, name, arguments)
+        return GetPromptResult.model_validate(result.raw)
