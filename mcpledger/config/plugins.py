@@ -1,7 +1,8 @@
-"""Finds installed plugins and the entries of their servers."""
+"""Finds installed plugins and their servers and hooks."""
 
 import re
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,66 +16,101 @@ from mcpledger.config.documents import (
     read_or_warn,
     read_text,
 )
-from mcpledger.config.settings import Settings
+from mcpledger.config.layers import as_list
+from mcpledger.config.settings import HookFile, Settings
 from mcpledger.config.sources import Source, server_map, sources_of
+from mcpledger.events.errors import ConfigError
 from mcpledger.events.names import safe
 from mcpledger.events.text import clean_text
 
+_MANIFEST = Path(".claude-plugin", "plugin.json")
 
-def installed_plugins(
-    user_dir: Path, project: Path, settings: Settings, notes: Notes
-) -> list[tuple[str, Path]]:
+
+@dataclass(frozen=True, repr=False)
+class Plugin:
+    """A plugin's folder and manifest, and the variables that its entries and hooks may use."""
+
+    name: str
+    root: Path
+    manifest: dict[str, Any]
+    variables: dict[str, str]
+
+    def sources(self, notes: Notes) -> list[Source]:
+        sources: dict[str, Source] = {}
+        for path, part in self._parts("mcpServers", ".mcp.json"):
+            try:
+                entries = (
+                    part
+                    if path == self.root / _MANIFEST
+                    else _entries_in(path, notes, is_required=bool(part))
+                )
+            except UnreadableFile as error:
+                notes.warn(path, f"{error.problem}; the plugin {safe(self.name)} gets no server from it")
+                continue
+            for source in sources_of(entries, "plugin", str(path), notes):
+                name = f"plugin:{self.name}:{source.name}"
+                sources[source.name] = replace(source, name=name, variables=self.variables)
+        return list(sources.values())
+
+    def hooks(self, notes: Notes) -> Iterator[HookFile]:
+        """Each `hooks` object, with its file and variables. One that cannot be read stops all calls."""
+        for path, part in self._parts("hooks", "hooks/hooks.json"):
+            try:
+                document = (
+                    part if path == self.root / _MANIFEST else _read(path, notes, is_required=bool(part))
+                )
+            except UnreadableFile as error:
+                notes.stop(error)
+                continue
+            yield str(path), object_at(document, "hooks") or object_at(document), self.variables
+
+    def _parts(self, key: str, default_file: str) -> Iterator[tuple[Path, Any]]:
+        """The default file, then each file or inline object that the manifest has under `key`."""
+        for part in (None, *as_list(self.manifest.get(key) or None)):
+            yield self.root / ((part or default_file) if isinstance(part, str | None) else _MANIFEST), part
+
+
+def find_plugins(
+    folders: Iterable[str], user_dir: Path, project: Path | None, settings: Settings, notes: Notes
+) -> list[Plugin]:
+    """The plugins in `folders` and, with a project, those that trusted settings enable."""
+    roots = [("", Path(folder).resolve()) for folder in folders]
+    for _, root in roots:
+        if not root.is_dir():
+            raise ConfigError(f"{root}: there is no such plugin folder")
+    plugins = []
+    for plugin, root in (*roots, *(_installed(user_dir, project, settings, notes) if project else ())):
+        manifest = read_or_warn(root / _MANIFEST, notes)
+        name = clean_text(str(manifest.get("name") or plugin.partition("@")[0] or root.name))
+        data = user_dir / "plugins" / "data" / re.sub(r"[^\w-]", "-", plugin or name, flags=re.A)
+        variables = {"CLAUDE_PLUGIN_ROOT": str(root), "CLAUDE_PLUGIN_DATA": str(data)}
+        variables |= _user_config_variables(plugin or name, manifest, settings)
+        plugins.append(Plugin(name, root, manifest, variables))
+    return plugins
+
+
+def _installed(user_dir: Path, project: Path, settings: Settings, notes: Notes) -> Iterator[tuple[str, Path]]:
     """The id and folder of each plugin that trusted settings enable."""
-    enabled = [
-        plugin
-        for plugin, is_enabled in settings.trusted.merged("enabledPlugins").items()
-        if is_enabled is True
-    ]
+    enabled = [plugin for plugin, is_on in settings.trusted.merged("enabledPlugins").items() if is_on is True]
     index = read_or_warn(user_dir / "plugins" / "installed_plugins.json", notes) if enabled else {}
-    installed = []
     for plugin in enabled:
         name, _, marketplace = plugin.partition("@")
         cache = user_dir / "plugins" / "cache" / marketplace / name
-        if root := _folder_from_index(object_at(index, "plugins").get(plugin), project) or _newest_version(
-            cache
-        ):
-            installed.append((plugin, root))
+        installs = object_at(index, "plugins").get(plugin)
+        if root := _folder_from_index(installs, project) or _newest_version(cache):
+            yield plugin, root
         else:
             notes.warn(cache, f"the plugin {plugin!r} is enabled but not installed")
-    return installed
 
 
-def plugin_sources(plugin: str, root: Path, user_dir: Path, settings: Settings, notes: Notes) -> list[Source]:
-    """The entries of one plugin. `plugin` is its id, or empty for a folder named in `plugins=`."""
-    manifest_path = root / ".claude-plugin" / "plugin.json"
-    manifest = read_or_warn(manifest_path, notes)
-    name = clean_text(str(manifest.get("name") or plugin.partition("@")[0] or root.name))
-    plugin = plugin or name
-    variables = {
-        "CLAUDE_PLUGIN_ROOT": str(root),
-        "CLAUDE_PLUGIN_DATA": str(user_dir / "plugins" / "data" / re.sub(r"[^\w-]", "-", plugin, flags=re.A)),
-    } | _user_config_variables(plugin, manifest, settings)
-    declared = manifest.get("mcpServers") or []
-    sources: dict[str, Source] = {}
-    for part in (None, *(declared if isinstance(declared, list) else [declared])):
-        path = root / (part or ".mcp.json") if isinstance(part, str | None) else manifest_path
-        try:
-            entries = (
-                part if path == manifest_path else _entries_in(path, notes, is_required=part is not None)
-            )
-        except UnreadableFile as error:
-            notes.warn(path, f"{error.problem}; the plugin {safe(name)} gets no server from it")
-            continue
-        for source in sources_of(entries, "plugin", str(path), notes):
-            sources[source.name] = replace(source, name=f"plugin:{name}:{source.name}", variables=variables)
-    return list(sources.values())
+def _read(path: Path, notes: Notes, *, is_required: bool) -> dict[str, Any]:
+    return parse_object(read_text(path), path, notes) if is_required else read_object(path, notes) or {}
 
 
 def _entries_in(path: Path, notes: Notes, *, is_required: bool) -> dict[str, Any]:
     if path.suffix in (".mcpb", ".dxt"):
         raise UnreadableFile(path, "packed bundles are not read")
-    document = parse_object(read_text(path), path, notes) if is_required else read_object(path, notes)
-    return server_map(document or {}, str(path), notes)
+    return server_map(_read(path, notes, is_required=is_required), str(path), notes)
 
 
 def _user_config_variables(plugin: str, manifest: dict[str, Any], settings: Settings) -> dict[str, str]:
@@ -88,7 +124,7 @@ def _user_config_variables(plugin: str, manifest: dict[str, Any], settings: Sett
 
 
 def _folder_from_index(installs: object, project: Path) -> Path | None:
-    for install in map(object_at, installs if isinstance(installs, list) else [installs]):
+    for install in map(object_at, as_list(installs)):
         folder = install.get("installPath")
         is_for_project = install.get("projectPath") in (None, str(project))
         if isinstance(folder, str) and is_for_project and Path(folder).is_dir():

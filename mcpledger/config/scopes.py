@@ -9,7 +9,7 @@ from mcpledger.actors.codec.facts import object_at
 from mcpledger.config.documents import Notes, UnreadableFile, read_given, read_object
 from mcpledger.config.locations import Locations, checkout_root
 from mcpledger.config.options import ConfigOptions, several
-from mcpledger.config.plugins import installed_plugins, plugin_sources
+from mcpledger.config.plugins import Plugin
 from mcpledger.config.settings import Settings
 from mcpledger.config.sources import Source, server_map, sources_of
 from mcpledger.config.userfile import UserFile
@@ -34,6 +34,7 @@ class Scopes:
     locations: Locations
     settings: Settings
     user_file: UserFile
+    plugins: list[Plugin]
     notes: Notes
 
     def sources(self) -> tuple[list[Source], Verdict | None]:
@@ -41,7 +42,9 @@ class Scopes:
         managed, exclusion = self._managed()
         others = self._from_options()
         if not self.options.get("strict_mcp_config"):
-            others += self._from_files() + self._plugins() + self._connectors()
+            others += self._from_files()
+            others += [source for plugin in self.plugins for source in plugin.sources(self.notes)]
+            others += self._connectors()
         exempt_scope = "connector" if self.settings.managed.first("allowAllClaudeAiMcps") is True else ""
         return managed + [
             replace(source, excluded=exclusion) if exclusion and source.scope != exempt_scope else source
@@ -103,20 +106,6 @@ class Scopes:
     def _plugins_only(self) -> Verdict | None:
         layer, reason = self.settings.plugins_only("mcp"), "managed settings admit servers only from plugins"
         return _exclusion("strictPluginOnlyCustomization", layer.file, reason) if layer else None
-
-    def _plugins(self) -> list[Source]:
-        user_dir = self.locations.user_dir
-        plugins = [("", Path(folder).resolve()) for folder in several(self.options.get("plugins"))]
-        for _, root in plugins:
-            if not root.is_dir():
-                raise ConfigError(f"{root}: there is no such plugin folder")
-        if reads_project(self.options):
-            plugins += installed_plugins(user_dir, self.project, self.settings, self.notes)
-        return [
-            source
-            for plugin, root in plugins
-            for source in plugin_sources(plugin, root, user_dir, self.settings, self.notes)
-        ]
 
     def _connectors(self) -> list[Source]:
         connectors = self.options.get("connectors")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from mcpledger.config.documents import (
 )
 from mcpledger.config.layers import Layer, parse_layer
 from mcpledger.config.locations import Locations, checkout_root, main_checkout
+
+HookFile = tuple[str, dict[str, Any], dict[str, str]]  # A file, its `hooks`, and its plugin's variables.
 
 
 @dataclass(frozen=True)
@@ -64,15 +66,14 @@ class Settings:
                     environment |= dict.fromkeys({name, *others & environment.keys()}, as_text(value))
         return environment
 
-    def hooks(self) -> list[tuple[str, dict[str, Any]]]:
-        """The `hooks` objects that may run, each with its file."""
+    def hooks(self, of_plugins: Iterable[HookFile]) -> list[HookFile]:
+        """The `hooks` objects that may run."""
         if self.lock("disableAllHooks"):
             return []
-        only_managed = self.lock("allowManagedHooksOnly") or self.plugins_only("hooks")
-        usable = (
-            self.managed if only_managed or self.trusted.first("disableAllHooks") is True else self.trusted
-        )
-        return [(layer.file, hooks) for layer in usable.layers if (hooks := object_at(layer.values, "hooks"))]
+        only_managed = self.lock("allowManagedHooksOnly") or self.trusted.first("disableAllHooks") is True
+        usable = self.managed if only_managed or self.plugins_only("hooks") else self.trusted
+        own: list[HookFile] = [(layer.file, object_at(layer.values, "hooks"), {}) for layer in usable.layers]
+        return own if only_managed else [*own, *of_plugins]
 
     def plugins_only(self, surface: str) -> Layer | None:
         layer = self.lock("strictPluginOnlyCustomization")

@@ -20,6 +20,7 @@ from mcpledger.gates.hooks import Handler
 
 _OUTPUT_BYTES_MAX = 64 * MIB
 _BLOCKING_STATUS = 2
+_VARIABLE = re.compile(r"\$\{([\w.-]+)\}")
 _ANSWER_KEY = re.compile(r"""["'](?:hookSpecificOutput|permissionDecision|decision|continue)["']\s*:""")
 
 
@@ -49,13 +50,16 @@ async def _run_function(
 async def _run_command(
     handler: Handler, command: str | tuple[str, ...], hook_input: bytes, cwd: str, env: Mapping[str, str]
 ) -> HookResult:
+    variables = {**handler.variables, "CLAUDE_PROJECT_DIR": cwd}
     if not isinstance(command, str):  # No shell will expand it.
-        command = tuple(part.replace("${CLAUDE_PROJECT_DIR}", cwd) for part in command)
+        command = tuple(
+            _VARIABLE.sub(lambda found: variables.get(found[1], found[0]), part) for part in command
+        )
     try:
         status, stdout, stderr = await capture(
             command,
             cwd=cwd,
-            env={**env, "CLAUDE_PROJECT_DIR": cwd},
+            env={**env} | {name: value for name, value in variables.items() if name.startswith("CLAUDE_")},
             seconds=handler.timeout,
             bytes_max=_OUTPUT_BYTES_MAX,
             stdin=hook_input + b"\n",

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import Notes, kind_of, read_or_warn
+from mcpledger.config.documents import Notes, kind_of
 from mcpledger.config.layers import HOOK_EVENTS, as_list
+from mcpledger.config.settings import HookFile
 from mcpledger.config.spelling import did_you_mean, nearest
 from mcpledger.events.errors import ConfigError
 from mcpledger.gates.matching import ToolName, covers, covers_exactly, is_claude_code_tool
@@ -60,10 +59,6 @@ class Matcher:
         except re.error as error:
             raise ValueError(f"its matcher is not a regular expression ({error})") from None
 
-    @property
-    def is_for_claude_code(self) -> bool:
-        return bool(self.names) and all(map(is_claude_code_tool, self.names))
-
     def covers(self, tool: ToolName) -> bool:
         if not self.regex:
             return not self.names or any(covers(name, tool) for name in self.names)
@@ -95,6 +90,7 @@ class Handler:
     is_async: bool = False
     fails_open: bool = False
     defect: str = ""  # Why it cannot run. It then fails wherever it would have run.
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # Those of its plugin.
 
     @property
     def fix(self) -> str:
@@ -131,27 +127,14 @@ def function_handlers(hooks: Iterable[Hook]) -> list[Handler]:
     return handlers
 
 
-def command_handlers(files: Iterable[tuple[str, dict[str, Any]]], notes: Notes) -> list[Handler]:
-    """The hooks of settings files, in the order of the files."""
+def command_handlers(files: Iterable[HookFile], notes: Notes) -> list[Handler]:
+    """The hooks of settings files and plugins, in the order of the files."""
     return [
-        _command_handler(event, place, group, entry, file, notes)
-        for file, hooks in files
+        replace(_command_handler(event, place, group, entry, file, notes), variables=variables)
+        for file, hooks, variables in files
         for event in HOOK_EVENTS
         for place, group, entry in _entries(event, hooks.get(event))
     ]
-
-
-def warn_of_plugin_hooks(plugin: Path, notes: Notes) -> None:
-    """A plugin's hooks are not run, so name those that could be guarding a server's tools."""
-    for path in (plugin / "hooks" / "hooks.json", plugin / ".claude-plugin" / "plugin.json"):
-        hooks = object_at(read_or_warn(path, Notes()), "hooks")
-        names = [
-            handler.name
-            for handler in command_handlers([(str(path), hooks)], Notes())
-            if not handler.matcher.is_for_claude_code
-        ]
-        if names:
-            notes.warn(path, f"plugins' hooks do not run: {', '.join(names)}. To fix: copy them to settings")
 
 
 def _entries(event: str, groups: Any) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
@@ -184,7 +167,7 @@ def _command_handler(
         defect = str(error)
     is_async = entry.get("async") is True or entry.get("asyncRewake") is True
     fails_open = is_async or entry.get("onFailure") == "continue"
-    if defect and not matcher.is_for_claude_code:
+    if defect and not (matcher.names and all(map(is_claude_code_tool, matcher.names))):
         outcome = "it is skipped" if fails_open else "what it would apply to is refused"
         notes.warn(file, f"{place} cannot run, so {outcome}: {defect}")
     for key in entry:

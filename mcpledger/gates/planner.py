@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from msgspec import structs
 
@@ -13,7 +12,7 @@ from mcpledger.config.documents import Notes, UnreadableFile
 from mcpledger.config.layers import Layer
 from mcpledger.config.locations import Locations, decision_store
 from mcpledger.config.options import ConfigOptions, several
-from mcpledger.config.plugins import installed_plugins
+from mcpledger.config.plugins import find_plugins
 from mcpledger.config.resolver import Resolved, Resolver
 from mcpledger.config.scopes import Scopes, reads_project
 from mcpledger.config.settings import Settings, read_settings
@@ -28,7 +27,7 @@ from mcpledger.events.names import server_prefixes
 from mcpledger.events.redaction import Digester
 from mcpledger.events.specs import BlockedState, ServerSpec, Verdict
 from mcpledger.gates.approval import DECLINED, OFF, ApprovalRules, command_for, folder_trust
-from mcpledger.gates.hooks import Handler, command_handlers, warn_of_plugin_hooks
+from mcpledger.gates.hooks import Handler, command_handlers
 from mcpledger.gates.permissions import Permissions, Subject
 from mcpledger.gates.policy import Policy, unreadable_verdict
 from mcpledger.gates.rules import read_mode, read_rules
@@ -59,8 +58,7 @@ class Plan:
     notes: list[tuple[str, Event]]  # Each with its server, or "".
     skipped: list[UnreadableFile]  # Files that were found and could not be used.
     tuning: Tunables
-    hooks: list[tuple[str, dict[str, Any]]]  # Each settings file whose hooks may run, and its `hooks`.
-    handlers: list[Handler]  # Those hooks, ready to run. A host adds its Python hooks.
+    handlers: list[Handler]  # The hooks of settings and plugins. A host adds its Python hooks.
     settings: Settings
     environment: dict[str, str]  # The process's, with the `env` of trusted settings.
     is_trusted: bool
@@ -116,7 +114,8 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
     environment = settings.environment()
     tuning = Tunables(environment, notes)
 
-    sources, exclusion = Scopes(options, project, locations, settings, user_file, notes).sources()
+    plugins = find_plugins(several(options.get("plugins")), locations.user_dir, discovered, settings, notes)
+    sources, exclusion = Scopes(options, project, locations, settings, user_file, plugins, notes).sources()
     resolver = Resolver(
         options, project, locations, environment, tuning, digester, is_trusted, is_trusted_here
     )
@@ -128,9 +127,6 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
     legacy = [Layer("local", str(locations.user_file), section) for section in user_file.sections]
     approvals = ApprovalRules(settings, legacy, notes, trust_project=trust_project)
     policy.warn_of_near_misses(entries)
-    plugins = installed_plugins(locations.user_dir, project, settings, Notes()) if discovered else []
-    for folder in (*(root for _, root in plugins), *map(Path, several(options.get("plugins")))):
-        warn_of_plugin_hooks(folder, notes)
     _warn_of_misspelled_servers([*settings.layers, *legacy], entries, notes)
     unapproved = {
         name
@@ -147,6 +143,7 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
         for name, entry in entries.items()
     }
     rules, mode = read_rules(settings, options, notes), read_mode(settings, options, notes)
+    hook_files = settings.hooks(file for plugin in plugins for file in plugin.hooks(notes))
     stop = unreadable_verdict(notes.stops[0], "permission") if notes.stops else None
     return Plan(
         project=project,
@@ -155,8 +152,7 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
         notes=notes.found,
         skipped=notes.skipped,
         tuning=tuning,
-        hooks=settings.hooks(),
-        handlers=command_handlers(settings.hooks(), notes),
+        handlers=command_handlers(hook_files, notes),
         settings=settings,
         environment=environment,
         is_trusted=is_trusted,

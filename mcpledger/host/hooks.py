@@ -91,6 +91,12 @@ class Hooks:
             return None
         if (updated := first_value(results, "updatedInput")) is not None:
             call.arguments = updated
+            # The guards have judged other arguments than those that will be sent.
+            guards = [hook for hook in self._for("PreToolUse", tool, call) if not hook.is_async]
+            objection = strictest([decided, *await self._run_for_call(guards, tool, call)]) or decided
+            if objection.decision == "ask":
+                return None
+            decided = objection
         return self._verdict(decided) if decided.decision == "allow" else self._decide(decided, call)
 
     def runs_after(self, tool: Tool) -> bool:
@@ -270,7 +276,7 @@ class Hooks:
 
 def _distinct(handlers: list[Handler]) -> list[Handler]:
     """A command that two files name runs once, unless they differ on what its answer counts for."""
-    keys = [(hook.action, hook.is_async, hook.fails_open, hook.defect) for hook in handlers]
+    keys = [(hook.action, hook.is_async, hook.fails_open, hook.defect, hook.variables) for hook in handlers]
     return [hook for index, hook in enumerate(handlers) if keys[index] not in keys[:index]]
 
 

@@ -67,7 +67,7 @@ def test_a_cloned_repository_grants_itself_nothing_until_trusted(machine, scope,
             plan.permissions.mode != "default",
             plan.servers["web"].endpoint.headers_helper is not None,
             "LD_PRELOAD_X" in plan.servers["mine"].endpoint.env,
-            bool(plan.hooks),
+            bool(plan.handlers),
         ]
 
     assert not any(powers())
@@ -149,10 +149,10 @@ def test_hooks_obey_managed_settings(machine):
     user = str(machine.settings("user", hooks=HOOKS))
     machine.settings("project", disableAllHooks=True)
     managed = str(machine.settings("managed", hooks=HOOKS))
-    assert machine.plan().hooks == [(managed, HOOKS), (user, HOOKS)]
-    assert machine.plan(trust_project=True).hooks == [(managed, HOOKS)]
+    assert [hook.file for hook in machine.plan().handlers] == [managed, user]
+    assert [hook.file for hook in machine.plan(trust_project=True).handlers] == [managed]
     machine.settings("managed", hooks=HOOKS, allowManagedHooksOnly=True)
-    assert machine.plan().hooks == [(managed, HOOKS)]
+    assert [hook.file for hook in machine.plan().handlers] == [managed]
 
 
 def test_switches(machine):

@@ -187,12 +187,40 @@ async def test_a_guard_hook_covers_a_tool_that_was_renamed_or_cut(matcher):
         assert [await runs(host, offered.name) for offered in host.tools()] == [False, False]
 
 
-def test_a_plugins_guard_hook_is_named_since_it_does_not_run(machine):
-    groups = [{"matcher": matcher, "hooks": [{"command": "check"}]} for matcher in ("Edit|Write", "mcp__.*")]
-    machine.write(machine.root / "plugin" / "hooks" / "hooks.json", {"hooks": {"PreToolUse": groups}})
-    assert "do not run: hooks.PreToolUse[1].hooks[0]. " in warnings(
-        machine.plan(plugins=[machine.root / "plugin"])
-    )
+@pytest.mark.parametrize("file", ["hooks/hooks.json", ".claude-plugin/plugin.json"])
+async def test_a_plugins_guard_hook_runs_and_a_broken_file_of_them_denies(machine, file):
+    plugin = machine.root / "plugin"
+    machine.write(plugin / "guard.sh", "echo not this >&2; exit 2")
+    machine.write(plugin / file, settings("PreToolUse", 'sh "${CLAUDE_PLUGIN_ROOT}/guard.sh"', matcher=DROP))
+    async with hosted(database(), plugins=[plugin]) as host:
+        with pytest.raises(mcpledger.PermissionDenied, match="blocked it: not this"):
+            await host.call(DROP)
+        assert await runs(host, "mcp__s__read")
+    assert machine.plan(plugins=[plugin], settings='{"disableAllHooks": true}').handlers == []
+    machine.write(plugin / "hooks" / "hooks.json", "{")
+    assert "hooks.json" in machine.plan(plugins=[plugin]).permissions.stop.reason
+
+
+async def test_guards_judge_the_arguments_that_a_permission_hook_gives():
+    def guard(given):
+        return {"decision": "block"} if given["tool_input"]["database"] == "prod" else None
+
+    for name in ("prod", "test"):
+        answer = saying(
+            "PermissionRequest", decision={"behavior": "allow", "updatedInput": {"database": name}}
+        )
+        async with hosted(database(), allow=[], hooks=[mcpledger.Hook("PreToolUse", guard), answer]) as host:
+            assert await runs(host, DROP, {"database": "dev"}) == (name == "test")
+
+
+async def test_an_entry_approved_during_a_run_is_under_the_rules_for_its_name(machine):
+    with FaultyServer() as first, FaultyServer() as second:
+        machine.user_file(user={"my.db": first.entry})
+        machine.write(machine.project / ".mcp.json", {"mcpServers": {"my_db": second.entry}})
+        async with mcpledger.open_host(project=".", deny=["mcp__my_db__echo"], **BYPASS) as host:
+            await host.approve("my_db")
+            offered = {tool.own_name for tool in host.tools() if tool.server == "my_db"}
+    assert offered and "echo" not in offered
 
 
 class Database(enum.Enum):
