@@ -66,7 +66,7 @@ __all__ = [
 if not TYPE_CHECKING:  # To a type checker, this would make every misspelled name look right.
 
     def __getattr__(name):
-        """The other faces load when first used, so that nobody pays for one that they do not need."""
+        """Import `aio`, `sync` and `testing` on first use, to keep start-up short."""
         if name in ("aio", "sync", "testing"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
