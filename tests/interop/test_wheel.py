@@ -72,7 +72,9 @@ def test_the_lowest_versions_that_are_declared_work(wheel):
     declared = [*project["dependencies"], *(item for extra in extras.values() for item in extra)]
     lowest = dict(re.match(r"(.+)>=([\d.]+)", item).groups() for item in declared)
     lowest["opentelemetry-sdk"] = lowest["opentelemetry-api"]
-    runners = re.findall(r"(?m)^(?:pytest|hypothesis).*", (ROOT / "requirements-dev.txt").read_text())
+    runners = re.findall(
+        r"(?m)^(?:pytest|hypothesis|trio-websocket).*", (ROOT / "requirements-dev.txt").read_text()
+    )
     python = install(f"{wheel}[{','.join(extras)}]", *map("==".join, lowest.items()), *runners) / "python"
 
     tests = [ROOT / "tests" / name for name in REPRESENTATIVE.split()]
