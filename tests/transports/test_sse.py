@@ -112,7 +112,7 @@ async def test_an_answer_may_come_before_its_post_ends_and_among_other_events(nu
     async with hosted(nursery, server := SseServer()) as host:
         server.on_call = [hold_the_post]
         assert (await host.call("mcp__s__t")).text == "early"
-        assert [event.text for event in events(host, "noise")] == ["not json\n"]
+        assert [event.text for event in await until(lambda: events(host, "noise"))] == ["not json\n"]
         assert story(host) == ["pending", "connected"]
 
 
