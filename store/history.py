@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from mcpledger.events import kinds
+from mcpledger.events.kinds.gates import SavedDecision
 from mcpledger.events.records import UnknownEvent, event_fields
 from mcpledger.store.base import Row
 
@@ -32,7 +33,11 @@ class Event:
     @property
     def summary(self) -> str:
         """One line for a person to read. Its wording may change."""
-        return self._stored.describe()
+        stored = self._stored
+        # Each run logs the decisions in force again, which must not read as new ones.
+        if isinstance(stored, SavedDecision) and 0 < stored.at < (self.time - 1) * 1000:
+            return f"{stored.describe()} (since {iso_ms(stored.at)})"
+        return stored.describe()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in self.data:

@@ -30,6 +30,15 @@ _ALWAYS = (
 )
 _OF_EVERY_SERVER = (gates.TrustDecided, gates.ChoicesReset, gates.DecisionsDamaged, runs.Gap)
 _NOT_CONFIGURATION = ("account", "offers", "identity", "withheld", "hint")
+_ENTRY_KEYS = {  # The fields of a `ServerSpec` that an entry spells differently.
+    "start_ms": "startupTimeout",
+    "call_ms": "timeout",
+    "silence_ms": "idleTimeout",
+    "idle_stop_ms": "idleStop",
+    "always_load": "alwaysLoad",
+    "idempotent_tools": "idempotentTools",
+    "inherit_env": "inheritEnv",
+}
 
 
 class DecisionRow(Struct, gc=False):
@@ -164,7 +173,7 @@ def _differences(before: ServerSpec, after: ServerSpec, *, is_upgrade: bool) -> 
         return ["read by another release", *_differences(comparable, after, is_upgrade=False)]
     old = structs.asdict(before)
     names = [name for name, value in structs.asdict(after).items() if value != old[name]]
-    changed = [name for name in names if name not in _NOT_CONFIGURATION]
+    changed = [_ENTRY_KEYS.get(name, name) for name in names if name not in _NOT_CONFIGURATION]
     if not changed and "identity" in names:
         changed = ["a variable's value or its folder"]
     return [f"{', '.join(changed)} changed"] if changed else []

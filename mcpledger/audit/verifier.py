@@ -32,6 +32,7 @@ class Findings:
     confirmed: int = 0  # Saved heads that are in the log.
     pruned_heads: int = 0  # Saved heads that cannot be checked, since retention says it removed them.
     damage: Damage | None = None
+    lacks_run: bool = False  # The damage is a whole run's absence, which rotation explains too.
 
 
 def verify(log: Store, against: Collection[tuple[str, Head]] = ()) -> Findings:
@@ -144,11 +145,12 @@ class _Verifier:
                 self._findings.confirmed += 1
             elif head.seq <= self._removals.horizon and head.seq < self._first_seqs.get(run, head.seq + 1):
                 self._findings.pruned_heads += 1
+            elif (last := self._findings.heads.get(run)) is None:
+                self._findings.lacks_run = True
+                causes = "it was removed, or the log was rotated and an earlier file holds it"
+                return Damage(f"run {run} is not in this file: {causes}", head.seq, run)
             else:
-                last = self._findings.heads.get(run)
-                problem = (
-                    "is gone" if last is None else "was cut short" if last.seq < head.seq else "was rewritten"
-                )
+                problem = "was cut short" if last.seq < head.seq else "was rewritten"
                 return Damage(
                     f"run {run} {problem}: its saved head, record {head.seq}, is missing", head.seq, run
                 )

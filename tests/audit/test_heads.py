@@ -32,7 +32,7 @@ def _rewrite(path):
     ("kept_as", "harm", "words"),
     [
         ("text", _cut_the_tail, "run b was cut short"),
-        ("json", _drop_the_last_run, "run b is gone"),
+        ("json", _drop_the_last_run, "run b is not in this file"),
         ("copy", _rewrite, "run a was rewritten"),
     ],
 )

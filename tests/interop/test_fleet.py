@@ -158,7 +158,7 @@ def test_the_fleet_shows_a_cut_or_replaced_log(path, url, command, scratch):
     assert "run a was cut short" in command("verify", "--log", path, "--against", url, status=1).out
     path.unlink()
     Scribe(path, "forged").close()
-    assert "run a is gone" in command("verify", "--log", path, "--against", url, status=1).out
+    assert "run a is not in this file" in command("verify", "--log", path, "--against", url, status=1).out
 
 
 def test_an_empty_or_newer_database_is_named_and_left_alone(path, url, command):

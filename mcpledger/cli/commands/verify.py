@@ -63,7 +63,9 @@ def verify(
             result |= {"confirmed": findings.confirmed, "retired": findings.pruned_heads}
         output.print_json(result | {"damage": findings.damage and findings.damage._asdict(), "heads": heads})
     elif findings.damage:
-        output.say(("damaged: ", "bold red"), findings.damage.reason)
+        output.say(
+            ("not confirmed: " if findings.lacks_run else "damaged: ", "bold red"), findings.damage.reason
+        )
         output.say(f"Intact before that: {counted(findings.records, 'record')}.")
     else:
         _show_undamaged(findings, heads, against is not None, is_ok)
