@@ -1,6 +1,5 @@
 """The SQLite file of a log: its tables and settings, how it is opened, and its errors."""
 
-import functools
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -66,7 +65,6 @@ def connect_to_read(path: Path) -> SqliteFile:
     if not path.is_file():
         kind = "a folder, not a log" if path.is_dir() else "not a regular file"
         raise LogUnavailable(f"{path} is {kind}" if path.exists() else f"no log at {path}")
-    _require_json()
     db = SqliteFile(path)
     try:
         if db.value("PRAGMA application_id") != APPLICATION_ID:
@@ -119,19 +117,6 @@ def log_error(error: Exception, path: Path, verb: str) -> LogUnavailable:
 
 def damaged(path: Path, advice: str = "") -> LogDamaged:
     return LogDamaged(f"the log {path} is damaged, or was not copied to its end{advice}")
-
-
-@functools.cache
-def _require_json() -> None:
-    """Check for SQLite's JSON functions, which are built in since 3.38 and optional since 3.9."""
-    with closing(sqlite3.connect(":memory:")) as db:
-        try:
-            db.execute("SELECT json_group_array(value) FROM json_each('[]')")
-        except sqlite3.OperationalError:
-            cause = (
-                f"this Python's SQLite {sqlite3.sqlite_version} lacks the JSON functions that the log needs"
-            )
-            raise LogUnavailable(f"{cause}. To fix: use a Python with SQLite 3.38 or newer") from None
 
 
 def refuse_newer(found: int, where: str) -> None:

@@ -56,8 +56,7 @@ class SqliteLog:
 
     def live_runs(self) -> list[str]:
         live = [run for run in self.presence.announced() if self.presence.is_live(run)]
-        query = f"{_HOST_RUNS} AND name IN (SELECT value FROM json_each(?)) ORDER BY id"
-        return self._column(query, msgspec.json.encode(live).decode())
+        return self._column(f"{_HOST_RUNS} AND name IN ({', '.join('?' * len(live))}) ORDER BY id", *live)
 
     def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
         """Raises `LogUnavailable` if retention removes rows ahead of the reader."""

@@ -175,18 +175,3 @@ def test_the_wal_shrinks_once_a_reader_lets_go(path):
     scribe.fill(6, size=8_000)
     assert database.wal_size(path) < 2**19 + 2**17
     scribe.close()
-
-
-def test_an_sqlite_without_json_is_named_as_the_cause(monkeypatch, tmp_path):
-    def connect(*args, real=sqlite3.connect, **options):
-        db = real(*args, **options)
-        db.set_authorizer(
-            lambda _action, _table, name, *_: sqlite3.SQLITE_DENY * (name == "json_group_array")
-        )
-        return db
-
-    Scribe(tmp_path / "log.db", "a").close()
-    database._require_json.cache_clear()
-    monkeypatch.setattr("sqlite3.connect", connect)
-    with pytest.raises(LogUnavailable, match=r"lacks the JSON functions.*3\.38 or newer"):
-        SqliteLog(tmp_path / "log.db")
