@@ -1,17 +1,15 @@
 """Events as the public API gives them, each with its position in the log."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from functools import cached_property, lru_cache
+from functools import cached_property
+from time import gmtime, strftime
 from typing import Any
 
 from mcpledger.events import kinds
 from mcpledger.events.kinds.gates import SavedDecision
 from mcpledger.events.records import UnknownEvent, event_fields
 from mcpledger.store.base import Row
-
-_FRACTIONS = [f".{ms:03}Z" for ms in range(1000)]
 
 
 @dataclass(frozen=True)
@@ -68,26 +66,4 @@ def iso_time(seconds: float) -> str:
 
 
 def iso_ms(ms: int) -> str:
-    return _iso_second(ms // 1000) + _FRACTIONS[ms % 1000]
-
-
-@lru_cache(maxsize=64)
-def _iso_second(second: int) -> str:
-    return f"{datetime.fromtimestamp(second, UTC):%Y-%m-%dT%H:%M:%S}"
-
-
-@dataclass(frozen=True)
-class Selection:
-    """A filter on events. An empty field matches every event."""
-
-    servers: Collection[str] = ()
-    types: Collection[str] = ()
-    since: float | None = None
-    until: float | None = None
-
-    def covers(self, server: str, time: float) -> bool:
-        is_in_time = (self.since is None or time >= self.since) and (self.until is None or time <= self.until)
-        return is_in_time and (not self.servers or server in self.servers)
-
-    def holds(self, event: Event) -> bool:
-        return self.covers(event.server, event.time) and (not self.types or event.type in self.types)
+    return f"{strftime('%Y-%m-%dT%H:%M:%S', gmtime(ms // 1000))}.{ms % 1000:03}Z"

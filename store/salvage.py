@@ -23,17 +23,11 @@ Salvaged = tuple[int, int, bytes, bytes]  # `seq`, the run's id, body and hash.
 def salvage(path: Path, after: int) -> Iterator[Salvaged]:
     """The records after a `seq`, up to the first that is missing. `after` 0 starts at the lowest."""
     with path.open("rb", buffering=0) as file:
-        yield from _salvage(file, path.stat().st_size, after)
-
-
-def _salvage(file: BinaryIO, size: int, after: int) -> Iterator[Salvaged]:
-    leaves = [
-        (first[0], number)
-        for number in range(2, size // PAGE_BYTES + 1)
-        if (first := next(_records_in(file, number), None))
-    ]
-    for _, number in sorted(leaves):
-        for record in _records_in(file, number):
+        numbers = range(2, path.stat().st_size // PAGE_BYTES + 1)
+        leaves = [
+            (first[0], number) for number in numbers if (first := next(_records_in(file, number), None))
+        ]
+        for record in (record for _, number in sorted(leaves) for record in _records_in(file, number)):
             if record[0] > after + 1 and after > 0:
                 return
             if record[0] > after:
@@ -51,12 +45,8 @@ def _records_in(file: BinaryIO, number: int) -> Iterator[Salvaged]:
             row = _row(file, page, offset, size)
             (header, key_type, run_type, body_type, hash_type), at = _varints(row, 0, 5)
             body_at = at + _INTEGER_BYTES[run_type]
-            if (header, key_type, hash_type, size) != (
-                at,
-                0,
-                _HASH_TYPE,
-                body_at + (body_type - 12) // 2 + 32,
-            ):
+            record_size = body_at + (body_type - 12) // 2 + 32
+            if (header, key_type, hash_type, size) != (at, 0, _HASH_TYPE, record_size):
                 return
             yield seq, int.from_bytes(row[at:body_at]) or 1, row[body_at:-32], row[-32:]
 
@@ -66,11 +56,8 @@ def _row(file: BinaryIO, page: bytes, offset: int, size: int) -> bytes:
         return page[offset : offset + size]
     local = _LOCAL_MIN + (size - _LOCAL_MIN) % (PAGE_BYTES - 4)
     local = local if local <= _LOCAL_MAX else _LOCAL_MIN
-    row, link, seen = (
-        bytearray(page[offset : offset + local]),
-        page[offset + local : offset + local + 4],
-        set(),
-    )
+    end = offset + local
+    row, link, seen = bytearray(page[offset:end]), page[end : end + 4], set()
     while len(row) < size:
         if link in seen:
             raise IndexError(link)

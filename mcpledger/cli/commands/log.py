@@ -1,5 +1,6 @@
 """`log`: the events, oldest first."""
 
+import math
 import sys
 import time
 from typing import Annotated
@@ -34,14 +35,19 @@ def log(
     for name in wanted:
         if name not in EVENT_TYPES:
             output.warn(f"no event type is named {name!r}{suggestion(name, EVENT_TYPES)}")
-    selection, position = history.Selection(part.servers or (), wanted, part.since, part.until), 0
+    since, until, position = part.since or 0, math.inf if part.until is None else part.until, 0
+
+    def is_selected(event: history.Event) -> bool:
+        is_of_server = not part.servers or event.server in part.servers
+        return since <= event.time <= until and is_of_server and (not wanted or event.type in wanted)
+
     with open_log(part.log) as opened:
         chosen = find_run(opened, part.run) if part.run else None
         follower = Follower(opened, chosen) if follow and isinstance(opened, SqliteLog) else None
         while True:
             for row in follower.read(chosen) if follower else opened.rows(chosen, position):
                 position = row.seq
-                for event in filter(selection.holds, history.events_of([row])):
+                for event in filter(is_selected, history.events_of([row])):
                     if as_json:
                         output.print_json(history.as_json(event), as_line=True)
                     else:
