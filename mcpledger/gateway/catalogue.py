@@ -33,15 +33,13 @@ class Catalogue:
 
     def __init__(self, host: GatewayHost) -> None:
         self._host, self._components, self._runtime = host, host.components, host.components.runtime
-        self._start_deadline = trio.current_time() + (
-            _FRONTED_START_WAIT_S if host.fronted else _START_WAIT_S
-        )
+        wait = _FRONTED_START_WAIT_S if host.fronted else _START_WAIT_S
+        self._start_deadline = trio.current_time() + wait
         self._links: dict[str, str] = {}  # URIs that results have named, with their servers.
         for name, status in self._runtime.servers.items():
+            # A lazy server must run once, or nobody could name a tool.
             if status.state == "idle" and not status.known.listings:
-                self._runtime.post(
-                    name, inputs.Start()
-                )  # A lazy server must run once, or nobody could name a tool.
+                self._runtime.post(name, inputs.Start())
 
     async def settle(self) -> None:
         """Wait for the servers' first lists, since many clients ask only once."""

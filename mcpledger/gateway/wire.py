@@ -103,10 +103,8 @@ def error(context: Context, failure: HostError) -> MCPError:
     if isinstance(failure, UnknownTool):
         return MCPError(types.INVALID_PARAMS, message)
     code = failure.code if isinstance(failure, ServerError) else None
-    can_forward = code not in _RESERVED_ERRORS or (code, context.protocol_version) == (
-        _VISIT_REQUIRED,
-        "2025-11-25",
-    )
+    is_visit = code == _VISIT_REQUIRED and context.protocol_version == "2025-11-25"
+    can_forward = is_visit or code not in _RESERVED_ERRORS
     if not isinstance(failure, ServerError) or type(code) is not int or not can_forward:
         return MCPError(types.INTERNAL_ERROR, message)
     if code == _LEGACY_NOT_FOUND and is_modern(context):

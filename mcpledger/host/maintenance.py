@@ -52,7 +52,7 @@ class Maintenance:
         """Ship once more, after the log has closed. What does not get through waits for the next host."""
         if self._shipper is not None:
             with trio.move_on_after(_LAST_SHIPMENT_S), suppress(Exception):
-                await trio.to_thread.run_sync(self._ship_last, self._shipper, abandon_on_cancel=True)
+                await trio.to_thread.run_sync(self._ship, self._shipper, True, abandon_on_cancel=True)
 
     async def _keep_following_path(self) -> None:
         """An idle host must notice a rotation too: only it can move the WAL into the renamed file."""
@@ -86,14 +86,11 @@ class Maintenance:
         while True:
             await trio.sleep(_SHIP_EVERY_S if await self._attempt("shipping", ship) else _SHIP_RETRY_S)
 
-    def _ship(self, shipper: Shipper) -> None:
+    def _ship(self, shipper: Shipper, is_last: bool = False) -> None:
         with self._shipping:
             sum(shipper.ship())
-
-    def _ship_last(self, shipper: Shipper) -> None:
-        with self._shipping:
-            sum(shipper.ship())
-            shipper.close()
+            if is_last:
+                shipper.close()
 
     async def _attempt(self, task: str, work: Callable[[], Awaitable[None]]) -> bool:
         """Return whether the work succeeded. Only a change between working and failing is logged."""

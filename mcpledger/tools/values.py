@@ -10,6 +10,7 @@ from mcpledger.actors.codec.decoder import valid_unicode
 from mcpledger.actors.codec.encoder import encode_received
 from mcpledger.actors.codec.facts import object_at, text_at
 from mcpledger.events.specs import ServerState
+from mcpledger.events.text import map_scalars
 from mcpledger.store.views import tool_count
 
 BUILT_IN = "built-in"  # In place of the digest of a tool that the host runs itself.
@@ -57,13 +58,8 @@ class Tool:
 
 def copy_of(tool: Tool) -> Tool:
     """A tool that its receiver may edit without changing it for anybody else."""
-    return replace(tool, input_schema=_copy_json(tool.input_schema), definition=_copy_json(tool.definition))
-
-
-def _copy_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _copy_json(child) for key, child in value.items()}
-    return [_copy_json(child) for child in value] if isinstance(value, list) else value
+    schema, definition = map_scalars([tool.input_schema, tool.definition], lambda scalar: scalar)
+    return replace(tool, input_schema=schema, definition=definition)
 
 
 @dataclass(frozen=True)
