@@ -37,7 +37,7 @@ class Throttle:
         self._is_running = False
 
     def post(self, item: inputs.Input, payload: Any = None) -> None:
-        if isinstance(item, inputs.Reply | inputs.Rejected | inputs.Broken):
+        if isinstance(item, (inputs.Reply, inputs.Rejected, inputs.Broken)):
             self._request_ended(item, payload)
         elif isinstance(item, inputs.Notified):
             self._notified(item, payload)
@@ -52,8 +52,9 @@ class Throttle:
 
     def release(self) -> None:
         """Post the held changes and reconnections, because somebody needs the server."""
-        self._release(self._changes)
-        self._release(self._held[Priority.HIGH])
+        if self._is_running:  # Or else nothing is held.
+            self._release(self._changes)
+            self._release(self._held[Priority.HIGH])
 
     def _request_ended(self, ending: inputs.Reply | inputs.Rejected | inputs.Broken, payload: Any) -> None:
         purpose = self._purpose(ending.attempt, ending.request)
