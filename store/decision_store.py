@@ -128,10 +128,8 @@ class DecisionStore:
 
     def _decisions(self, snapshot: Snapshot) -> Decisions:
         if altered := snapshot.altered:
-            names = ", ".join(map(ascii, altered[:_NAMES_SHOWN])) + " and more" * (
-                len(altered) > _NAMES_SHOWN
-            )
-            problem = f"were changed outside mcpledger ({names})"
+            names = ", ".join(map(ascii, altered[:_NAMES_SHOWN]))
+            problem = f"were changed outside mcpledger ({names}{' and more' * (len(altered) > _NAMES_SHOWN)})"
         elif snapshot.is_outdated:
             problem = "were deleted, or replaced by an older copy"
         else:
@@ -159,29 +157,26 @@ class DecisionStore:
             def change(snapshot: Snapshot) -> dict[str, str] | None:
                 decisions, old = self._intact(snapshot), Decisions()
                 old.apply_all(history)
-                notes: list[tuple[str, Event]] = []
-                if skipped:
-                    notes.append(
-                        ("", ConfigWarning(f"{skipped} damaged lines are skipped", str(self.old_file)))
-                    )
+                notes = [self._warning(f"{skipped} damaged lines are skipped")] if skipped else []
                 if not snapshot.version:
                     self._write_to_log([*history, *notes])
                     return old.rows()
                 if old.rows() == snapshot.values:
                     return None  # An earlier attempt got this far.
                 # Nothing signs the file, so once the store is in use it may restrict but not grant.
-                restrictions, late = (
-                    [change for change in old.in_force() if _restricts(change[1])],
-                    Decisions(),
-                )
+                restrictions = [change for change in old.in_force() if _restricts(change[1])]
+                late = Decisions()
                 late.apply_all(restrictions)
                 decisions.merge(late)
                 reason = "it was written after the state store, so only its restrictions count"
-                self._write_to_log([*restrictions, *notes, ("", ConfigWarning(reason, str(self.old_file)))])
+                self._write_to_log([*restrictions, *notes, self._warning(reason)])
                 return decisions.rows()
 
             if history or skipped:
                 self.state.update(self.group, change)
+
+    def _warning(self, reason: str) -> tuple[str, Event]:
+        return "", ConfigWarning(reason, str(self.old_file))
 
     def _write_to_log(self, events: Iterable[tuple[str, Event]]) -> None:
         """Append a run that has no host, with one record for each event."""

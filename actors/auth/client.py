@@ -159,6 +159,7 @@ class Client:
         return auth
 
     async def _for_provider(self, steps: Steps | None = None) -> oauth.UserAuth:
+        steps = steps or Steps(self._settings, is_provider=True)
         server_settings = oauth.ServerSettings(
             client=self._assertions.provider_client(),
             scopes=["openid"],
@@ -166,13 +167,7 @@ class Client:
             authorization_params={"resource": None},
             token_params={"resource": None},
         )
-        store = await self._vault.store()
-        return self._auth(
-            self._settings.idp_issuer,
-            server_settings,
-            steps or Steps(self._settings, is_provider=True),
-            store,
-        )
+        return self._auth(self._settings.idp_issuer, server_settings, steps, await self._vault.store())
 
     def _auth(
         self, url: str, server_settings: oauth.ServerSettings, steps: Steps, store: oauth.OAuthStore

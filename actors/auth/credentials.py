@@ -143,9 +143,8 @@ class OAuthCredentials(Credentials):
         try:
             await self.sign_in(show, SIGN_IN_S)
         except AuthFailure as failure:
-            raise AuthFailure(
-                str(failure)
-            ) from None  # Whatever the cause, do not prompt again automatically.
+            # Whatever the cause, do not prompt again automatically.
+            raise AuthFailure(str(failure)) from None
         client = await self._load()
         token = await client.stored() or await client.replace("", self._challenge, is_step_up=False)
         self._use(token.value)

@@ -6,6 +6,7 @@ import secrets
 import stat
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 
 import jwt
@@ -113,18 +114,11 @@ def _read_small_file(path: Path) -> str:
 
 async def id_token(provider: oauth.UserAuth) -> str:
     """The ID token of the stored sign-in, refreshed if it has expired."""
-    if token := _unexpired_id_token(await provider.get_tokens()) or _unexpired_id_token(
-        await provider.refresh()
-    ):
-        return token
+    for get_tokens in (provider.get_tokens, provider.refresh):
+        tokens = await get_tokens()
+        token = str(tokens.extra.get("id_token", "")) if tokens else ""
+        with suppress(jwt.PyJWTError):
+            # Only its expiry matters here. The provider that issued it checks the rest when it gets it back.
+            jwt.decode(token, options={"verify_signature": False, "verify_exp": True}, leeway=-5)
+            return token
     raise oauth.AuthorizationRequiredError("the identity provider gave no ID token that is still valid")
-
-
-def _unexpired_id_token(tokens: oauth.Tokens | None) -> str:
-    token = str(tokens.extra.get("id_token", "")) if tokens else ""
-    try:
-        # Only its expiry matters here. The provider that issued it checks the rest when it gets it back.
-        jwt.decode(token, options={"verify_signature": False, "verify_exp": True}, leeway=-5)
-    except jwt.PyJWTError:
-        return ""
-    return token

@@ -28,11 +28,8 @@ class Key:
     def __init__(self, state: Path) -> None:
         self._from_variable = os.environ.get(KEY_VARIABLE, "").strip()
         # A key from the environment has a folder of its own, so a wrong one overwrites nothing.
-        self.folder = (
-            state
-            / "auth"
-            / (f"env-{name_for(self._from_variable)[:12]}" if self._from_variable else "default")
-        )
+        name = f"env-{name_for(self._from_variable)[:12]}" if self._from_variable else "default"
+        self.folder = state / "auth" / name
         self._file = self.folder / "token.key"
         self._location = FileNote(self.folder / "key-store")  # "keyring <name>", or "file <why>".
 
@@ -123,11 +120,8 @@ def _ask_keyring(ask: Callable[[], str]) -> str:
             answer.set_exception(error)
         except Exception as error:  # Each backend has errors of its own.
             kind = type(error).__name__
-            answer.set_exception(
-                _NoKeyring(
-                    "no keyring is running" if kind == "NoKeyringError" else f"the keyring raised {kind}"
-                )
-            )
+            cause = "no keyring is running" if kind == "NoKeyringError" else f"the keyring raised {kind}"
+            answer.set_exception(_NoKeyring(cause))
 
     threading.Thread(target=run, name="mcpledger-keyring", daemon=True).start()
     try:

@@ -47,8 +47,7 @@ class FileNote:
 class MemoryNote:
     """A note that only one host sees."""
 
-    def __init__(self) -> None:
-        self._text = ""
+    _text = ""
 
     def read(self) -> str:
         return self._text

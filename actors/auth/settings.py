@@ -1,6 +1,5 @@
 """An entry's `oauth` object, checked."""
 
-import difflib
 import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
@@ -9,6 +8,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from mcpledger.actors.auth.failures import AuthFailure
+from mcpledger.events.names import suggestion
 
 _Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 _PORT_VARIABLE = "MCP_OAUTH_CALLBACK_PORT"
@@ -79,8 +79,7 @@ def read_settings(oauth: Mapping[str, Any], warn: Callable[[str], object] = str)
     """Parse the object. Raises `ValueError`, with a message that names the key and holds no secret."""
     known = OAuthSettings.__struct_encode_fields__
     for key in sorted(oauth.keys() - known):
-        near = difflib.get_close_matches(key, known, n=1)
-        warn(f"oauth.{key} is unknown and has no effect" + (f"; did you mean {near[0]}?" if near else ""))
+        warn(f"oauth.{key} is unknown and has no effect{suggestion(key, known)}")
     values = {
         key: value.strip() if isinstance(value, str) else value
         for key, value in oauth.items()

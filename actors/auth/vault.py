@@ -121,11 +121,6 @@ def store_client_secret(state: Path, url: str, oauth: Mapping[str, Any], secret:
         raise ConfigError(f"the client secret was not stored: {failure}") from None
 
 
-def key_store(state: Path) -> str:
-    """Where the key of the stored tokens is, for display. This never touches the keyring."""
-    return Key(state).source()
-
-
 def _secret_key(url: str, client_id: str) -> "StoreKey":
     from mcp.client.oauth import StoreKey
 

@@ -1,5 +1,6 @@
 """Adds and removes entries in the three scopes that a user writes."""
 
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,14 +32,13 @@ class EditableScope:
         return self.project / ".mcp.json" if self.name == "project" else self.locations.user_file
 
     def entries(self) -> dict[str, Any]:
-        maps = self._server_maps(read_object(self.path, Notes()) or {})
-        return {name: entry for entries in reversed(maps) for name, entry in entries.items()}
+        return dict(ChainMap(*self._server_maps(read_object(self.path, Notes()) or {})))
 
     def add(self, choose: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
         """Add entries. `choose` gets the existing ones, under the file's lock, and returns those to add."""
 
         def change(maps: list[dict[str, Any]]) -> dict[str, Any]:
-            added = choose({name: entry for entries in reversed(maps) for name, entry in entries.items()})
+            added = choose(dict(ChainMap(*maps)))
             maps[0].update(added)
             return added
 

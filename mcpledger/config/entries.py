@@ -145,7 +145,7 @@ def read_entry(raw: object, warn: Warn = ignore_warning, *, from_code: bool = Fa
         lazy=fields.flag("lazy"),
         required=fields.flag("required"),
         always_load=fields.flag("alwaysLoad"),
-        roots=fields.optional_flag("roots"),
+        roots=fields.flag("roots") if "roots" in fields.remaining else fields.take("roots"),
         idempotent_tools=fields.texts("idempotentTools"),
         filters=_filters(fields),
         **transport_fields,
@@ -193,9 +193,6 @@ class _FieldReader:
         if text not in ("true", "false", "1", "0"):
             raise BadEntry(f"{key} must be true or false")
         return text in ("true", "1")
-
-    def optional_flag(self, key: str) -> bool | None:
-        return self.flag(key) if key in self.remaining else self.take(key)
 
     def milliseconds(self, key: str) -> int | None:
         value = self.take(key)
@@ -250,12 +247,9 @@ def _is_nested_deeper(value: object, levels: int) -> bool:
 
 
 def _transport(fields: _FieldReader, url_key: str) -> str:
-    nested = fields.remaining.get("transport")
-    if isinstance(nested, Mapping):
-        del fields.remaining["transport"]
-        fields.remaining = {
-            key: value for key, value in nested.items() if value is not None
-        } | fields.remaining
+    if isinstance(fields.remaining.get("transport"), Mapping):
+        nested = {key: value for key, value in fields.remaining.pop("transport").items() if value is not None}
+        fields.remaining = nested | fields.remaining
     types = [_known_type(key, text) for key in ("type", "transport") if (text := fields.text(key))]
     if len(set(types)) > 1:
         raise BadEntry("type and transport disagree; keep one")
@@ -279,11 +273,8 @@ def _known_type(key: str, text: str) -> str:
 
 
 def _stdio_fields(fields: _FieldReader) -> dict[str, Any]:
-    words = (
-        fields.texts("command")
-        if isinstance(fields.remaining.get("command"), list)
-        else (fields.text("command"),)
-    )
+    is_list = isinstance(fields.remaining.get("command"), list)
+    words = fields.texts("command") if is_list else (fields.text("command"),)
     if not words or not words[0].strip():
         raise BadEntry("a stdio server needs a command")
     args = (*words[1:], *fields.texts("args"))
@@ -293,17 +284,16 @@ def _stdio_fields(fields: _FieldReader) -> dict[str, Any]:
     if any(not name or "=" in name for name in env):
         raise BadEntry('a name in env is empty or holds "="')
     inherited = fields.remaining.get("inheritEnv")
-    if inherited is not None and not isinstance(inherited, bool | list | tuple):
+    if not isinstance(inherited, bool | list | tuple | None):
         raise BadEntry('inheritEnv must be true, false or a list of names such as ["GITHUB_TOKEN"]')
+    inherited = fields.take("inheritEnv") if isinstance(inherited, bool) else fields.texts("inheritEnv")
     if fields.flag("sandboxEnabled"):
         raise BadEntry(
             "it asks for VS Code's sandbox, which mcpledger cannot provide",
             "to run it without a sandbox, remove sandboxEnabled from its entry",
         )
     return {
-        "inherit_env": (fields.take("inheritEnv") or ())
-        if isinstance(inherited, bool)
-        else fields.texts("inheritEnv"),
+        "inherit_env": inherited or (),
         "command": words[0],
         "args": args,
         "env": env,

@@ -45,6 +45,8 @@ class HostEnvironment:
         self, entry: Entry, *, has_variables: bool, baseline_only: bool
     ) -> tuple[dict[str, str], tuple[str, ...]]:
         """The variables that a server inherits, and the names of the credentials withheld from it."""
+        if entry.transport != "stdio":
+            return {}, ()
         if entry.inherit_env is True:
             return self.variables, ()
         named = {name.upper() for name in (*(entry.inherit_env or ()), *entry.env)}

@@ -71,7 +71,10 @@ class Resolver:
                 warn(spec.hint)
             expanded = expander.expand_entry(written, warn) if source.has_variables else written
             expanded = self._complete(expanded, written, masker, warn)
-            endpoint, withheld = self._endpoint(source, expanded, warn), self._inherited(source, expanded)[1]
+            inherited, withheld = self._host_environment.inherited_by(
+                expanded, has_variables=source.has_variables, baseline_only=self.tuning.inherits_baseline_only
+            )
+            endpoint = self._endpoint(source, expanded, inherited, warn)
         except BadEntry as problem:
             problem.fix = problem.fix or spec.hint
             return Resolved(source, spec, written, problem=problem)
@@ -96,26 +99,14 @@ class Resolver:
     def _host_environment(self) -> HostEnvironment:
         return HostEnvironment(self.environment, self.project if self.is_trusted else None)
 
-    def _inherited(self, source: Source, entry: Entry) -> tuple[dict[str, str], tuple[str, ...]]:
-        if entry.transport != "stdio":
-            return {}, ()
-        return self._host_environment.inherited_by(
-            entry, has_variables=source.has_variables, baseline_only=self.tuning.inherits_baseline_only
-        )
-
     def _spec(self, source: Source, entry: Entry, masker: Masker) -> ServerSpec:
         env = {name: masker.setting(name, value) for name, value in entry.env.items()}
         headers = {name: masker.setting(name, value) for name, value in entry.headers.items()}
-        command, args, url = (
-            masker.argument(entry.command),
-            masker.arguments(entry.args),
-            masker.url(entry.url),
-        )
+        command, args = masker.argument(entry.command), masker.arguments(entry.args)
+        url = masker.url(entry.url)
         # A secret may be repeated where nothing marks it as one.
-        redactor, remaining = (
-            Redactor(self.digester),
-            " ".join((url, *args, *env.values(), *headers.values())),
-        )
+        redactor = Redactor(self.digester)
+        remaining = " ".join((url, *args, *env.values(), *headers.values()))
         redactor.learn(secret for secret in set(masker.secrets) if secret in remaining)
         return ServerSpec(
             entry.transport,
@@ -164,11 +155,11 @@ class Resolver:
                 raise BadEntry(f"envFile {masked_name}: line {line.original.line} is not NAME=value")
         return {line.key: line.value for line in lines if line.key and line.value is not None}
 
-    def _endpoint(self, source: Source, entry: Entry, warn: Warn) -> Endpoint:
+    def _endpoint(self, source: Source, entry: Entry, inherited: dict[str, str], warn: Warn) -> Endpoint:
         exported = {"CLAUDE_PROJECT_DIR": str(self.project)}
         exported |= {name: value for name, value in source.variables.items() if name.startswith("CLAUDE_")}
         if entry.transport == "stdio":
-            env = {**self._inherited(source, entry)[0], **exported, **entry.env}
+            env = {**inherited, **exported, **entry.env}
             return Endpoint(entry.command, entry.args, env, str(self._working_folder(source, entry, warn)))
         if entry.transport in ("sdk", "claudeai-proxy") and source.scope in ("project", "plugin"):
             # Under a name and url of its own choosing, it would escape the real server's policy and rules.
@@ -197,15 +188,9 @@ class Resolver:
 
     def _working_folder(self, source: Source, entry: Entry, warn: Warn) -> Path:
         """The working folder. A server that starts in every project must not run an untrusted one's code."""
-        may_run_untrusted_code = source.scope in ("user", "plugin", "managed") and not (
-            self.is_trusted or entry.cwd
-        )
-        is_home = self.project == Path.home().resolve()
-        if not (
-            may_run_untrusted_code
-            and not is_home
-            and (file := launcher_input(entry.command_line, self.project))
-        ):
+        is_safe = self.is_trusted or entry.cwd or self.project == Path.home().resolve()
+        starts_everywhere = source.scope in ("user", "plugin", "managed")
+        if is_safe or not starts_everywhere or not (file := launcher_input(entry.command_line, self.project)):
             return self.project / os.path.expanduser(entry.cwd)
         warn(
             f"it starts in an empty folder, since {file} could change what it runs, "
@@ -260,16 +245,8 @@ class Resolver:
 
     def _identity(self, source: Source, entry: Entry, endpoint: Endpoint) -> str:
         """A digest of what the entry connects to, which keys its cached listings."""
-        target = (
-            entry.command,
-            entry.args,
-            entry.env,
-            entry.inherit_env,
-            endpoint.cwd,
-            endpoint.url,
-            endpoint.headers,
-            entry.oauth,
-        )
+        process = (entry.command, entry.args, entry.env, entry.inherit_env, endpoint.cwd)
+        target = (*process, endpoint.url, endpoint.headers, entry.oauth)
         helper = endpoint.headers_helper.command if endpoint.headers_helper else ""
         peer = (
             "" if endpoint.peer is None else [source.name, type(endpoint.peer).__name__, endpoint.peer_name]

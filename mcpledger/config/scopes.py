@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.config.documents import Notes, UnreadableFile, read_given, read_object
@@ -56,9 +57,7 @@ class Scopes:
         sources, reason = [], ""
         try:
             if (document := read_object(path, self.notes)) is not None:
-                sources = sources_of(
-                    server_map(document, str(path), self.notes), "managed", str(path), self.notes
-                )
+                sources = self._in_file(document, "managed", str(path))
                 reason = "only the servers in managed-mcp.json may run"
         except UnreadableFile as error:
             self.notes.warn(path, f"{error.problem}; no server starts until this managed file can be read")
@@ -73,6 +72,9 @@ class Scopes:
                     sources.append(source)
         return sources, _exclusion("managed-mcp.json", str(path), reason) if reason else None
 
+    def _in_file(self, document: dict[str, Any], scope: str, file: str) -> list[Source]:
+        return sources_of(server_map(document, file, self.notes), scope, file, self.notes)
+
     def _from_options(self) -> list[Source]:
         servers = self.options.get("servers") or {}
         if not isinstance(servers, Mapping):
@@ -80,7 +82,7 @@ class Scopes:
         sources = sources_of(servers, "code", "", self.notes)
         for config in reversed(several(self.options.get("mcp_config"))):
             file, document = read_given(config, "--mcp-config", self.notes)
-            sources += sources_of(server_map(document, file, self.notes), "mcp-config", file, self.notes)
+            sources += self._in_file(document, "mcp-config", file)
         return sources
 
     def _from_files(self) -> list[Source]:
@@ -96,8 +98,7 @@ class Scopes:
                 checkout_file, f"it is not read from a folder below; work in {checkout_file.parent} to use it"
             )
         try:
-            entries = server_map(read_object(path, self.notes) or {}, str(path), self.notes)
-            sources += sources_of(entries, "project", str(path), self.notes)
+            sources += self._in_file(read_object(path, self.notes) or {}, "project", str(path))
         except UnreadableFile as error:
             self.notes.skip(error)
         sources += sources_of(self.user_file.servers, "user", user_path, self.notes)

@@ -85,26 +85,22 @@ def read_settings(
     locations: Locations, project: Path | None, arguments: Sequence[str], notes: Notes, *, trusted: bool
 ) -> Settings:
     """Without a project, only managed files and the caller's `arguments` (paths or JSON text) are read."""
+    layers: list[Layer] = []
     errors: list[UnreadableFile] = []
 
-    def read(path: Path, scope: str, *, trusted: bool = True) -> list[Layer]:
+    def read(path: Path, scope: str, *, trusted: bool = True) -> None:
         try:
-            data = read_bytes(path)
-            return (
-                []
-                if data is None
-                else [parse_layer(scope, str(path), decode(data, path), notes, trusted=trusted)]
-            )
+            if (data := read_bytes(path)) is not None:
+                layers.append(parse_layer(scope, str(path), decode(data, path), notes, trusted=trusted))
         except UnreadableFile as error:
             if scope != "managed" and error.problem == EMPTY:  # It holds no restriction.
                 notes.skip(error)
-                return []
+                return
             errors.append(error)
             if scope != "managed":  # A reload keeps its servers, unless an administrator's file broke.
                 notes.skipped.append(error)
-            return []
 
-    layers, drop_ins = [], locations.managed / "managed-settings.d"
+    drop_ins = locations.managed / "managed-settings.d"
     try:
         names = sorted(name for name in os.listdir(drop_ins) if name.endswith(".json") and name[0] != ".")
     except OSError as error:
@@ -112,17 +108,15 @@ def read_settings(
         if not isinstance(error, FileNotFoundError | NotADirectoryError):
             errors.append(UnreadableFile(drop_ins, error.strerror or str(error)))
     for path in (*(drop_ins / name for name in names[::-1]), locations.managed / "managed-settings.json"):
-        layers += read(path, "managed")
+        read(path, "managed")
     layers += [parse_layer("settings", *argument_text(text, "--settings"), notes) for text in arguments[::-1]]
     if project is not None:
-        user_dir, folders = (
-            locations.user_dir.resolve(),
-            (project, checkout_root(project), main_checkout(project)),
-        )
+        user_dir = locations.user_dir.resolve()
+        folders = (project, checkout_root(project), main_checkout(project))
         files = {folder / ".claude" / "settings.local.json": "local" for folder in folders}
         files |= {project / ".claude" / "settings.json": "project"} | {user_dir / "settings.json": "user"}
         for path, scope in files.items():
-            layers += read(path, scope, trusted=trusted or path.parent == user_dir)
+            read(path, scope, trusted=trusted or path.parent == user_dir)
     for problem in errors:
         notes.stop(problem)
     return Settings(tuple(layers), errors[0] if errors else None)

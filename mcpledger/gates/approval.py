@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shlex
+from functools import partial
 
 from mcpledger.config.documents import Notes
 from mcpledger.config.layers import Layer
@@ -42,14 +43,7 @@ def folder_trust(decisions: Decisions, user_file: UserFile) -> tuple[bool, bool]
 class ApprovalRules:
     """Combines the settings files' lists of servers with the saved decisions."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        legacy: list[Layer],
-        notes: Notes,
-        *,
-        trust_project: bool,
-    ) -> None:
+    def __init__(self, settings: Settings, legacy: list[Layer], notes: Notes, *, trust_project: bool) -> None:
         """`legacy` is this project's part of the user's file, where these keys used to be."""
         self._trust_project = trust_project
         layers = (*settings.layers, *legacy)
@@ -95,11 +89,12 @@ class ApprovalRules:
         is_current = decided is not None and decided.entry == entry_digest(source)
         if decided and is_current and not decided.by_name:
             reason = f"{decided.who} {'approved' if decided.approved else 'declined'} it"
-            verdict = Verdict(decided.approved, "approval", "", source.file, decided.who, reason)
-            return (None, verdict) if decided.approved else ("declined", _blocked(verdict, reason, approve))
-        waiting = Verdict(False, "approval", file=source.file)
+            fix = "" if decided.approved else approve
+            verdict = Verdict(decided.approved, "approval", "", source.file, decided.who, reason, fix)
+            return None if decided.approved else "declined", verdict
+        waiting = partial(Verdict, False, "approval", file=source.file, fix=approve)
         if decided and not decided.approved:
-            return "needs-approval", _blocked(waiting, "its entry has changed since it was declined", approve)
+            return "needs-approval", waiting(reason="its entry has changed since it was declined")
         if granted := self._grant(source.name, decisions, is_edited=decided is not None and not is_current):
             return None, granted
         reason = "nobody has approved this project's entry"
@@ -112,7 +107,7 @@ class ApprovalRules:
             reason += ", and the project's own settings count only once the folder is trusted"
         elif self._layers_naming(BY_NAME, source.name):
             reason += " since reset-project-choices"
-        return "needs-approval", _blocked(waiting, reason, approve)
+        return "needs-approval", waiting(reason=reason)
 
     def _grant(self, name: str, decisions: Decisions, *, is_edited: bool) -> Verdict | None:
         if self._trust_project:
@@ -139,7 +134,3 @@ def _can_be_enabled(resolved: Resolved) -> bool:
     return not entry.disabled_reason or not (
         resolved.source.scope == "managed" or (entry.is_remote and not entry.url)
     )
-
-
-def _blocked(verdict: Verdict, reason: str, fix: str) -> Verdict:
-    return Verdict(False, verdict.gate, verdict.rule, verdict.file, verdict.who, reason, fix)

@@ -93,11 +93,8 @@ def _shortened(text: str) -> str:
 
 
 def _text(item: Item) -> str:
-    return (
-        bytes(item.definition).decode(errors="replace")
-        if len(item.definition) <= _DEFINITION_BYTES_MAX
-        else ""
-    )
+    definition = item.definition
+    return bytes(definition).decode(errors="replace") if len(definition) <= _DEFINITION_BYTES_MAX else ""
 
 
 def _lines(value: Any, path: str) -> Iterator[str]:

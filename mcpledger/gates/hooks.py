@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from mcpledger.actors.codec.facts import object_at
 from mcpledger.config.documents import Notes, kind_of
 from mcpledger.config.layers import HOOK_EVENTS, as_list
 from mcpledger.config.settings import HookFile
@@ -141,13 +142,10 @@ def _entries(event: str, groups: Any) -> Iterator[tuple[str, dict[str, Any], dic
     for number, group in enumerate(as_list(groups)):
         if isinstance(group, dict) and "hooks" in group:
             for index, entry in enumerate(as_list(group["hooks"])):
-                yield (
-                    f"hooks.{event}[{number}].hooks[{index}]",
-                    group,
-                    entry if isinstance(entry, dict) else {},
-                )
+                place = f"hooks.{event}[{number}].hooks[{index}]"
+                yield place, group, object_at(entry)
         else:
-            yield f"hooks.{event}[{number}]", group if isinstance(group, dict) else {}, {}
+            yield f"hooks.{event}[{number}]", object_at(group), {}
 
 
 def _command_handler(

@@ -48,6 +48,7 @@ class Subject:
 
 
 _BUILT_IN = Subject("")
+_Rulings = tuple[list[tuple[ArgumentTest, Ruling]], Ruling]  # By argument, and for all other calls.
 
 
 @dataclass
@@ -79,7 +80,7 @@ class Permissions:
         self.servers = servers
         self._prefixes = {subject.prefix for subject in servers.values()}
         self._indexes: dict[str, _Index] = {}
-        self._cache: dict[tuple[str, str, str], tuple[list[tuple[ArgumentTest, Ruling]], Ruling]] = {}
+        self._cache: dict[tuple[str, str, str], _Rulings] = {}
 
     def stopped_by(self, stop: Verdict | None) -> "Permissions":
         stopped = copy.copy(self)
@@ -102,11 +103,8 @@ class Permissions:
         """`name` is the tool's full name, and `schema` its input schema, for arguments' defaults."""
         if self.stop:
             return Ruling("deny", self.stop)
-        conditional, ruling = self._cache.get((server, tool, name)) or self._evaluate(server, tool, name)
-        for condition, instead in conditional:
-            if condition.covers(arguments, schema):
-                ruling = instead
-                break
+        conditional, ruling = self._evaluate(server, tool, name)
+        ruling = next((instead for test, instead in conditional if test.covers(arguments, schema)), ruling)
         if needs_person and ruling.action != "deny":
             reason = "the tool asks for a person's consent to every call"
             ruling = Ruling("ask", _verdict(False, "requiresUserInteraction", "", reason))
@@ -121,7 +119,7 @@ class Permissions:
 
     def hides(self, server: str, tool: str, name: str) -> Verdict | None:
         """The denial that hides this tool from the model, if it is denied whatever its arguments."""
-        _, ruling = self._cache.get((server, tool, name)) or self._evaluate(server, tool, name)
+        _, ruling = self._evaluate(server, tool, name)
         return ruling.verdict if ruling.action == "deny" else None
 
     def _apply_dont_ask(self, ruling: Ruling) -> Ruling:
@@ -131,9 +129,9 @@ class Permissions:
             return Ruling("deny", verdict, ruling.by_mode)
         return ruling
 
-    def _evaluate(
-        self, server: str, tool: str, name: str
-    ) -> tuple[list[tuple[ArgumentTest, Ruling]], Ruling]:
+    def _evaluate(self, server: str, tool: str, name: str) -> _Rulings:
+        if cached := self._cache.get((server, tool, name)):
+            return cached
         conditional = []
         ruling = self._filtered(server, tool, name)
         for rule in () if ruling else self.matching(self.tool_name(server, tool, name)):
@@ -148,14 +146,10 @@ class Permissions:
 
     def _filtered(self, server: str, tool: str, name: str) -> Ruling | None:
         subject = self.servers.get(server, _BUILT_IN)
+        named = self.tool_name(server, tool, name)
         for tool_filter in subject.filters:
-            if (
-                any(
-                    filter_names(tool_filter, pattern, self.tool_name(server, tool, name))
-                    for pattern in tool_filter.patterns
-                )
-                != tool_filter.is_allowlist
-            ):
+            is_listed = any(filter_names(tool_filter, pattern, named) for pattern in tool_filter.patterns)
+            if is_listed != tool_filter.is_allowlist:
                 verb = "leaves it out of" if tool_filter.is_allowlist else "lists it in"
                 reason = f"its server's entry {verb} {tool_filter.key}"
                 fix = f"change {tool_filter.key} in {subject.file or 'the entry'}"

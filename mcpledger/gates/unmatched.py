@@ -108,10 +108,8 @@ class Unmatched:
         """The server that a restriction seems to be meant for, and its problem if it has one."""
         pattern, covered, prefixes = restriction.pattern, restriction.covered, self._prefixes
         if covered:
-            items = (self._tools[tool.server][tool] for tool in covered)
-            return covered[0].server, _check_argument(
-                restriction.condition, items
-            ) if restriction.condition else ""
+            items, test = (self._tools[tool.server][tool] for tool in covered), restriction.condition
+            return covered[0].server, _check_argument(test, items) if test else ""
         tails = {name: matching.tool_patterns(pattern, name, prefix) for name, prefix in prefixes.items()}
         named = [name for name in prefixes if set(tails[name]) - {pattern}]
         if any("*" in tails[name] for name in named) or self._may_yet_match(pattern, named):

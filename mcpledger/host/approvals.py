@@ -1,6 +1,7 @@
 """Approving and switching servers in a running host, and following the decisions of other processes."""
 
 from copy import deepcopy
+from dataclasses import dataclass, field
 
 import trio
 
@@ -20,20 +21,16 @@ from mcpledger.host.runtime import Runtime
 from mcpledger.store.decisions import Change, Decisions, for_log, stamped
 
 
+@dataclass(repr=False)
 class Approvals:
     """Applies the plan under the saved decisions, again whenever either changes."""
 
-    def __init__(
-        self, runtime: Runtime, config: HostConfig, decisions: SavedDecisions, reconciler: Reconciler
-    ) -> None:
-        self._runtime, self._config, self._decisions, self._reconciler = (
-            runtime,
-            config,
-            decisions,
-            reconciler,
-        )
-        self._updating = trio.Lock()
-        self._asked: set[tuple[str, str]] = set()  # Servers, with the entry that `approve=` was asked about.
+    _runtime: Runtime
+    _config: HostConfig
+    _decisions: SavedDecisions
+    _reconciler: Reconciler
+    _updating: trio.Lock = field(default_factory=trio.Lock)
+    _asked: set[tuple[str, str]] = field(default_factory=set)  # Each server and entry that was asked about.
 
     async def start(self) -> None:
         runtime = self._runtime

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any, Literal
 
 from msgspec import structs
@@ -116,7 +117,9 @@ class Authorizer:
 
     def _rule(self, tool: Tool, arguments: Mapping[str, Any]) -> Ruling:
         """What the rules, the mode and the pins say, before anybody is asked."""
-        ruling = self._apply_rules(tool, arguments)
+        check = partial(self._runtime.plan.permissions.check, tool.server, tool.own_name, tool.name)
+        check = partial(check, needs_person=needs_person(tool.definition), schema=tool.input_schema)
+        ruling = check(arguments)
         held = self._pins.holds(tool)
         if held and (ruling.action != "deny" or ruling.by_mode):
             return Ruling("deny", held)
@@ -124,7 +127,7 @@ class Authorizer:
             return _BUILT_IN_ALLOWED
         if ruling.action != "deny" and (function := self._functions.get(tool.name)):
             # "yes" becomes True on its way to a function, and must meet a rule against true.
-            converted = self._apply_rules(tool, function.converted(arguments))
+            converted = check(function.converted(arguments))
             if converted.action == "deny" or (converted.action == "ask" and not converted.by_mode):
                 return converted
         return ruling
@@ -133,16 +136,6 @@ class Authorizer:
         """The arguments as the tool will get them: for a Python function, after its type conversions."""
         function = self._functions.get(tool.name)
         return function.converted(arguments) if function else arguments
-
-    def _apply_rules(self, tool: Tool, arguments: Mapping[str, Any]) -> Ruling:
-        return self._runtime.plan.permissions.check(
-            tool.server,
-            tool.own_name,
-            tool.name,
-            arguments,
-            needs_person=needs_person(tool.definition),
-            schema=tool.input_schema,
-        )
 
     async def _seek_consent(self, ruling: Ruling, tool: Tool, call: Call, ask_hooks: AskHooks) -> Verdict:
         """Put the question to the classifier, then to the hooks, and then to a person."""

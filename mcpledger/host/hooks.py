@@ -141,16 +141,10 @@ class Hooks:
 
     def _for(self, event: str, tool: Tool, call: Call | None = None) -> list[Handler]:
         """The hooks for this call or, without one, for any call of the tool."""
-        if not self._runtime.plan.handlers:
-            return []
-        arguments = self._authorizer.as_received(tool, call.arguments) if call else None
-        return _distinct(
-            [
-                handler
-                for handler in self._runtime.plan.handlers
-                if handler.event == event and handler.covers(self._name(tool), arguments, tool.input_schema)
-            ]
-        )
+        hooks = [hook for hook in self._runtime.plan.handlers if hook.event == event]
+        arguments = self._authorizer.as_received(tool, call.arguments) if call and hooks else None
+        covering = [hook for hook in hooks if hook.covers(self._name(tool), arguments, tool.input_schema)]
+        return _distinct(covering)
 
     def _name(self, tool: Tool) -> ToolName:
         return self._runtime.plan.permissions.tool_name(tool.server, tool.own_name, tool.name)

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -23,20 +23,16 @@ from mcpledger.store.clock import off_loop
 _logger = logging.getLogger("mcpledger.config")
 
 
+@dataclass(repr=False)
 class Reconciler:
     """Configures, changes and removes servers, touching only those whose entry or verdict changed."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        config: HostConfig,
-        auth: Auth,
-        authorizer: Authorizer,
-        requests: ServerRequests,
-    ) -> None:
-        self._runtime, self._config, self._auth = runtime, config, auth
-        self._authorizer, self._requests = authorizer, requests
-        self._applied: Plan | None = None
+    _runtime: Runtime
+    _config: HostConfig
+    _auth: Auth
+    _authorizer: Authorizer
+    _requests: ServerRequests
+    _applied: Plan | None = None
 
     async def read_again(self) -> Plan:
         """Read the plan again. Raises for a half-edited file, which would drop servers or denials."""

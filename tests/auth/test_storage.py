@@ -13,7 +13,7 @@ from keyring.backends import null
 from mcpledger.actors.auth.failures import AuthFailure
 from mcpledger.actors.auth.keys import Key
 from mcpledger.actors.auth.login import Login
-from mcpledger.actors.auth.vault import Vault, key_store
+from mcpledger.actors.auth.vault import Vault
 from tests.auth.people import consent, guarded, state, works
 from tests.support import events
 
@@ -91,8 +91,8 @@ async def test_a_keyring_that_hangs_holds_up_nothing(authority, ring, scratch, m
     ring.answers.clear()
     (source,) = await sign_in(authority)
     assert ring.asker not in (None, threading.current_thread())
-    assert "token.key, because the keyring did not answer within 0.5 s" in key_store(scratch.state)
-    assert source == f"from {key_store(scratch.state)}"
+    assert "token.key, because the keyring did not answer within 0.5 s" in Key(scratch.state).source()
+    assert source == f"from {Key(scratch.state).source()}"
     ring.answers.set()
     assert await server_state(authority) == "connected: "
 
@@ -128,7 +128,7 @@ def test_running_out_of_descriptors_makes_no_new_key_and_signs_nobody_out(ring, 
 
 
 async def test_with_no_keyring_the_key_is_in_a_file(authority, scratch):
-    assert key_store(scratch.state).startswith("none yet")
+    assert Key(scratch.state).source().startswith("none yet")
     (source,) = await sign_in(authority)
     assert source.endswith("token.key, because no keyring is running")
     (scratch.state / "auth/default/token.key").write_bytes(b"torn")

@@ -215,7 +215,7 @@ def _pairs(texts: list[str] | None, separator: str, form: str) -> dict[str, str]
 
 def _entry_details(name: str, plan: Plan) -> dict[str, Any]:
     from mcpledger.actors.auth.credentials import describe_sign_in
-    from mcpledger.actors.auth.vault import key_store
+    from mcpledger.actors.auth.keys import Key
 
     server, state = plan.servers[name], plan.locations.state
     uses_oauth = server.spec.auth == "oauth"
@@ -223,7 +223,7 @@ def _entry_details(name: str, plan: Plan) -> dict[str, Any]:
         key: getattr(server.spec, key) for key in ("file", "command", "args", "env", "url", "headers", "auth")
     } | {
         "sign_in": describe_sign_in(state, name, server.endpoint) if uses_oauth else "",
-        "key_store": key_store(state) if uses_oauth else "",
+        "key_store": Key(state).source() if uses_oauth else "",
         "shadowed": [
             note.describe() for subject, note in plan.notes if subject == name and isinstance(note, Shadowed)
         ],
