@@ -149,7 +149,7 @@ class SqliteFile:
 
     def is_unchanged(self) -> bool:
         """As `is_current`, and nobody else has written to the database itself, as opposed to its WAL."""
-        return self.is_current() and self._is_untouched()
+        return self.is_current() and self._is_untouched() and not self._is_wal_emptied()
 
     def look_for_other_writers(self) -> None:
         self.is_shared = self._file is None or self._file.has_other_writers()
@@ -341,14 +341,15 @@ class SqliteFile:
         return False
 
     def _is_untouched(self) -> bool:
-        """A quick check. Whoever replaces the WAL also changes the database's time."""
+        """A check in two system calls. Whoever replaces the WAL also changes the database's time."""
         try:
-            return _version_of(os.stat(self._name)) == self._version and not self._is_wal_emptied()
+            is_emptied = not os.stat(self._wal).st_size and self._is_wal_emptied()
+            return not is_emptied and _version_of(os.stat(self._name)) == self._version
         except OSError:
             return False
 
     def _is_wal_emptied(self) -> bool:
-        """Whether the WAL has lost its header though its index counts frames. Raises if there is no WAL."""
+        """Whether the WAL has lost its header though its index counts frames."""
         if _has_header(self._wal) or self._index is None:
             return False
         with _opening:
@@ -425,11 +426,10 @@ def _version_of(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def _has_header(wal: str) -> bool:
-    descriptor = os.open(wal, os.O_RDONLY)  # SQLite holds no lock on a WAL that closing this could release.
-    try:
-        return any(os.read(descriptor, 4))
-    finally:
-        os.close(descriptor)
+    # SQLite holds no lock on a WAL that closing this could release. A deleted one is still whole.
+    with suppress(OSError), open(wal, "rb", buffering=0) as file:
+        return any(file.read(4))
+    return True
 
 
 def _poll(is_done: Callable[[], bool], timeout: float) -> bool:

@@ -95,6 +95,16 @@ def test_a_run_goes_on_in_the_log_that_is_now_at_the_path(path, how):
     assert verified(path).listings == 1
 
 
+def test_a_wal_that_is_emptied_between_a_check_and_a_write_is_noticed_too(path):
+    scribe = Scribe(path, "a").connect("db").call("db")
+    wal = Path(f"{path}-wal")
+    wal.write_bytes(bytes(wal.stat().st_size))  # The write leaves a hole where the old frames were.
+    trio.run(scribe.journal.follow_path)
+    scribe.call("db").close()
+    assert len(events_in(path, "gap")) == len(events_in(path, "call-ended")) == 1
+    verified(path)
+
+
 def test_a_rotated_log_keeps_the_records_that_were_in_its_wal(path):
     first, second = (Scribe(path, run).connect("db").call("db") for run in "ab")
     database.save_settings(path, max_age=float("inf"))
