@@ -93,6 +93,7 @@ class SavedDecisions:
         if not stored.damage:
             self._stored = stored
         if was_lost:
+            await self._runtime.journal.follow_path()  # The log may have gone with the same folder.
             self.report_damage(
                 f"the saved decisions in {self._store.state.path} were deleted or replaced; "
                 "this host has written back those that it knew"

@@ -70,7 +70,10 @@ def prune(
         )
     if as_json:
         counts = {"removed": removed, "unshipped": unshipped, "bytes": size}
-        output.print_json(counts | {"max_bytes": kept.max_bytes, "max_age": kept.max_age})
+        in_force = {"max_bytes": kept.max_bytes, "max_age": kept.max_age}
+        output.print_json(
+            counts | {name: None if math.isinf(bound) else bound for name, bound in in_force.items()}
+        )
         return
     size_bound = f"{kept.max_bytes / MIB:g} MiB" if kept.max_bytes < math.inf else "any size"
     age_bound = f"{kept.max_age / 86_400:g} days" if kept.max_age < math.inf else "any age"
