@@ -17,7 +17,7 @@ from tests.loops.hosts import aio_host, on_asyncio, our_threads, sync_host, unti
 from tests.support import Fault, FaultyServer
 
 CALLBACK_OPTIONS = {
-    *("approve", "ask", "classifier", "elicit", "functions", "hooks", "sample", "sign_in"),
+    *("approve", "ask", "classifier", "elicit", "embed", "functions", "hooks", "sample", "sign_in"),
     *("progress", "login(sign_in=)"),
 }
 QUESTIONS = {
@@ -60,6 +60,7 @@ class Everything:
             "sign_in": self.signer("sign_in"),
         }
         answers = {"approve": True, "classifier": None, "ask": True, "elicit": "accept", "sample": "yes"}
+        answers["embed"] = lambda texts: [[1.0, len(text)] for text in texts]
         self.options |= {name: self.callback(name, answer) for name, answer in answers.items()}
 
     def callback(self, name, answer):
@@ -82,6 +83,7 @@ class Everything:
             "mcp__s__sleep", {"seconds": 0.01, "step": 0.01}, progress=self.callback("progress", None)
         )
         yield lambda: host.call("function")
+        yield lambda: host.search("sleep")
         yield lambda: host.call("mcp__inside__locate")
         yield lambda: host.login("guarded", sign_in=self.signer("login(sign_in=)"))
 
@@ -98,6 +100,9 @@ async def test_under_asyncio_all_runs_on_the_callers_loop(everything):
     async with aio.open_host(**everything.options) as host:
         for use in everything.uses(host):
             await use()
+    if not everything.is_async:  # It may take long, so it gets a thread.
+        assert isinstance(everything.places.pop("embed"), threading.Thread)
+        everything.places["embed"] = place()
     assert everything.places == dict.fromkeys({*CALLBACK_OPTIONS, "in-process server"}, place())
 
 
