@@ -129,25 +129,6 @@ def encoded(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.strip().encode()) for name, value in headers.items()]
 
 
-async def request_upgrade(
-    stream: trio.abc.Stream, http: h11.Connection, request: h11.Request
-) -> h11.Response | h11.InformationalResponse:
-    """Ask for a tunnel or a WebSocket, and return the response that follows any interim ones."""
-    with suppress(trio.BrokenResourceError):  # The read tells what happened.
-        await stream.send_all(http.send(request))
-    while True:
-        response = await next_event(stream, http)
-        assert isinstance(response, h11.Response | h11.InformationalResponse)
-        if response.status_code == 101 or response.status_code >= 200:
-            return response
-
-
-async def next_event(stream: trio.abc.Stream, http: h11.Connection) -> object:
-    while (event := http.next_event()) is h11.NEED_DATA:
-        http.receive_data(bytes(await stream.receive_some()))
-    return event
-
-
 def proxy_headers(proxy: httpx.URL) -> list[tuple[bytes, bytes]]:
     login = _basic_login(proxy.username, proxy.password).encode()
     return [(b"proxy-authorization", login)] if proxy.userinfo else []
@@ -190,8 +171,11 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 async def _open_tunnel(stream: trio.abc.Stream, url: httpx.URL, proxy: httpx.URL) -> None:
     target = b"%b:%d" % (b"[%b]" % url.raw_host if b":" in url.raw_host else url.raw_host, _port(url))
     headers = [(b"host", target), *proxy_headers(proxy)]
-    request = h11.Request(method="CONNECT", target=target, headers=headers)
-    response = await request_upgrade(stream, h11.Connection(h11.CLIENT), request)
+    http = h11.Connection(h11.CLIENT)
+    await stream.send_all(http.send(h11.Request(method="CONNECT", target=target, headers=headers)))
+    while not isinstance(response := http.next_event(), h11.Response):
+        if response is h11.NEED_DATA:
+            http.receive_data(bytes(await stream.receive_some()))
     if not 200 <= response.status_code < 300:
         raise ConnectionError(f"the proxy answered HTTP {response.status_code}")
 

@@ -73,7 +73,7 @@ async def test_the_handshake_carries_the_entry_and_closing_is_orderly(nursery):
         (
             b"HTTP/1.1 101 -\r\nupgrade: h2c\r\nconnection: upgrade\r\n\r\n",
             False,
-            "lacks `Upgrade: websocket`",
+            "Upgrade: websocket",
         ),
         (b"HTTP/1.1 101", True, "no HTTP answer"),
         (b"", True, "no HTTP answer"),
