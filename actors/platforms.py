@@ -11,7 +11,7 @@ import socket
 import subprocess
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,8 @@ else:
     )
     HOME_VARIABLE = "HOME"
     ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+FORK: Callable[[], int] | None = getattr(os, "fork", None)  # Windows has none.
 
 # The kernel then notices a peer that vanished while a stream was quiet. macOS has its own name for the first.
 _IDLE = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"

@@ -3,13 +3,13 @@
 import os
 import shutil
 import sqlite3
-import sys
 import warnings
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from mcpledger.actors.platforms import FORK
 from mcpledger.audit.verifier import verify
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.inputs import Observed
@@ -61,7 +61,7 @@ class FaultyWriter(SqliteWriter):
                 db.execute("PRAGMA user_version")
 
         copy = Path(shutil.copytree(self.path.parent, self.path.parent.with_name("copy")))
-        if sys.platform != "win32":
+        if FORK is not None:
             os.waitpid(_fork(visit), 0)
         is_harmless = self.is_in_place() and self._verified_rows(copy / self.path.name)
         shutil.rmtree(copy)
@@ -70,7 +70,7 @@ class FaultyWriter(SqliteWriter):
 
     def fork(self) -> None:
         """Start a worker that opens the log now, and writes to it after the host has closed."""
-        if sys.platform == "win32":
+        if FORK is None:
             return
         (has_opened, opened), (may_write, write_now) = os.pipe(), os.pipe()
 
@@ -124,10 +124,9 @@ def _write_one_record(writer: SqliteWriter) -> None:
 
 
 def _fork(work: Callable[[], None]) -> int:
-    if sys.platform == "win32":
-        raise NotImplementedError("Windows cannot fork")
+    assert FORK is not None
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # About idle threads.
-        pid = os.fork()
+        pid = FORK()
     if not pid:
         try:
             work()
