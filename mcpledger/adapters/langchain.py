@@ -4,9 +4,13 @@ import warnings
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from decimal import MAX_PREC, Context
 from typing import Any, TypeVar
 
+from mcpledger.actors.codec.numbers import ExactFloat
 from mcpledger.adapters.core import Adapter, Definition, Host, Meta, Request, needs_extra
+from mcpledger.events.text import map_scalars
+from mcpledger.toolbox.schemas import Schema, resolve
 from mcpledger.tools.values import ToolResult
 
 with needs_extra("langchain"):
@@ -125,11 +129,24 @@ def _tool(adapter: Adapter[RunnableConfig], definition: Definition) -> BaseTool:
         adapter,
         name=definition.name,
         description=definition.description,
-        args_schema={"properties": {}} | definition.schema,
+        args_schema={"properties": {}} | _without_false_references(definition.schema, definition.schema),
         metadata={"annotations": definition.hints},
         response_format="content_and_artifact",
         handle_tool_error=True,  # A failure becomes a message, which no retry policy acts on.
     )
+
+
+def _without_false_references(value: Any, root: Schema) -> Any:
+    """LangChain follows every `$ref`, even one in an example or a property's name, and fails the request."""
+    if isinstance(value, list):
+        return [_without_false_references(item, root) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_false_references(member, root)
+        for key, member in value.items()
+        if key != "$ref" or (isinstance(member, str) and resolve(root, member) is not None)
+    }
 
 
 @contextmanager
@@ -151,6 +168,12 @@ def _output(result: ToolResult) -> tuple[object, object]:
         else {"type": "image", "base64": block["data"], "mime_type": block["mimeType"]}
         for block in result.content
     ]
-    structured = result.structured_content
+    structured = map_scalars(result.structured_content, _storable)
     content = result.text if all(block["type"] == "text" for block in blocks) else blocks
     return content, None if structured is None else {"structured_content": structured}
+
+
+def _storable(value: Any) -> Any:
+    """LangGraph's checkpoints refuse a subclass of float and an integer past 64 bits, but take a Decimal."""
+    is_long = isinstance(value, ExactFloat) or (isinstance(value, int) and not -(2**63) <= value < 2**64)
+    return Context(MAX_PREC, traps=[]).create_decimal(str(value)) if is_long else value

@@ -6,6 +6,7 @@ from typing import Any
 from mcp.types import CallToolResult, GetPromptResult, ListPromptsResult, Tool
 
 from mcpledger.adapters.core import Adapter, Host, Meta, Request, meta_for, needs_extra
+from mcpledger.events.errors import UnknownTool
 from mcpledger.tools.values import text_block
 
 with needs_extra("openai-agents"):
@@ -90,5 +91,7 @@ class Server(MCPServer):
         return ListPromptsResult.model_validate({"prompts": prompts})
 
     async def get_prompt(self, name: str, arguments: dict[str, Any] | None = None) -> GetPromptResult:
+        if self._servers is not None and name not in [p.name for p in (await self.list_prompts()).prompts]:
+            raise UnknownTool(f"no prompt is named {name!r}")
         result = await self._adapter.run(self._adapter.host.get_prompt, name, arguments)
         return GetPromptResult.model_validate(result.raw)

@@ -114,10 +114,6 @@ class LoadedTools:
         for name in filter(self._searched.__contains__, names):
             self._searched[name] = self._searched.pop(name)  # In use, so it is the last to give way.
         new_by_server: defaultdict[str, list[AdaptedTool]] = defaultdict(list)
-        names = list(names)
-        for name in names:
-            if name in self._searched:  # It is now the newest, so the rest of this search cannot push it out.
-                self._searched[name] = self._searched.pop(name)
         for name in names:
             if name not in self.loaded and self._place(self.offered[name]):
                 self._searched[name] = None

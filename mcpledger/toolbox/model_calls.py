@@ -119,14 +119,15 @@ class ModelCalls:
             # The API refuses anything beside references in one result.
             conversation.notes += [block["text"] for block in result.content[1:] + context]
             return ToolResult({"content": fixed.references(result.loaded), "isError": False})
-        if name == builtins.WAIT_FOR_TASK and self._tasks.has_result(result):
+        budget = conversation.image_budget(in_error=result.is_error and not may_move_images)
+        if name == builtins.WAIT_FOR_TASK and self._tasks.has_result(result) and budget:
             return ToolResult(result.raw | {"content": result.content + context})  # It was fitted before.
         tool = self._host.view.find(name) if call.server else None
         fitted = await catalog.fit(
             outputs.blocks_for_model(result),
             tool.server if tool else "",
             name,
-            conversation.image_budget(in_error=result.is_error and not may_move_images),
+            budget,
             outputs.own_limit(tool.definition) if tool else None,
         )
         raw = {"content": fitted.blocks + context or [text_block("(no output)")], "isError": result.is_error}

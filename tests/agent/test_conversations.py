@@ -164,6 +164,21 @@ async def test_only_results_are_sent_while_a_tool_of_anthropics_is_pending():
         assert "no tool named absent" in await agent.turn(search("select:t"))
 
 
+async def test_an_awaited_errors_images_are_saved_where_only_results_may_be_sent(autojump_clock):
+    async def fails_late(_call):
+        await trio.sleep(200)
+        return {"content": [image()], "isError": True}
+
+    async with hosted(Scripted(tool("t"), t=fails_late)) as host:
+        agent = Agent(host.toolbox())
+        await agent.turn(search("select:t"))
+        assert "as task-1" in await agent.turn(("mcp__s__t", {}))
+        reply = agent.send(("WaitForMcpTask", {"task": "task-1"}))
+        reply["content"].append({"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search"})
+        assert "saved to" in await agent.answer(reply)
+        agent.send()
+
+
 async def test_another_worker_continues_a_conversation(autojump_clock):
     """Even before its servers connect, and with changed tools. A call left behind is reported as unknown."""
     first_server = Scripted(tool("query", "Old words."), tool("build"), tool("other"), build=takes_long)

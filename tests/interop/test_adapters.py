@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 import time
+from decimal import Decimal
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ import pydantic_ai
 import pytest
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import RetryPolicy
@@ -126,11 +128,23 @@ def test_list_changes_output_limits_and_meta(framework):
     assert sent["_meta"]["example.com/user"] == "ada"
 
 
-def graph_of(tools, **policies):
+@each_framework
+def test_a_ref_that_is_no_reference_fails_no_request(framework):
+    """Tools that handle schemas or database references have such names and examples."""
+    link = {"type": "object", "properties": {"$ref": {"type": "string"}}, "examples": [{"$ref": "users"}]}
+    properties = {"from": link, "to": {"$ref": "#/properties/from"}}
+    listed = [{"name": "t", "inputSchema": {"type": "object", "properties": properties}}]
+    with FaultyServer(tools=listed) as server, mcpledger.sync.open_host(**options_for(server)) as host:
+        first, _ = framework(host).run_blocking(("mcp__s__t", {"to": {"$ref": "users"}}))
+        assert server.received("tools/call")[0]["params"]["arguments"] == {"to": {"$ref": "users"}}
+    assert first.tools["mcp__s__t"]["properties"]["to"]
+
+
+def graph_of(tools, checkpointer=None, **policies):
     graph = StateGraph(MessagesState)
     retry = RetryPolicy(initial_interval=0, jitter=False, retry_on=lambda _error: True)
     graph.add_node("tools", ToolNode(tools, handle_tool_errors=False), retry_policy=retry, **policies)
-    return graph.add_edge(START, "tools").compile()
+    return graph.add_edge(START, "tools").compile(checkpointer)
 
 
 def calling(*names):
@@ -154,6 +168,19 @@ def test_a_langgraph_node_that_is_retried_gets_the_first_result():
         for expected in ("1", "2"):
             _, counted, other = graph.invoke(calling("mcp__s__count", "flaky"))["messages"]
             assert (counted.text, other.text, server.runs("count")) == (expected, "fine", int(expected))
+
+
+def test_a_langgraph_checkpoint_keeps_long_numbers():
+    """It is written after the tool has run, so a failure would lose the result."""
+    numbers = f"[0.12345678901234567890123, {10**30}, 1.5, 1e{10**20}]"
+    answer = f'{{"jsonrpc":"2.0","id":$ID,"result":{{"content":[],"structuredContent":{{"v":{numbers}}}}}}}'
+    config = {"configurable": {"thread_id": "1"}}
+    fault = Fault("tools/call", send=[answer], silent=True)
+    with FaultyServer(fault) as server, mcpledger.sync.open_host(**options_for(server)) as host:
+        graph = graph_of(langchain.tools(host), InMemorySaver())
+        graph.invoke(calling("mcp__s__count"), config)
+    stored = graph.get_state(config).values["messages"][-1].artifact["structured_content"]
+    assert stored == {"v": [Decimal("0.12345678901234567890123"), 10**30, 1.5, Decimal("inf")]}
 
 
 def test_a_langgraph_timeout_does_not_send_the_call_again():
@@ -192,6 +219,8 @@ def test_the_openai_server_has_prompts_and_hints():
         assert "Paris" in prompt.messages[0].content.text
         tools = {tool.name: tool for tool in await server.list_tools()}
         assert tools["mcp__ev__echo"].annotations.read_only_hint is True
+        with pytest.raises(mcpledger.UnknownTool):
+            await openai_agents.Server(host, servers=[]).get_prompt("mcp__ev__args-prompt", {"city": "Paris"})
 
     on_asyncio(EVERYTHING, work)
 
