@@ -239,6 +239,7 @@ class Edge:
             if caller is not None and not details.get("is_error"):
                 self._payloads.remember_result(data)
             self._post(reply(**details), Received(message, data))
+        self._output.release()
         return exchange is not None and request == exchange
 
     def _result_facts(self, method: str, result: Any, caller: Caller | None) -> dict[str, Any]:
@@ -338,6 +339,7 @@ class Edge:
         # One without an id costs the connection, and reconnections have a budget of their own.
         if request is None or request in self.awaited or self._budget.take_message():
             self.awaited.pop(request or 0, None)
+            self._output.release()
             self._post(inputs.Unreadable(self.attempt, request, cause, kind))
 
     def _noise(self, data: bytes, exchange: int | None = None) -> None:

@@ -37,6 +37,7 @@ class OutputRecorder:
         self._gathered: dict[type[ServerOutput], str] = {Stderr: "", Noise: "", ServerLogged: ""}
         self._dropped: dict[type[ServerOutput], int] = {Stderr: 0, Noise: 0, ServerLogged: 0}
         self._logged: list[tuple[str, int, str]] = []  # Each log message's text, dropped count and level.
+        self._held_back: list[type[ServerOutput]] = []
         self._in_window: set[type[ServerOutput]] = set()
 
     def stderr_tail(self) -> str:
@@ -58,6 +59,11 @@ class OutputRecorder:
             self._dropped[ServerLogged] = 0
             self._gather(ServerLogged, "")
 
+    def release(self) -> None:
+        """Log new output once no call is open, since a server may print a result just before it sends it."""
+        while self._held_back and not self._awaits_result():
+            self._emit(self._held_back.pop(0))
+
     def flush(self) -> None:
         for kind in self._gathered:
             self._emit(kind)
@@ -68,8 +74,8 @@ class OutputRecorder:
         self._dropped[kind] += max(0, len(gathered) - self._chars_max)
         if kind not in self._in_window:
             self._in_window.add(kind)
-            if not self._awaits_result():  # A server may print a result just before it sends it.
-                self._emit(kind)
+            self._held_back += {kind}.difference(self._held_back)
+            self.release()
             self._nursery.start_soon(self._emit_each_window, kind)
 
     async def _emit_each_window(self, kind: type[ServerOutput]) -> None:
