@@ -47,7 +47,7 @@ class Channel:
         os.close(1)
 
 
-class Server:
+class ServerCore:
     """The protocol and the tools, whatever the transport."""
 
     def __init__(self, folder: Path) -> None:
@@ -182,7 +182,7 @@ def _lines(path: Path) -> list[Message]:
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
 
 
-def serve_stdio(server: Server) -> None:
+def serve_stdio(server: ServerCore) -> None:
     def handle(request: Message, fault: Message) -> None:
         if not server.misbehave(fault, request, channel):
             server.serve(request, channel)
@@ -201,7 +201,7 @@ def serve_stdio(server: Server) -> None:
     os._exit(0)
 
 
-def serve_http(server: Server, port: int) -> None:
+def serve_http(server: ServerCore, port: int) -> None:
     import socket
     from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -306,6 +306,6 @@ def serve_http(server: Server, port: int) -> None:
 
 if __name__ == "__main__":
     if len(sys.argv) > 2:
-        serve_http(Server(Path(sys.argv[1])), int(sys.argv[2]))
+        serve_http(ServerCore(Path(sys.argv[1])), int(sys.argv[2]))
     else:
-        serve_stdio(Server(Path(sys.argv[1])))
+        serve_stdio(ServerCore(Path(sys.argv[1])))

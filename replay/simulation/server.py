@@ -20,7 +20,7 @@ from mcpledger.events.inputs import RpcError
 from mcpledger.events.pages import Item, Page, content_digest, encode_page
 from mcpledger.events.records import encode
 from mcpledger.events.specs import Handle, ServerSpec
-from mcpledger.replay.standin.peer import CALLS, RESUME, STREAM, Line, Request
+from mcpledger.replay.standin.peer import CALLS, RESUME, STREAM, Line, PeerRequest
 
 Protocols = Literal["legacy", "modern", "both"]
 BODY = Handle(2, "0" * 16)
@@ -158,7 +158,7 @@ class ModelServer:
             token_ms = self._rng.choice(lifetimes)
             line.tell(inputs.Opened(line.attempt, token_ms=token_ms))
 
-    def request(self, line: Line, request: Request) -> None:
+    def request(self, line: Line, request: PeerRequest) -> None:
         session = self._sessions[line.attempt]
         if line.wire == "http":
             session.protocol = self._protocol
@@ -197,7 +197,7 @@ class ModelServer:
 
     # One request.
 
-    def _refusal(self, session: _Session, request: Request) -> inputs.AttemptInput | None:
+    def _refusal(self, session: _Session, request: PeerRequest) -> inputs.AttemptInput | None:
         attempt, is_modern = session.line.attempt, request.revision in MODERN
         rejected, fault = partial(inputs.Rejected, attempt, request.id), self._fault(REFUSALS)
         if self.is_down or fault == "unreachable":
@@ -220,7 +220,7 @@ class ModelServer:
             session.is_alive = True
         return None if session.is_alive else rejected(404, error=RpcError(-32001, "Session not found"))
 
-    def _reply(self, session: _Session, request: Request) -> inputs.Reply:
+    def _reply(self, session: _Session, request: PeerRequest) -> inputs.Reply:
         line, method = session.line, request.method
         reply = partial(inputs.Reply, line.attempt, request.id, BODY)
         if method == "server/discover":
@@ -250,7 +250,7 @@ class ModelServer:
             self.runs[request.call] += 1
         return reply(ttl_ms=self._rng.choice((0, 10_000)) if method == "resources/read" else 0)
 
-    def _deliver(self, session: _Session, request: Request, reply: inputs.Reply) -> None:
+    def _deliver(self, session: _Session, request: PeerRequest, reply: inputs.Reply) -> None:
         line, attempt, lag = session.line, reply.attempt, self._lag()
         is_legacy_call = request.method in CALLS and request.revision not in MODERN
         possible = ANSWER_FAULTS + HTTP_FAULTS if line.wire == "http" else ANSWER_FAULTS
@@ -280,7 +280,7 @@ class ModelServer:
             if fault == "duplicate":
                 line.tell(reply, lag + self._rng.choice((0, 10, 3_000)))
 
-    def _failure_instead(self, request: Request, attempt: int, fault: str) -> inputs.AttemptInput | None:
+    def _failure_instead(self, request: PeerRequest, attempt: int, fault: str) -> inputs.AttemptInput | None:
         about: tuple[int, Any] = (attempt, request.id)
         if fault in ("error", "session-error"):
             error = (
@@ -297,7 +297,7 @@ class ModelServer:
             return inputs.Rejected(*about, 408 if request.id % 4 == 0 else 502, "the gateway gave up")
         return inputs.Accepted(*about) if fault == "accepted" else None
 
-    def _ask(self, session: _Session, request: Request, reply: inputs.Reply) -> None:
+    def _ask(self, session: _Session, request: PeerRequest, reply: inputs.Reply) -> None:
         line = session.line
         session.questions += 1
         session.held[session.questions] = reply
@@ -307,7 +307,7 @@ class ModelServer:
             line.tell(inputs.Withdrawn(line.attempt, session.questions), 1_000)
             line.agenda.later(1_000, self.answered, line, session.questions)
 
-    def _stream(self, session: _Session, request: Request) -> None:
+    def _stream(self, session: _Session, request: PeerRequest) -> None:
         line, attempt = session.line, session.line.attempt
         if request.id in session.paused:
             line.tell(inputs.Accepted(attempt, request.id))

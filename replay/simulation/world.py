@@ -14,7 +14,7 @@ from mcpledger.events.specs import Handle, ServerCache, ServerSpec, Verdict
 from mcpledger.replay.script.moves import Decided
 from mcpledger.replay.simulation.invariants import InvariantChecker, Violation
 from mcpledger.replay.simulation.server import BODY, TOOLS, ModelServer
-from mcpledger.replay.standin.peer import RESUME, STREAM, Agenda, Line, PeerOutput, Request
+from mcpledger.replay.standin.peer import RESUME, STREAM, Agenda, Line, PeerOutput, PeerRequest
 
 SERVER = "model"
 EPOCH_MS = 1_800_000_000_000
@@ -240,7 +240,7 @@ class World:
                 self._lines[attempt].is_open = False
             case effects.Listen(attempt, request, revision, resume):
                 self.server.request(
-                    self._lines[attempt], Request(request, RESUME if resume else STREAM, revision)
+                    self._lines[attempt], PeerRequest(request, RESUME if resume else STREAM, revision)
                 )
             case effects.Respond(attempt, question):
                 self.server.answered(self._lines[attempt], question)
@@ -255,7 +255,7 @@ class World:
 
     def _send(self, send: effects.Send) -> None:
         name = self._calls[send.call].name if send.call else ""
-        request = Request(send.request, send.method, send.revision, name, send.cursor, str(send.call))
+        request = PeerRequest(send.request, send.method, send.revision, name, send.cursor, str(send.call))
         self.server.request(self._lines[send.attempt], request)
         if name != "read" and self.server.runs[request.call] > 1:
             raise Violation("runs-once", f"the server ran call {send.call} twice")

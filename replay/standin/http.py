@@ -16,7 +16,7 @@ from mcpledger.actors.machine.state import Link
 from mcpledger.events import inputs
 from mcpledger.events.limits import Limits
 from mcpledger.replay.standin.messages import MessageTranslator, parse, question_answered, refusal
-from mcpledger.replay.standin.peer import RESUME, STREAM, Line, Peer, PeerOutput, Request
+from mcpledger.replay.standin.peer import RESUME, STREAM, Line, Peer, PeerOutput, PeerRequest
 from mcpledger.replay.standin.transport import TrioAgenda
 
 _Output = tuple[PeerOutput, str | None]
@@ -131,7 +131,7 @@ class HttpStandIn:
         elif method == "GET":
             resumed = headers.get("last-event-id", "")
             number = int(resumed) if resumed.isdecimal() and len(resumed) < 16 else next(self._numbers)
-            await self._carry(response, Request(number, RESUME if resumed else STREAM), session)
+            await self._carry(response, PeerRequest(number, RESUME if resumed else STREAM), session)
         elif method != "POST":
             await response.whole(200 if method == "DELETE" else 405)
         elif message is None:
@@ -143,7 +143,7 @@ class HttpStandIn:
                 self._peer.answered(self._line, question)
             await response.whole(202)
 
-    async def _carry(self, response: _Response, request: Request, session: str) -> None:
+    async def _carry(self, response: _Response, request: PeerRequest, session: str) -> None:
         async def notice_leaving() -> None:
             await response.client_leaves()
             nursery.cancel_scope.cancel()
@@ -166,7 +166,7 @@ class HttpStandIn:
             self._open.pop(request.id, None)
 
     async def _relay(
-        self, response: _Response, request: Request, session: str, output: PeerOutput, payload: str | None
+        self, response: _Response, request: PeerRequest, session: str, output: PeerOutput, payload: str | None
     ) -> bool:
         """Returns whether the response goes on. Returning before its end drops the connection."""
         is_get = request.method in (STREAM, RESUME)

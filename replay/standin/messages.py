@@ -13,7 +13,7 @@ from mcpledger.events import inputs
 from mcpledger.events.kinds.traffic import ServerLogged
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import Item, PageSource
-from mcpledger.replay.standin.peer import PeerOutput, Request
+from mcpledger.replay.standin.peer import PeerOutput, PeerRequest
 
 Message = dict[str, Any]
 PLACEHOLDER = "[mcpledger placeholder: this was not recorded]"
@@ -76,12 +76,12 @@ class MessageTranslator:
 
     def __init__(self, pages: PageSource) -> None:
         self._pages = pages
-        self._requests: dict[int, tuple[Message, Request]] = {}
+        self._requests: dict[int, tuple[Message, PeerRequest]] = {}
 
-    def remember(self, number: int, message: Message) -> Request:
+    def remember(self, number: int, message: Message) -> PeerRequest:
         params = object_at(message, "params")
         revision = text_at(object_at(params, "_meta"), f"{META}protocolVersion")
-        request = Request(
+        request = PeerRequest(
             number,
             text_at(message, "method"),
             revision or text_at(params, "protocolVersion"),
@@ -147,7 +147,7 @@ class MessageTranslator:
                 result |= {"ttlMs": reply.ttl_ms, "cacheScope": "public" if reply.public else "private"}
         return {"result": result}
 
-    def _result(self, reply: inputs.Reply, request: Request) -> Message:
+    def _result(self, reply: inputs.Reply, request: PeerRequest) -> Message:
         text = {"type": "text", "text": PLACEHOLDER}
         if reply.handshake is not None:
             return _handshake_result(reply.handshake, request)
@@ -201,7 +201,7 @@ def _unreadable(kind: inputs.UnreadableKind) -> bytes:
     )
 
 
-def _handshake_result(handshake: inputs.Handshake, request: Request) -> Message:
+def _handshake_result(handshake: inputs.Handshake, request: PeerRequest) -> Message:
     capabilities: dict[str, Message] = {}
     for flat in handshake.capabilities:
         name, _, inner = flat.partition(".")

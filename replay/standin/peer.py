@@ -18,7 +18,7 @@ CALLS = ("tools/call", "prompts/get", "resources/read")
 PeerOutput = AttemptInput | ServerOutput
 
 
-class Request(NamedTuple):
+class PeerRequest(NamedTuple):
     """A client's request, as a played server sees it."""
 
     id: int
@@ -76,7 +76,7 @@ class Peer(Protocol):
 
     def open(self, line: Line) -> None: ...
 
-    def request(self, line: Line, request: Request) -> None: ...
+    def request(self, line: Line, request: PeerRequest) -> None: ...
 
     def answered(self, line: Line, question: int) -> None:
         """The client has answered the server's question."""

@@ -18,7 +18,7 @@ from mcpledger.events.pages import Page
 from mcpledger.events.specs import Handle
 from mcpledger.replay.standin.messages import questions_in
 from mcpledger.replay.standin.outages import Outages
-from mcpledger.replay.standin.peer import CALLS, RESUME, STREAM, Line, PeerOutput, Request
+from mcpledger.replay.standin.peer import CALLS, RESUME, STREAM, Line, PeerOutput, PeerRequest
 from mcpledger.replay.standin.recorded import HANDSHAKE, OPEN, Cue, Key, Part, RecordedExchange
 
 _BODY = Handle(0, "")
@@ -59,7 +59,7 @@ class Player:
         cues = self._cues_for((OPEN, ""), line, 0)
         self._perform(line, [Cue(0, inputs.Opened(0), None)] if cues is None else cues, 0)
 
-    def request(self, line: Line, request: Request) -> None:
+    def request(self, line: Line, request: PeerRequest) -> None:
         key = (request.method, request.cursor or (request.name if "subscribe" not in request.method else ""))
         if request.method == RESUME:
             key = self._resumptions.get((line.attempt, request.id), key)

@@ -15,7 +15,7 @@ from mcpledger.events import inputs
 from mcpledger.events.kinds.traffic import Noise, Stderr
 from mcpledger.events.limits import Limits
 from mcpledger.replay.standin.messages import MessageTranslator, error_message, parse, question_answered
-from mcpledger.replay.standin.peer import RESUME, Line, Peer, PeerOutput, Request
+from mcpledger.replay.standin.peer import RESUME, Line, Peer, PeerOutput, PeerRequest
 from mcpledger.replay.standin.transport import TrioAgenda
 
 _LINGER_S = 1  # For answers that are still due when the input ends.
@@ -64,7 +64,7 @@ class StdioStandIn:
                 self._write(sys.stderr, "".join(unwritten) if self._stderr_tail else stderr)
                 _exit(1 if exit_code is None else exit_code)
             case inputs.Broken(_, request, resumable=True):
-                self._peer.request(self._line, Request(request, RESUME))
+                self._peer.request(self._line, PeerRequest(request, RESUME))
             case inputs.Broken():
                 _exit(1)  # Recorded over HTTP. One pipe has no other way to break.
             case inputs.Rejected(_, request, status, text, error):

@@ -13,7 +13,7 @@ from mcpledger.events import effects, inputs
 from mcpledger.events.kinds.traffic import Noise, Stderr
 from mcpledger.events.specs import Wire
 from mcpledger.replay.standin.messages import MessageTranslator, question_answered, refusal
-from mcpledger.replay.standin.peer import RESUME, STREAM, Agenda, Line, Peer, PeerOutput, Request
+from mcpledger.replay.standin.peer import RESUME, STREAM, Agenda, Line, Peer, PeerOutput, PeerRequest
 
 _SESSION = "played-session"
 
@@ -81,7 +81,7 @@ class PlayedTransport(Transport):
             self._peer.answered(self._line, question)
 
     def listen(self, exchange: int, headers: Mapping[str, str], resume: bool) -> None:
-        self._peer.request(self._line, Request(exchange, RESUME if resume else STREAM))
+        self._peer.request(self._line, PeerRequest(exchange, RESUME if resume else STREAM))
 
     def abandon(self, exchange: int) -> None:
         if self._line.wire == "http":
