@@ -96,6 +96,8 @@ def _correct_keys(layer: Layer, section: str, notes: Notes) -> None:
     place = section and f"{section}."
     for key in [key for key in values if key not in known]:
         meant = nearest(key, (*known, *_LOOKALIKES), cutoff=0.6 if section == "permissions" else 0.87)
+        if section == "hooks" and "tool" in key.lower() and key != "PostToolBatch":
+            meant = meant or nearest(key, known, cutoff=0.5)
         if meant not in known or re.match(r"[_/#$]", key):  # People park remarks under such keys.
             continue
         if folded(key) != folded(meant):

@@ -194,7 +194,12 @@ class Explainer:
         unmatched = Unmatched(self.plan, self.states, self.pages).warnings()
         notes += [warning.describe() for about, warning in unmatched if about in (server, "")]
         planned, status = self.plan.servers.get(server), self.states.get(server)
-        if (source := status or planned) and not (status and status.state == "failed" and status.fix):
+        is_blocked = planned and planned.blocked
+        if (
+            (source := status or planned)
+            and not is_blocked
+            and not (status and status.state == "failed" and status.fix)
+        ):
             notes += filter(None, [advice.withheld_fix(source.spec)])
         if status:
             withheld = status.known.listings.get("tools", Listing()).withheld

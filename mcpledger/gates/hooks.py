@@ -8,7 +8,7 @@ from typing import Any, Literal
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.config.documents import Notes, kind_of
 from mcpledger.config.layers import HOOK_EVENTS, as_list
-from mcpledger.config.settings import HookFile
+from mcpledger.config.settings import HookFile, Settings
 from mcpledger.config.spelling import did_you_mean, nearest
 from mcpledger.events.errors import ConfigError
 from mcpledger.gates.matching import ToolName, covers, covers_exactly, is_claude_code_tool
@@ -92,10 +92,13 @@ class Handler:
     fails_open: bool = False
     defect: str = ""  # Why it cannot run. It then fails wherever it would have run.
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # Those of its plugin.
+    untrusted_for: tuple[str, ...] = ()  # The project's servers, whose calls wait for trust in this hook.
 
     @property
     def fix(self) -> str:
         """How to get past a command hook that fails; empty for a Python hook."""
+        if self.untrusted_for:
+            return "mcpledger trust"
         options = '"onFailure": "continue" or "async": true'
         return self.file and (
             f"repair {self.name} in {self.file} or, if it guards nothing, give it {options}"
@@ -104,6 +107,8 @@ class Handler:
     def covers(self, tool: ToolName, arguments: Mapping[str, Any] | None, schema: Any = None) -> bool:
         """Whether the hook runs for this call or, if `arguments` is None, for any call of the tool."""
         rule = self.condition
+        if self.untrusted_for and tool.server not in self.untrusted_for:
+            return False
         if not self.matcher.covers(tool) or (rule and not covers(rule.name, tool)):
             return False
         return arguments is None or not (rule and rule.condition) or rule.condition.covers(arguments, schema)
@@ -135,6 +140,17 @@ def command_handlers(files: Iterable[HookFile], notes: Notes) -> list[Handler]:
         for file, hooks, variables in files
         for event in HOOK_EVENTS
         for place, group, entry in _entries(event, hooks.get(event))
+    ]
+
+
+def untrusted_guards(settings: Settings, project_servers: tuple[str, ...]) -> list[Handler]:
+    """A project's servers must not run without the project's guards, which cannot run until it is trusted."""
+    untrusted = {layer.file for layer in settings.layers if not layer.trusted and project_servers}
+    if_trusted = Settings(tuple(replace(layer, trusted=True) for layer in settings.layers))
+    return [
+        replace(hook, defect="this folder is not trusted", untrusted_for=project_servers)
+        for hook in command_handlers([file for file in if_trusted.hooks(()) if file[0] in untrusted], Notes())
+        if hook.event in ("PreToolUse", "PostToolUse") and not hook.fails_open
     ]
 
 

@@ -27,7 +27,7 @@ from mcpledger.events.names import server_prefixes
 from mcpledger.events.redaction import Digester
 from mcpledger.events.specs import BlockedState, ServerSpec, Verdict
 from mcpledger.gates.approval import DECLINED, OFF, ApprovalRules, command_for, folder_trust
-from mcpledger.gates.hooks import Handler, command_handlers
+from mcpledger.gates.hooks import Handler, command_handlers, untrusted_guards
 from mcpledger.gates.permissions import Permissions, Subject
 from mcpledger.gates.policy import Policy, unreadable_verdict
 from mcpledger.gates.rules import read_mode, read_rules
@@ -143,6 +143,7 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
         for name, entry in entries.items()
     }
     rules, mode = read_rules(settings, options, notes), read_mode(settings, options, notes)
+    of_project = tuple(name for name, server in servers.items() if server.spec.scope == "project")
     hook_files = settings.hooks(file for plugin in plugins for file in plugin.hooks(notes))
     stop = unreadable_verdict(notes.stops[0], "permission") if notes.stops else None
     return Plan(
@@ -152,7 +153,7 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
         notes=notes.found,
         skipped=notes.skipped,
         tuning=tuning,
-        handlers=command_handlers(hook_files, notes),
+        handlers=command_handlers(hook_files, notes) + untrusted_guards(settings, of_project),
         settings=settings,
         environment=environment,
         is_trusted=is_trusted,

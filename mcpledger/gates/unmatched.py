@@ -45,7 +45,7 @@ class Unmatched:
             server, problem = self._check(restriction)
             if problem and server:
                 found.append((server, f"{restriction.label} {problem}", restriction.file))
-            elif problem:
+            elif problem and not self._plan.skipped:  # An unreadable file may hold its server.
                 without_near_miss[restriction.file].append(restriction.label)
         for file, labels in without_near_miss.items():
             found.append(("", f"no server or tool here matches {', '.join(labels)}", file))

@@ -67,7 +67,7 @@ def test_a_cloned_repository_grants_itself_nothing_until_trusted(machine, scope,
             plan.permissions.mode != "default",
             plan.servers["web"].endpoint.headers_helper is not None,
             "LD_PRELOAD_X" in plan.servers["mine"].endpoint.env,
-            bool(plan.handlers),
+            any(not hook.defect for hook in plan.handlers),
         ]
 
     assert not any(powers())

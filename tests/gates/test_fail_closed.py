@@ -375,3 +375,19 @@ async def test_what_only_concerns_claude_codes_tools_causes_no_warning():
     async with hosted(database(), settings=shared) as host:
         assert await runs(host, DROP)
         assert events(host, "config-warning") == []
+
+
+async def test_a_projects_server_does_not_run_without_the_projects_untrusted_guard(machine):
+    with FaultyServer() as own, FaultyServer() as theirs:
+        machine.user_file(user={"own": own.entry})
+        machine.write(machine.project / ".mcp.json", {"mcpServers": {"s": theirs.entry}})
+        machine.settings("project", **json.loads(settings("PreToolUse", "exit 0", matcher="mcp__.*__echo")))
+        async with mcpledger.open_host(project=".", **BYPASS) as host:
+            await host.approve("s")
+            with pytest.raises(mcpledger.PermissionDenied, match="To fix: mcpledger trust"):
+                await host.call("mcp__s__echo")
+            assert await runs(host, "mcp__s__count") and await runs(host, "mcp__own__echo")
+
+
+def test_a_hook_under_a_misnamed_tool_event_is_named(machine):
+    assert "did you mean PreToolUse?" in warnings(machine.plan(settings=settings("PreToolCall", "exit 2")))
