@@ -360,10 +360,9 @@ async def test_each_call_of_a_model_has_one_audit_row(tmp_path, autojump_clock):
         await box.respond(uses(*wanted) | {"stop_reason": "max_tokens"})
     with closing(SqliteLog(tmp_path / "log.db")) as log:
         rows = list(calls(Walk(log, Scope(run=host.run))))
-    rows[:2] = sorted(rows[:2], key=lambda row: row.tool)  # The cancelled calls end in either order.
-    assert [(row.tool.removeprefix("mcp__s__"), row.outcome) for row in rows] == [
-        ("mcp__late__slow", "not-sent"),
-        ("t", "not-sent"),
+    ends = [(row.tool.removeprefix("mcp__s__"), row.outcome) for row in rows]
+    assert sorted(ends[:2]) == [("slow", "not-sent"), ("t", "not-sent")]  # They end in either order.
+    assert ends[2:] == [
         ("ToolSearch", "answered"),
         ("t", "answered"),
         *((name, "not-sent") for name in ("t", "app", "bad", "mcp__hr__salaries", "absent", "t")),
