@@ -1,10 +1,12 @@
 """Search by meaning with the real model, which is downloaded once into the interop folder."""
 
+import json
 import os
 import subprocess
 import sys
 
 import pytest
+from mcp import Client, StdioServerParameters
 
 import mcpledger
 from mcpledger.toolbox.onnx_model import OnnxModel
@@ -61,6 +63,21 @@ async def test_meaning_finds_real_tools_and_a_later_run_embeds_none(folder, tmp_
             assert (await host.search("make a folder"))[0].own_name == "create_directory"
             assert await host.search("create a spotify playlist") == []
     assert embedded == ["make a folder", "create a spotify playlist"]
+
+
+@pytest.mark.parametrize("flag", ["--embed", "--embed-model"])
+async def test_a_gateway_searches_by_meaning(flag, folder, interop_dir, tmp_path):
+    """The query shares no word with the tool. With `--embed-model`, the hub's cache is empty."""
+    flags, cache = ([flag], interop_dir / "models") if flag == "--embed" else ([flag, folder], tmp_path)
+    command = ["-m", "mcpledger", "serve", *flags, "--", "mcp-server-filesystem", str(tmp_path)]
+    environment = os.environ | {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
+    async with Client(StdioServerParameters(command=sys.executable, args=command, env=environment)) as client:
+        assert [tool.name for tool in (await client.list_tools()).tools] == ["ToolSearch", "CallMcpTool"]
+        found = await client.call_tool("ToolSearch", {"query": "make a folder", "max_results": 1})
+        _, definition = found.content[0].text.splitlines()
+        call = {"name": json.loads(definition)["name"], "arguments": {"path": str(tmp_path / "made")}}
+        assert not (await client.call_tool("CallMcpTool", call)).is_error
+    assert (tmp_path / "made").is_dir()
 
 
 async def test_a_damaged_model_is_reported(tmp_path):
