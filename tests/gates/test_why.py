@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 import mcpledger
 from tests.support import Fault, FaultyServer, hosting
 
@@ -59,3 +61,18 @@ async def test_the_command_answers_for_a_running_host(command):
     async with hosting(host={"deny": ["mcp__s__count"]}) as (_, server):
         done = command("why", "mcp__s__count", "--json", status=1)
         assert (json.loads(done.out)["rule"], len(server.pids)) == ("mcp__s__count", 1)
+
+
+async def test_a_server_that_exited_is_told_of_restart():
+    """One that never connected is not, since a restart would not help it."""
+    with (
+        FaultyServer(Fault("tools/call", exit=1)) as crashing,
+        FaultyServer(Fault("initialize", times=0, error=REFUSAL)) as rude,
+    ):
+        servers = {"s": crashing.entry, "rude": rude.entry}
+        async with mcpledger.open_host(servers=servers, allow=["mcp__s"]) as host:
+            await host.wait_ready()
+            with pytest.raises(mcpledger.OutcomeUnknown):
+                await host.call("mcp__s__echo")
+            assert '"restart": true' in host.why("s").fix
+            assert "restart" not in host.why("rude").fix
