@@ -6,9 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.common import spread
-from mcpledger.events.records import chain, chain_start
 from mcpledger.store.sqlite import SqliteLog
-from mcpledger.store.writer import SqliteWriter
+from mcpledger.store.writer import Batch, SqliteWriter
 
 SIZES = (100_000, 1_000_000)
 # A first run, on a small log, does the imports. The peak is that of the largest process.
@@ -43,11 +42,8 @@ def multiply(source: Path, target: Path, records: int) -> int:
     copies = round(records / len(rows))
     for copy in range(copies):
         run, shift = f"run{copy}", (copies - copy) * (rows[-1][0] - rows[0][0] + 1)
-        head, chained = chain_start(run), []
-        for at, rest in rows:
-            body = b'{"time":%d,%s' % (at - shift, rest)
-            chained.append((body, head := chain(head, body)))
+        bodies = [b'{"time":%d,%s' % (at - shift, rest) for at, rest in rows]
         segments = {seq - 1: rows[seq - 1][0] - shift for seq in checkpoints}
         with closing(SqliteWriter(target, run, fsync=False)) as writer:
-            writer.write(chained, segments, pages, {}, 0, wait=True)
+            writer.write(Batch(bodies, segments, pages), wait=True)
     return copies * len(rows)

@@ -12,7 +12,7 @@ from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.limits import KIB, MIB
 from mcpledger.events.records import FORMAT
 from mcpledger.store.base import LogDamaged
-from mcpledger.store.sqlite_file import SqliteFile, open_database
+from mcpledger.store.sqlite_file import SqliteFile, create_if_missing
 
 APPLICATION_ID = 0x4D43504C  # "MCPL"
 PAGE_BYTES = 4096
@@ -78,23 +78,15 @@ def connect_to_read(path: Path) -> SqliteFile:
 
 
 def connect_to_write(path: Path, *, create: bool = False, fsync: bool = False) -> SqliteFile:
-    # A reader checks the file first, because a writable connection changes even another program's database.
-    def check(path: Path) -> None:
+    def prepare() -> None:
+        if create:
+            create_if_missing(path, _SCHEMA)
+        # A reader checks the file first: a writable connection changes even another program's database.
         connect_to_read(path).close()
 
-    if create:
-        db = open_database(path, _SCHEMA, fsync=fsync, check=check)
-    else:
-        db = SqliteFile(path, lambda: check(path), fsync=fsync)
+    db = SqliteFile(path, prepare, fsync=fsync)
     db.wal_bytes = 0  # Writers and retention checkpoint by the log's own settings.
     return db
-
-
-def wal_size(path: Path) -> int:
-    try:
-        return Path(f"{path.resolve()}-wal").stat().st_size
-    except FileNotFoundError:
-        return 0
 
 
 @contextmanager

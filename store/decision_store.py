@@ -23,12 +23,12 @@ from mcpledger.events.kinds.gates import (
     Switched,
     TrustDecided,
 )
-from mcpledger.events.records import Record, chain, chain_start, encode
+from mcpledger.events.records import Record, encode
 from mcpledger.store import decisions_file
 from mcpledger.store.base import COMMAND
 from mcpledger.store.decisions import ANY_TOOL, Change, Decisions, Pin, for_log, stamped
 from mcpledger.store.state import DEFAULT_ACCOUNT, Group, Snapshot, SqliteState
-from mcpledger.store.writer import SqliteWriter
+from mcpledger.store.writer import Batch, SqliteWriter
 
 _NAMES_SHOWN = 5
 
@@ -181,14 +181,12 @@ class DecisionStore:
     def _write_to_log(self, events: Iterable[tuple[str, Event]]) -> None:
         """Append a run that has no host, with one record for each event."""
         run, now = COMMAND + secrets.token_hex(8), time.time_ns() // 1_000_000
-        head, records = chain_start(run), []
+        batch = Batch(segments={0: now})
         for server, event in events:
             logged = for_log(event) if isinstance(event, SavedDecision) else event
-            body = encode(Record(now, 0, server, Observed(), (logged,)))
-            head = chain(head, body)
-            records.append((body, head))
+            batch.bodies.append(encode(Record(now, 0, server, Observed(), (logged,))))
         with closing(SqliteWriter(self.log, run, fsync=True)) as writer:
-            writer.write(records, {0: now}, {}, {}, sum(len(body) for body, _ in records), wait=True)
+            writer.write(batch, wait=True)
 
 
 def _restricts(decision: SavedDecision) -> bool:

@@ -14,40 +14,18 @@ from mcpledger.events.inputs import Checkpoint, Observed
 from mcpledger.events.kinds import Event, runs
 from mcpledger.events.kinds.traffic import CallEnded
 from mcpledger.events.pages import Page, content_digest, encode_page
-from mcpledger.events.records import NO_EFFECTS, Record, chain, chain_start, decode_record, encode
+from mcpledger.events.records import NO_EFFECTS, Record, decode_record, encode
 from mcpledger.events.specs import ServerCache
 from mcpledger.store.base import as_stored, pages_named
 from mcpledger.store.clock import RunClock, off_loop
 from mcpledger.store.sqlite import SqliteLog
 from mcpledger.store.sqlite_file import Busy
 from mcpledger.store.views import RunView
-from mcpledger.store.writer import RunMissing, SqliteWriter
+from mcpledger.store.writer import Batch, RunMissing, SqliteWriter
 
 _INLINE_BYTES_MAX = 256 * 1024
 _JUST_BEGUN_MS = 10
 _EMPTY_CACHE = ServerCache()
-
-
-class Batch:
-    """Records that share a transaction, with the listings and server caches to store beside them."""
-
-    __slots__ = ("bodies", "caches", "is_committed", "needs_check", "pages", "segments", "size")
-
-    def __init__(self, is_committed: bool | None = None, *lost: "Batch") -> None:
-        self.bodies: list[bytes] = []
-        self.segments: dict[int, int] = {}
-        self.pages: dict[str, bytes] = {}
-        self.caches: dict[str, ServerCache] = {}
-        self.size = 0
-        self.needs_check = False  # Of the log's path. A very short call's end relies on its start's.
-        self.is_committed = is_committed  # None until it has been tried.
-        for batch in lost:  # Later records still name these.
-            self.pages |= batch.pages
-            self.caches |= batch.caches
-
-    @property
-    def total_size(self) -> int:
-        return self.size + sum(map(len, self.pages.values())) if self.pages else self.size
 
 
 class Journal:
@@ -79,7 +57,6 @@ class Journal:
         self.segment_opened = trio.Event()  # Replaced each time.
         self.segment_time = 0
         self._header, self._writer, self._fsync = header, writer, fsync
-        self._head = chain_start(run)
         self._batch = Batch()
         self._writing: trio.Event | None = None
         self._pages: dict[str, Page] = {}
@@ -99,9 +76,7 @@ class Journal:
                 self._batch.caches[after.spec.cache_key] = after.known
         batch = self._batch
         if batch.is_committed is None:
-            body = encode(as_stored(record))
-            batch.bodies.append(body)
-            batch.size += len(body)
+            batch.bodies.append(encode(as_stored(record)))
             event = record.events[0] if len(record.events) == 1 else None
             if type(event) is not CallEnded or event.duration_ms > _JUST_BEGUN_MS:
                 batch.needs_check = True
@@ -134,41 +109,34 @@ class Journal:
         while batch.is_committed is None:
             if self._writing is not None:
                 await self._writing.wait()
-            elif (is_committed := self._commit_inline()) is not None:
-                return is_committed
-            else:
+                continue
+            if batch.size >= self._segment_bytes_left and not self.view.has_ended:
+                self._open_segment(runs.Checkpointed(self._header, dict(self.view.servers)))
+            if not batch.bodies:
+                return True
+            if self._fsync or batch.size > _INLINE_BYTES_MAX or not self._commit_inline():
                 await self._commit_in_thread()
         self._wake_view_readers()
         return batch.is_committed
 
-    def _commit_inline(self) -> bool | None:
-        """As `commit`, or None if that would have to wait."""
-        batch = self._batch
-        if self._writing is not None or batch.is_committed is not None:
-            return None
-        if batch.size >= self._segment_bytes_left and not self.view.has_ended:
-            self._open_segment(runs.Checkpointed(self._header, dict(self.view.servers)))
-        if not batch.bodies:
-            return True
-        if self._fsync or batch.total_size > _INLINE_BYTES_MAX:
-            return None
+    def _commit_inline(self) -> bool:
+        """Commit or fail the open batch. Returns False, and leaves it open, if that would have to wait."""
+        batch, self._batch = self._batch, Batch()
         try:
-            head = self._write(batch, wait=False)
+            self._writer.write(batch, wait=False)
         except (Busy, RunMissing):
-            return None
+            self._batch = batch
+            return False
         except Exception as error:
-            self._batch = Batch()
             self._fail(batch, error)
         else:
-            self._batch = Batch()
-            self._succeed(batch, head)
-        self._wake_view_readers()
-        return batch.is_committed
+            self._succeed(batch)
+        return True
 
     async def require_writable(self) -> None:
         """After a failure, try to write the gap's record. Raises `LogUnavailable` if that fails too."""
         if self._batch.is_committed is False:
-            self._batch = Batch(None, self._batch)
+            self._batch = Batch(pages=self._batch.pages, caches=self._batch.caches)
             self._open_segment(runs.Gap(self._header, dict(self.view.servers), self._lost, self.failure))
             self._lost -= 1  # If this fails too, the gap's own record does not count as lost.
         if self.failure and not await self.commit():
@@ -197,25 +165,21 @@ class Journal:
         self._writing = writing = trio.Event()
         try:
             with trio.CancelScope(shield=True):
-                head = await self._write_or_move(batch)
+                await self._write_or_move(batch)
         except Exception as error:
             self._fail(batch, error)
         else:
-            self._succeed(batch, head)
+            self._succeed(batch)
         finally:
             self._writing = None
             writing.set()
 
-    async def _write_or_move(self, batch: Batch) -> bytes:
-        try:
-            if not batch.bodies:
-                await off_loop(self._writer.reattach)
-                return self._head
-            return await off_loop(partial(self._write, batch, wait=True))
-        except RunMissing:
-            log = await off_loop(self._start_new_run)
-        self._move(batch, log)
-        return await off_loop(partial(self._write, batch, wait=True))
+    async def _write_or_move(self, batch: Batch) -> None:
+        write = partial(self._writer.write, batch, wait=True)
+        with suppress(RunMissing):
+            return await off_loop(write if batch.bodies else self._writer.reattach)
+        self._move(batch, await off_loop(self._start_new_run))
+        await off_loop(write)
 
     def _start_new_run(self) -> SqliteLog:
         log = SqliteLog(self.log.path)
@@ -253,28 +217,11 @@ class Journal:
                 batch.pages[digest] = encode_page(self.page(digest))
         self.log.close()
         self.earlier_runs.append(self.run)
-        self.run, self.log, self._head = self._writer.run, log, chain_start(self._writer.run)
+        self.run, self.log = self._writer.run, log
         for observe in self.observers:
             observe(opening)
 
-    def _write(self, batch: Batch, *, wait: bool) -> bytes:
-        """Returns the chain's new head."""
-        head, records = self._head, []
-        for body in batch.bodies:
-            head = chain(head, body)
-            records.append((body, head))
-        self._writer.write(
-            records,
-            batch.segments,
-            batch.pages,
-            batch.caches,
-            batch.total_size,
-            wait=wait,
-            check=batch.needs_check,
-        )
-        return head
-
-    def _succeed(self, batch: Batch, head: bytes) -> None:
+    def _succeed(self, batch: Batch) -> None:
         if batch.segments:
             self.failure, self._lost = "", 0
             bodies = (*batch.bodies[max(batch.segments) :], *self._batch.bodies)
@@ -282,11 +229,10 @@ class Journal:
             self._pages = {digest: page for digest, page in self._pages.items() if digest in in_use}
             self.segment_opened.set()
             self.segment_opened = trio.Event()
-        batch.is_committed, self._head = True, head
-        self._segment_bytes_left -= batch.total_size
+        batch.is_committed = True
+        self._segment_bytes_left -= batch.size
         self.commits += 1
-        if self.committed:
-            self.committed.unpark_all()
+        self.committed.unpark_all()
 
     def _wake_view_readers(self) -> None:
         if self.view.version != self._published_version:
@@ -297,7 +243,9 @@ class Journal:
         # What was appended meanwhile builds on the records just lost, so it goes with them.
         self._lost += len(batch.bodies) + len(self._batch.bodies)
         batch.is_committed = self._batch.is_committed = False
-        self._batch = Batch(False, batch, self._batch)
+        # Later records still name these pages and caches.
+        pages, caches = batch.pages | self._batch.pages, batch.caches | self._batch.caches
+        self._batch = Batch(pages=pages, caches=caches, is_committed=False)
         self.failure = str(error) or type(error).__name__
         self.changed.unpark_all()
 

@@ -37,22 +37,6 @@ class Busy(Exception):
     """A write that was told not to wait would have to: for another writer, or for the disk."""
 
 
-def open_database(
-    path: Path, schema: str, *, fsync: bool = False, check: Callable[[Path], None] | None = None
-) -> "SqliteFile":
-    """Open a database for writing. Whenever none is at `path`, one is made with the SQL script `schema`.
-
-    `check` may refuse an existing file by raising. Other failures are `sqlite3.Error` or `OSError`.
-    """
-
-    def prepare() -> None:
-        _create_if_missing(path.resolve(), schema)
-        if check is not None:
-            check(path)
-
-    return SqliteFile(path, prepare, fsync=fsync)
-
-
 class SqliteFile:
     """One connection, which any thread may use. It is read-only unless it has a `prepare` step."""
 
@@ -101,7 +85,7 @@ class SqliteFile:
         """Write to the database that is now at the path, all or nothing."""
         self.begin_writing()
         try:
-            if self.wal_bytes and self.wal_size() > self.wal_bytes:
+            if self.wal_bytes and wal_size(self.path) > self.wal_bytes:
                 self.execute(f"PRAGMA journal_size_limit = {self.wal_bytes}")
                 self.checkpoint()
             with self.atomic():
@@ -141,11 +125,6 @@ class SqliteFile:
     def end_writing(self) -> None:
         self._unlock_file()
         self.lock.release()
-
-    def wal_size(self) -> int:
-        with suppress(FileNotFoundError):
-            return os.stat(self._wal).st_size
-        return 0
 
     def is_unchanged(self) -> bool:
         """As `is_current`, and nobody else has written to the database itself, as opposed to its WAL."""
@@ -421,6 +400,12 @@ class SqliteFile:
                     self._stamp.write_text(str(self._version), "ascii")
 
 
+def wal_size(path: Path) -> int:
+    with suppress(FileNotFoundError):
+        return os.stat(f"{path.resolve()}-wal").st_size
+    return 0
+
+
 def _version_of(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
@@ -441,8 +426,9 @@ def _poll(is_done: Callable[[], bool], timeout: float) -> bool:
     return True
 
 
-def _create_if_missing(path: Path, schema: str) -> None:
-    """A database appears whole or not at all, whoever races for it and whenever they are killed."""
+def create_if_missing(path: Path, schema: str) -> None:
+    """Make a database from an SQL script. It appears whole or not at all, whoever races or is killed."""
+    path = path.resolve()
 
     def is_vacant() -> bool:
         return not path.exists() or (path.is_file() and not path.stat().st_size)

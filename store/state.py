@@ -12,6 +12,7 @@ import secrets
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ import msgspec
 
 from mcpledger.events.errors import ConfigError, LogUnavailable
 from mcpledger.store.files import key_file, make_private_folder
-from mcpledger.store.sqlite_file import SqliteFile, open_database
+from mcpledger.store.sqlite_file import SqliteFile, create_if_missing
 
 DEFAULT_ACCOUNT = "default"
 FORMAT = 1
@@ -175,8 +176,8 @@ class SqliteState:
         try:
             # Readers open it for writing too, so that whoever closes last empties the write-ahead log.
             is_read_only = self.path.exists() and not os.access(self.path.parent, os.W_OK)
-            db = SqliteFile(self.path) if is_read_only else open_database(self.path, _SCHEMA, fsync=True)
-            with closing(db):
+            prepare = None if is_read_only else partial(create_if_missing, self.path, _SCHEMA)
+            with closing(SqliteFile(self.path, prepare, fsync=True)) as db:
                 if (found := db.value("PRAGMA user_version")) > FORMAT:
                     raise LogUnavailable(f"{self.path} has format {found}. To fix: upgrade mcpledger")
                 yield db

@@ -31,12 +31,9 @@ class RunView:
 
     def apply(self, time: int, server: str, events: Iterable[Event]) -> None:
         for event in events:
-            kind = type(event)
-            fold = _FOLDS.get(kind)
+            fold = _FOLDS.get(type(event))
             if fold is not None and server in self.servers:
                 self.servers[server] = fold(self.servers[server], event, time)
-            elif kind not in _STRUCTURAL:
-                continue
             elif isinstance(event, lifecycle.Configured):
                 running = self.servers[server].processes if server in self.servers else {}
                 self.servers[server] = ServerState(
@@ -46,8 +43,10 @@ class RunView:
                 self.header, self.servers = event.header, dict(event.servers)
             elif isinstance(event, lifecycle.Removed):
                 self.servers.pop(server, None)
-            else:
+            elif isinstance(event, runs.RunEnded):
                 self.has_ended = True
+            else:
+                continue
             self.version += 1
 
     def interrupt(self) -> None:
@@ -148,14 +147,6 @@ def _process_ended(server: ServerState, event: lifecycle.ProcessEnded, _time: in
     return replace(server, processes={pid: at for pid, at in server.processes.items() if pid != event.pid})
 
 
-_STRUCTURAL = {
-    lifecycle.Configured,
-    lifecycle.Removed,
-    runs.RunStarted,
-    runs.Checkpointed,
-    runs.Gap,
-    runs.RunEnded,
-}
 _FOLDS: dict[type[Event], Callable[[ServerState, Any, int], ServerState]] = {
     lifecycle.Invalid: _entered,
     lifecycle.PolicyRejected: _entered,

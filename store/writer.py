@@ -4,19 +4,21 @@ import os
 import secrets
 import sqlite3
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from mcpledger.events.errors import LogUnavailable
+from mcpledger.events.records import chain, chain_start
 from mcpledger.events.specs import ServerCache
 from mcpledger.store import database
 from mcpledger.store.base import pages_named
 from mcpledger.store.database import LogSettings, translated
 from mcpledger.store.presence import Presence
-from mcpledger.store.sqlite_file import Busy
+from mcpledger.store.sqlite_file import Busy, wal_size
 
 _INSERT = "INSERT INTO records (run, body, hash) VALUES (?, ?, ?)"
 _USE = "INSERT OR IGNORE INTO uses SELECT ?, digest FROM pages WHERE digest = ?"
@@ -29,6 +31,22 @@ _WAL_CHECK_BYTES = 256 * 1024
 
 class RunMissing(Exception):
     """The log that is now at the path does not hold the run's last record, so the run cannot go on in it."""
+
+
+@dataclass
+class Batch:
+    """Records that share a transaction, with the listings and server caches to store beside them."""
+
+    bodies: list[bytes] = field(default_factory=list)
+    segments: dict[int, int] = field(default_factory=dict)  # The time of each checkpoint, by its index.
+    pages: dict[str, bytes] = field(default_factory=dict)
+    caches: dict[str, ServerCache] = field(default_factory=dict)
+    needs_check: bool = False  # Of the log's path. A very short call's end relies on its start's.
+    is_committed: bool | None = None  # None until it has been tried.
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, (*self.bodies, *self.pages.values())))
 
 
 class SqliteWriter:
@@ -48,18 +66,8 @@ class SqliteWriter:
                 self.close()
                 raise
 
-    def write(
-        self,
-        records: Sequence[tuple[bytes, bytes]],
-        segments: Mapping[int, int],
-        pages: Mapping[str, bytes],
-        caches: Mapping[str, ServerCache],
-        size: int,
-        *,
-        wait: bool,
-        check: bool = True,
-    ) -> None:
-        """One transaction of about `size` bytes. `segments` maps the index of each checkpoint to its time.
+    def write(self, batch: Batch, *, wait: bool) -> None:
+        """Add the batch to the run's hash chain, in one transaction.
 
         Raises `LogUnavailable`, `RunMissing`, or `Busy` if it may not `wait` and would have to.
         """
@@ -67,22 +75,19 @@ class SqliteWriter:
         try:
             if wait:  # Any other write in a forked child finds its connection closed, and is `Busy`.
                 self._require_own_process()
-            db.begin_writing(wait=wait, check=check)
+            db.begin_writing(wait=wait, check=batch.needs_check)
             try:
                 if db.generation != self._generation:
                     self._find_run()
                 if self._bytes_until_check <= 0:
                     self._checkpoint_if_full(wait)
-                self._bytes_until_check -= size + _WAL_BYTES_PER_COMMIT
-                if len(records) == 1 and not (segments or pages or caches or pages_named(records[0][0])):
-                    seq = db.insert(_INSERT, (self._run_id, *records[0]))
-                else:
-                    with db.atomic():
-                        seq, segment = self._insert(records, segments, pages, caches)
-                    self._segment = segment
-                if seq != self._last_seq + len(records):  # Somebody else has written in between.
+                self._bytes_until_check -= batch.size + _WAL_BYTES_PER_COMMIT
+                with db.atomic():
+                    seq, head, segment = self._insert(batch)
+                is_alone = seq == self._last_seq + len(batch.bodies)
+                self._last_seq, self._last_hash, self._segment = seq, head, segment
+                if not is_alone:  # Somebody else has written in between.
                     db.look_for_other_writers()
-                self._last_seq, self._last_hash = seq, records[-1][1]
             finally:
                 db.end_writing()
         except (sqlite3.Error, OSError) as error:
@@ -139,32 +144,25 @@ class SqliteWriter:
             self._presence.announce(self.run)
         self._generation, self._bytes_until_check = self._db.generation, 0
 
-    def _insert(
-        self,
-        records: Sequence[tuple[bytes, bytes]],
-        segments: Mapping[int, int],
-        pages: Mapping[str, bytes],
-        caches: Mapping[str, ServerCache],
-    ) -> tuple[int, int]:
-        """Returns the last record's `seq`, and the segment that is open afterwards."""
-        db, run, segment = self._db, self._run_id, self._segment
-        db.executemany(_INSERT, [(run, body, digest) for body, digest in records])
-        last = db.value("SELECT last_insert_rowid()")
-        if pages:
-            db.executemany("INSERT OR IGNORE INTO pages VALUES (?, ?)", pages.items())
-        for index, (body, _) in enumerate(records):
-            if index in segments:
-                segment = last - len(records) + 1 + index
-                db.execute("INSERT INTO segments VALUES (?, ?, ?)", (segment, run, segments[index]))
-            if named := pages_named(body):
-                db.executemany(_USE, [(segment, digest) for digest in named])
-        if pages:  # The record that names a new page may be in the next transaction.
-            db.executemany(_USE, [(segment, digest) for digest in pages])
-        if caches:
-            now = int(time.time() * 1000)
-            encoded = [(key, now, msgspec.json.encode(cache)) for key, cache in caches.items()]
-            db.executemany("INSERT OR REPLACE INTO memories VALUES (?, ?, ?)", encoded)
-        return last, segment
+    def _insert(self, batch: Batch) -> tuple[int, bytes, int]:
+        """Returns the last record's `seq` and hash, and the segment that is open afterwards."""
+        db, segment, head = self._db, self._segment, self._last_hash or chain_start(self.run)
+        for page in batch.pages.items():
+            db.execute("INSERT OR IGNORE INTO pages VALUES (?, ?)", page)
+        for index, body in enumerate(batch.bodies):
+            head = chain(head, body)
+            seq = db.insert(_INSERT, (self._run_id, body, head))
+            if index in batch.segments:
+                segment, opened_at = seq, batch.segments[index]
+                db.execute("INSERT INTO segments VALUES (?, ?, ?)", (segment, self._run_id, opened_at))
+            for digest in pages_named(body):
+                db.execute(_USE, (segment, digest))
+        for digest in batch.pages:  # The record that names a new page may be in the next transaction.
+            db.execute(_USE, (segment, digest))
+        for key, cache in batch.caches.items():
+            row = key, int(time.time() * 1000), msgspec.json.encode(cache)
+            db.execute("INSERT OR REPLACE INTO memories VALUES (?, ?, ?)", row)
+        return seq, head, segment
 
     def _checkpoint_if_full(self, wait: bool) -> None:
         """Measure the WAL, rather than count our own writes, since every process adds to it."""
@@ -172,7 +170,7 @@ class SqliteWriter:
         self._settings = database.read_settings(self._db)
         limit, is_done = self._settings.wal_bytes, True
         self._db.execute(f"PRAGMA journal_size_limit = {limit}")
-        if self._must_checkpoint or self._db.wal_size() > limit:
+        if self._must_checkpoint or wal_size(self._db.path) > limit:
             if not wait:
                 raise Busy
             with suppress(sqlite3.Error):  # The write that follows says what is wrong.

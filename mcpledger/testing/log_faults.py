@@ -7,18 +7,17 @@ import warnings
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
 
 from mcpledger.actors.platforms import FORK
 from mcpledger.audit.verifier import verify
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.inputs import Observed
 from mcpledger.events.pages import Page
-from mcpledger.events.records import Record, chain, chain_start, encode
+from mcpledger.events.records import Record, encode
 from mcpledger.replay.simulation.invariants import Violation
 from mcpledger.store.base import COMMAND, Row
 from mcpledger.store.sqlite import SqliteLog
-from mcpledger.store.writer import RunMissing, SqliteWriter
+from mcpledger.store.writer import Batch, RunMissing, SqliteWriter
 
 _WORKERS_RECORD = encode(Record(0, 0, "forked-worker", Observed()))
 
@@ -34,10 +33,10 @@ class FaultyWriter(SqliteWriter):
         self._workers: list[tuple[int, int]] = []  # A process, and the pipe that tells it to write.
         self.violations: list[Violation] = []
 
-    def write(self, *records: Any, **options: Any) -> None:
+    def write(self, batch: Batch, *, wait: bool) -> None:
         if self.is_disk_full:
             raise LogUnavailable("the disk is full")
-        super().write(*records, **options)
+        super().write(batch, wait=wait)
 
     def inject(self, fault: Callable[[], None]) -> None:
         if self.is_in_place():  # Otherwise the host has yet to notice the last one.
@@ -79,11 +78,12 @@ class FaultyWriter(SqliteWriter):
             writer = SqliteWriter(self.path, f"{COMMAND}{len(self._workers)}", fsync=False)
             os.write(opened, b".")
             os.read(may_write, 1)
+            batch = Batch([_WORKERS_RECORD], segments={0: 0})
             try:
-                _write_one_record(writer)
+                writer.write(batch, wait=True)
             except RunMissing:
                 writer.start_new_run()
-                _write_one_record(writer)
+                writer.write(batch, wait=True)
 
         self._workers.append((_fork(work), write_now))
         os.close(opened)
@@ -116,11 +116,6 @@ class FaultyWriter(SqliteWriter):
                 self._report(f"{path.name}: {damage.reason}")
             self.pages |= {digest: log.page(digest) for digest in log.page_digests()}
             return list(log.rows())
-
-
-def _write_one_record(writer: SqliteWriter) -> None:
-    record = _WORKERS_RECORD, chain(chain_start(writer.run), _WORKERS_RECORD)
-    writer.write([record], {0: 0}, {}, {}, 0, wait=True)
 
 
 def _fork(work: Callable[[], None]) -> int:

@@ -14,6 +14,7 @@ from mcpledger.events.errors import LogUnavailable
 from mcpledger.store import database
 from mcpledger.store.files import key_file
 from mcpledger.store.sqlite import SqliteLog
+from mcpledger.store.sqlite_file import wal_size
 from mcpledger.store.writer import SqliteWriter
 from tests.store.logs import Scribe, events_in, sql, verified
 
@@ -161,7 +162,7 @@ def test_short_runs_beside_an_idle_host_do_not_grow_the_wal(path):
     database.save_settings(path, max_bytes=2**21)
     for run in range(30):
         Scribe(path, f"short-{run}").fill(1).close()
-        assert database.wal_size(path) < 2**19
+        assert wal_size(path) < 2**19
     idle.close()
 
 
@@ -171,7 +172,7 @@ def test_the_wal_shrinks_once_a_reader_lets_go(path):
     with closing(sqlite3.connect(path)) as reader:
         reader.executescript("BEGIN; SELECT count(*) FROM records;")
         scribe.fill(12, size=8_000)
-        assert database.wal_size(path) > 2**20
+        assert wal_size(path) > 2**20
     scribe.fill(6, size=8_000)
-    assert database.wal_size(path) < 2**19 + 2**17
+    assert wal_size(path) < 2**19 + 2**17
     scribe.close()

@@ -100,10 +100,10 @@ async def test_an_unforeseen_failure_to_commit_is_a_gap_and_the_caller_gets_its_
     async with hosting() as (host, _):
         write = host.components.runtime.journal._writer.write
 
-        def fail_at_an_end(records, *rest, **options):
-            if b"call-ended" in records[0][0]:
+        def fail_at_an_end(batch, **options):
+            if b"call-ended" in batch.bodies[0]:
                 raise MemoryError
-            write(records, *rest, **options)
+            write(batch, **options)
 
         with monkeypatch.context() as patch:
             patch.setattr(host.components.runtime.journal._writer, "write", fail_at_an_end)

@@ -12,6 +12,7 @@ import mcpledger
 from mcpledger.audit.verifier import verify
 from mcpledger.store import database, retention
 from mcpledger.store.sqlite import SqliteLog
+from mcpledger.store.sqlite_file import wal_size
 from mcpledger.store.views import fold_run, offered_items
 from tests.store.logs import Scribe, events_in, sql, verified
 from tests.support import Fault, events, hosting, until
@@ -29,7 +30,7 @@ def prune(path, **bounds):
 
 
 def size_of(path):
-    return path.stat().st_size + database.wal_size(path)
+    return path.stat().st_size + wal_size(path)
 
 
 def test_the_oldest_go_until_the_log_and_its_wal_fit(path):

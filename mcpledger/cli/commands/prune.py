@@ -12,9 +12,10 @@ from mcpledger.cli.logs import duration_s, log_path
 from mcpledger.events.kinds import counted
 from mcpledger.events.limits import MIB
 from mcpledger.store import retention
-from mcpledger.store.database import save_settings, wal_size
+from mcpledger.store.database import save_settings
 from mcpledger.store.decisions import current_user
 from mcpledger.store.sqlite import SqliteLog
+from mcpledger.store.sqlite_file import wal_size
 
 
 def _size(text: str) -> float:
