@@ -2,53 +2,43 @@
 
 import secrets
 import time
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
 
 import httpx2
 from mcp.client import oauth
 
 from mcpledger.actors.auth import grants
+from mcpledger.actors.auth.credentials import OAuthContext
 from mcpledger.actors.auth.failures import AuthFailure
-from mcpledger.actors.auth.login import AuthorizationFlow, Login, SignInRequest
+from mcpledger.actors.auth.login import AuthorizationFlow, SignInRequest
 from mcpledger.actors.auth.notes import Note
 from mcpledger.actors.auth.settings import OAuthSettings
 from mcpledger.actors.auth.steps import RedactingTokenStore, Steps, as_auth_failure, http_client, registered
-from mcpledger.actors.auth.vault import Vault
 from mcpledger.actors.endpoint import Endpoint
-from mcpledger.events.redaction import Redactor
 
 _EARLY_S = 30  # A token is renewed this long before it expires, or halfway through a short lifetime.
 
 
-class Token(NamedTuple):
+@dataclass(frozen=True)
+class Token:
     """An access token, and how long it may be used before it is renewed."""
 
-    value: str
+    value: str = field(repr=False)
     life_ms: int | None
 
-    def __repr__(self) -> str:
-        return f"Token(for {self.life_ms} ms)"
 
-
-class Client:
+class OAuthClient:
     """Gets, renews and revokes one entry's tokens. Every method raises `AuthFailure`."""
 
     def __init__(
-        self,
-        server: str,
-        endpoint: Endpoint,
-        settings: OAuthSettings,
-        login: Login,
-        vault: Vault,
-        redactor: Redactor,
-        project: Path,
+        self, server: str, endpoint: Endpoint, settings: OAuthSettings, context: OAuthContext
     ) -> None:
-        self._server, self._url, self._settings, self._login = server, endpoint.url, settings, login
+        self._server, self._url, self._settings = server, endpoint.url, settings
+        self._login = context.login(server, endpoint.url, settings)
         self._http = partial(http_client, endpoint.env)
-        self._vault, self._redactor = vault, redactor
-        self._assertions = grants.ClientAssertions(settings, project, redactor.learn, self._http)
+        self._vault, self._redactor = context.vault, context.redactor
+        self._assertions = grants.ClientAssertions(settings, context.project, self._vault.learn, self._http)
         self._uses_grant = settings.grant != "authorization_code"
         self._grant_auth: tuple[str, oauth.UserAuth] | None = None  # With the account that it was made for.
 

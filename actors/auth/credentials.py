@@ -21,7 +21,7 @@ from mcpledger.events.redaction import Redactor
 from mcpledger.store.clock import off_loop
 
 if TYPE_CHECKING:
-    from mcpledger.actors.auth.client import Client
+    from mcpledger.actors.auth.client import OAuthClient
 
 _GRANTS = {
     "authorization_code": "a refresh token",
@@ -57,9 +57,8 @@ class OAuthCredentials(Credentials):
     ) -> None:
         self.settings, self.login = settings, context.login(server, endpoint.url, settings)
         self._server, self._endpoint, self._context = server, endpoint, context
-        self._client: Client | None = None
+        self._client: OAuthClient | None = None
         self._token = self._challenge = ""
-        self._headers: dict[str, str] = {}
         context.redactor.learn(settings.secrets)
 
     def account(self) -> str:
@@ -73,14 +72,14 @@ class OAuthCredentials(Credentials):
             raise Unusable(str(failure), permanent=failure.outcome != "unreachable") from None
         # Before the token is used, or what it shows would be cached for whoever was signed in before.
         self._context.announce_accounts()
-        self._use(token.value if token else "")
+        self._token = token.value if token else ""
         if token is None:
             # A grant in the entry says that the server needs a token, so there is no need to ask it.
             return None if self.settings.grant == "authorization_code" else 0
         return token.life_ms
 
     def headers(self) -> Mapping[str, str]:
-        return self._headers
+        return {"Authorization": f"Bearer {self._token}"} if self._token else {}
 
     async def renew(self, request: Authorize, challenge: str) -> Authorized:
         if request.purpose != "expired":
@@ -124,9 +123,8 @@ class OAuthCredentials(Credentials):
         """Delete the tokens. Returns whether they were revoked too, or None if nobody was signed in."""
         was_revoked = await (await self._load()).sign_out() if self.account() else None
         self.login.forget()
-        self._context.vault.issuer_of_entry(self._server, self._endpoint.url, self.settings.client_id).write(
-            ""
-        )
+        note = self._context.vault.issuer_of_entry(self._server, self._endpoint.url, self.settings.client_id)
+        note.write("")
         return was_revoked
 
     async def _renew_unattended(self, request: Authorize) -> Authorized:
@@ -136,7 +134,7 @@ class OAuthCredentials(Credentials):
         client = await self._load()
         token = await client.replace(self._token, challenge, is_step_up=request.purpose == "step-up")
         self._context.announce_accounts()
-        self._use(token.value)
+        self._token = token.value
         return Authorized(request.round, "renewed", f"by {_GRANTS[self.settings.grant]}", token.life_ms)
 
     async def _renew_interactively(self, request: Authorize, show: ShowUrl) -> Authorized:
@@ -147,7 +145,7 @@ class OAuthCredentials(Credentials):
             raise AuthFailure(str(failure)) from None
         client = await self._load()
         token = await client.stored() or await client.replace("", self._challenge, is_step_up=False)
-        self._use(token.value)
+        self._token = token.value
         return Authorized(request.round, "renewed", self.login.who(), token.life_ms, self.account())
 
     def _request_scope(self, scope: str) -> None:
@@ -159,17 +157,12 @@ class OAuthCredentials(Credentials):
     def _can_get_token(self) -> bool:
         return not self.settings.is_interactive or bool(self.account())
 
-    def _use(self, token: str) -> None:
-        self._token, self._headers = token, {"Authorization": f"Bearer {token}"} if token else {}
-
-    async def _load(self) -> "Client":
+    async def _load(self) -> "OAuthClient":
         if self._client is None:
             # The import takes a second, and must not hold up other servers.
             module = await off_loop(lambda: importlib.import_module("mcpledger.actors.auth.client"))
-            context, entry = self._context, (self._server, self._endpoint, self.settings, self.login)
-            self._client = self._client or module.Client(
-                *entry, context.vault, context.redactor, context.project
-            )
+            entry = self._server, self._endpoint, self.settings
+            self._client = self._client or module.OAuthClient(*entry, self._context)
         return self._client
 
 

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
@@ -111,7 +112,7 @@ class Login:
             self._initial_account = before
             # The last port again, since a registered client is reused only with the same redirect URI.
             last, problem = self._port.read_or_last(), ""
-            with Loopback(port, int(last) if last.isdecimal() else 0) as loopback:
+            with closing(Loopback(port, int(last) if last.isdecimal() else 0)) as loopback:
                 flow = await start(loopback.redirect_uri)
                 self._port.write(str(loopback.port))
                 with trio.move_on_after(timeout):

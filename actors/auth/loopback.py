@@ -6,7 +6,6 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Self
 from urllib.parse import parse_qs
 
 import trio
@@ -24,7 +23,7 @@ _PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>mcpledger
 
 
 class Loopback:
-    """A callback port, open from construction until the `with` block ends."""
+    """A callback port, open from construction until `close`."""
 
     def __init__(self, port: int, preferred: int = 0) -> None:
         """With port 0, use `preferred` if it is free, and otherwise any port."""
@@ -42,10 +41,7 @@ class Loopback:
         self.port: int = self._sockets[0].getsockname()[1]
         self.redirect_uri = f"http://localhost:{self.port}{_PATH}"
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_error: object) -> None:
+    def close(self) -> None:
         for listening in self._sockets:
             listening.close()
 

@@ -17,7 +17,7 @@ from mcpledger.store.clock import off_loop
 from mcpledger.store.state import DEFAULT_ACCOUNT
 
 if TYPE_CHECKING:
-    from mcp.client.oauth import OAuthStore, StoreKey
+    from mcp.client.oauth import OAuthStore
 
 Learn = Callable[[Iterable[str]], object]
 
@@ -92,7 +92,9 @@ class Vault:
     async def _swap_secret(self, url: str, client_id: str, new: str | None) -> str:
         """Return the stored secret, and replace it if `new` is given."""
         store = await self.store()
-        key = _secret_key(url, client_id)
+        from mcp.client.oauth import StoreKey
+
+        key = StoreKey(kind="client_secret", id=name_for(url, client_id))
         try:
             old = await store.get(key)
             while new is not None and not await store.compare_and_set(key, old, new, None):
@@ -119,9 +121,3 @@ def store_client_secret(state: Path, url: str, oauth: Mapping[str, Any], secret:
         trio.run(Vault(state).store_secret, url, read_settings(oauth), secret.strip())
     except (AuthFailure, ValueError) as failure:
         raise ConfigError(f"the client secret was not stored: {failure}") from None
-
-
-def _secret_key(url: str, client_id: str) -> "StoreKey":
-    from mcp.client.oauth import StoreKey
-
-    return StoreKey(kind="client_secret", id=name_for(url, client_id))
