@@ -70,27 +70,6 @@ class Log(Protocol):
     def close(self) -> None: ...
 
 
-class EmptyLog:
-    """The log of a project in which no host has run."""
-
-    def runs(self) -> list[str]:
-        return []
-
-    live_runs = runs
-
-    def rows(self, run: str | None = None, after: int = 0) -> Iterator[Row]:
-        return iter(())
-
-    def segment_start(self, run: str, at: int | None = None) -> int:
-        return 0
-
-    def page(self, digest: str) -> Page:
-        raise LogUnavailable(f"the listing {digest} is missing")
-
-    def close(self) -> None:
-        pass
-
-
 class Head(NamedTuple):
     """A run's last record. Its hash covers all of the run before it."""
 

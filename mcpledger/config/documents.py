@@ -21,7 +21,7 @@ from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.limits import MIB
 
 FILE_BYTES_MAX = 256 * MIB
-EMPTY = "it is empty"
+_EMPTY = "it is empty"
 _COMMENT = r"//[^\r\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
 _GAP = rf"(?>\s++|{_COMMENT})*+"
 # One match is a run of strict JSON, then the first thing that is not.
@@ -56,6 +56,21 @@ class Notes:
     def skip(self, error: UnreadableFile) -> None:
         self.skipped.append(error)
         self.warn(error.file, f"{error.problem}; nothing in this file is used")
+
+    def skip_or_stop(self, error: UnreadableFile) -> None:
+        """Skip a user's file that can hold restrictions. Unless it is empty, that stops all calls."""
+        if error.problem == _EMPTY:
+            self.skip(error)
+        else:
+            self.skipped.append(error)
+            self.stop(error)
+
+    def read_or_skip(self, path: Path) -> dict[str, Any]:
+        try:
+            return read_object(path, self) or {}
+        except UnreadableFile as error:
+            self.skip(error)
+            return {}
 
     def warn(self, file: object, reason: str, server: str = "") -> None:
         self.found.append((server, ConfigWarning(reason, str(file))))
@@ -103,21 +118,8 @@ def read_object(path: Path, notes: Notes) -> dict[str, Any] | None:
     return None if data is None else parse_object(decode(data, path), path, notes)
 
 
-def read_or_warn(path: Path, notes: Notes) -> dict[str, Any]:
-    try:
-        return read_object(path, notes) or {}
-    except UnreadableFile as error:
-        notes.skip(error)
-        return {}
-
-
-def read_given(argument: str, label: str, notes: Notes) -> tuple[str, dict[str, Any]]:
-    """Parse an argument that is a path or JSON text. Returns its name for messages, and its object."""
-    file, text = argument_text(argument, label)
-    return file, parse_object(text, file, notes)
-
-
 def argument_text(argument: str, label: str) -> tuple[str, str]:
+    """The name for messages, and the text, of an argument that is a path or JSON text."""
     if is_json_text(argument):
         return label, argument
     path = Path(os.path.expanduser(argument)).absolute()
@@ -135,7 +137,7 @@ def parse_object(text: str, file: object, notes: Notes, unique: Collection[str] 
 
     repeated: set[str] = set()
     if not text.strip():
-        raise UnreadableFile(file, EMPTY)
+        raise UnreadableFile(file, _EMPTY)
     try:
         value = _loads(text, build)
     except json.JSONDecodeError as error:

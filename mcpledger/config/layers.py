@@ -2,18 +2,17 @@
 
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.config.documents import Notes, UnreadableFile, kind_of, parse_object
 from mcpledger.config.spelling import folded, nearest
 
-HOOK_EVENTS = (
-    *("PreToolUse", "PermissionRequest", "PostToolUse", "PostToolUseFailure"),
-    *("Elicitation", "ElicitationResult"),
-)
+HookEvent = Literal[
+    "PreToolUse", "PermissionRequest", "PostToolUse", "PostToolUseFailure", "Elicitation", "ElicitationResult"
+]
+HOOK_EVENTS: tuple[str, ...] = get_args(HookEvent)
 _MODE_LOCKS = ("disableBypassPermissionsMode", "disableAutoMode")
 # The keys that can restrict something, by the object that holds them.
 _RESTRICTING = {
@@ -83,8 +82,8 @@ def parse_layer(scope: str, file: str, text: str, notes: Notes, *, trusted: bool
     return layer
 
 
-def require_name_lists(layer: Layer, keys: Sequence[str] = _NAME_LISTS) -> None:
-    for key in keys:
+def require_name_lists(layer: Layer) -> None:
+    for key in _NAME_LISTS:
         for item in as_list(layer.get(key)):
             if not isinstance(item, str):
                 raise layer.error(f"{key} holds {kind_of(item)} where text belongs", key.rpartition(".")[2])

@@ -7,15 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import (
-    Notes,
-    UnreadableFile,
-    as_text,
-    parse_object,
-    read_object,
-    read_or_warn,
-    read_text,
-)
+from mcpledger.config.documents import Notes, UnreadableFile, as_text, parse_object, read_object, read_text
 from mcpledger.config.layers import as_list
 from mcpledger.config.settings import HookFile, Settings
 from mcpledger.config.sources import Source, server_map, sources_of
@@ -39,11 +31,7 @@ class Plugin:
         sources: dict[str, Source] = {}
         for path, part in self._parts("mcpServers", ".mcp.json"):
             try:
-                entries = (
-                    part
-                    if path == self.root / _MANIFEST
-                    else _entries_in(path, notes, is_required=bool(part))
-                )
+                entries = part if path == self.root / _MANIFEST else _entries_in(path, part, notes)
             except UnreadableFile as error:
                 notes.warn(path, f"{error.problem}; the plugin {safe(self.name)} gets no server from it")
                 continue
@@ -56,9 +44,7 @@ class Plugin:
         """Each `hooks` object, with its file and variables. One that cannot be read stops all calls."""
         for path, part in self._parts("hooks", "hooks/hooks.json"):
             try:
-                document = (
-                    part if path == self.root / _MANIFEST else _read(path, notes, is_required=bool(part))
-                )
+                document = part if path == self.root / _MANIFEST else _read(path, part, notes)
             except UnreadableFile as error:
                 notes.stop(error)
                 continue
@@ -80,7 +66,7 @@ def find_plugins(
             raise ConfigError(f"{root}: there is no such plugin folder")
     plugins = []
     for plugin, root in (*roots, *(_installed(user_dir, project, settings, notes) if project else ())):
-        manifest = read_or_warn(root / _MANIFEST, notes)
+        manifest = notes.read_or_skip(root / _MANIFEST)
         name = clean_text(str(manifest.get("name") or plugin.partition("@")[0] or root.name))
         data = user_dir / "plugins" / "data" / re.sub(r"[^\w-]", "-", plugin or name, flags=re.A)
         variables = {"CLAUDE_PLUGIN_ROOT": str(root), "CLAUDE_PLUGIN_DATA": str(data)}
@@ -92,7 +78,7 @@ def find_plugins(
 def _installed(user_dir: Path, project: Path, settings: Settings, notes: Notes) -> Iterator[tuple[str, Path]]:
     """The id and folder of each plugin that trusted settings enable."""
     enabled = [plugin for plugin, is_on in settings.trusted.merged("enabledPlugins").items() if is_on is True]
-    index = read_or_warn(user_dir / "plugins" / "installed_plugins.json", notes) if enabled else {}
+    index = notes.read_or_skip(user_dir / "plugins" / "installed_plugins.json") if enabled else {}
     for plugin in enabled:
         name, _, marketplace = plugin.partition("@")
         cache = user_dir / "plugins" / "cache" / marketplace / name
@@ -103,14 +89,15 @@ def _installed(user_dir: Path, project: Path, settings: Settings, notes: Notes) 
             notes.warn(cache, f"the plugin {plugin!r} is enabled but not installed")
 
 
-def _read(path: Path, notes: Notes, *, is_required: bool) -> dict[str, Any]:
-    return parse_object(read_text(path), path, notes) if is_required else read_object(path, notes) or {}
+def _read(path: Path, named_as: str | None, notes: Notes) -> dict[str, Any]:
+    """A plugin's file, which must exist if the manifest names it."""
+    return parse_object(read_text(path), path, notes) if named_as else read_object(path, notes) or {}
 
 
-def _entries_in(path: Path, notes: Notes, *, is_required: bool) -> dict[str, Any]:
+def _entries_in(path: Path, named_as: str | None, notes: Notes) -> dict[str, Any]:
     if path.suffix in (".mcpb", ".dxt"):
         raise UnreadableFile(path, "packed bundles are not read")
-    return server_map(_read(path, notes, is_required=is_required), str(path), notes)
+    return server_map(_read(path, named_as, notes), str(path), notes)
 
 
 def _user_config_variables(plugin: str, manifest: dict[str, Any], settings: Settings) -> dict[str, str]:
@@ -135,8 +122,7 @@ def _folder_from_index(installs: object, project: Path) -> Path | None:
 def _newest_version(cache: Path) -> Path | None:
     def sort_key(version: Path) -> tuple[list[int], float]:
         is_numbered = re.fullmatch(r"v?\d+(\.\d+)+", version.name)  # Else a commit's hash.
-        return [
-            int(part) for part in re.findall(r"\d+", version.name) if is_numbered
-        ], version.stat().st_mtime
+        numbers = re.findall(r"\d+", version.name) if is_numbered else []
+        return list(map(int, numbers)), version.stat().st_mtime
 
     return max((version for version in cache.glob("*") if version.is_dir()), key=sort_key, default=None)

@@ -63,7 +63,7 @@ class Resolver:
 
         spec, written = ServerSpec("", source.scope, source.file), Entry()
         masker = Masker(self.digester, has_variables=source.has_variables)
-        expander = Expander({**self.environment, **self._project_variables, **source.variables})
+        expander = Expander({**self.environment, **project_variables(self.project), **source.variables})
         try:
             written = read_entry(source.raw, warn, from_code=source.scope == "code")
             spec = self._spec(source, written, masker)
@@ -90,10 +90,6 @@ class Resolver:
             withheld=tuple(map(clean_text, withheld)),
         )
         return Resolved(source, spec, written, expanded, endpoint)
-
-    @cached_property
-    def _project_variables(self) -> dict[str, str]:
-        return project_variables(self.project)
 
     @cached_property
     def _host_environment(self) -> HostEnvironment:
@@ -231,7 +227,7 @@ class Resolver:
         settings += (
             (name, value)
             for place, name, value in expander.used
-            if is_credential_name(name) or not (place == "command" or name in self._project_variables)
+            if is_credential_name(name) or not (place == "command" or name in project_variables(self.project))
         )
         if (url := urlsplit(endpoint.url)).username or url.password:  # It is sent as a Basic header.
             login = f"{unquote(url.username or '')}:{unquote(url.password or '')}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import Notes, UnreadableFile, read_given, read_object
+from mcpledger.config.documents import Notes, UnreadableFile, argument_text, parse_object, read_object
 from mcpledger.config.locations import Locations, checkout_root
 from mcpledger.config.options import ConfigOptions, several
 from mcpledger.config.plugins import Plugin
@@ -81,8 +81,8 @@ class Scopes:
             raise ConfigError("servers= must map names to entries")
         sources = sources_of(servers, "code", "", self.notes)
         for config in reversed(several(self.options.get("mcp_config"))):
-            file, document = read_given(config, "--mcp-config", self.notes)
-            sources += self._in_file(document, "mcp-config", file)
+            file, text = argument_text(config, "--mcp-config")
+            sources += self._in_file(parse_object(text, file, self.notes), "mcp-config", file)
         return sources
 
     def _from_files(self) -> list[Source]:

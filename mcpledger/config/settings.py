@@ -9,15 +9,7 @@ from typing import Any
 
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.actors.endpoint import PROXY_VARIABLE
-from mcpledger.config.documents import (
-    EMPTY,
-    Notes,
-    UnreadableFile,
-    argument_text,
-    as_text,
-    decode,
-    read_bytes,
-)
+from mcpledger.config.documents import Notes, UnreadableFile, argument_text, as_text, decode, read_bytes
 from mcpledger.config.layers import Layer, parse_layer
 from mcpledger.config.locations import Locations, checkout_root, main_checkout
 
@@ -29,7 +21,6 @@ class Settings:
     """The settings files, strongest first."""
 
     layers: tuple[Layer, ...] = ()
-    broken: UnreadableFile | None = None  # A file whose restrictions are unknown.
 
     @property
     def managed(self) -> "Settings":
@@ -86,19 +77,16 @@ def read_settings(
 ) -> Settings:
     """Without a project, only managed files and the caller's `arguments` (paths or JSON text) are read."""
     layers: list[Layer] = []
-    errors: list[UnreadableFile] = []
 
     def read(path: Path, scope: str, *, trusted: bool = True) -> None:
         try:
             if (data := read_bytes(path)) is not None:
                 layers.append(parse_layer(scope, str(path), decode(data, path), notes, trusted=trusted))
         except UnreadableFile as error:
-            if scope != "managed" and error.problem == EMPTY:  # It holds no restriction.
-                notes.skip(error)
-                return
-            errors.append(error)
-            if scope != "managed":  # A reload keeps its servers, unless an administrator's file broke.
-                notes.skipped.append(error)
+            if scope == "managed":  # Not among the skipped files, or a reload would keep its servers.
+                notes.stop(error)
+            else:
+                notes.skip_or_stop(error)
 
     drop_ins = locations.managed / "managed-settings.d"
     try:
@@ -106,7 +94,7 @@ def read_settings(
     except OSError as error:
         names = []
         if not isinstance(error, FileNotFoundError | NotADirectoryError):
-            errors.append(UnreadableFile(drop_ins, error.strerror or str(error)))
+            notes.stop(UnreadableFile(drop_ins, error.strerror or str(error)))
     for path in (*(drop_ins / name for name in names[::-1]), locations.managed / "managed-settings.json"):
         read(path, "managed")
     layers += [parse_layer("settings", *argument_text(text, "--settings"), notes) for text in arguments[::-1]]
@@ -117,6 +105,4 @@ def read_settings(
         files |= {project / ".claude" / "settings.json": "project"} | {user_dir / "settings.json": "user"}
         for path, scope in files.items():
             read(path, scope, trusted=trusted or path.parent == user_dir)
-    for problem in errors:
-        notes.stop(problem)
-    return Settings(tuple(layers), errors[0] if errors else None)
+    return Settings(tuple(layers))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import EMPTY, Notes, UnreadableFile, read_object
+from mcpledger.config.documents import Notes, UnreadableFile, read_object
 from mcpledger.config.layers import Layer, require_name_lists
 from mcpledger.config.locations import main_checkout
 
@@ -17,7 +17,6 @@ class UserFile:
     servers: object = None
     here: Any = None  # The section for the project's own folder.
     checkout: Any = None  # The section for the top of its checkout, if that is another folder.
-    broken: UnreadableFile | None = None  # Why it is unknown which servers the file disables.
 
     @property
     def sections(self) -> list[dict[str, Any]]:
@@ -38,9 +37,6 @@ def read_user_file(path: Path, project: Path, notes: Notes) -> UserFile:
         for section in (here, checkout):
             require_name_lists(Layer("local", str(path), section))
     except UnreadableFile as error:
-        if error.problem == EMPTY:
-            notes.skip(error)
-            return UserFile()
-        notes.skipped.append(error)
-        return UserFile(broken=error)
+        notes.skip_or_stop(error)  # It may disable any server.
+        return UserFile()
     return UserFile(document.get("mcpServers"), here, checkout if root != project else None)

@@ -137,8 +137,9 @@ class Explainer:
             meant = next((full for full, tool in tools.items() if [tool.name] == near), "")
             reason = f"the server lists no such tool{meant and f'; did you mean {meant}?'}"
             return Explanation("discovery", reason, command_for("why", meant) if meant else "mcpledger tools")
+        offered = "it is offered" if item else "its server has not been started"
         if server not in self.plan.servers:
-            return Explanation("", "it is offered" if item else "its server has not been started")
+            return Explanation("", offered)
         is_interactive = item is not None and needs_person(json.loads(bytes(item.definition)))
         action, verdict, _ = self.plan.permissions.check(
             server, own_name, name, {}, needs_person=is_interactive
@@ -151,7 +152,6 @@ class Explainer:
             if is_fatal and hook.covers(tool, {}):
                 reason = f"a hook cannot run: {hook.defect}"
                 return Explanation("hook", reason, hook.fix, hook.name, hook.file)
-        offered = "it is offered" if item else "its server has not been started"
         if action == "allow":
             return Explanation("", f"{offered}, and {verdict.rule} allows it", "", verdict.rule, verdict.file)
         if action == "ask" and not self.can_ask:

@@ -3,20 +3,17 @@
 import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.config.documents import Notes, kind_of
-from mcpledger.config.layers import HOOK_EVENTS, as_list
+from mcpledger.config.layers import HOOK_EVENTS, HookEvent, as_list
 from mcpledger.config.settings import HookFile, Settings
 from mcpledger.config.spelling import did_you_mean, nearest
 from mcpledger.events.errors import ConfigError
 from mcpledger.gates.matching import ToolName, covers, covers_exactly, is_claude_code_tool
 from mcpledger.gates.rules import Rule, parse_rule
 
-HookEvent = Literal[
-    "PreToolUse", "PermissionRequest", "PostToolUse", "PostToolUseFailure", "Elicitation", "ElicitationResult"
-]
 HookOutput = Mapping[str, Any] | None
 _TIMEOUT_S = 600.0
 _KEYS = ("matcher", "if", "async", "onFailure", "timeout", "args")

@@ -5,7 +5,7 @@ Allow rules are matched exactly, and deny and ask rules as generously as `matchi
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
@@ -49,15 +49,9 @@ class Subject:
 
 _BUILT_IN = Subject("")
 _Rulings = tuple[list[tuple[ArgumentTest, Ruling]], Ruling]  # By argument, and for all other calls.
-
-
-@dataclass
-class _Index:
-    """The rules that can concern one server, by their position in the order."""
-
-    restricted: dict[str, list[int]] = field(default_factory=dict)  # Keyed by a tool's folded name.
-    allowed: dict[str, list[int]] = field(default_factory=dict)  # Keyed by its exact name.
-    others: list[tuple[int, Callable[[ToolName], bool]]] = field(default_factory=list)
+# The rules that can concern one server, each as its position and its test. The key is the folded name of the
+# tool that a rule names, or "*" for a pattern, so that a tool is not compared with every rule.
+_Index = dict[str, list[tuple[int, Callable[[ToolName], bool]]]]
 
 
 class Permissions:
@@ -133,8 +127,9 @@ class Permissions:
         if cached := self._cache.get((server, tool, name)):
             return cached
         conditional = []
-        ruling = self._filtered(server, tool, name)
-        for rule in () if ruling else self.matching(self.tool_name(server, tool, name)):
+        named = self.tool_name(server, tool, name)
+        ruling = self._filtered(named)
+        for rule in () if ruling else self.matching(named):
             if rule.condition is None:
                 ruling = _ruling_of(rule)
                 break
@@ -144,11 +139,10 @@ class Permissions:
         found = self._cache[server, tool, name] = conditional, ruling or self._by_mode(name)
         return found
 
-    def _filtered(self, server: str, tool: str, name: str) -> Ruling | None:
-        subject = self.servers.get(server, _BUILT_IN)
-        named = self.tool_name(server, tool, name)
+    def _filtered(self, tool: ToolName) -> Ruling | None:
+        subject = self.servers.get(tool.server, _BUILT_IN)
         for tool_filter in subject.filters:
-            is_listed = any(filter_names(tool_filter, pattern, named) for pattern in tool_filter.patterns)
+            is_listed = any(filter_names(tool_filter, pattern, tool) for pattern in tool_filter.patterns)
             if is_listed != tool_filter.is_allowlist:
                 verb = "leaves it out of" if tool_filter.is_allowlist else "lists it in"
                 reason = f"its server's entry {verb} {tool_filter.key}"
@@ -158,16 +152,14 @@ class Permissions:
 
     def matching(self, tool: ToolName) -> list[Rule]:
         """The rules that name this tool, whatever they ask of its arguments."""
-        index = self._indexes.get(tool.server) or self._indexes.setdefault(tool.server, self._index(tool))
-        found = {position for name in tool.short_names for position in index.restricted.get(folded(name), ())}
-        found.update(position for position, matches in index.others if matches(tool))
-        found.update(
-            index.allowed.get(tool.own_name, ()), index.allowed.get(tool.name.removeprefix(tool.prefix), ())
-        )
+        if tool.server not in self._indexes:
+            self._indexes[tool.server] = self._index(tool.server, tool.prefix)
+        index, keys = self._indexes[tool.server], {"*", *map(folded, tool.short_names)}
+        found = {position for key in keys for position, matches in index.get(key, ()) if matches(tool)}
         return [self.rules[position] for position in sorted(found)]
 
-    def _index(self, sample: ToolName) -> _Index:
-        server, prefix, index = sample.server, sample.prefix, _Index()
+    def _index(self, server: str, prefix: str) -> _Index:
+        index: _Index = {}
         stems = {MCP + label for label in server_labels(server, prefix)} if prefix else {""}
         # An allow rule must not reach a server through a spelling that belongs to another.
         stems = {
@@ -175,19 +167,17 @@ class Permissions:
         }
         for position, rule in enumerate(self.rules):
             if rule.action == "allow":
-                for pattern in filter(None, (_allowed_pattern(rule.name, stem) for stem in stems)):
-                    if "*" in pattern:
-                        index.others.append((position, partial(_allows, pattern)))
-                    else:
-                        index.allowed.setdefault(pattern, []).append(position)
+                patterns = filter(None, (_allowed_pattern(rule.name, stem) for stem in stems))
+                tests = {pattern: partial(_allows, pattern) for pattern in patterns}
             elif spans_servers(rule.name) or not prefix:
-                index.others.append((position, partial(covers, rule.name)))
+                tests = {"*": partial(covers, rule.name)}
             else:
-                for pattern in tool_patterns(rule.name, server, prefix):
-                    if "*" in pattern:
-                        index.others.append((position, partial(_restricts, pattern)))
-                    else:
-                        index.restricted.setdefault(folded(pattern), []).append(position)
+                tests = {
+                    pattern: partial(_restricts, pattern)
+                    for pattern in tool_patterns(rule.name, server, prefix)
+                }
+            for pattern, test in tests.items():
+                index.setdefault("*" if "*" in pattern else folded(pattern), []).append((position, test))
         return index
 
     def _belongs_to_another(self, stem: str, own_prefix: str) -> bool:

@@ -108,9 +108,6 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
     settings = read_settings(
         locations, discovered, several(options.get("settings")), notes, trusted=is_trusted
     )
-    if user_file.broken:  # It may disable any server.
-        notes.stop(user_file.broken)
-        settings = replace(settings, broken=user_file.broken)
     environment = settings.environment()
     tuning = Tunables(environment, notes)
 
@@ -145,7 +142,7 @@ def make_plan(options: ConfigOptions, digester: Digester, project: Path | None =
     rules, mode = read_rules(settings, options, notes), read_mode(settings, options, notes)
     of_project = tuple(name for name, server in servers.items() if server.spec.scope == "project")
     hook_files = settings.hooks(file for plugin in plugins for file in plugin.hooks(notes))
-    stop = unreadable_verdict(notes.stops[0], "permission") if notes.stops else None
+    stop = unreadable_verdict(notes, "permission")
     return Plan(
         project=project,
         locations=locations,

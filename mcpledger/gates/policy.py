@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.config.documents import Notes, UnreadableFile
+from mcpledger.config.documents import Notes
 from mcpledger.config.entries import BadEntry
 from mcpledger.config.layers import Layer, as_list
 from mcpledger.config.masker import Masker
@@ -47,19 +47,19 @@ class Policy:
         self._notes = notes
         self._masker = Masker(digester)
         self._environment = settings.managed.environment()
-        self._broken = settings.broken
         allowing = settings.managed if settings.lock("allowManagedMcpServersOnly") else settings
         # An untrusted repository may bring a list where there is none, but never widens one.
         self._allowlists = list(allowing.trusted.having(ALLOWED)) or list(allowing.having(ALLOWED))
         self._allowed = [matcher for layer in self._allowlists for matcher in self._read(layer, ALLOWED)]
         self._denied = [matcher for layer in settings.having(DENIED) for matcher in self._read(layer, DENIED)]
+        self._stop = unreadable_verdict(notes, "policy")
 
     def judge(
         self, name: str, command: Sequence[str] = (), url: str = "", *, is_managed: bool = False
     ) -> Verdict | None:
         """Why a server with this expanded command or URL must not run. Managed ones skip the allowlist."""
-        if self._broken:
-            return unreadable_verdict(self._broken, "policy")
+        if self._stop:
+            return self._stop
         for matcher in self._denied:
             if matcher.matches(name, command, url, denying=True):
                 rule = f"{DENIED} {matcher.shown}"
@@ -93,8 +93,7 @@ class Policy:
                 if key == ALLOWED:
                     self._notes.warn(layer.file, f"{key}[{index}] is skipped: {problem}")
                 else:
-                    self._broken = layer.error(f"{key}[{index}] cannot be read: {problem}", key)
-                    self._notes.stop(self._broken)
+                    self._notes.stop(layer.error(f"{key}[{index}] cannot be read: {problem}", key))
         return matchers
 
     def _matcher(self, item: object, layer: Layer, *, denying: bool) -> _Matcher:
@@ -116,8 +115,11 @@ class Policy:
         return _Matcher(key, value, f'{{"{key}": {shown}}}', layer)
 
 
-def unreadable_verdict(error: UnreadableFile, gate: str) -> Verdict:
-    """The refusal that everything gets while a restriction cannot be read."""
+def unreadable_verdict(notes: Notes, gate: str) -> Verdict | None:
+    """The refusal that everything gets if a restriction could not be read."""
+    if not notes.stops:
+        return None
+    error = notes.stops[0]
     reason = f"nothing runs while a restriction cannot be read: {error}"
     fix = f"correct {error.file}, then reload or restart the host"
     return Verdict(False, gate, "", error.file, reason=reason, fix=fix)

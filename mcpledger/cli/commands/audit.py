@@ -28,7 +28,7 @@ from mcpledger.cli.output import Styled, duration, local_time
 from mcpledger.config.locations import Locations, decision_store
 from mcpledger.events.errors import ConfigError, LogUnavailable
 from mcpledger.events.kinds import counted
-from mcpledger.store.base import EmptyLog
+from mcpledger.replay.memory import MemoryLog
 from mcpledger.store.decisions import Decisions
 from mcpledger.store.history import iso_ms
 from mcpledger.store.moments import whole_since
@@ -85,7 +85,7 @@ def _open_walk(
     until = math.inf if part.until is None else part.until * 1000
     if since > until:
         raise typer.BadParameter("--since is later than --until")
-    with nullcontext(EmptyLog()) if is_empty else open_log(part.log) as opened:
+    with nullcontext(MemoryLog((), lambda _digest: ())) if is_empty else open_log(part.log) as opened:
         run = part.run and find_run(opened, part.run)
         walk = Walk(opened, Scope(tuple(part.servers or ()), tuple(tools or ()), since, until, run))
         # Without this warning, removed records would look like a time in which nothing happened.
