@@ -19,7 +19,7 @@ CALLS = 16
 
 
 def without_checks():
-    return mock.patch.multiple(SqliteFile, begin_writing=lambda *_, **__: None, end_writing=lambda _: None)
+    return mock.patch.object(SqliteFile, "writing", lambda *_, **__: nullcontext())
 
 
 async def take_turn(host, in_flight):

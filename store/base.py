@@ -37,7 +37,11 @@ class Row(NamedTuple):
 
     def record(self) -> Record:
         record = self._decoded(decode_record)
-        _restore_verdict(record)
+        call = record.input
+        if type(call) is StartCall and call.verdict is _NO_VERDICT:  # Undo `as_stored`.
+            for event in record.events:
+                if type(event) is CallStarted:
+                    force_setattr(call, "verdict", event.verdict)
         return record
 
     def entry(self) -> RecordEvents:
@@ -110,15 +114,6 @@ def as_stored(record: Record) -> Record:
     if type(call) is StartCall and type(first) is CallStarted and call.verdict == first.verdict:
         return replace(record, input=replace(call, verdict=_NO_VERDICT))
     return record
-
-
-def _restore_verdict(record: Record) -> None:
-    """Undo `as_stored` in a record that has just been decoded."""
-    call = record.input
-    if type(call) is StartCall and call.verdict is _NO_VERDICT:
-        for event in record.events:
-            if type(event) is CallStarted:
-                force_setattr(call, "verdict", event.verdict)
 
 
 def pages_named(body: bytes) -> list[str]:

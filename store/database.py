@@ -58,7 +58,8 @@ def read_settings(db: SqliteFile) -> LogSettings:
 
 def save_settings(path: Path, **values: float) -> None:
     with translated(path, "write"), closing(connect_to_write(path)) as db, db.transaction():
-        db.executemany("INSERT OR REPLACE INTO settings VALUES (?, ?)", values.items())
+        for setting in values.items():
+            db.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", setting)
 
 
 def connect_to_read(path: Path) -> SqliteFile:

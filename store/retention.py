@@ -182,8 +182,9 @@ class _Pruning:
             for digest in pages_named(memory)
         }
         query = "SELECT digest FROM pages WHERE NOT EXISTS (SELECT 1 FROM uses WHERE digest = pages.digest)"
-        unused = db.execute(query)
-        db.executemany("DELETE FROM pages WHERE digest = ?", [row for row in unused if row[0] not in cached])
+        for (digest,) in db.execute(query):
+            if digest not in cached:
+                db.execute("DELETE FROM pages WHERE digest = ?", (digest,))
 
 
 def _max_data_bytes(settings: LogSettings) -> float:
@@ -205,11 +206,8 @@ def _time_of(row: Row) -> float:
 
 def _shrink(db: SqliteFile) -> None:
     """Give the freed pages back to the file system."""
-    db.begin_writing()
-    try:
+    with db.writing():
         db.script("PRAGMA incremental_vacuum; PRAGMA journal_size_limit = 0")
         if db.checkpoint():
             # The write that restarts the WAL syncs, so it should not be left to a host's event loop.
             db.execute(f"PRAGMA application_id = {database.APPLICATION_ID}")
-    finally:
-        db.end_writing()

@@ -199,20 +199,13 @@ def _store(db: Database, source: str, shipment: _Shipment) -> int:
                 last_rows[row.run] = row
     if segments:
         db.query(_ADD_SEGMENTS, _columns(segments))
-    if last_rows:
-        db.query(
-            _MOVE_RUNS, _columns([(runs[name].id, row.seq, row.hash) for name, row in last_rows.items()])
-        )
+    if moved := [(runs[name].id, row.seq, row.hash) for name, row in last_rows.items()]:
+        db.query(_MOVE_RUNS, _columns(moved))
         db.query("UPDATE mcpledger_log SET last_seq = %s", (seq,))
-    _store_pages(db, shipment.pages)
+    known = db.query("SELECT digest FROM mcpledger_pages WHERE digest = ANY(%s)", (list(shipment.pages),))
+    for digest in shipment.pages.keys() - {digest for (digest,) in known}:
+        db.query("INSERT INTO mcpledger_pages VALUES (%s, %s)", (digest, shipment.pages[digest]))
     return int(seq - first)
-
-
-def _store_pages(db: Database, pages: dict[str, bytes]) -> None:
-    if pages:
-        known = db.query("SELECT digest FROM mcpledger_pages WHERE digest = ANY(%s)", (list(pages),))
-        for digest in pages.keys() - {digest for (digest,) in known}:
-            db.query("INSERT INTO mcpledger_pages VALUES (%s, %s)", (digest, pages[digest]))
 
 
 def _columns(rows: "list[tuple[int, int, str]] | list[tuple[int, int, bytes]]") -> list[list[object]]:

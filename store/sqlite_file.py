@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -72,10 +72,6 @@ class SqliteFile:
         """Run an INSERT during a write, and return the new row's id."""
         return (self._db or self._connect()).execute(sql, values).lastrowid or 0
 
-    def executemany(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        with self.lock:
-            (self._db or self._connect()).executemany(sql, rows)
-
     def script(self, sql: str) -> None:
         with self.lock:
             (self._db or self._connect()).executescript(sql)
@@ -83,25 +79,23 @@ class SqliteFile:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """Write to the database that is now at the path, all or nothing."""
-        self.begin_writing()
-        try:
+        with self.writing():
             if self.wal_bytes and wal_size(self.path) > self.wal_bytes:
                 self.execute(f"PRAGMA journal_size_limit = {self.wal_bytes}")
                 self.checkpoint()
             with self.atomic():
                 yield
-        finally:
-            self.end_writing()
 
     @contextmanager
     def atomic(self) -> Iterator[None]:
-        """A transaction between `begin_writing` and `end_writing`."""
+        """A transaction inside `writing`."""
         with self._db or self._connect() as db:
             db.execute("BEGIN IMMEDIATE")
             yield
 
-    def begin_writing(self, *, wait: bool = True, check: bool = True) -> None:
-        """Become the only writer of the file that is now at the path, until `end_writing`.
+    @contextmanager
+    def writing(self, *, wait: bool = True, check: bool = True) -> Iterator[None]:
+        """Be the only writer of the file that is now at the path.
 
         A write that may not `wait` raises `Busy` instead. System calls are its main cost, so unless the
         file `is_shared` it takes no lock between processes, and `check=False` skips the check of the path.
@@ -110,21 +104,18 @@ class SqliteFile:
             raise Busy
         try:
             if wait:
-                return self._wait_until_writer()
-            if self._waits and self._db is not None:
-                self._set_waits(self._db, False)
-            if self._db is None or not self._try_lock_file(self.is_shared):
+                self._wait_until_writer()
+            elif self._db is None or not self._try_lock_file(self.is_shared):
                 raise Busy
-            if (check or self.is_shared) and not self._is_untouched():
+            try:
+                if not wait and (check or self.is_shared) and not self._is_untouched():
+                    raise Busy
+                self._set_waits(wait)
+                yield
+            finally:
                 self._unlock_file()
-                raise Busy
-        except BaseException:
+        finally:
             self.lock.release()
-            raise
-
-    def end_writing(self) -> None:
-        self._unlock_file()
-        self.lock.release()
 
     def is_unchanged(self) -> bool:
         """As `is_current`, and nobody else has written to the database itself, as opposed to its WAL."""
@@ -137,14 +128,8 @@ class SqliteFile:
         """Whether the files at the path are still the ones that this connection has open."""
         return self._db is not None and all(file_id(path) == known for path, known in self._ids.items())
 
-    def refresh(self) -> None:
-        """Switch a writable connection to the file that is now at the path. Writes do this by themselves."""
-        if not self.is_unchanged():
-            self.begin_writing()
-            self.end_writing()
-
     def checkpoint(self) -> bool:
-        """Move the WAL into the database, between `begin_writing` and `end_writing`.
+        """Move the WAL into the database, inside `writing`.
 
         Returns False if a reader was in the way.
         """
@@ -272,12 +257,12 @@ class SqliteFile:
                     other.disconnect()
 
     def _wait_until_writer(self) -> None:
-        while True:
-            self._set_waits(self._db or self._connect(), True)
-            if self._lock_if_current():
-                return
+        self._set_waits(True)
+        while not self._lock_if_current():
+            self._connect()
 
-    def _set_waits(self, db: sqlite3.Connection, waits: bool) -> None:
+    def _set_waits(self, waits: bool) -> None:
+        db = self._db or self._connect()
         if waits != self._waits:
             db.execute(f"PRAGMA busy_timeout = {LOCK_WAIT_S * 1000 * waits}")
             self._waits = waits

@@ -1,6 +1,6 @@
 """Status and registry: one fold over one run's events. The live host and offline commands share it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,6 +11,21 @@ from mcpledger.events.pages import Item, PageSource, items_of
 from mcpledger.events.specs import LIST_CAPABILITIES, Listing, ListKind, ServerCache, ServerState
 from mcpledger.store.base import Log
 
+_STATE_EVENTS = (
+    lifecycle.Invalid,
+    lifecycle.PolicyRejected,
+    lifecycle.NeedsApproval,
+    lifecycle.Declined,
+    lifecycle.Disabled,
+    lifecycle.Idle,
+    lifecycle.Pending,
+    lifecycle.Reconnecting,
+    lifecycle.Failed,
+    lifecycle.Closed,
+    auth.NeedsAuth,
+    lifecycle.Connected,
+)
+STATES = tuple(str(kind.__struct_config__.tag) for kind in _STATE_EVENTS)
 ACTIVE_STATES = ("idle", "pending", "connected", "reconnecting")
 OFFERING_STATES = ("idle", "connected")
 
@@ -31,9 +46,8 @@ class RunView:
 
     def apply(self, time: int, server: str, events: Iterable[Event]) -> None:
         for event in events:
-            fold = _FOLDS.get(type(event))
-            if fold is not None and server in self.servers:
-                self.servers[server] = fold(self.servers[server], event, time)
+            if server in self.servers and (state := _fold(self.servers[server], event, time)) is not None:
+                self.servers[server] = state
             elif isinstance(event, lifecycle.Configured):
                 running = self.servers[server].processes if server in self.servers else {}
                 self.servers[server] = ServerState(
@@ -96,82 +110,44 @@ def tool_count(server: ServerState) -> int:
     return listing.count - len(server.hidden) if listing and server.state in OFFERING_STATES else 0
 
 
+def _fold(server: ServerState, event: Event, time: int) -> ServerState | None:
+    """The server's state after an event, or None if that kind of event says nothing of it."""
+    known = server.known
+    match event:
+        case lifecycle.Failed():
+            has_run = event.exit_code is not None or event.gate != "connection"
+            fix = advice.failure_fix(server, event.stderr + event.reason, has_run=has_run)
+            return replace(_entered(server, event, time), fix=fix)
+        case lifecycle.Connected(revision=revision, capabilities=capabilities):
+            declared = {k: v for k, v in known.listings.items() if LIST_CAPABILITIES[k] in capabilities}
+            known = replace(known, instructions=event.instructions, listings=declared)
+            server = _entered(server, event, time)
+            return replace(server, revision=revision, capabilities=capabilities, known=known)
+        case lifecycle.Listed():
+            known = replace(known, listings=known.listings | {event.kind: event.listing})
+            has_recovered = event.kind == "tools" and server.state == "connected"
+            return replace(server, known=known, reason="" if has_recovered else server.reason)
+        case lifecycle.ListFailed():
+            listings = {k: v for k, v in known.listings.items() if event.kept or k != event.kind}
+            return replace(server, known=replace(known, listings=listings))
+        case lifecycle.ToolsHidden():
+            return replace(server, hidden=event.tools)
+        case lifecycle.RevisionLearned():
+            return replace(server, known=replace(known, revision=event.revision, learned_at=time))
+        case auth.SignedIn() | auth.SignedOut():
+            spec = replace(server.spec, account=event.account if isinstance(event, auth.SignedIn) else "")
+            return replace(server, spec=spec, known=ServerCache(known.revision, known.learned_at))
+        case lifecycle.ProcessStarted():
+            return replace(server, processes=server.processes | {event.pid: event.started})
+        case lifecycle.ProcessEnded():
+            running = {pid: at for pid, at in server.processes.items() if pid != event.pid}
+            return replace(server, processes=running)
+        case traffic.Stderr():
+            lacks_roots = server.lacks_roots or advice.lacks_roots(server.spec, event.text)
+            return replace(server, lacks_roots=lacks_roots)
+    return _entered(server, event, time) if type(event) in _STATE_EVENTS else None
+
+
 def _entered(server: ServerState, event: Any, time: int) -> ServerState:
     gate, fix = getattr(event, "gate", ""), getattr(event, "fix", "")
     return replace(server, state=tag_of(event), since=time, reason=event.reason, gate=gate, fix=fix)
-
-
-def _failed(server: ServerState, event: lifecycle.Failed, time: int) -> ServerState:
-    has_run = event.exit_code is not None or event.gate != "connection"
-    fix = advice.failure_fix(server, event.stderr + event.reason, has_run=has_run)
-    return replace(_entered(server, event, time), fix=fix)
-
-
-def _stderr(server: ServerState, event: traffic.Stderr, _time: int) -> ServerState:
-    return replace(server, lacks_roots=True) if advice.lacks_roots(server.spec, event.text) else server
-
-
-def _connected(server: ServerState, event: lifecycle.Connected, time: int) -> ServerState:
-    listings = server.known.listings
-    declared = {kind: listings[kind] for kind in listings if LIST_CAPABILITIES[kind] in event.capabilities}
-    known = replace(server.known, instructions=event.instructions, listings=declared)
-    server = _entered(server, event, time)
-    return replace(server, revision=event.revision, capabilities=event.capabilities, known=known)
-
-
-def _listed(server: ServerState, event: lifecycle.Listed, _time: int) -> ServerState:
-    known = replace(server.known, listings=server.known.listings | {event.kind: event.listing})
-    has_recovered = event.kind == "tools" and server.state == "connected"
-    return replace(server, known=known, reason="" if has_recovered else server.reason)
-
-
-def _list_failed(server: ServerState, event: lifecycle.ListFailed, _time: int) -> ServerState:
-    listings = {k: v for k, v in server.known.listings.items() if event.kept or k != event.kind}
-    return replace(server, known=replace(server.known, listings=listings))
-
-
-def _learned(server: ServerState, event: lifecycle.RevisionLearned, time: int) -> ServerState:
-    return replace(server, known=replace(server.known, revision=event.revision, learned_at=time))
-
-
-def _account_changed(server: ServerState, event: auth.SignedIn | auth.SignedOut, _time: int) -> ServerState:
-    spec = replace(server.spec, account=event.account if isinstance(event, auth.SignedIn) else "")
-    return replace(server, spec=spec, known=ServerCache(server.known.revision, server.known.learned_at))
-
-
-def _process_started(server: ServerState, event: lifecycle.ProcessStarted, _time: int) -> ServerState:
-    return replace(server, processes=server.processes | {event.pid: event.started})
-
-
-def _process_ended(server: ServerState, event: lifecycle.ProcessEnded, _time: int) -> ServerState:
-    return replace(server, processes={pid: at for pid, at in server.processes.items() if pid != event.pid})
-
-
-_FOLDS: dict[type[Event], Callable[[ServerState, Any, int], ServerState]] = {
-    lifecycle.Invalid: _entered,
-    lifecycle.PolicyRejected: _entered,
-    lifecycle.NeedsApproval: _entered,
-    lifecycle.Declined: _entered,
-    lifecycle.Disabled: _entered,
-    lifecycle.Idle: _entered,
-    lifecycle.Pending: _entered,
-    lifecycle.Reconnecting: _entered,
-    lifecycle.Failed: _failed,
-    traffic.Stderr: _stderr,
-    lifecycle.Closed: _entered,
-    auth.NeedsAuth: _entered,
-    lifecycle.Connected: _connected,
-    lifecycle.Listed: _listed,
-    lifecycle.ListFailed: _list_failed,
-    lifecycle.ToolsHidden: lambda server, event, _time: replace(server, hidden=event.tools),
-    lifecycle.RevisionLearned: _learned,
-    auth.SignedIn: _account_changed,
-    auth.SignedOut: _account_changed,
-    lifecycle.ProcessStarted: _process_started,
-    lifecycle.ProcessEnded: _process_ended,
-}
-STATES = tuple(
-    str(kind.__struct_config__.tag)
-    for kind, fold in _FOLDS.items()
-    if fold in (_entered, _failed, _connected)
-)

@@ -75,8 +75,7 @@ class SqliteWriter:
         try:
             if wait:  # Any other write in a forked child finds its connection closed, and is `Busy`.
                 self._require_own_process()
-            db.begin_writing(wait=wait, check=batch.needs_check)
-            try:
+            with db.writing(wait=wait, check=batch.needs_check):
                 if db.generation != self._generation:
                     self._find_run()
                 if self._bytes_until_check <= 0:
@@ -88,8 +87,6 @@ class SqliteWriter:
                 self._last_seq, self._last_hash, self._segment = seq, head, segment
                 if not is_alone:  # Somebody else has written in between.
                     db.look_for_other_writers()
-            finally:
-                db.end_writing()
         except (sqlite3.Error, OSError) as error:
             if not wait and getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
                 raise Busy from None
@@ -108,8 +105,8 @@ class SqliteWriter:
         """Go on in the log that is now at the path. Raises `LogUnavailable` or `RunMissing`."""
         with translated(self.path, "write"):
             self._require_own_process()
-            self._db.refresh()
-            self._find_run()
+            with self._db.writing():
+                self._find_run()
 
     def start_new_run(self) -> None:
         """Go on under a new name after `RunMissing`. A new log gets the old one's bounds."""
@@ -126,7 +123,8 @@ class SqliteWriter:
         db = self._db
         self._presence.announce(self.run)
         with db.transaction():
-            db.executemany("INSERT OR IGNORE INTO settings VALUES (?, ?)", settings)
+            for setting in settings:
+                db.execute("INSERT OR IGNORE INTO settings VALUES (?, ?)", setting)
             run_id = db.insert("INSERT INTO runs (name) VALUES (?)", (self.run,))
         self._run_id, self._generation = run_id, db.generation
         self._segment, self._last_seq, self._last_hash = 0, -1, b""

@@ -6,7 +6,7 @@ Allow rules are matched exactly, and deny and ask rules as generously as `matchi
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
@@ -74,7 +74,7 @@ class Permissions:
         self.servers = servers
         self._prefixes = {subject.prefix for subject in servers.values()}
         self._indexes: dict[str, _Index] = {}
-        self._cache: dict[tuple[str, str, str], _Rulings] = {}
+        self._rulings = lru_cache(maxsize=_CACHED_MAX)(self._evaluate)
 
     def stopped_by(self, stop: Verdict | None) -> "Permissions":
         stopped = copy.copy(self)
@@ -97,7 +97,7 @@ class Permissions:
         """`name` is the tool's full name, and `schema` its input schema, for arguments' defaults."""
         if self.stop:
             return Ruling("deny", self.stop)
-        conditional, ruling = self._evaluate(server, tool, name)
+        conditional, ruling = self._rulings(server, tool, name)
         ruling = next((instead for test, instead in conditional if test.covers(arguments, schema)), ruling)
         if needs_person and ruling.action != "deny":
             reason = "the tool asks for a person's consent to every call"
@@ -113,7 +113,7 @@ class Permissions:
 
     def hides(self, server: str, tool: str, name: str) -> Verdict | None:
         """The denial that hides this tool from the model, if it is denied whatever its arguments."""
-        _, ruling = self._evaluate(server, tool, name)
+        _, ruling = self._rulings(server, tool, name)
         return ruling.verdict if ruling.action == "deny" else None
 
     def _apply_dont_ask(self, ruling: Ruling) -> Ruling:
@@ -124,8 +124,6 @@ class Permissions:
         return ruling
 
     def _evaluate(self, server: str, tool: str, name: str) -> _Rulings:
-        if cached := self._cache.get((server, tool, name)):
-            return cached
         conditional = []
         named = self.tool_name(server, tool, name)
         ruling = self._filtered(named)
@@ -134,10 +132,7 @@ class Permissions:
                 ruling = _ruling_of(rule)
                 break
             conditional.append((rule.condition, _ruling_of(rule)))
-        if len(self._cache) >= _CACHED_MAX:
-            self._cache.clear()
-        found = self._cache[server, tool, name] = conditional, ruling or self._by_mode(name)
-        return found
+        return conditional, ruling or self._by_mode(name)
 
     def _filtered(self, tool: ToolName) -> Ruling | None:
         subject = self.servers.get(tool.server, _BUILT_IN)
