@@ -141,7 +141,7 @@ def test_retention_tells_of_unshipped_records_and_the_fleet_still_verifies(path,
         in command("prune", "--log", path, "--max-age=0s").err
     )
     ship(path, url)
-    assert "In 1 place, retention took records before" in command("verify", "--log", url).out
+    assert "In 1 place, retention removed records before" in command("verify", "--log", url).out
     assert "21 of them were never shipped" in command("audit", "decisions", "--log", url).out
     command("verify", "--log", path, "--against", url)
     scribe.close()
