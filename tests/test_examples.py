@@ -58,8 +58,9 @@ def test_the_replayed_outage():
     first, lost, last = (line.removeprefix("live: ") for line in lines[:3])
     assert (first, last) == ("1", "2")
     assert "exited with status 137" in lost
-    ends = [line.split()[4] for line in lines if line.startswith("replayed: call-ended")]
-    assert ends == ["answered", "unknown", "answered"]
+    ends = [line.partition("(count): ")[2] for line in lines if line.startswith("replayed: call-ended")]
+    assert [end.startswith("answered") for end in ends] == [True, False, True]
+    assert "it may have run" in ends[1]
     assert any(line.startswith("replayed: reconnecting") and "status 137" in line for line in lines)
 
 
@@ -68,4 +69,4 @@ def test_the_trio_host():
     output = run("trio_host.py")
     assert "1200 g of flour" in output
     assert "> loaves {'grams': 1200}\n2\n" in output
-    assert "discard denied" in output and "the flour is gone" not in output
+    assert "(discard): denied" in output and "the flour is gone" not in output

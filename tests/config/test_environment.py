@@ -19,6 +19,7 @@ CREDENTIALS = {  # By name: the value, with the secret in angle brackets.
     "DB_PASS": "<s3cr3t>",
     "PIN_PASSWORD": "<7391846>",
     "ENCRYPTIONKEY": "<rosebud>",
+    "GH_TOKENS": "<rosebud>",
     "githubToken": "<octopus-ink>",
     "DATABASE_URL": "postgres://app:<pa55w0>@db/app",
     "REDIS": "redis://:<cachepw>@cache:6379",

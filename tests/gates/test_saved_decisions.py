@@ -4,8 +4,10 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import pytest
+import trio
 
 import mcpledger
 from mcpledger.events.kinds.gates import EntryDecided, Switched, ToolsPinned
@@ -93,12 +95,13 @@ async def test_an_unreadable_store_changes_nothing_in_a_running_host(machine):
         "DELETE FROM seals",
     ],
 )
-async def test_an_edited_store_grants_nothing_until_it_is_reset(machine, command, statement):
+async def test_an_edited_store_grants_nothing_until_it_is_reset(machine, command, cli, statement):
     machine.project_servers(db=ENTRY, no=ENTRY, off=ENTRY)
     for words in ("approve db", "decline no", "approve off", "disable off"):
         command(*words.split())
     command("verify")
     edit(machine, statement)
+    await trio.to_thread.run_sync(partial(cli, "list", "--no-connect", status=1))
     async with mcpledger.open_host(project=".", connect=False, log="own.db") as host:
         assert set(states(host).values()) == {"disabled"}
         assert host.why("db").fix == "mcpledger reset-project-choices"

@@ -67,9 +67,10 @@ def test_a_wrapped_command_gets_only_the_credentials_that_are_named(cli, scratch
     for name in ("GITHUB_TOKEN", "DB_PASS", "MCPLEDGER_SERVE_TOKEN"):
         monkeypatch.setenv(name, f"value-of-{name}")
     flags = ["--inherit-env", "GITHUB_TOKEN", "--inherit-env", "MCPLEDGER_SERVE_TOKEN"]
-    script = "import os, sys; print(*os.environ, file=open('names', 'w')); sys.exit('DB_PASS is not set')"
+    script = "env | cut -d= -f1 > names; echo DB_PASS is not set >&2; exit 1"
     typed = lines(INITIALIZE, {"id": 2, "method": "tools/call", "params": {"name": "echo"}})
-    done = cli("serve", *flags, "--", sys.executable, "-c", script, stdin=typed)
+    done = cli("serve", *flags, "--", "sh", "-c", script, stdin=typed)
     names = set((scratch.project / "names").read_text().split())
     assert names & {"GITHUB_TOKEN", "DB_PASS", "MCPLEDGER_SERVE_TOKEN"} == {"GITHUB_TOKEN"}
     assert "pass --inherit-env DB_PASS" in done.stdout
+    assert "pass --inherit-env DB_PASS" in done.stderr  # Which an editor keeps in its log.

@@ -21,7 +21,6 @@ from mcpledger.gateway.stdin import may_have_roots, open_stdin
 from mcpledger.host.options import HostOptions
 from mcpledger.host.runtime import Runtime
 from mcpledger.store.clock import off_loop
-from mcpledger.tools.values import statuses
 
 _WRAPPED = "server"  # The name of a server that is given after `--` without `--server`.
 _HEALTHY_STATES = ("idle", "pending", "connected", "disabled", "closed")
@@ -129,10 +128,11 @@ async def _report_failures(runtime: Runtime) -> None:
     """Write each server's failure to stderr, which clients keep in their own logs."""
     reported: set[str] = set()
     while True:
-        unhealthy = (
-            status for status in statuses(runtime.servers).values() if status.state not in _HEALTHY_STATES
-        )
-        lines = {f"{status.name} is {status.state}: {status.reason}" for status in unhealthy}
+        lines = {
+            f"{name} is {server.state}: {server.reason}{server.fix and f'. To fix: {server.fix}'}"
+            for name, server in runtime.servers.items()
+            if server.state not in _HEALTHY_STATES
+        }
         for line in sorted(lines - reported):
             output.warn(line)
         reported = lines

@@ -26,7 +26,8 @@ def list_(options: HostOptions, no_connect: flags.NoConnect = False, as_json: fl
         for name, server in host.components.runtime.servers.items():
             if fix := advice.ROOTS_FIX if server.lacks_roots else server.state == "failed" and server.fix:
                 fixes.append(f"{name}: {fix}")
-        return list(host.status().values()), bool(host.components.runtime.plan.skipped)
+        plan = host.components.runtime.plan
+        return list(host.status().values()), bool(plan.skipped or plan.decisions.damage)
 
     fixes: list[str] = []
     options["connect"] = not no_connect
