@@ -59,7 +59,9 @@ def paired(entries: Iterable[tuple[int, Run, RecordEvents]], scope: Scope) -> It
     for seq, run, entry in entries:
         for event in entry.events:
             ended: Iterable[OpenRow] = ()
-            if isinstance(event, _CALL_EVENTS) and event.call:
+            if isinstance(event, BuiltInCalled) and not event.call:
+                continue  # Release 0.1.0 gave these no number, and no end.
+            if isinstance(event, _CALL_EVENTS):
                 rows = open_rows[run]
                 if event.call not in rows:
                     began = entry.time - (event.duration_ms if isinstance(event, CallEnded) else 0)

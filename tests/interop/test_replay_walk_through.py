@@ -40,7 +40,7 @@ async def live_through_a_restart(hook, clock):
         options = {"servers": {"everything": {"type": "http", "url": url}}, "allow": ["mcp__everything"]}
         async with (
             httpx2.AsyncClient(event_hooks={"response": [hook]}) as http,
-            Client(streamable_http_client(url, http_client=http)) as mended_worker,
+            Client(streamable_http_client(url, http_client=http)) as fixed_worker,
             Client(url) as worker,
             mcpledger.open_host(project=".", **options) as agent,
         ):
@@ -52,7 +52,7 @@ async def live_through_a_restart(hook, clock):
             server.enter_context(everything(port))
             assert (await agent.call("mcp__everything__echo", {"message": "hello"})).text == "Echo: hello"
             clock.rate = 1
-            for client, error in ((worker, MCPError), (mended_worker, SessionNotFoundError)):
+            for client, error in ((worker, MCPError), (fixed_worker, SessionNotFoundError)):
                 with pytest.raises(MCPError) as met:
                     await client.call_tool("echo", {"message": "hello"})
                 assert met.type is error

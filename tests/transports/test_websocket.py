@@ -85,7 +85,7 @@ async def test_the_handshake_carries_the_entry_and_closing_is_orderly(nursery):
 async def test_a_handshake_that_fails_names_the_cause_without_a_wait(nursery, answer, then_close, reason):
     async with hosted(nursery, saying(answer, then_close=then_close)) as host:
         assert host.status()["s"].state == "failed"
-        assert reason in host.status()["s"].reason
+        assert reason.lower() in host.status()["s"].reason.lower()  # Releases of wsproto differ in case.
 
 
 async def test_an_interim_answer_does_not_end_the_handshake(nursery):

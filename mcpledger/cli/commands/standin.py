@@ -90,7 +90,7 @@ def _print_cues(part: "Part", attempt: int) -> None:
     rows = (
         (
             str(exchange.attempt),
-            " ".join(exchange.key[:1] if exchange.key[0] == RESUME else exchange.key),
+            " ".join(exchange.key[:1] if exchange.key[0] == RESUME else exchange.key).strip(),
             "; ".join(f"{describe_cue(cue.output)} (+{cue.delay_ms} ms)" for cue in exchange.cues)
             or "silence",
         )
