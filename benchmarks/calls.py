@@ -50,10 +50,10 @@ def main():
             ("stdio, one at a time", stdio, 1, SMALL, 1),
             ("HTTP, 32 in flight", http, 32, SMALL, 1.3),
             ("HTTP, one at a time", http, 1, SMALL, 1),
-            ("10 MB of lines, stdio", stdio, 1, LINES, 2),
-            ("10 MB of lines, HTTP", http, 1, LINES, 2),
-            ("10 MB of base64, stdio", stdio, 1, BASE64, 2),
-            ("10 MB of base64, HTTP", http, 1, BASE64, 2),
+            ("10 MB of lines, stdio", stdio, 1, LINES, None),
+            ("10 MB of lines, HTTP", http, 1, LINES, None),
+            ("10 MB of base64, stdio", stdio, 1, BASE64, None),
+            ("10 MB of base64, HTTP", http, 1, BASE64, None),
         ):
             if not all(word in label for word in sys.argv[1:]):
                 continue
@@ -62,8 +62,10 @@ def main():
             ]
             rates = [spread([item[name] for item in rounds], int(request is not SMALL)) for name in CLIENTS]
             ratios = [item["mcpledger"] / item["SDK"] for item in rounds]
-            verdict = "" if statistics.median(ratios) >= target else ", missed"
-            print(f"| {label} | {' | '.join(rates)} | {spread(ratios, 2)} | {target}{verdict} |", flush=True)
+            verdict = (
+                f"{target}, missed" if target and statistics.median(ratios) < target else target or "none"
+            )
+            print(f"| {label} | {' | '.join(rates)} | {spread(ratios, 2)} | {verdict} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -133,6 +133,7 @@ class Recorder:
         services = SimpleNamespace(
             limits=Limits(), digester=digester, redactor=redactor, journal=journal, captures_bodies=False
         )
+        services.is_channel_full = lambda: False
         budget = LogBudget(Limits(chatter_bytes_per_minute=10**9))
         self.edge = Edge(1, Intake(self, self, budget, PayloadFilter()), services, nursery)
 

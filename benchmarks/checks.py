@@ -1,25 +1,36 @@
-"""What it costs to lock the log and check its files before a write, in calls a second and in CPU.
+"""What the safety checks of a call cost together: on the log's files, on exact values and on echoed payloads.
 
 One host takes short turns at each, so that the machine's load bears on both alike.
 """
 
 import statistics
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
+import msgspec
 import trio
 
 import mcpledger
 from benchmarks.common import ECHO_ENTRY, scratch_world
+from mcpledger.actors.codec import decoder
+from mcpledger.actors.payload_filter import PayloadFilter
+from mcpledger.host import calls
 from mcpledger.store.sqlite_file import SqliteFile
 
 ROUNDS = 400
 CALLS = 16
 
 
+@contextmanager
 def without_checks():
-    return mock.patch.object(SqliteFile, "writing", lambda *_, **__: nullcontext())
+    with (
+        mock.patch.multiple(SqliteFile, begin_writing=lambda *_, **__: None, end_writing=lambda _: None),
+        mock.patch.multiple(calls, encode_exactly=msgspec.json.encode, decode_exactly=msgspec.json.decode),
+        mock.patch.object(decoder, "decode", lambda data, _limits: msgspec.json.decode(data)),
+        mock.patch.multiple(PayloadFilter, remember=lambda *_: None, remember_result=lambda *_: None),
+    ):
+        yield
 
 
 async def take_turn(host, in_flight):
