@@ -1,5 +1,6 @@
 """The interfaces for reading a log, and the row type that they share."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ from msgspec.structs import force_setattr, replace
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.inputs import StartCall
 from mcpledger.events.kinds.traffic import CallStarted
-from mcpledger.events.pages import Page
+from mcpledger.events.pages import Page, decode_page
 from mcpledger.events.records import Record, RecordEvents, decode_entry, decode_record
 from mcpledger.events.specs import Handle
 
@@ -141,11 +142,18 @@ def pages_named(body: bytes) -> list[str]:
     ]
 
 
-def fell_behind(after: int, removed_to: int) -> LogUnavailable:
-    return LogUnavailable(
-        f"retention removed records {after + 1} to {removed_to} before they were read."
-        f" To fix: read on after record {removed_to}, or raise the log's bounds with `mcpledger prune --save`"
-    )
+def page_reader(content_of: Callable[[str], bytes | None], log_name: object) -> Callable[[str], Page]:
+    """A store's `page` method, which keeps the listings that it decoded last."""
+
+    def page(digest: str) -> Page:
+        if (content := content_of(digest)) is None:
+            raise LogUnavailable(f"the listing {digest} is missing from {log_name}")
+        try:
+            return decode_page(content)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise LogUnavailable(f"the listing {digest} in {log_name} is damaged: {error}") from None
+
+    return functools.lru_cache(maxsize=256)(page)
 
 
 def batch_sizes(largest: int) -> Iterator[int]:

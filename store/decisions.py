@@ -3,8 +3,8 @@
 import getpass
 import time
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple, get_args
 
 import msgspec
 from msgspec import structs
@@ -33,23 +33,15 @@ class Pin(NamedTuple):
 # A pin under this name stands for pins that were lost: every tool without a pin then counts as changed.
 ANY_TOOL = ""
 
-# A stored row is named "<table>/<server>". These names and types are part of the stored format.
-_TABLES: dict[str, Any] = {
-    "trusts": TrustDecided,
-    "resets": ChoicesReset,
-    "entries": EntryDecided,
-    "switches": Switched,
-    "accepted": ToolsPinned,
-    "commands": Commanded,
-    "pins": dict[str, Pin],
-    "drifts": dict[str, ToolDrifted],
-}
 _LASTING = ("trusts", "resets", "entries", "switches", "accepted")
 
 
 @dataclass
 class Decisions:
-    """The latest decision of each kind, by server. Those about the whole project are under ""."""
+    """The latest decision of each kind, by server. Those about the whole project are under "".
+
+    Each dict is a table, whose rows are stored as "<table>/<server>". Its name and type must not change.
+    """
 
     trusts: dict[str, TrustDecided] = field(default_factory=dict)
     resets: dict[str, ChoicesReset] = field(default_factory=dict)
@@ -158,6 +150,9 @@ class Decisions:
                 self.accepted[server] = decision  # Its pins were merged above.
             else:
                 self.apply(server, decision)
+
+
+_TABLES = {table.name: get_args(table.type)[1] for table in fields(Decisions) if get_args(table.type)}
 
 
 def current_user() -> str:

@@ -1,16 +1,12 @@
 """The fleet's log in PostgreSQL: the records of many hosts, copied there by `shipper`."""
 
-import functools
 import importlib.util
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import msgspec
-
 from mcpledger.events.errors import ConfigError, LogUnavailable
-from mcpledger.events.pages import Page, decode_page
-from mcpledger.store.base import COMMAND, RETENTION, Head, Removals, Row, batch_sizes
+from mcpledger.store.base import COMMAND, RETENTION, Head, Removals, Row, batch_sizes, page_reader
 from mcpledger.store.database import refuse_newer
 
 _ROWS_AT_ONCE = 2_000
@@ -44,7 +40,7 @@ class Database:
         check_url(url)
         import psycopg
 
-        self._errors = (psycopg.Error, msgspec.DecodeError)
+        self._errors = psycopg.Error
         # libpq would take the rest of a password with a bare @ or / for the host, and quote it in its error.
         try:
             parameters = psycopg.conninfo.conninfo_to_dict(url)
@@ -86,7 +82,7 @@ class PostgresLog:
 
     def __init__(self, url: str) -> None:
         self._db = Database(url)
-        self.page = functools.lru_cache(maxsize=256)(self._read_page)
+        self.page = page_reader(self.page_content, self._db.name)
         try:
             if not self._db.has_log():
                 raise LogUnavailable(f"nothing has been shipped to {self._db.name}")
@@ -152,10 +148,3 @@ class PostgresLog:
 
     def close(self) -> None:
         self._db.connection.close()
-
-    def _read_page(self, digest: str) -> Page:
-        content = self.page_content(digest)
-        if content is None:
-            raise LogUnavailable(f"the listing {digest} is missing from {self._db.name}")
-        with self._db.translated("read"):
-            return decode_page(content)

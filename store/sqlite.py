@@ -1,6 +1,5 @@
 """Reads the log in a SQLite file."""
 
-import functools
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -11,11 +10,10 @@ import msgspec
 
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.kinds.runs import Pruned
-from mcpledger.events.pages import Page, decode_page
 from mcpledger.events.records import chain
 from mcpledger.events.specs import ServerCache
 from mcpledger.store import database
-from mcpledger.store.base import COMMAND, RETENTION, LogDamaged, Removals, Row, batch_sizes, fell_behind
+from mcpledger.store.base import COMMAND, RETENTION, LogDamaged, Removals, Row, batch_sizes, page_reader
 from mcpledger.store.database import translated
 from mcpledger.store.presence import Presence
 from mcpledger.store.salvage import salvage
@@ -38,7 +36,7 @@ class SqliteLog:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.page = functools.lru_cache(maxsize=256)(self._read_page)
+        self.page = page_reader(self.page_content, path)
         with translated(path, "read"):
             self.presence = Presence(path.resolve())
             self._db = database.connect_to_read(path)
@@ -84,13 +82,16 @@ class SqliteLog:
         removals = self.removals()
         if removals.horizon <= after:
             return
-        if run is None:
-            raise fell_behind(after, removals.horizon)
+        removed_to = removals.horizon
         # Retention takes the front of a run, so all is there if the first record left is not past `after`.
-        first = next(self.rows(run), None)
-        anchor = dict(removals.anchors).get(run)
-        if first is None or (first.seq > after + 1 and anchor not in (None, last_hash.hex())):
-            raise fell_behind(after, removals.horizon if first is None else first.seq - 1)
+        if run is not None and (first := next(self.rows(run), None)):
+            if first.seq <= after + 1 or dict(removals.anchors).get(run) in (None, last_hash.hex()):
+                return
+            removed_to = first.seq - 1
+        raise LogUnavailable(
+            f"retention removed records {after + 1} to {removed_to} before they were read. To fix: "
+            f"read on after record {removed_to}, or raise the log's bounds with `mcpledger prune --save`"
+        )
 
     def segment_start(self, run: str, at: int | None = None) -> int:
         query = f"SELECT max(seq) FROM segments WHERE run = {_RUN_ID} AND seq <= ?"
@@ -174,13 +175,6 @@ class SqliteLog:
         raise LogDamaged(
             f"{damage}: {f'nothing after record {after}' if after > 0 else 'no record'} can be read"
         )
-
-    def _read_page(self, digest: str) -> Page:
-        content = self.page_content(digest)
-        if content is None:
-            raise LogUnavailable(f"the listing {digest} is missing from {self.path}")
-        with translated(self.path, "read"):
-            return decode_page(content)
 
 
 def follows(last: Row, batch: list[Row], run: str | None) -> bool:

@@ -7,7 +7,6 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -61,15 +60,10 @@ def _parse_for_rewriting(text: str, path: Path) -> dict[str, Any]:
 
 def _dump(document: dict[str, Any], *, original: str) -> str:
     """Encode a document with the original file's indentation, line ends and spelling of numbers."""
-
-    def mark_number(number: Decimal) -> str:
-        return f"{mark}{number}"
-
     mark = uuid.uuid4().hex
     indented = re.search(r'\n([ \t]+)"', original)
-    text = json.dumps(
-        document, indent=indented[1] if indented else 2, ensure_ascii=False, default=mark_number
-    )
+    indent = indented[1] if indented else 2
+    text = json.dumps(document, indent=indent, ensure_ascii=False, default=lambda number: f"{mark}{number}")
     text = re.sub(f'"{mark}([^"]*)"', r"\1", text) + "\n"
     return text.replace("\n", "\r\n") if "\r\n" in original else text
 

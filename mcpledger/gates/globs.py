@@ -10,9 +10,6 @@ from mcpledger.config.spelling import folded, snake_case
 
 @lru_cache(maxsize=4_096)
 def glob(pattern: str) -> Callable[[str], bool]:
-    start, star, rest = pattern.partition("*")
-    if not rest:  # Nearly all patterns are this simple, and compiling a thousand would take 0.1 s.
-        return lambda text: text.startswith(start) if star else text == start
     return partial(fnmatch.fnmatchcase, pat=re.sub(r"[?\[]", r"[\g<0>]", pattern))
 
 
