@@ -14,7 +14,7 @@ from mcpledger.actors.log_budget import Priority
 from mcpledger.actors.machine import discovery
 from mcpledger.actors.services import Caller, Services
 from mcpledger.events import effects, inputs
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.records import NO_EFFECTS, Record, encode
 
 _MAILBOX_MAX = 1_024  # Past this, the server's traffic waits. Commands and timers never do.
@@ -52,7 +52,7 @@ class Actor:
             self._is_awaited = True
             self._journal.expected += 1
 
-    def observe(self, *events: Event) -> None:
+    def observe(self, *events: StoredEvent) -> None:
         self.post(inputs.Observed(), events)
 
     def call(self, command: inputs.StartCall, caller: Caller) -> None:

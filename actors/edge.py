@@ -21,7 +21,7 @@ from mcpledger.actors.throttle import Throttle
 from mcpledger.actors.transports.framers import Oversize
 from mcpledger.events import inputs
 from mcpledger.events.effects import Send
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.kinds.lifecycle import ProcessEnded
 from mcpledger.events.pages import content_digest, encode_page
 
@@ -46,7 +46,7 @@ class Mailbox(Protocol):
 
     def post(self, incoming: inputs.Input, payload: Any = None) -> None: ...
 
-    def observe(self, *events: Event) -> None: ...
+    def observe(self, *events: StoredEvent) -> None: ...
 
     async def room(self) -> None: ...
 

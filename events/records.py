@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from mcpledger.events import inputs
-from mcpledger.events.kinds import Event, auth, gates, lifecycle, model, runs, traffic, transports
+from mcpledger.events.kinds import StoredEvent, auth, gates, lifecycle, model, runs, traffic, transports
 from mcpledger.events.text import clean_text, map_strings
 
 T = TypeVar("T", bound=Struct)
@@ -30,7 +30,7 @@ def _by_tag(base: type[T], *modules: ModuleType) -> dict[str, type[T]]:
     }
 
 
-EVENT_TYPES = _by_tag(Event, runs, lifecycle, traffic, transports, auth, gates, model)
+EVENT_TYPES = _by_tag(StoredEvent, runs, lifecycle, traffic, transports, auth, gates, model)
 INPUT_TYPES = _by_tag(inputs.Input, inputs)
 ANY_INPUT: Any = functools.reduce(operator.or_, INPUT_TYPES.values())
 
@@ -42,7 +42,7 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     mono: int  # Milliseconds since the run began.
     server: str  # Empty for the host itself.
     input: inputs.Input
-    events: tuple[Event, ...] = ()
+    events: tuple[StoredEvent, ...] = ()
     effects: Raw = NO_EFFECTS
     payload: str | None = None  # Only with capture="full".
 
@@ -52,11 +52,11 @@ class RecordEvents(Struct, frozen=True, gc=False):
 
     time: int
     server: str
-    events: tuple[Event, ...] = ()
+    events: tuple[StoredEvent, ...] = ()
     payload: str | None = None
 
 
-class UnknownEvent(Event, frozen=True, tag="unknown"):
+class UnknownEvent(StoredEvent, frozen=True, tag="unknown"):
     """Stands in for an event from a later release."""
 
     fields: dict[str, Any] = {}
@@ -107,7 +107,7 @@ def encode(value: Any) -> bytes:
         return _encode(map_strings(plain, clean_text))
 
 
-def event_fields(event: Event) -> dict[str, Any]:
+def event_fields(event: StoredEvent) -> dict[str, Any]:
     """The event as JSON values: its `type` and every field, defaults included."""
     if isinstance(event, UnknownEvent):
         return event.fields

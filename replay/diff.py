@@ -8,8 +8,7 @@ from typing import Any
 import msgspec
 
 from mcpledger.actors.machine.transitions import BLOCKED, CONNECTING
-from mcpledger.events.kinds import Event as Stored
-from mcpledger.events.kinds import lifecycle, runs, traffic
+from mcpledger.events.kinds import StoredEvent, lifecycle, runs, traffic
 from mcpledger.events.pages import items_of
 from mcpledger.store.base import Log
 from mcpledger.store.history import Event, typed_events_of
@@ -109,7 +108,7 @@ def _essence(event: Event, history: ServerHistory) -> object:
     return event.type, fields, tools, _INCIDENTAL.sub("", event.data.get("reason", ""))
 
 
-def _facts(stored: Stored, log: Log) -> dict[str, Any]:
+def _facts(stored: StoredEvent, log: Log) -> dict[str, Any]:
     if isinstance(stored, lifecycle.Configured):
         return _entry(stored.spec)
     if isinstance(stored, lifecycle.Connected):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from mcpledger.events import inputs
-from mcpledger.events.kinds import Event, auth, lifecycle, tag_of, traffic
+from mcpledger.events.kinds import StoredEvent, auth, lifecycle, tag_of, traffic
 from mcpledger.store.base import Row
 
 Mark = tuple[str, ...]
@@ -29,7 +29,7 @@ class Failure(NamedTuple):
     run: str
     time: int
     server: str
-    events: tuple[Event, ...]  # The most severe first.
+    events: tuple[StoredEvent, ...]  # The most severe first.
 
     @property
     def severity(self) -> int:
@@ -39,12 +39,12 @@ class Failure(NamedTuple):
         return f"{tag_of(self.events[0])}: {self.events[0].describe()}"
 
 
-def failing(incoming: inputs.Input, events: Sequence[Event]) -> list[Event]:
+def failing(incoming: inputs.Input, events: Sequence[StoredEvent]) -> list[StoredEvent]:
     found = [event for event in events if type(event) in _SEVERITY and _is_bad(incoming, event)]
     return sorted(found, key=lambda event: -_SEVERITY[type(event)])
 
 
-def marks_of(events: Iterable[Event]) -> set[Mark]:
+def marks_of(events: Iterable[StoredEvent]) -> set[Mark]:
     """Failures without what depends on their history: times, counts and the numbers of calls."""
     fields = ("name", "outcome", "gate", "kind", "reason")
     return {(tag_of(event), *(getattr(event, field, "") for field in fields)) for event in events}
@@ -57,7 +57,7 @@ def failures_in(rows: Iterable[Row]) -> Iterable[Failure]:
             yield Failure(row.seq, row.run, record.time, record.server, tuple(events))
 
 
-def _is_bad(incoming: inputs.Input, event: Event) -> bool:
+def _is_bad(incoming: inputs.Input, event: StoredEvent) -> bool:
     if isinstance(event, lifecycle.Faulted):
         return True
     if isinstance(event, traffic.CallEnded) and (event.outcome == "denied" or not event.reason):

@@ -10,7 +10,7 @@ from mcpledger.actors import machine
 from mcpledger.actors.machine.transitions import CONNECTING
 from mcpledger.events import inputs
 from mcpledger.events.errors import LogUnavailable
-from mcpledger.events.kinds import Event, runs
+from mcpledger.events.kinds import StoredEvent, runs
 from mcpledger.events.kinds.traffic import CallAnswered, CallDeferred, CallEnded, CallResumed, InputGiven
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import PageSource
@@ -27,7 +27,7 @@ class Divergence:
     seq: int
     run: str
     record: Record
-    events: tuple[Event, ...]  # What happens now.
+    events: tuple[StoredEvent, ...]  # What happens now.
     effects: bytes | None  # None under other rules, where they are not compared.
 
 
@@ -164,7 +164,7 @@ def _is_same_json(a: bytes, b: msgspec.Raw) -> bool:
     return a == bytes(b) or bool(msgspec.json.decode(a) == msgspec.json.decode(b))
 
 
-def _is_of_other_call(event: Event, late_start: _LateStart) -> bool:
+def _is_of_other_call(event: StoredEvent, late_start: _LateStart) -> bool:
     is_about_call = isinstance(event, CallEnded | CallAnswered | CallDeferred | CallResumed | InputGiven)
     return is_about_call and getattr(event, "call", None) not in (None, *late_start.calls)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.inputs import Observed
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.kinds.gates import (
     ChoicesReset,
     ConfigWarning,
@@ -175,10 +175,10 @@ class DecisionStore:
             if history or skipped:
                 self.state.update(self.group, change)
 
-    def _warning(self, reason: str) -> tuple[str, Event]:
+    def _warning(self, reason: str) -> tuple[str, StoredEvent]:
         return "", ConfigWarning(reason, str(self.old_file))
 
-    def _write_to_log(self, events: Iterable[tuple[str, Event]]) -> None:
+    def _write_to_log(self, events: Iterable[tuple[str, StoredEvent]]) -> None:
         """Append a run that has no host, with one record for each event."""
         run, now = COMMAND + secrets.token_hex(8), time.time_ns() // 1_000_000
         batch = Batch(segments={0: now})

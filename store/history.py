@@ -22,7 +22,7 @@ class Event:
     run: str
     server: str  # Empty for the host itself.
     type: str
-    _stored: kinds.Event = field(repr=False)
+    _stored: kinds.StoredEvent = field(repr=False)
 
     @cached_property
     def data(self) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def events_of(rows: Iterable[Row]) -> Iterator[Event]:
     return (event for event, _ in typed_events_of(rows))
 
 
-def typed_events_of(rows: Iterable[Row]) -> Iterator[tuple[Event, kinds.Event]]:
+def typed_events_of(rows: Iterable[Row]) -> Iterator[tuple[Event, kinds.StoredEvent]]:
     """Each public event, beside the typed one that it wraps."""
     for row in rows:
         entry = row.entry()

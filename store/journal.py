@@ -11,7 +11,7 @@ from trio.lowlevel import ParkingLot
 
 from mcpledger.events.errors import LogUnavailable
 from mcpledger.events.inputs import Checkpoint, Observed
-from mcpledger.events.kinds import Event, runs
+from mcpledger.events.kinds import StoredEvent, runs
 from mcpledger.events.kinds.traffic import CallEnded
 from mcpledger.events.pages import Page, content_digest, encode_page
 from mcpledger.events.records import NO_EFFECTS, Record, decode_record, encode
@@ -85,7 +85,7 @@ class Journal:
         for observe in self.observers:
             observe(record)
 
-    def observe(self, server: str, *events: Event) -> None:
+    def observe(self, server: str, *events: StoredEvent) -> None:
         """Append events that no machine decided."""
         self.append(Record(self.clock.wall_ms(), self.clock.mono_ms(), server, Observed(), events))
 

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from mcpledger.events import advice
-from mcpledger.events.kinds import Event, auth, lifecycle, runs, tag_of, traffic
+from mcpledger.events.kinds import StoredEvent, auth, lifecycle, runs, tag_of, traffic
 from mcpledger.events.pages import Item, PageSource, items_of
 from mcpledger.events.specs import LIST_CAPABILITIES, Listing, ListKind, ServerCache, ServerState
 from mcpledger.store.base import Log
@@ -44,7 +44,7 @@ class RunView:
     def fate(self) -> str:
         return "ended" if self.has_ended else "interrupted" if self._is_interrupted else "live"
 
-    def apply(self, time: int, server: str, events: Iterable[Event]) -> None:
+    def apply(self, time: int, server: str, events: Iterable[StoredEvent]) -> None:
         for event in events:
             if server in self.servers and (state := _fold(self.servers[server], event, time)) is not None:
                 self.servers[server] = state
@@ -110,7 +110,7 @@ def tool_count(server: ServerState) -> int:
     return listing.count - len(server.hidden) if listing and server.state in OFFERING_STATES else 0
 
 
-def _fold(server: ServerState, event: Event, time: int) -> ServerState | None:
+def _fold(server: ServerState, event: StoredEvent, time: int) -> ServerState | None:
     """The server's state after an event, or None if that kind of event says nothing of it."""
     known = server.known
     match event:

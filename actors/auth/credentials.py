@@ -15,7 +15,7 @@ from mcpledger.actors.endpoint import Endpoint
 from mcpledger.actors.transports.base import Credentials, Unusable
 from mcpledger.events.effects import Authorize
 from mcpledger.events.inputs import Authorized
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.kinds.auth import SignInFailed, SignInStarted
 from mcpledger.events.redaction import Redactor
 from mcpledger.store.clock import off_loop
@@ -38,7 +38,7 @@ class OAuthContext:
     vault: Vault
     redactor: Redactor
     project: Path
-    record: Callable[[str, Event], Awaitable[object]]
+    record: Callable[[str, StoredEvent], Awaitable[object]]
     show: ShowUrl | None  # Asks a person whenever a server needs one.
     command: Callable[[str], str]  # What to run to sign in to a server.
     announce_accounts: Callable[[], None]  # Tells each machine whose sign-in has changed.

@@ -19,12 +19,12 @@ from mcpledger.actors.machine import (
 from mcpledger.actors.machine.state import Link, Machine
 from mcpledger.events import inputs
 from mcpledger.events.effects import Answer, Close, Effect, Wake
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.kinds.lifecycle import Failed, Faulted
 from mcpledger.events.kinds.traffic import CallEnded, Ignored
 
 
-def step(m: Machine, incoming: inputs.Input, time: int, mono: int) -> tuple[list[Event], list[Effect]]:
+def step(m: Machine, incoming: inputs.Input, time: int, mono: int) -> tuple[list[StoredEvent], list[Effect]]:
     """Decide on one input, at a wall time and a monotonic time in milliseconds. This never raises."""
     m.now, m.wall, m.events, m.effects = mono, time, [], []
     wake_at = m.wake_at

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from mcpledger.events.effects import Effect
 from mcpledger.events.inputs import Handshake, StartCall
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import Item, PageSource, items_of
 from mcpledger.events.specs import REMOTE_WIRES, WIRES, Listing, ListKind, ServerCache, ServerSpec, Wire
@@ -196,7 +196,7 @@ class Machine(SavedState, kw_only=True):
     rules: int = RULES  # Older only in the replay of an older run.
     now: int = 0
     wall: int = 0
-    events: list[Event] = []
+    events: list[StoredEvent] = []
     effects: list[Effect] = []
     tools_cache: dict[str, Item] | None = None
 

@@ -3,7 +3,7 @@
 from typing import get_args
 
 from mcpledger.actors.machine.state import Link, Machine, Phase
-from mcpledger.events.kinds import Event, tag_of
+from mcpledger.events.kinds import StoredEvent, tag_of
 from mcpledger.events.specs import BlockedState
 
 BLOCKED = get_args(BlockedState)
@@ -51,7 +51,7 @@ def advance(link: Link, phase: Phase) -> None:
     link.phase = phase
 
 
-def enter(m: Machine, event: Event) -> None:
+def enter(m: Machine, event: StoredEvent) -> None:
     """Record an event whose tag is a state, and move there."""
     state = tag_of(event)
     source, target = ("blocked" if name in BLOCKED else name for name in (m.state, state))

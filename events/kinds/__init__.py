@@ -6,7 +6,7 @@ A tag never changes. A new field needs a default, and none is named seq, index, 
 from mcpledger.events.specs import Value
 
 
-class Event(Value, frozen=True, tag_field="type"):
+class StoredEvent(Value, frozen=True, tag_field="type"):
     """Something that happened. Each subclass with a tag is a type that the log can hold."""
 
     def describe(self) -> str:

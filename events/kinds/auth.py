@@ -1,27 +1,27 @@
 """Events about signing in and renewing credentials."""
 
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 
 
-class NeedsAuth(Event, frozen=True, tag="needs-auth"):
+class NeedsAuth(StoredEvent, frozen=True, tag="needs-auth"):
     """A person must sign in before the server can be used."""
 
     reason: str
 
 
-class CredentialsRenewed(Event, frozen=True, tag="credentials-renewed"):
+class CredentialsRenewed(StoredEvent, frozen=True, tag="credentials-renewed"):
     """A token was refreshed or stepped up, or the headers helper ran again."""
 
     reason: str = ""
 
 
-class RenewalFailed(Event, frozen=True, tag="renewal-failed"):
+class RenewalFailed(StoredEvent, frozen=True, tag="renewal-failed"):
     """The credentials could not be renewed for now. The connection stays open."""
 
     reason: str
 
 
-class StepUpNeeded(Event, frozen=True, tag="step-up-needed"):
+class StepUpNeeded(StoredEvent, frozen=True, tag="step-up-needed"):
     """The server wants a wider scope than the token has."""
 
     scope: str = ""
@@ -30,7 +30,7 @@ class StepUpNeeded(Event, frozen=True, tag="step-up-needed"):
         return self.scope and f"the server wants the scope {self.scope}"
 
 
-class SignInStarted(Event, frozen=True, tag="sign-in-started"):
+class SignInStarted(StoredEvent, frozen=True, tag="sign-in-started"):
     """A person was given the address at which to sign in."""
 
     issuer: str
@@ -40,13 +40,13 @@ class SignInStarted(Event, frozen=True, tag="sign-in-started"):
         return f"at {self.issuer}" + (self.scope and f", for {self.scope}")
 
 
-class SignInFailed(Event, frozen=True, tag="sign-in-failed"):
+class SignInFailed(StoredEvent, frozen=True, tag="sign-in-failed"):
     """A sign-in ended without tokens. Those already stored are as they were."""
 
     reason: str
 
 
-class SignedIn(Event, frozen=True, tag="signed-in"):
+class SignedIn(StoredEvent, frozen=True, tag="signed-in"):
     """Somebody signed in."""
 
     account: str
@@ -56,7 +56,7 @@ class SignedIn(Event, frozen=True, tag="signed-in"):
         return self.who and f"by {self.who}"
 
 
-class SignedOut(Event, frozen=True, tag="signed-out"):
+class SignedOut(StoredEvent, frozen=True, tag="signed-out"):
     """Somebody signed out."""
 
     who: str = ""
@@ -65,11 +65,11 @@ class SignedOut(Event, frozen=True, tag="signed-out"):
         return self.who and f"by {self.who}"
 
 
-class TokensRevoked(Event, frozen=True, tag="tokens-revoked"):
+class TokensRevoked(StoredEvent, frozen=True, tag="tokens-revoked"):
     """The authorization server confirmed that the tokens of a sign-in are void."""
 
 
-class TokenKeyRead(Event, frozen=True, tag="token-key-read"):
+class TokenKeyRead(StoredEvent, frozen=True, tag="token-key-read"):
     """Where the key that encrypts stored tokens came from."""
 
     source: str

@@ -1,9 +1,9 @@
 """Events about the configuration, approvals and other saved decisions."""
 
-from mcpledger.events.kinds import Event, counted
+from mcpledger.events.kinds import StoredEvent, counted
 
 
-class ConfigWarning(Event, frozen=True, tag="config-warning"):
+class ConfigWarning(StoredEvent, frozen=True, tag="config-warning"):
     """Something in a file was read differently than it may have been meant."""
 
     reason: str
@@ -17,7 +17,7 @@ class DecisionsDamaged(ConfigWarning, frozen=True, tag="decisions-damaged"):
     """The saved decisions were edited, deleted or replaced from outside."""
 
 
-class Shadowed(Event, frozen=True, tag="shadowed"):
+class Shadowed(StoredEvent, frozen=True, tag="shadowed"):
     """An entry is not used, since a stronger one has its name, command or URL."""
 
     scope: str
@@ -30,7 +30,7 @@ class Shadowed(Event, frozen=True, tag="shadowed"):
         return f"the {self.scope} entry{place} is overridden by {self.by} in the {self.by_scope} scope"
 
 
-class SavedDecision(Event, frozen=True):
+class SavedDecision(StoredEvent, frozen=True):
     """A decision that is kept in the state store, and logged by each run that it reaches."""
 
     who: str = ""

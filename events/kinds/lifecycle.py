@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from mcpledger.events.kinds import Event, counted, with_detail
+from mcpledger.events.kinds import StoredEvent, counted, with_detail
 from mcpledger.events.specs import Listing, ListKind, ServerCache, ServerSpec, Verdict
 
 
-class Configured(Event, frozen=True, tag="configured"):
+class Configured(StoredEvent, frozen=True, tag="configured"):
     """The server's entry was read, or has changed."""
 
     spec: ServerSpec
@@ -18,11 +18,11 @@ class Configured(Event, frozen=True, tag="configured"):
         return with_detail(f"{spec.transport} server in the {spec.scope} scope", target)
 
 
-class Removed(Event, frozen=True, tag="removed"):
+class Removed(StoredEvent, frozen=True, tag="removed"):
     """The server left the configuration."""
 
 
-class Judged(Event, frozen=True):
+class Judged(StoredEvent, frozen=True):
     """A gate's verdict on a server."""
 
     gate: str = ""
@@ -61,13 +61,13 @@ class Disabled(Judged, frozen=True, tag="disabled"):
     """Somebody switched the server off."""
 
 
-class Idle(Event, frozen=True, tag="idle"):
+class Idle(StoredEvent, frozen=True, tag="idle"):
     """The server is not running, and starts when it is needed."""
 
     reason: str = ""
 
 
-class Pending(Event, frozen=True, tag="pending"):
+class Pending(StoredEvent, frozen=True, tag="pending"):
     """The host is connecting for the first time, or retrying that."""
 
     reason: str = ""
@@ -76,7 +76,7 @@ class Pending(Event, frozen=True, tag="pending"):
         return self.reason or "connecting"
 
 
-class ProcessStarted(Event, frozen=True, tag="process-started"):
+class ProcessStarted(StoredEvent, frozen=True, tag="process-started"):
     """The server's process runs."""
 
     pid: int
@@ -86,7 +86,7 @@ class ProcessStarted(Event, frozen=True, tag="process-started"):
         return f"pid {self.pid}"
 
 
-class ProcessEnded(Event, frozen=True, tag="process-ended"):
+class ProcessEnded(StoredEvent, frozen=True, tag="process-ended"):
     """The process and its group are gone. `step` is what ended them."""
 
     pid: int
@@ -102,7 +102,7 @@ class ProcessEnded(Event, frozen=True, tag="process-ended"):
         return f"pid {self.pid} exited {how[self.step]}"
 
 
-class Routed(Event, frozen=True, tag="routed"):
+class Routed(StoredEvent, frozen=True, tag="routed"):
     """Traffic goes through a proxy."""
 
     route: str
@@ -111,7 +111,7 @@ class Routed(Event, frozen=True, tag="routed"):
         return f"through the proxy {self.route}"
 
 
-class FellBack(Event, frozen=True, tag="fell-back"):
+class FellBack(StoredEvent, frozen=True, tag="fell-back"):
     """The host tries another protocol revision or transport."""
 
     to: str
@@ -121,7 +121,7 @@ class FellBack(Event, frozen=True, tag="fell-back"):
         return f"to {self.to}: {self.reason}"
 
 
-class RevisionLearned(Event, frozen=True, tag="revision-learned"):
+class RevisionLearned(StoredEvent, frozen=True, tag="revision-learned"):
     """A probe showed which revision to begin with next time. An empty one forgets it."""
 
     revision: str = ""
@@ -130,7 +130,7 @@ class RevisionLearned(Event, frozen=True, tag="revision-learned"):
         return f"the next connection will start with {self.revision or 'a new probe'}"
 
 
-class Listed(Event, frozen=True, tag="listed"):
+class Listed(StoredEvent, frozen=True, tag="listed"):
     """A list was fetched. The names of the differences are cut at fifty each."""
 
     kind: ListKind
@@ -148,7 +148,7 @@ class Listed(Event, frozen=True, tag="listed"):
         return "; ".join(filter(None, [*parts, self.reason]))
 
 
-class ToolsHidden(Event, frozen=True, tag="tools-hidden"):
+class ToolsHidden(StoredEvent, frozen=True, tag="tools-hidden"):
     """These tools, and no others of the server, are kept out of the registry by a gate."""
 
     tools: dict[str, Verdict] = {}
@@ -160,7 +160,7 @@ class ToolsHidden(Event, frozen=True, tag="tools-hidden"):
         )
 
 
-class ListFailed(Event, frozen=True, tag="list-failed"):
+class ListFailed(StoredEvent, frozen=True, tag="list-failed"):
     """A list could not be fetched. If this connection had fetched it before, that one stays."""
 
     kind: ListKind
@@ -171,7 +171,7 @@ class ListFailed(Event, frozen=True, tag="list-failed"):
         return f"could not list {self.kind}: {self.reason}"
 
 
-class Connected(Event, frozen=True, tag="connected"):
+class Connected(StoredEvent, frozen=True, tag="connected"):
     """The handshake is done and the lists are in."""
 
     attempt: int
@@ -191,7 +191,7 @@ class Connected(Event, frozen=True, tag="connected"):
         )
 
 
-class Expired(Event, frozen=True, tag="expired"):
+class Expired(StoredEvent, frozen=True, tag="expired"):
     """The session or the token has ended."""
 
     what: Literal["session", "token"]
@@ -201,7 +201,7 @@ class Expired(Event, frozen=True, tag="expired"):
         return with_detail(f"the {self.what} is no longer valid", self.reason)
 
 
-class Reconnecting(Event, frozen=True, tag="reconnecting"):
+class Reconnecting(StoredEvent, frozen=True, tag="reconnecting"):
     """The connection is gone, and another attempt follows."""
 
     reason: str
@@ -215,7 +215,7 @@ class Reconnecting(Event, frozen=True, tag="reconnecting"):
         return f"{self.reason}; retry {self.number} starts {when}"
 
 
-class Failed(Event, frozen=True, tag="failed"):
+class Failed(StoredEvent, frozen=True, tag="failed"):
     """The host has given up. `gate` is the phase: connection, negotiation or discovery."""
 
     reason: str
@@ -224,13 +224,13 @@ class Failed(Event, frozen=True, tag="failed"):
     stderr: str = ""
 
 
-class Closed(Event, frozen=True, tag="closed"):
+class Closed(StoredEvent, frozen=True, tag="closed"):
     """The host ended the connection and will not reopen it."""
 
     reason: str = ""
 
 
-class Probed(Event, frozen=True, tag="probed"):
+class Probed(StoredEvent, frozen=True, tag="probed"):
     """The host checks whether the server is still there."""
 
     method: str
@@ -240,7 +240,7 @@ class Probed(Event, frozen=True, tag="probed"):
         return f"checking the server with {self.method}: {self.reason}"
 
 
-class StreamEnded(Event, frozen=True, tag="stream-ended"):
+class StreamEnded(StoredEvent, frozen=True, tag="stream-ended"):
     """The stream of change notifications ended. Without `retry_ms` it is not opened again."""
 
     reason: str
@@ -252,7 +252,7 @@ class StreamEnded(Event, frozen=True, tag="stream-ended"):
         )
 
 
-class Faulted(Event, frozen=True, tag="faulted"):
+class Faulted(StoredEvent, frozen=True, tag="faulted"):
     """A bug in the host, caused by this record's input. It fails this server alone."""
 
     reason: str

@@ -1,10 +1,10 @@
 """What a model was shown and given, and what hooks made of it. `toolbox` numbers a run's conversations."""
 
-from mcpledger.events.kinds import Event, counted
+from mcpledger.events.kinds import StoredEvent, counted
 from mcpledger.events.specs import Handle, Verdict
 
 
-class ToolsOffered(Event, frozen=True, tag="tools-offered"):
+class ToolsOffered(StoredEvent, frozen=True, tag="tools-offered"):
     """A server's tools came into a model's view: some with their definitions, the rest by name alone."""
 
     toolbox: int
@@ -17,7 +17,7 @@ class ToolsOffered(Event, frozen=True, tag="tools-offered"):
         return f"{counted(len(self.loaded), 'tool')} loaded ({self.tokens} tokens), {self.deferred} deferred"
 
 
-class ToolsLoaded(Event, frozen=True, tag="tools-loaded"):
+class ToolsLoaded(StoredEvent, frozen=True, tag="tools-loaded"):
     """Deferred definitions were loaded, by a search or by their first use."""
 
     toolbox: int
@@ -28,7 +28,7 @@ class ToolsLoaded(Event, frozen=True, tag="tools-loaded"):
         return f"{', '.join(self.tools)} ({self.tokens} tokens)"
 
 
-class ToolWithheld(Event, frozen=True, tag="tool-withheld"):
+class ToolWithheld(StoredEvent, frozen=True, tag="tool-withheld"):
     """A model's API would refuse this definition, and with it the whole request."""
 
     toolbox: int
@@ -39,7 +39,7 @@ class ToolWithheld(Event, frozen=True, tag="tool-withheld"):
         return f"{self.tool}: {self.reason}"
 
 
-class ToolsSearched(Event, frozen=True, tag="tools-searched"):
+class ToolsSearched(StoredEvent, frozen=True, tag="tools-searched"):
     """A model searched for tools."""
 
     toolbox: int
@@ -50,7 +50,7 @@ class ToolsSearched(Event, frozen=True, tag="tools-searched"):
         return f"{counted(self.found, 'tool')} found"
 
 
-class BuiltInCalled(Event, frozen=True, tag="built-in-called"):
+class BuiltInCalled(StoredEvent, frozen=True, tag="built-in-called"):
     """A model asked for one of the host's own tools, such as ToolSearch."""
 
     tool: str
@@ -61,7 +61,7 @@ class BuiltInCalled(Event, frozen=True, tag="built-in-called"):
         return self.tool if self.verdict.allowed else f"{self.tool} denied: {self.verdict.reason}"
 
 
-class OutputLarge(Event, frozen=True, tag="output-large"):
+class OutputLarge(StoredEvent, frozen=True, tag="output-large"):
     """A result takes much of a model's context. Past the limit it is saved, and the model gets the path."""
 
     tool: str
@@ -72,7 +72,7 @@ class OutputLarge(Event, frozen=True, tag="output-large"):
         return f"{self.tool}: about {self.tokens} tokens" + (self.saved and f", saved to {self.saved}")
 
 
-class OutputMismatched(Event, frozen=True, tag="output-mismatched"):
+class OutputMismatched(StoredEvent, frozen=True, tag="output-mismatched"):
     """A structured result does not fit its tool's `outputSchema`."""
 
     tool: str
@@ -81,7 +81,7 @@ class OutputMismatched(Event, frozen=True, tag="output-mismatched"):
         return f"the result of {self.tool} does not match its output schema"
 
 
-class CallBackgrounded(Event, frozen=True, tag="call-backgrounded"):
+class CallBackgrounded(StoredEvent, frozen=True, tag="call-backgrounded"):
     """A long call goes on, and the model has been given a handle in place of its result."""
 
     toolbox: int
@@ -92,7 +92,7 @@ class CallBackgrounded(Event, frozen=True, tag="call-backgrounded"):
         return f"{self.tool} continues in the background as {self.task}"
 
 
-class HookRan(Event, frozen=True, tag="hook-ran"):
+class HookRan(StoredEvent, frozen=True, tag="hook-ran"):
     """`outcome` is the hook's decision, `passed` if it made none, or `failed`."""
 
     event: str
@@ -108,7 +108,7 @@ class HookRan(Event, frozen=True, tag="hook-ran"):
         return f"{self.hook} on {self.subject}: {result}"
 
 
-class ChannelOverflowed(Event, frozen=True, tag="channel-overflowed"):
+class ChannelOverflowed(StoredEvent, frozen=True, tag="channel-overflowed"):
     """Nobody is taking pushed messages, so the oldest are being dropped."""
 
     reason: str

@@ -1,6 +1,6 @@
 """The life of a run and of the log itself. These events belong to no server."""
 
-from mcpledger.events.kinds import Event, counted
+from mcpledger.events.kinds import StoredEvent, counted
 from mcpledger.events.specs import ServerState, Value
 
 
@@ -18,7 +18,7 @@ class RunHeader(Value, frozen=True):
     capture: str = "facts"
 
 
-class SegmentOpened(Event, frozen=True):
+class SegmentOpened(StoredEvent, frozen=True):
     """Restates the run, so that replay and folds can start here when all before it is gone."""
 
     header: RunHeader
@@ -53,7 +53,7 @@ class Gap(SegmentOpened, frozen=True, tag="gap"):
         return f"{self.lost} records lost: {self.reason}"
 
 
-class RunEnded(Event, frozen=True, tag="run-ended"):
+class RunEnded(StoredEvent, frozen=True, tag="run-ended"):
     """The host was closed normally."""
 
 
@@ -66,7 +66,7 @@ class Cut(Value, frozen=True):
     hash: str  # Of that record.
 
 
-class Pruned(Event, frozen=True, tag="pruned"):
+class Pruned(StoredEvent, frozen=True, tag="pruned"):
     """Retention removed whole closed segments. The newest of these accounts for all that is gone."""
 
     reason: str
@@ -82,7 +82,7 @@ class Pruned(Event, frozen=True, tag="pruned"):
         return removed + (f"; {self.unshipped} of them were never shipped" if self.unshipped else "")
 
 
-class UpkeepFailed(Event, frozen=True, tag="upkeep-failed"):
+class UpkeepFailed(StoredEvent, frozen=True, tag="upkeep-failed"):
     """Retention or shipping has stopped working. The host goes on, and keeps trying."""
 
     task: str
@@ -92,7 +92,7 @@ class UpkeepFailed(Event, frozen=True, tag="upkeep-failed"):
         return f"{self.task}: {self.reason}"
 
 
-class UpkeepResumed(Event, frozen=True, tag="upkeep-resumed"):
+class UpkeepResumed(StoredEvent, frozen=True, tag="upkeep-resumed"):
     """Retention or shipping works again."""
 
     task: str

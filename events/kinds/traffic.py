@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from mcpledger.events.kinds import Event, with_detail
+from mcpledger.events.kinds import StoredEvent, with_detail
 from mcpledger.events.specs import CALL_TOOL, Handle, Verdict
 
 Outcome = Literal["answered", "denied", "not-sent", "refused", "unknown"]
@@ -15,7 +15,7 @@ _OUTCOMES = {
 }
 
 
-class CallWaiting(Event, frozen=True, tag="call-waiting"):
+class CallWaiting(StoredEvent, frozen=True, tag="call-waiting"):
     """A call waits `on` a `hook`, a `classifier` or a `person`. The verdict is in `call-started`."""
 
     call: int
@@ -26,7 +26,7 @@ class CallWaiting(Event, frozen=True, tag="call-waiting"):
         return f"call {self.call} ({self.name}) waits for a {self.on}"
 
 
-class CallStarted(Event, frozen=True, tag="call-started"):
+class CallStarted(StoredEvent, frozen=True, tag="call-started"):
     """Somebody asked for a call. `verdict` is the rule or person that allowed or denied it."""
 
     call: int
@@ -40,7 +40,7 @@ class CallStarted(Event, frozen=True, tag="call-started"):
         return f"call {self.call} ({subject})"
 
 
-class CallDeferred(Event, frozen=True, tag="call-deferred"):
+class CallDeferred(StoredEvent, frozen=True, tag="call-deferred"):
     """One try at a call ended, and it waits to be sent again."""
 
     call: int
@@ -52,7 +52,7 @@ class CallDeferred(Event, frozen=True, tag="call-deferred"):
         return f"call {self.call} will be retried: {outcome}" + (self.reason and f". Reason: {self.reason}")
 
 
-class CallRechecked(Event, frozen=True, tag="call-rechecked"):
+class CallRechecked(StoredEvent, frozen=True, tag="call-rechecked"):
     """A call went through the gates again because its tool changed. This verdict replaces the first."""
 
     call: int
@@ -63,7 +63,7 @@ class CallRechecked(Event, frozen=True, tag="call-rechecked"):
         return f"call {self.call} was checked again, because its tool changed"
 
 
-class CallAnswered(Event, frozen=True, tag="call-answered"):
+class CallAnswered(StoredEvent, frozen=True, tag="call-answered"):
     """A call got its result, which the host checks before it ends the call."""
 
     call: int
@@ -73,7 +73,7 @@ class CallAnswered(Event, frozen=True, tag="call-answered"):
         return f"call {self.call} got {'an error from the tool' if self.is_error else 'its result'}"
 
 
-class CallResumed(Event, frozen=True, tag="call-resumed"):
+class CallResumed(StoredEvent, frozen=True, tag="call-resumed"):
     """The host asks for the rest of a call's stream. The call does not run again."""
 
     call: int
@@ -82,7 +82,7 @@ class CallResumed(Event, frozen=True, tag="call-resumed"):
         return f"call {self.call}: asking the server for the rest of its answer"
 
 
-class CallEnded(Event, frozen=True, tag="call-ended"):
+class CallEnded(StoredEvent, frozen=True, tag="call-ended"):
     """A call ended, as each does exactly once."""
 
     call: int
@@ -100,7 +100,7 @@ class CallEnded(Event, frozen=True, tag="call-ended"):
         return f"call {self.call} ({self.name}): {outcome}" + (reason and f". Reason: {reason}")
 
 
-class InputRequested(Event, frozen=True, tag="input-requested"):
+class InputRequested(StoredEvent, frozen=True, tag="input-requested"):
     """The server asked for roots, a form or a completion."""
 
     methods: tuple[str, ...]
@@ -110,7 +110,7 @@ class InputRequested(Event, frozen=True, tag="input-requested"):
         return f"the server asks for {', '.join(self.methods) or 'the call to be sent again'}"
 
 
-class InputGiven(Event, frozen=True, tag="input-given"):
+class InputGiven(StoredEvent, frozen=True, tag="input-given"):
     """The server's request was answered. `actions` has one entry for each form or URL."""
 
     call: int | None = None
@@ -121,7 +121,7 @@ class InputGiven(Event, frozen=True, tag="input-given"):
         return self.reason or with_detail("the server's request was answered", ", ".join(self.actions))
 
 
-class ResourceUpdated(Event, frozen=True, tag="resource-updated"):
+class ResourceUpdated(StoredEvent, frozen=True, tag="resource-updated"):
     """A resource has changed."""
 
     uri: str
@@ -130,7 +130,7 @@ class ResourceUpdated(Event, frozen=True, tag="resource-updated"):
         return self.uri
 
 
-class SubscriptionFailed(Event, frozen=True, tag="subscription-failed"):
+class SubscriptionFailed(StoredEvent, frozen=True, tag="subscription-failed"):
     """The server will not tell of changes to a resource."""
 
     uri: str
@@ -140,19 +140,19 @@ class SubscriptionFailed(Event, frozen=True, tag="subscription-failed"):
         return f"{self.uri}: {self.reason}"
 
 
-class ChannelMessageReceived(Event, frozen=True, tag="channel-message"):
+class ChannelMessageReceived(StoredEvent, frozen=True, tag="channel-message"):
     """A server that the user opted in to pushed a message."""
 
     body: Handle | None = None
 
 
-class Ignored(Event, frozen=True, tag="ignored"):
+class Ignored(StoredEvent, frozen=True, tag="ignored"):
     """A message came late, or was never asked for."""
 
     reason: str
 
 
-class ServerOutput(Event, frozen=True):
+class ServerOutput(StoredEvent, frozen=True):
     """Text from a server that is not part of any call."""
 
     text: str

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 
 
-class LeftoverFound(Event, frozen=True, tag="leftover-found"):
+class LeftoverFound(StoredEvent, frozen=True, tag="leftover-found"):
     """A server's processes have outlived a host that was killed."""
 
     left_by: str  # That host's run.

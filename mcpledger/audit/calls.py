@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from mcpledger.audit.reader import Run, Scope, Walk
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.kinds.model import BuiltInCalled
 from mcpledger.events.kinds.runs import RunEnded
 from mcpledger.events.kinds.traffic import (
@@ -82,7 +82,7 @@ def paired(entries: Iterable[tuple[int, Run, RecordEvents]], scope: Scope) -> It
                     yield found
 
 
-def _fold(row: CallRow, event: Event, run: Run, server: str) -> None:
+def _fold(row: CallRow, event: StoredEvent, run: Run, server: str) -> None:
     match event:
         case CallWaiting():
             row.method, row.tool, row.name = CALL_TOOL, event.name, run.full_name(server, event.name)

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from mcpledger.audit.reader import Run, Scope, Walk
 from mcpledger.config.locations import Locations, decision_store
 from mcpledger.events.errors import LogUnavailable
-from mcpledger.events.kinds import Event, auth, gates, lifecycle, runs, tag_of
+from mcpledger.events.kinds import StoredEvent, auth, gates, lifecycle, runs, tag_of
 from mcpledger.events.names import safe
 from mcpledger.events.records import RecordEvents
 from mcpledger.events.specs import ServerSpec
@@ -97,9 +97,9 @@ class _Changes:
         self._scope = scope
         self._seen: set[Hashable] = set()
         self._specs: dict[Hashable, tuple[ServerSpec, int]] = {}  # With the rules of the run that read it.
-        self._latest: dict[Hashable, Event] = {}
+        self._latest: dict[Hashable, StoredEvent] = {}
 
-    def consider(self, seq: int, run: Run, entry: RecordEvents, event: Event) -> None:
+    def consider(self, seq: int, run: Run, entry: RecordEvents, event: StoredEvent) -> None:
         header, server = run.view.header, entry.server
         place = (run.host, header and header.project, server)
         detail: str | None = None
@@ -138,7 +138,7 @@ class _Changes:
         return "; ".join([*notes, event.describe()]) if notes or before is None else None
 
     def _add(
-        self, seq: int | None, run: Run | None, server: str, time: int, event: Event, detail: str
+        self, seq: int | None, run: Run | None, server: str, time: int, event: StoredEvent, detail: str
     ) -> None:
         scope = self._scope
         concerned = scope.servers[0] if scope.servers and isinstance(event, _OF_EVERY_SERVER) else server
@@ -153,7 +153,7 @@ class _Changes:
             )
 
 
-def _tools_in(event: Event, run: Run | None, server: str) -> list[tuple[str, str]]:
+def _tools_in(event: StoredEvent, run: Run | None, server: str) -> list[tuple[str, str]]:
     """The tools that an event concerns, each as its own name and its full name."""
     state = run.view.servers.get(server) if run else None
     prefix = state.spec.prefix if state else f"mcp__{safe(server)}__"

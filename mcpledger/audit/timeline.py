@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from mcpledger.audit.calls import CallRow, paired
 from mcpledger.audit.reader import Run, Span, Walk
-from mcpledger.events.kinds import Event, tag_of
+from mcpledger.events.kinds import StoredEvent, tag_of
 from mcpledger.events.kinds.runs import Checkpointed, RunEnded
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted
 from mcpledger.events.records import RecordEvents, event_fields
@@ -39,7 +39,7 @@ class Page(NamedTuple):
 def timeline_page(walk: Walk) -> Page:
     spans: deque[Span] = deque(maxlen=ITEMS_MAX)
     calls: deque[tuple[Run, int, CallRow]] = deque(maxlen=ITEMS_MAX)
-    marks: deque[tuple[Run, str, int, int, Event]] = deque(maxlen=ITEMS_MAX)
+    marks: deque[tuple[Run, str, int, int, StoredEvent]] = deque(maxlen=ITEMS_MAX)
     scope, seen = walk.scope, 0
     runs: list[Run] = []
 
@@ -111,7 +111,7 @@ class _Layout:
         places = self._places(run, outcome, call.label, call.reason, by)
         self._tracks[call.server, run].add("calls", time, length, call.seq, *places)
 
-    def add_mark(self, run: Run, server: str, seq: int, time: int, event: Event) -> None:
+    def add_mark(self, run: Run, server: str, seq: int, time: int, event: StoredEvent) -> None:
         tag = tag_of(event)
         level = 2 if tag in _FAULTS else 1 if tag in _WARNINGS else 0
         details = json.dumps(_details(event_fields(event)))

@@ -9,7 +9,7 @@ from mcpledger.cli.logs import open_log
 from mcpledger.config.locations import Locations
 from mcpledger.config.options import ConfigOptions
 from mcpledger.events.errors import ConfigError
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.names import suggestion
 from mcpledger.events.redaction import Digester
@@ -26,7 +26,7 @@ def read_plan(options: ConfigOptions, *, quiet: bool = False) -> Plan:
     return plan
 
 
-def print_warnings(notes: list[tuple[str, Event]]) -> None:
+def print_warnings(notes: list[tuple[str, StoredEvent]]) -> None:
     for server, note in notes:
         if isinstance(note, ConfigWarning):
             output.warn(f"{server}: {note.describe()}" if server else note.describe())

@@ -16,7 +16,7 @@ from typing import Any
 
 from mcpledger.config.options import is_json_text
 from mcpledger.events.errors import ConfigError
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.kinds.gates import ConfigWarning
 from mcpledger.events.limits import MIB
 
@@ -45,7 +45,7 @@ class UnreadableFile(ConfigError):
 class Notes:
     """Collects warnings and other findings, each with the name of the server it concerns, or with ""."""
 
-    found: list[tuple[str, Event]] = field(default_factory=list)
+    found: list[tuple[str, StoredEvent]] = field(default_factory=list)
     skipped: list[UnreadableFile] = field(default_factory=list)
     stops: list[UnreadableFile] = field(default_factory=list)  # Restrictions that cannot be read.
 

@@ -21,7 +21,7 @@ from mcpledger.config.spelling import did_you_mean, folded, nearest
 from mcpledger.config.tunables import Tunables
 from mcpledger.config.userfile import UserFile, read_user_file
 from mcpledger.events.errors import ConfigError
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.kinds.gates import DecisionsDamaged, Shadowed
 from mcpledger.events.names import server_prefixes
 from mcpledger.events.redaction import Digester
@@ -55,7 +55,7 @@ class Plan:
     project: Path
     locations: Locations
     servers: dict[str, PlannedServer]
-    notes: list[tuple[str, Event]]  # Each with its server, or "".
+    notes: list[tuple[str, StoredEvent]]  # Each with its server, or "".
     skipped: list[UnreadableFile]  # Files that were found and could not be used.
     tuning: Tunables
     handlers: list[Handler]  # The hooks of settings and plugins. A host adds its Python hooks.

@@ -9,7 +9,7 @@ from mcpledger.config.entries import Entry
 from mcpledger.config.masker import is_credential_name
 from mcpledger.config.resolver import Resolved
 from mcpledger.config.settings import Settings
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.kinds.gates import Shadowed
 from mcpledger.gates.approval import ALL, BY_NAME
 
@@ -21,7 +21,7 @@ _NO_VARIABLE = re.compile(r"[^$]*")
 _PLAIN_TOKEN = re.compile(r"(?:Bearer |Basic )?[\w+=~-][\w.+/=~-]*")
 
 
-def describe_for_approval(resolved: Resolved, notes: Iterable[tuple[str, Event]] = ()) -> str:
+def describe_for_approval(resolved: Resolved, notes: Iterable[tuple[str, StoredEvent]] = ()) -> str:
     """Every part of an entry that decides what runs or where data goes, as written."""
     # An entry that takes the name of the user's own server also gets the rules that allow its tools.
     replaced = [

@@ -12,7 +12,7 @@ from trio.lowlevel import ParkingLot
 
 from mcpledger.actors.codec.encoder import encode_exactly
 from mcpledger.events.errors import HostError, LogUnavailable, PermissionDenied
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.kinds.traffic import CallEnded, CallStarted, Outcome
 from mcpledger.events.specs import CALL_TOOL
 from mcpledger.host.call import Call
@@ -41,7 +41,7 @@ class CallLog:
         call.id, call.began_ms = next(self._ids), self._journal.clock.mono_ms()
         self._open_calls += 1
 
-    async def write_ahead(self, call: Call, event: Event) -> None:
+    async def write_ahead(self, call: Call, event: StoredEvent) -> None:
         """Log what is about to be done for a call. Nothing may be done if this raises."""
         if not await self._runtime.record(call.server, event):
             raise LogUnavailable(self._journal.failure or "the log is closed", server=call.server)
@@ -63,8 +63,10 @@ class CallLog:
             while self._open_calls:
                 await self._has_none_open.park()
 
-    def last_events(self, call: Call, error: BaseException | None, is_error: bool = False) -> list[Event]:
-        name, events = self.name_of(call), list[Event]()
+    def last_events(
+        self, call: Call, error: BaseException | None, is_error: bool = False
+    ) -> list[StoredEvent]:
+        name, events = self.name_of(call), list[StoredEvent]()
         if call.stage == "new":
             params = b""
             with suppress(ValueError):

@@ -19,7 +19,7 @@ from mcpledger.actors.transports.channel import name_failure
 from mcpledger.config.locations import Locations
 from mcpledger.events import inputs
 from mcpledger.events.errors import ConfigError, LogUnavailable, ServerUnavailable
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.kinds.lifecycle import Faulted
 from mcpledger.events.kinds.runs import RunHeader
 from mcpledger.events.limits import Limits
@@ -146,12 +146,12 @@ class Runtime:
 
     # The log.
 
-    def observe(self, server: str, *events: Event) -> None:
+    def observe(self, server: str, *events: StoredEvent) -> None:
         """Append events that no machine decides, for the next commit. `server` is empty for the host."""
         if self._is_logging:
             self.journal.observe(server, *events)
 
-    async def record(self, server: str, *events: Event) -> bool:
+    async def record(self, server: str, *events: StoredEvent) -> bool:
         """As `observe`, and commit. Returns whether the events are in the log."""
         self.observe(server, *events)
         return self._is_logging and await self.journal.commit()

@@ -23,7 +23,7 @@ from mcpledger.actors.endpoint import Endpoint
 from mcpledger.actors.services import Caller, Services
 from mcpledger.events import effects, inputs
 from mcpledger.events.errors import LogUnavailable
-from mcpledger.events.kinds import Event, runs
+from mcpledger.events.kinds import StoredEvent, runs
 from mcpledger.events.kinds.lifecycle import ProcessStarted
 from mcpledger.events.limits import Constants, Limits
 from mcpledger.events.records import Record, UnknownEvent
@@ -105,7 +105,7 @@ class Playback(Environment):
             self.rules = opened.header.rules
         self.is_set_up = trio.Event()
         self._log, self._run, self._clock = log, run, _RecordedClock(first)
-        self._decided: list[Event] = []
+        self._decided: list[StoredEvent] = []
 
     def clock(self) -> RunClock:
         return self._clock

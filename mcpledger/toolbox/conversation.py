@@ -8,7 +8,7 @@ import msgspec
 
 from mcpledger.actors.codec.facts import object_at
 from mcpledger.events.errors import ConfigError
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.names import suggestion
 from mcpledger.events.specs import ServerState
 from mcpledger.toolbox import server_notes
@@ -58,7 +58,7 @@ class Conversation:
             tasks=tasks,
         )
 
-    def observe(self, server: str, event: Event) -> None:
+    def observe(self, server: str, event: StoredEvent) -> None:
         if self.host.runtime.is_open:
             self.host.runtime.journal.observe(server, event)
             if not self._is_commit_due:

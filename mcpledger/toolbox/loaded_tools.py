@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from mcpledger.actors.codec.facts import object_at
-from mcpledger.events.kinds import Event
+from mcpledger.events.kinds import StoredEvent
 from mcpledger.events.kinds.model import ToolsLoaded, ToolsOffered, ToolWithheld
 from mcpledger.events.tokens import estimate_tokens
 from mcpledger.toolbox.formats import Format
@@ -66,7 +66,7 @@ class LoadedTools:
     """The tools that a conversation is offered, and those of them whose definitions its model has."""
 
     def __init__(
-        self, number: int, form: Format, observe: Callable[[str, Event], None], saved: list[SavedTool]
+        self, number: int, form: Format, observe: Callable[[str, StoredEvent], None], saved: list[SavedTool]
     ) -> None:
         # A saved definition stands in until its server has listed the tool here.
         self.loaded = {

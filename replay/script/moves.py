@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from mcpledger.actors import machine
 from mcpledger.events import inputs
 from mcpledger.events.effects import Effect
-from mcpledger.events.kinds import Event, runs
+from mcpledger.events.kinds import StoredEvent, runs
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import PageSource
 from mcpledger.events.records import NO_EFFECTS, Record, encode
@@ -29,7 +29,7 @@ class Decided(NamedTuple):
     time: int
     mono: int
     input: inputs.Input
-    events: Sequence[Event]
+    events: Sequence[StoredEvent]
     effects: Sequence[Effect]
     state: str  # Afterwards.
     payload: str | None = None
@@ -47,7 +47,7 @@ class Move(NamedTuple):
     input: inputs.Input  # Its attempt or round counts back from the newest: 0, -1, and so on.
     about: str = ""  # The request that it concerns: "initialize", "list tools", "call 7".
     payload: str | None = None
-    observed: tuple[Event, ...] = ()
+    observed: tuple[StoredEvent, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from mcpledger.actors import machine
 from mcpledger.events import effects, inputs
-from mcpledger.events.kinds import Event, lifecycle, tag_of, traffic
+from mcpledger.events.kinds import StoredEvent, lifecycle, tag_of, traffic
 from mcpledger.events.limits import Limits
 from mcpledger.events.pages import PageSource
 from mcpledger.events.specs import Listing, ServerState
@@ -77,7 +77,11 @@ class InvariantChecker:
         return self._view.servers.get("")
 
     def watch(
-        self, m: machine.Machine, incoming: inputs.Input, events: list[Event], decided: list[effects.Effect]
+        self,
+        m: machine.Machine,
+        incoming: inputs.Input,
+        events: list[StoredEvent],
+        decided: list[effects.Effect],
     ) -> None:
         """Raises `Violation` if the step that `m` has just taken breaks a promise."""
         self._now = m.now
@@ -128,7 +132,7 @@ class InvariantChecker:
                         self._openings = self._renewals = 0
 
     def _check_events(
-        self, incoming: inputs.Input, events: list[Event], decided: list[effects.Effect]
+        self, incoming: inputs.Input, events: list[StoredEvent], decided: list[effects.Effect]
     ) -> None:
         is_stale = isinstance(incoming, inputs.AttemptInput) and incoming.attempt not in self._open
         answers = [effect for effect in decided if isinstance(effect, effects.Answer)]
@@ -297,7 +301,11 @@ class InvariantChecker:
             )
 
     def _check_checkpoint(
-        self, m: machine.Machine, incoming: inputs.Input, events: list[Event], decided: list[effects.Effect]
+        self,
+        m: machine.Machine,
+        incoming: inputs.Input,
+        events: list[StoredEvent],
+        decided: list[effects.Effect],
     ) -> None:
         """Check that a machine restored from the last checkpoint takes this step in the same way."""
         twin = machine.restore(self._saved, self._limits, self._pages)
