@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -19,11 +20,17 @@ CLEAN_UP_S = 2  # How long a cancelled callback may take to finish once its host
 
 
 class AsyncioLoop(CallersLoop):
-    """Runs the embedder's code on an asyncio loop."""
+    """Runs the embedder's code on an asyncio loop.
+
+    Each side wakes the other once a turn of its loop, because every wake-up hands over Python's global lock.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop, thread: HostThread) -> None:
         self._loop, self._thread = loop, thread
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._waking: asyncio.AbstractEventLoop | None = None
+        self._finished: deque[asyncio.Future[None]] = deque()
+        thread.after_each_turn = self._report_finished
 
     async def run(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         coroutine = self._run_tracked(function, *args)
@@ -43,13 +50,33 @@ class AsyncioLoop(CallersLoop):
         call_soon(self._loop, function, *args)
 
     async def run_on_host(self, function: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-        job = Job(partial(function, *args))
-        self._thread.submit(job)
+        job, loop = Job(partial(function, *args)), asyncio.get_running_loop()
+        is_done = loop.create_future()
+        job.outcome.add_done_callback(lambda _: self._finished.append(is_done))
+        self._thread.submit(job, wake=False)
+        if self._waking is not loop:
+            self._waking = loop
+            loop.call_soon(self._wake_host)
         try:
-            return cast(T, await asyncio.wrap_future(job.outcome))
+            await is_done
         except asyncio.CancelledError:
             job.cancel()
             raise
+        return cast(T, job.outcome.result())
+
+    def _wake_host(self) -> None:
+        self._waking = None
+        self._thread.wake()
+
+    def _report_finished(self) -> None:
+        if not self._finished:
+            return
+        by_loop = defaultdict(list)
+        with suppress(IndexError):  # An ending host thread may overlap the next one.
+            while is_done := self._finished.popleft():
+                by_loop[is_done.get_loop()].append(is_done)
+        for loop, futures in by_loop.items():
+            call_soon(loop, _complete, futures)
 
     async def wait_for_cancelled_tasks(self) -> None:
         """Let cancelled callbacks finish. The host itself does not wait, since this loop may be blocked."""
@@ -66,6 +93,12 @@ class AsyncioLoop(CallersLoop):
             raise RuntimeError("it was ended by SystemExit") from None  # asyncio would end the program.
         finally:
             self._tasks.discard(task)
+
+
+def _complete(futures: "list[asyncio.Future[None]]") -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
 
 
 def call_soon(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:

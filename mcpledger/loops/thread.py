@@ -53,7 +53,7 @@ class Job:
             self.outcome.set_result(result)
 
 
-class HostThread:
+class HostThread(trio.abc.Instrument):
     """A Trio loop in a thread that runs only while there are jobs.
 
     An open host is one long job. After it closes, a later job such as `status()` starts the thread again.
@@ -66,6 +66,7 @@ class HostThread:
         self._lock = threading.RLock()  # A signal handler or a finalizer may submit while it is held.
         self._submitted: deque[Job] = deque()
         self._running = 0
+        self.after_each_turn: Callable[[], None] = lambda: None
         self._thread: threading.Thread | None = None
         self._token: trio.lowlevel.TrioToken | None = None
 
@@ -77,11 +78,18 @@ class HostThread:
     def is_forked(self) -> bool:
         return os.getpid() != self._pid
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, *, wake: bool = True) -> None:
+        """Without `wake`, the job may not start until somebody calls that method."""
         if self.is_forked:
             raise ServerUnavailable("a host does not survive a fork. To fix: open one in each process")
+        self._submitted.append(job)
+        if wake:
+            self.wake()
+
+    def wake(self) -> None:
         with self._lock:
-            self._submitted.append(job)
+            if not self._submitted:
+                return
             if self._thread is None:
                 self._thread = threading.Thread(
                     target=trio.run, args=[self._main], name="mcpledger", daemon=True
@@ -90,7 +98,11 @@ class HostThread:
             elif self._token is not None:
                 self._token.run_sync_soon(self._start_jobs)
 
+    def before_io_wait(self, timeout: float) -> None:
+        self.after_each_turn()
+
     async def _main(self) -> None:
+        trio.lowlevel.add_instrument(self)
         CALLERS_LOOP.set(self.callers_loop)
         is_idle = self._is_idle = trio.Event()
         with self._lock:
@@ -110,6 +122,7 @@ class HostThread:
         self._running -= 1
         if not self._running:
             with self._lock:
-                if not self._submitted:
+                self._start_jobs()
+                if not self._running:
                     self._thread = self._token = None
                     self._is_idle.set()
