@@ -3,10 +3,10 @@
 import contextvars
 import math
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import trio
 
@@ -23,12 +23,15 @@ from mcpledger.host.hooks import Hooks
 from mcpledger.host.outputs import Outputs, output_schema
 from mcpledger.host.registry import Registry
 from mcpledger.host.runtime import Runtime
-from mcpledger.host.telemetry import Telemetry
 from mcpledger.tools.values import Tool, ToolResult, progress_of
+
+if TYPE_CHECKING:
+    from mcpledger.host.telemetry import Telemetry
 
 T = TypeVar("T")
 
 _DEFINITION_TRIES = 3
+_NO_SPAN = nullcontext(lambda _result: None)
 
 
 class DefinitionChanged(errors.PermissionDenied):
@@ -55,7 +58,7 @@ class Calls:
     hooks: Hooks
     authorizer: Authorizer
     outputs: Outputs
-    telemetry: Telemetry
+    telemetry: "Telemetry | None"
 
     async def call_tool(self, call: Call) -> ToolResult:
         return await self.logged(call, self._call_current_tool)
@@ -159,7 +162,7 @@ class Calls:
         context.run(CURRENT_CALL.set, call)
         on_progress = partial(_report_progress, call.progress, context.copy()) if call.progress else None
         caller = Caller(call.own_name, encoded, call.meta, on_progress, context)
-        with self.telemetry.request(call, command.name) as note_result:
+        with self.telemetry.request(call, command.name) if self.telemetry else _NO_SPAN as note_result:
             await self._await_answer(call, command, caller)
             result = self._result(call, caller)
             note_result(result)

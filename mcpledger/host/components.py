@@ -32,7 +32,6 @@ from mcpledger.host.resources import Resources
 from mcpledger.host.runtime import Runtime
 from mcpledger.host.server_requests import ServerRequests
 from mcpledger.host.sign_in_tool import SignInTool
-from mcpledger.host.telemetry import Telemetry
 from mcpledger.host.tool_view import ToolView
 from mcpledger.host.watcher import watch
 from mcpledger.toolbox.catalog import Catalog
@@ -55,7 +54,11 @@ class Components:
         self.auth = auth = Auth(runtime, config.sign_in)
         self.sign_in_tool = SignInTool(runtime, view, auth, authorizer)
         self.registry = registry = Registry(runtime, view, self.sign_in_tool)
-        telemetry = Telemetry(runtime, config.tracer)
+        telemetry = None
+        if config.tracer is not None:
+            from mcpledger.host.telemetry import Telemetry  # OpenTelemetry is an extra.
+
+            telemetry = Telemetry(runtime, config.tracer)
         self.calls = Calls(runtime, log, registry, hooks, authorizer, Outputs(runtime), telemetry)
         self.resources = Resources(runtime, registry, self.calls)
         self.server_requests = ServerRequests(runtime, config, hooks)

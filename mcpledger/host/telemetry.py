@@ -1,34 +1,115 @@
-"""OpenTelemetry, which is imported only by a host that asks for it."""
+"""Spans after OpenTelemetry's conventions for MCP. They hold no arguments, results or text from servers."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
 
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from mcpledger.events import inputs
+from mcpledger.events.errors import ServerError
+from mcpledger.events.kinds import tag_of
+from mcpledger.events.records import Record
+from mcpledger.events.specs import REMOTE_WIRES, WIRES, ServerState
 from mcpledger.host.call import Call
 from mcpledger.host.runtime import Runtime
+from mcpledger.store.views import STATES
 
-if TYPE_CHECKING:
-    from opentelemetry.trace import Tracer
-
-    from mcpledger.host.spans import Spans
-
-_NO_SPAN = nullcontext(lambda _result: None)
+_SUBJECT_KEYS = {
+    "tools": "gen_ai.tool.name",
+    "prompts": "gen_ai.prompt.name",
+    "resources": "mcp.resource.uri",
+}
+_NO_FAULT = ("connected", "closed", "idle", "disabled", "removed")
+_NS_PER_MS = 1_000_000
 
 
 class Telemetry:
-    """Traces requests and attempts to connect, if the host was given a tracer provider."""
+    """A span for each request and for each attempt to connect."""
 
-    def __init__(self, runtime: Runtime, tracer: "Tracer | None") -> None:
-        self._runtime = runtime
-        self._spans: Spans | None = None
-        if tracer is not None:
-            from mcpledger.host import spans
+    def __init__(self, runtime: Runtime, tracer: trace.Tracer) -> None:
+        self._runtime, self._tracer = runtime, tracer
+        self._attempts: dict[str, trace.Span] = {}
+        runtime.journal.observers.append(self._observe)
 
-            self._spans = spans.Spans(tracer, lambda server: runtime.servers.get(server))
-            runtime.journal.observers.append(self._spans.observe)
+    @contextmanager
+    def request(self, call: Call, logged_name: str) -> Iterator[Callable[[dict[str, Any]], None]]:
+        """Adds the span's context to the call's `_meta`. Yields a function that takes the result."""
+        method, subject = call.method, self._runtime.redactor.redact(logged_name)
+        area = method.partition("/")[0]
+        attributes = {"mcp.method.name": method}
+        if subject and area in _SUBJECT_KEYS:
+            attributes[_SUBJECT_KEYS[area]] = subject
+        if method == "tools/call":
+            attributes["gen_ai.operation.name"] = "execute_tool"
+        name = f"{method} {subject}" if subject and area in ("tools", "prompts") else method
+        span = self._tracer.start_span(name, kind=trace.SpanKind.CLIENT, attributes=attributes)
+        # Not the global propagator, which would hand the program's baggage to every server.
+        TraceContextTextMapPropagator().inject(call.meta, trace.set_span_in_context(span))
+        try:
+            yield partial(_note_result, span)
+        except ServerError as error:
+            if error.code is not None:
+                span.set_attribute("rpc.response.status_code", str(error.code))
+            _fail(span, type(error).__name__ if error.code is None else str(error.code))
+            raise
+        except BaseException as error:
+            _fail(span, type(error).__name__)
+            raise
+        finally:
+            self._end(span, call.server)
 
-    def request(self, call: Call, name: str) -> AbstractContextManager[Callable[[dict[str, Any]], None]]:
-        """A request's span. It yields a function that takes the result."""
-        if self._spans is None:
-            return _NO_SPAN
-        return self._spans.request(call.server, call.method, self._runtime.redactor.redact(name), call.meta)
+    def _observe(self, record: Record) -> None:
+        server, time = record.server, record.time * _NS_PER_MS
+        if type(record.input) is inputs.Begin:
+            if earlier := self._attempts.get(server):
+                self._end(earlier, server, time)
+            attributes = {"mcpledger.attempt": record.input.attempt}
+            self._attempts[server] = self._tracer.start_span(
+                f"connect {server}", kind=trace.SpanKind.CLIENT, attributes=attributes, start_time=time
+            )
+        elif server in self._attempts:
+            # The state that follows an attempt is its outcome: `pending` again means that it is retried.
+            for state in [tag for tag in map(tag_of, record.events) if tag in (*STATES, "removed")][:1]:
+                span = self._attempts.pop(server)
+                span.set_attribute("mcpledger.state", state)
+                if state not in _NO_FAULT:
+                    _fail(span, "needs-auth" if state == "needs-auth" else "connection_error")
+                self._end(span, server, time)
+
+    def _end(self, span: trace.Span, server: str, time: int | None = None) -> None:
+        span.set_attribute("mcpledger.server", server)
+        if state := self._runtime.servers.get(server):
+            span.set_attributes(_connection(state))
+        with suppress(Exception):  # It may run inside an actor, which a broken exporter must not stop.
+            span.end(time)
+
+
+def _connection(state: ServerState) -> dict[str, str | int]:
+    found: dict[str, str | int] = {"mcp.protocol.version": state.revision}
+    wire = WIRES.get(state.spec.transport)
+    if wire == "stdio":
+        found["network.transport"] = "pipe"
+    elif wire in REMOTE_WIRES:
+        found |= {
+            "network.transport": "tcp",
+            "network.protocol.name": "websocket" if wire == "ws" else "http",
+        }
+        with suppress(ValueError):  # The URL is unexpanded, so it may not be one.
+            url = urlsplit(state.spec.url)
+            found["server.address"] = url.hostname or ""
+            found["server.port"] = url.port or (443 if url.scheme in ("https", "wss") else 80)
+    return {key: value for key, value in found.items() if value}
+
+
+def _note_result(span: trace.Span, result: dict[str, Any]) -> None:
+    if result.get("isError") is True:
+        _fail(span, "tool_error")
+
+
+def _fail(span: trace.Span, kind: str) -> None:
+    span.set_attribute("error.type", kind)
+    span.set_status(trace.StatusCode.ERROR)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from mcpledger.actors.codec.facts import text_at
 from mcpledger.actors.codec.listings import definition_of
 from mcpledger.events.pages import Item, PageSource
-from mcpledger.events.specs import Listing, ServerState
+from mcpledger.events.specs import Listing
 from mcpledger.store.views import OFFERING_STATES, RunView, known_items
 from mcpledger.tools.values import Tool
 
@@ -36,7 +36,9 @@ class ToolView:
         listing, prefix = state.known.listings.get("tools"), state.spec.prefix
         made = self._made.get(server)
         if made is None or made[0] is not listing or made[1] != prefix:
-            made = self._made[server] = listing, prefix, self._make(server, state)
+            items = known_items(state, "tools", self._pages).items()
+            tools = {name: self._tool(name, server, item) for name, item in items}
+            made = self._made[server] = listing, prefix, tools
         return made[2]
 
     def find(self, name: str) -> Tool | None:
@@ -55,10 +57,6 @@ class ToolView:
         """The server that would have a tool of this name, or "". No prefix begins another."""
         prefixes = ((server, state.spec.prefix) for server, state in self._view.servers.items())
         return next((server for server, prefix in prefixes if prefix and name.startswith(prefix)), "")
-
-    def _make(self, server: str, state: ServerState) -> dict[str, Tool]:
-        items = known_items(state, "tools", self._pages)
-        return {name: self._tool(name, server, item) for name, item in items.items()}
 
     def _tool(self, name: str, server: str, item: Item) -> Tool:
         definition = definition_of(item, self._restore)

@@ -34,13 +34,11 @@ class ServerStatus:
     revision: str  # Of the protocol, once it has connected.
 
 
-def status_of(name: str, server: ServerState) -> ServerStatus:
-    spec, count = server.spec, tool_count(server)
-    return ServerStatus(name, spec.scope, spec.transport, server.state, server.reason, count, server.revision)
-
-
 def statuses(servers: Mapping[str, ServerState]) -> dict[str, ServerStatus]:
-    return {name: status_of(name, server) for name, server in sorted(servers.items())}
+    return {
+        name: ServerStatus(name, s.spec.scope, s.spec.transport, s.state, s.reason, tool_count(s), s.revision)
+        for name, s in sorted(servers.items())
+    }
 
 
 @dataclass(frozen=True)
