@@ -69,14 +69,12 @@ def histories_in(log: Log, run: str) -> dict[str, ServerHistory]:
 
 
 def compare(a: dict[str, ServerHistory], b: dict[str, ServerHistory]) -> list[Comparison]:
-    def only_in(name: str) -> str:
-        return "B" if name not in a else "A" if name not in b else ""
-
-    empty = ServerHistory()
-    return [_compare(name, a.get(name, empty), b.get(name, empty), only_in(name)) for name in sorted(a | b)]
+    return [_compare(name, a.get(name), b.get(name)) for name in sorted(a | b)]
 
 
-def _compare(server: str, a: ServerHistory, b: ServerHistory, only_in: str) -> Comparison:
+def _compare(server: str, a: ServerHistory | None, b: ServerHistory | None) -> Comparison:
+    only_in = "B" if a is None else "A" if b is None else ""
+    a, b = a or ServerHistory(), b or ServerHistory()
     differences = {
         name: (a.facts[name], b.facts[name])
         for name in a.facts

@@ -292,12 +292,8 @@ def serve_http(server: ServerCore, port: int) -> None:
         def log_message(self, *_args: Any, **_named: Any) -> None:
             pass
 
-    class Listener(ThreadingHTTPServer):
-        """An HTTP server with room for many connections at once."""
-
-        request_queue_size = 1024
-
-    with Listener(("127.0.0.1", port), Handler) as listener:
+    ThreadingHTTPServer.request_queue_size = 1024  # Room for many connections at once.
+    with ThreadingHTTPServer(("127.0.0.1", port), Handler) as listener:
         threading.Thread(target=listener.serve_forever, daemon=True).start()
         print(listener.server_address[1], flush=True)
         sys.stdin.read()  # Ends with its parent, however that ends.

@@ -56,11 +56,9 @@ class GateWarnings:
             if type(event) is ToolDrifted:
                 self._changes[record.server] += 1
             elif type(event) is Listed:  # The pins have compared it, and noted its changes, by now.
-                self._warn_of_drift(record.server)
-
-    def _warn_of_drift(self, server: str) -> None:
-        if (line := self._pins.warning(server)) and self._is_new((line, self._changes[server])):
-            _logger.warning("%s", visible(line))
+                line = self._pins.warning(record.server)
+                if line and self._is_new((line, self._changes[record.server])):
+                    _logger.warning("%s", visible(line))
 
     def _is_new(self, warning: object) -> bool:
         is_new = warning not in self._warned

@@ -15,7 +15,7 @@ from mcpledger.host.calls import Calls
 from mcpledger.host.registry import Registry
 from mcpledger.host.runtime import Runtime
 from mcpledger.store.views import OFFERING_STATES, known_items
-from mcpledger.tools.content import Prompt, PromptResult, Resource, ResourceResult, resource_of
+from mcpledger.tools.content import Prompt, PromptResult, Resource, ResourceResult
 
 
 @dataclass
@@ -33,12 +33,13 @@ class Resources:
 
     def listed(self, kind: ListKind) -> list[Resource]:
         """The "resources" or the "templates" of the servers that offer theirs now."""
-        key = "uri" if kind == "resources" else "uriTemplate"
-        return [
-            resource_of(server, definition, key)
-            for server in self._offering_servers()
-            for definition in self.definitions(server, kind)
-        ]
+        keys = ("uri" if kind == "resources" else "uriTemplate", "name", "description", "mimeType")
+        found = []
+        for server in self._offering_servers():
+            for definition in self.definitions(server, kind):
+                uri, name, description, mime_type = (text_at(definition, key) for key in keys)
+                found.append(Resource(server, uri, name or uri, description, mime_type, definition))
+        return found
 
     async def read(self, server: str, call: Call) -> ResourceResult:
         """The call's name is the URI."""

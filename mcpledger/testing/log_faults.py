@@ -38,10 +38,6 @@ class FaultyWriter(SqliteWriter):
             raise LogUnavailable("the disk is full")
         super().write(batch, wait=wait)
 
-    def inject(self, fault: Callable[[], None]) -> None:
-        if self.is_in_place():  # Otherwise the host has yet to notice the last one.
-            fault()
-
     def delete_folder(self) -> None:
         self._earlier.append(self._verified_rows(self.path))
         shutil.rmtree(self.path.parent)

@@ -56,11 +56,9 @@ class PlayedEnvironment(Environment):
 
     def adapt_entry(self, server: str, entry: inputs.Configure) -> inputs.Configure:
         played = self.entries.get(server, entry)
-        return (
-            replace(played, blocked="disabled", verdict=entry.verdict)
-            if entry.blocked == "disabled"
-            else played
-        )
+        if entry.blocked == "disabled":
+            return replace(played, blocked="disabled", verdict=entry.verdict)
+        return played
 
     def credentials(self, server: str) -> Credentials | None:
         return PlayedCredentials(self.peers[server]) if server in self.peers else None

@@ -69,8 +69,7 @@ class Recording:
     def status(self, *, at: int | None = None) -> dict[str, ServerStatus]:
         """As `Host.status`, after the record whose `seq` is `at`, or after the last."""
         with self._log() as log:
-            servers = fold_run(log, self._run, 2**62 if at is None else at).servers
-        return statuses(servers)
+            return statuses(fold_run(log, self._run, 2**62 if at is None else at).servers)
 
     def tools(self, *, at: int | None = None) -> list[str]:
         """The names in the registry, likewise."""

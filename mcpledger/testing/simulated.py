@@ -87,14 +87,10 @@ class _Simulation(PlayedEnvironment):
         super().attach(runtime)
 
     async def run(self, host: Host, turns: Iterable[int]) -> None:
-        self.host, rng = host, self._rng
+        self.host, rng, models = host, self._rng, self._models.values()
         async with trio.open_nursery() as users:
-            faults: list[Callable[[], object]] = [
-                *(
-                    fault
-                    for model in self._models.values()
-                    for fault in server_faults(model, self.agenda, rng)
-                ),
+            faults = [fault for model in models for fault in server_faults(model, self.agenda, rng)]
+            faults += [
                 *[self._fail_log] * 3,
                 *[self._disturb_log] * 2,
                 *[lambda: users.start_soon(self._use, self._call_one)] * 12,
@@ -106,7 +102,7 @@ class _Simulation(PlayedEnvironment):
                 await trio.sleep(pause_ms / 1000)
                 fault()
             self.writer.is_disk_full = False
-            for model in self._models.values():
+            for model in models:
                 model.calm_down()
             await trio.sleep(CALM_MS / 1000)
             stuck = self._users
@@ -125,7 +121,9 @@ class _Simulation(PlayedEnvironment):
     def _disturb_log(self) -> None:
         writer = self.writer
         faults = (writer.delete_folder, writer.rotate, writer.delete_wal, writer.copy, writer.fork)
-        writer.inject(self._rng.choice(faults))
+        fault = self._rng.choice(faults)
+        if writer.is_in_place():  # Otherwise the host has yet to notice the last one.
+            fault()
 
     async def _use(self, use: Callable[[], Any]) -> None:
         self._users += 1
@@ -274,7 +272,7 @@ async def _simulate(seed: int, turns: Iterable[int]) -> Outcome:
         simulation.check_log(kept)
     except Violation as found:
         violation = violation or found
-    return Outcome(violation, sum(1 for _ in kept.rows()), lambda: kept)
+    return Outcome(violation, len(rows), lambda: kept)
 
 
 @contextmanager

@@ -20,13 +20,6 @@ class Resource:
     definition: dict[str, Any] = field(repr=False)  # As the server sent it.
 
 
-def resource_of(server: str, definition: dict[str, Any], uri_key: str) -> Resource:
-    uri, name, description, mime_type = (
-        text_at(definition, key) for key in (uri_key, "name", "description", "mimeType")
-    )
-    return Resource(server, uri, name or uri, description, mime_type, definition)
-
-
 @dataclass(frozen=True)
 class Prompt:
     """A prompt that a server lists."""

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from textwrap import shorten
 
-import msgspec
+from msgspec.structs import asdict
 from msgspec.structs import replace as changed
 
 from mcpledger.events import inputs
@@ -46,12 +46,8 @@ def regression_test(script: Script, goal: Goal, check: str = "") -> tuple[str, b
                 f"    {_literal(fields, '    ')},",
             ]
     lines += ["]", f"LISTINGS = {_literal(_listings(script, goal), '')}"]
-    defaults = msgspec.structs.asdict(Limits())
-    limits = {
-        name: value
-        for name, value in msgspec.structs.asdict(script.limits).items()
-        if value != defaults[name]
-    }
+    defaults = asdict(Limits())
+    limits = {name: value for name, value in asdict(script.limits).items() if value != defaults[name]}
     name = re.sub(
         r"[^a-z0-9]+", "_", f"{script.server} {check or (tag_of(found[0]) if found else 'replay')}".lower()
     )

@@ -282,13 +282,10 @@ class ModelServer:
 
     def _failure_instead(self, request: PeerRequest, attempt: int, fault: str) -> inputs.AttemptInput | None:
         about: tuple[int, Any] = (attempt, request.id)
-        if fault in ("error", "session-error"):
-            error = (
-                RpcError(-32603, "Internal error")
-                if fault == "error"
-                else RpcError(-32000, "No such session")
-            )
-            return inputs.Reply(*about, BODY, error)
+        if fault == "error":
+            return inputs.Reply(*about, BODY, RpcError(-32603, "Internal error"))
+        if fault == "session-error":
+            return inputs.Reply(*about, BODY, RpcError(-32000, "No such session"))
         if fault == "garble":
             return inputs.Unreadable(attempt, self._rng.choice((request.id, None)), "it is not valid JSON")
         if fault == "drop":

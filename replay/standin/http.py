@@ -193,22 +193,19 @@ class HttpStandIn:
             case inputs.Broken() | inputs.Lost():
                 pass
             case inputs.Reply() | inputs.Unreadable() if output.request is not None:
-                await self._answer(response, output, self._translator.render(output, payload) or b"")
-            case _:
-                if data := self._translator.render(output, payload):
+                data = self._translator.render(output, payload) or b""
+                if response.is_streaming:
                     await response.event(b"data: " + data)
+                    await response.end()
+                elif isinstance(output, inputs.Reply) and output.handshake and output.handshake.session:
+                    await response.whole(200, data, mcp_session_id=secrets.token_hex(8))
+                else:
+                    await response.whole(200, data)
+            case _:
+                if message := self._translator.render(output, payload):
+                    await response.event(b"data: " + message)
                 return True
         return False
-
-    async def _answer(self, response: _Response, output: PeerOutput, data: bytes) -> None:
-        if response.is_streaming:
-            await response.event(b"data: " + data)
-            await response.end()
-            return
-        has_session = (
-            isinstance(output, inputs.Reply) and output.handshake is not None and output.handshake.session
-        )
-        await response.whole(200, data, mcp_session_id=secrets.token_hex(8) if has_session else "")
 
 
 async def _refuse(

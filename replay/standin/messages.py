@@ -1,5 +1,6 @@
 """Translates a client's JSON-RPC requests for a played server, and recorded facts back into messages."""
 
+import re
 from itertools import zip_longest
 from typing import Any
 
@@ -26,6 +27,7 @@ _QUESTIONS: dict[str, Message] = {
 }
 _VISIT = {"mode": "url", "message": PLACEHOLDER, "url": "https://example.invalid/", "elicitationId": "played"}
 _ASKED = "asked-"
+_NOT_FOR_A_HEADER = re.compile(r'[^ -~]|["\\]')
 
 
 def parse(data: bytes | str | None) -> Message | None:
@@ -64,11 +66,9 @@ def refusal(rejected: inputs.Rejected, their_id: Any, payload: str | None) -> tu
         body = msgspec.json.encode(message | {"id": their_id}) if has_id else payload.encode()
     if challenge is None:
         return body, ""
-    stated = {name: "".join(filter(_fits_a_header, getattr(challenge, name))) for name in ("error", "scope")}
-    return (
-        body,
-        f"""Bearer {", ".join(f'{name}="{value}"' for name, value in stated.items() if value)}""".strip(),
-    )
+    stated = {name: _NOT_FOR_A_HEADER.sub("", getattr(challenge, name)) for name in ("error", "scope")}
+    parameters = ", ".join(f'{name}="{value}"' for name, value in stated.items() if value)
+    return body, f"Bearer {parameters}".strip()
 
 
 class MessageTranslator:
@@ -215,7 +215,3 @@ def _handshake_result(handshake: inputs.Handshake, request: PeerRequest) -> Mess
     if request.method == "server/discover":
         return result | {"supportedVersions": handshake.revisions, "_meta": {f"{META}serverInfo": about}}
     return result | {"protocolVersion": next(iter(handshake.revisions), LEGACY[0]), "serverInfo": about}
-
-
-def _fits_a_header(character: str) -> bool:
-    return " " <= character <= "~" and character not in '"\\'
